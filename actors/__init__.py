@@ -1,0 +1,1 @@
+"""Thin Ray actors around the step loop and the runners."""

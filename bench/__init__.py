@@ -1,0 +1,1 @@
+"""Measures engines against each other in interleaved rounds."""

@@ -1,0 +1,1 @@
+"""Starting or joining Ray, placing the actors, and owning them."""

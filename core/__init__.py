@@ -1,0 +1,1 @@
+"""Settings, errors and the messages between actors. Nothing here imports torch or Ray."""

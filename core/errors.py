@@ -1,0 +1,40 @@
+"""Every error that Outrider raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class OutriderError(Exception):
+    """Its message names the cause, and is meant to be shown without a traceback."""
+
+
+class ConfigError(OutriderError, ValueError):
+    """The engine cannot start with these options on this cluster."""
+
+
+class ModelError(ConfigError):
+    """A model cannot be found, read or run."""
+
+
+class RequestError(OutriderError, ValueError):
+    """One request cannot be served. The engine and the other requests are unharmed."""
+
+
+class AdapterError(RequestError):
+    """An adapter cannot be found, read or applied to this model."""
+
+
+class EngineError(OutriderError, RuntimeError):
+    """The engine is closed, or has lost one of its actors."""
+
+
+def name_some(names: Iterable[str], limit: int = 4) -> str:
+    """Lists a few names, so that a message about a whole checkpoint stays readable."""
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
+    return ", ".join(ordered[:limit]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, whose full text may run to a page."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

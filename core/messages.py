@@ -1,0 +1,129 @@
+"""What crosses between the scheduler and the workers. Each message is whole: workers keep no request state."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """The part of a request's settings that decides its next token, with words already turned into ids."""
+
+    temperature: float = 0.0
+    seed: int = 0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_token_ids: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    min_tokens: int = 0
+    held_token_ids: tuple[int, ...] = ()  # cannot be among the first min_tokens
+    logprobs: int | None = None
+
+    @property
+    def reads_prompt(self) -> bool:
+        return self.repetition_penalty != 1.0
+
+    @property
+    def reads_output(self) -> bool:
+        return bool(self.reads_prompt or self.presence_penalty or self.frequency_penalty or self.bad_words)
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """All that is needed, besides the logits, to choose the token at one output position."""
+
+    sampling: Sampling
+    sample_index: int
+    output_position: int
+    prompt_ids: tuple[int, ...] = ()  # empty unless sampling.reads_prompt
+    output_ids: tuple[int, ...] = ()  # empty unless sampling.reads_output
+
+    def after(self, token_id: int) -> "Draw":
+        output_ids = (*self.output_ids, token_id) if self.sampling.reads_output else ()
+        return Draw(self.sampling, self.sample_index, self.output_position + 1, self.prompt_ids, output_ids)
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence, to be run through a model."""
+
+    token_ids: tuple[int, ...]
+    start: int  # the first token's position; all before it are in the KV blocks
+    block_table: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class StepTag:
+    epoch: int  # which set of workers the plan was made for
+    step_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class DraftItem:
+    chunk: Chunk
+    draw: Draw | None = None  # None when the draft only catches up
+    max_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class DraftBatch:
+    tag: StepTag
+    items: tuple[DraftItem, ...]
+    min_confidence: float  # a proposal ends once the draft thinks it less likely than this to be accepted whole
+
+
+@dataclass(frozen=True, slots=True)
+class DraftReply:
+    tag: StepTag
+    proposals: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScoring:
+    """Asks for the log-probabilities of known tokens."""
+
+    offset: int  # the chunk's row that predicts the first of them
+    token_ids: tuple[int, ...]
+    num_top: int
+
+
+@dataclass(frozen=True, slots=True)
+class VerifyItem:
+    chunk: Chunk  # ends with the proposal
+    num_proposed: int = 0
+    draw: Draw | None = None  # None for a prefill chunk that is not the last
+    adapter_slot: int | None = None
+    scoring: PromptScoring | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class VerifyBatch:
+    tag: StepTag
+    items: tuple[VerifyItem, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """The target's raw log-probabilities at one position."""
+
+    logprob: float  # of the token that stands there
+    rank: int  # from 1
+    top_ids: tuple[int, ...]
+    top_logprobs: tuple[float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    token_ids: tuple[int, ...] = ()  # the accepted tokens, then the recovered or bonus one
+    logprobs: tuple[TokenLogprobs, ...] = ()
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()
+    error: str | None = None  # why no token could be chosen after token_ids
+
+
+@dataclass(frozen=True, slots=True)
+class VerifyReply:
+    tag: StepTag
+    verdicts: tuple[Verdict, ...]

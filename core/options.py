@@ -1,0 +1,211 @@
+"""The engine's options, declared once: `LLM` arguments and command-line flags both come from here."""
+
+import logging
+import os
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from .settings import Settings
+
+logger = logging.getLogger(__name__)
+
+MAX_SPECULATIVE_TOKENS = 128
+_METHODS = ("draft_model", "ngram", "none")
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+# vLLM's options from before speculative_config, and the keys that replaced them.
+_FLAT_SPECULATIVE_OPTIONS = {
+    "speculative_model": "model",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "speculative_max_model_len": "max_model_len",
+    "speculative_draft_tensor_parallel_size": "draft_tensor_parallel_size",
+    "speculative_disable_by_batch_size": "disable_by_batch_size",
+    "ngram_prompt_lookup_min": "prompt_lookup_min",
+    "ngram_prompt_lookup_max": "prompt_lookup_max",
+}
+_WITHOUT_EFFECT = ("enforce_eager", "swap_space", "disable_custom_all_reduce", "use_v2_block_manager")
+
+_NameOrPath = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
+]
+
+
+class SpeculativeConfig(Settings):
+    _kind: ClassVar[str] = "speculative_config key"
+
+    method: str = "draft_model"
+    model: _NameOrPath | None = None
+    revision: str | None = None
+    num_speculative_tokens: int = Field(8, ge=1, le=MAX_SPECULATIVE_TOKENS)
+    adaptive: bool = True
+    disable_by_batch_size: int | None = Field(None, ge=1)
+    max_model_len: int | None = Field(None, ge=1)
+    quantization: Literal["auto", "int8", "none"] = "auto"
+    draft_tensor_parallel_size: int = Field(1, ge=1)
+    draft_sample_method: Literal["probabilistic", "greedy"] = "probabilistic"
+    rejection_sample_method: Literal["standard"] = "standard"
+    enforce_eager: bool = False
+    prompt_lookup_min: int = Field(5, ge=1)
+    prompt_lookup_max: int = Field(5, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
+        values = {key: value for key, value in given.items() if value is not None}
+        if "tensor_parallel_size" in values:
+            raise ValueError("speculative_config takes draft_tensor_parallel_size, not tensor_parallel_size")
+        if "speculative_max_model_len" in values:
+            old = values.pop("speculative_max_model_len")
+            if values.setdefault("max_model_len", old) != old:
+                raise ValueError("speculative_config has both max_model_len and its old name, with different values")
+        if values.get("model") in ("ngram", "[ngram]"):
+            del values["model"]
+            values.setdefault("method", "ngram")
+        for one, other in (("prompt_lookup_min", "prompt_lookup_max"), ("prompt_lookup_max", "prompt_lookup_min")):
+            if one in values:
+                values.setdefault(other, values[one])
+        return values
+
+    @field_validator("method")
+    @classmethod
+    def _check_method(cls, method: str) -> str:
+        if method not in _METHODS:
+            raise ValueError(f"speculative method {method!r} is not supported; choose from {', '.join(_METHODS)}")
+        return method
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.method == "draft_model" and self.model is None:
+            raise ValueError('speculative_config needs a draft "model", or "method": "ngram" or "none"')
+        if self.method == "ngram" and self.model is not None:
+            raise ValueError(f"the ngram method runs no draft, but speculative_config names the model {self.model!r}")
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError(
+                f"prompt_lookup_min={self.prompt_lookup_min} exceeds prompt_lookup_max={self.prompt_lookup_max}"
+            )
+        return self
+
+
+class EngineOptions(Settings):
+    model: _NameOrPath
+    """The target: a hub name or a folder."""
+    revision: str | None = None
+    """The target's branch, tag or commit on the hub."""
+    tokenizer: _NameOrPath | None = None
+    """Where to take the tokenizer from (default: the target)."""
+    chat_template: _NameOrPath | None = None
+    """A Jinja template, or a file that holds one, to use instead of the tokenizer's."""
+    generation_config: _NameOrPath = "auto"
+    """Sampling defaults: auto (the model's), vllm (neutral ones), or a generation_config.json or its folder."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The type of the weights and KV caches (auto: as the target's config says)."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the models run (auto: cuda if the Ray cluster has GPUs)."""
+    seed: int | None = None
+    """Seeds the generator that gives a seed to each request without one."""
+    max_model_len: int | None = Field(None, ge=2)
+    """The most tokens of prompt and output together (default: the model's limit, or what the KV pool holds)."""
+
+    tensor_parallel_size: int = Field(1, ge=1)
+    """How many ranks share the target."""
+    cpus_per_rank: float | None = Field(None, ge=0.01)
+    """CPUs that each target rank reserves and computes on (default: reserve 0.1, and use the whole node)."""
+    placement_timeout_s: float = Field(120.0, gt=0)
+    """How long to wait for the cluster's resources."""
+
+    max_num_seqs: int = Field(256, ge=1)
+    """The most sequences that run at once."""
+    max_num_batched_tokens: int | None = Field(None, ge=1)
+    """The most tokens in one step (default: 512 on CPU, 2048 on GPUs)."""
+    block_size: int = Field(16, ge=1, le=1024)
+    """Tokens in a KV block."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV blocks of earlier requests that began with the same tokens."""
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    """The share of each GPU's memory to use. It does not apply on CPU."""
+    kv_cache_memory_bytes: int | None = Field(None, ge=1)
+    """Memory for the target's and the draft's KV pools: in all on CPU (default: up to 4 GiB), or on each GPU."""
+    num_gpu_blocks_override: int | None = Field(None, ge=1)
+    """Blocks in each KV pool, on any device. It replaces the memory budget."""
+
+    enable_lora: bool = False
+    """Accept requests with adapters."""
+    max_loras: int = Field(1, ge=1)
+    """Device slots: the most adapters in one step."""
+    max_cpu_loras: int | None = Field(None, ge=1)
+    """The most adapters in the host cache (default: 8, or max_loras if that is more)."""
+    max_lora_rank: int = Field(16, ge=1, le=1024)
+    """The highest rank that an adapter may have."""
+
+    speculative_config: SpeculativeConfig | None = None
+    """The proposer's settings, as a JSON object."""
+    speculative_model: _NameOrPath | None = None
+    """Short for speculative_config's model; [ngram] means n-gram lookup."""
+    num_speculative_tokens: int | None = None
+    """Short for speculative_config's num_speculative_tokens."""
+    speculative_max_model_len: int | None = None
+    """Short for speculative_config's max_model_len."""
+    speculative_draft_tensor_parallel_size: int | None = None
+    """Short for speculative_config's draft_tensor_parallel_size."""
+    speculative_disable_by_batch_size: int | None = None
+    """Short for speculative_config's disable_by_batch_size."""
+    ngram_prompt_lookup_min: int | None = None
+    """Short for speculative_config's prompt_lookup_min."""
+    ngram_prompt_lookup_max: int | None = None
+    """Short for speculative_config's prompt_lookup_max."""
+
+    enforce_eager: bool = False
+    """Accepted for vLLM's sake: every step already runs eagerly."""
+    swap_space: float = Field(0, ge=0)
+    """Accepted for vLLM's sake: a preempted request is recomputed, never swapped."""
+    disable_custom_all_reduce: bool = False
+    """Accepted for vLLM's sake: there is one all-reduce."""
+    use_v2_block_manager: bool = False
+    """Accepted for vLLM's sake: there is one block manager."""
+    trust_remote_code: bool = False
+    """Accepted for vLLM's sake: no code from a model is ever run."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold_flat_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        # None means "the default" in vLLM's signatures, but a misspelt name must still be refused.
+        values = {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
+        nested = values.get("speculative_config", {})
+        if not isinstance(nested, dict):
+            return values
+        nested = dict(nested)
+        for flat, key in _FLAT_SPECULATIVE_OPTIONS.items():
+            if flat in values and nested.setdefault(key, values[flat]) != values[flat]:
+                raise ValueError(f"{flat}={values[flat]!r} contradicts speculative_config's {key}={nested[key]!r}")
+        values["speculative_config"] = nested or None
+        return values
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _name_dtype(cls, dtype: object) -> str:
+        name = str(dtype).removeprefix("torch.")
+        return _DTYPE_ALIASES.get(name, name)
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
+            raise ValueError(f"max_cpu_loras={self.max_cpu_loras} is below max_loras={self.max_loras}")
+        draft_size = self.speculation.draft_tensor_parallel_size
+        if draft_size not in (1, self.tensor_parallel_size):
+            raise ValueError(
+                f"draft_tensor_parallel_size={draft_size} must be 1 or the target's size, {self.tensor_parallel_size}"
+            )
+        return self
+
+    @property
+    def speculation(self) -> SpeculativeConfig:
+        return self.speculative_config or SpeculativeConfig(method="none")
+
+    def log_idle_options(self) -> None:
+        """Says which of the given options can change nothing here."""
+        idle = [name for name in (*_WITHOUT_EFFECT, "trust_remote_code") if name in self.model_fields_set]
+        if idle:
+            logger.warning("These options have no effect in Outrider: %s", ", ".join(idle))
+        if (size := self.speculation.draft_tensor_parallel_size) > 1:
+            logger.warning("draft_tensor_parallel_size=%d is accepted, but the draft runs on one device", size)

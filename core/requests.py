@@ -1,0 +1,69 @@
+"""What crosses between the caller and the scheduler."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .messages import Sampling, TokenLogprobs
+from .stats import SpeculationStats
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterRef:
+    digest: str  # of the weights: it is the adapter's identity in slots and prefix keys
+    weights: object = field(compare=False)  # a reference that only the target's ranks open
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    max_tokens: int  # already limited to what the context has left
+    min_tokens: int = 0
+    end_token_ids: frozenset[int] = frozenset()
+    stop_token_ids: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+    include_stop: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class TextOptions:
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A validated request: the scheduler and the workers trust every id in it."""
+
+    request_id: int
+    prompt_ids: tuple[int, ...]
+    sampling: Sampling
+    stopping: Stopping
+    text: TextOptions | None = None  # None asks for ids alone
+    n: int = 1
+    prompt_logprobs: int | None = None
+    adapter: AdapterRef | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: FinishReason
+    stop_reason: int | str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What one step added to one sample of a request."""
+
+    request_id: int
+    sample_index: int
+    token_ids: tuple[int, ...] = ()
+    text: str = ""
+    logprobs: tuple[TokenLogprobs, ...] = ()
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()
+    num_cached_tokens: int = 0
+    finish: Finish | None = None
+    speculation: SpeculationStats | None = None  # the sample's totals, sent with its finish

@@ -1,0 +1,56 @@
+"""How one request samples and when it stops."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from .errors import OutriderError, RequestError
+from .settings import Settings
+
+_Word = Annotated[str, Field(min_length=1)]
+
+
+class SamplingParams(Settings):
+    """The fields, defaults and meanings are vLLM's. docs/sampling.md describes each."""
+
+    _error: ClassVar[type[OutriderError]] = RequestError
+    _kind: ClassVar[str] = "sampling parameter"
+
+    n: int = Field(1, ge=1, le=16384)
+    max_tokens: int | None = Field(16, ge=1)
+    min_tokens: int = Field(0, ge=0)
+
+    temperature: float = Field(1.0, ge=0)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, gt=0)
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = Field(None, min_length=1)
+    bad_words: list[_Word] | None = None
+
+    stop: _Word | list[_Word] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+
+    logprobs: int | None = Field(None, ge=-1)
+    prompt_logprobs: int | None = Field(None, ge=-1)
+
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+
+    extra_args: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}")
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True")
+        return self

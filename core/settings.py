@@ -1,0 +1,42 @@
+"""A base for user-facing settings that reports mistakes in one plain sentence."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from .errors import ConfigError, OutriderError
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f"unknown {kind} {name!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    _error: ClassVar[type[OutriderError]] = ConfigError
+    _kind: ClassVar[str] = "option"
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise self._error(self._explain(error)) from None
+
+    @classmethod
+    def _explain(cls, error: ValidationError) -> str:
+        # A misspelt name is the likeliest cause of any other complaint, so it goes first.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        if problem["type"] == "value_error":
+            return str(problem["ctx"]["error"])
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            return unknown_name(cls._kind, name, cls.model_fields)
+        if problem["type"] == "missing":
+            return f"{cls._kind} {name} is required"
+        reason = problem["msg"][0].lower() + problem["msg"][1:]
+        return f"bad {cls._kind} {name}={reprlib.repr(problem['input'])}: {reason}"

@@ -1,0 +1,52 @@
+"""Counters."""
+
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+
+@dataclass(frozen=True, slots=True)
+class SpeculationStats:
+    num_drafts: int = 0  # proposals verified: at most one for each sequence and step
+    num_draft_tokens: int = 0
+    num_emitted_tokens: int = 0  # by those steps, with recovered and bonus tokens, and without what a stop cut off
+    num_accepted_tokens_per_pos: tuple[int, ...] = ()
+
+    def __add__(self, other: "SpeculationStats") -> "SpeculationStats":
+        by_position = zip_longest(self.num_accepted_tokens_per_pos, other.num_accepted_tokens_per_pos, fillvalue=0)
+        return SpeculationStats(
+            self.num_drafts + other.num_drafts,
+            self.num_draft_tokens + other.num_draft_tokens,
+            self.num_emitted_tokens + other.num_emitted_tokens,
+            tuple(map(sum, by_position)),
+        )
+
+    @property
+    def num_accepted_tokens(self) -> int:
+        return sum(self.num_accepted_tokens_per_pos)
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """Accepted over draft tokens; None until something has been drafted."""
+        return self.num_accepted_tokens / self.num_draft_tokens if self.num_drafts else None
+
+    @property
+    def system_efficiency(self) -> float | None:
+        """Tokens emitted over the most that those steps could have emitted."""
+        return self.num_emitted_tokens / (self.num_draft_tokens + self.num_drafts) if self.num_drafts else None
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """Totals since the engine started, then its state at this moment."""
+
+    num_steps: int = 0
+    num_prompt_tokens: int = 0
+    num_generation_tokens: int = 0
+    num_preemptions: int = 0
+    prefix_cache_queries: int = 0  # prompt tokens looked up
+    prefix_cache_hits: int = 0
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
+
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_cache_usage: float = 0.0  # the share of the target's blocks that sequences hold

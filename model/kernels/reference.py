@@ -1,0 +1,138 @@
+"""The kernel interface, in plain torch for any device.
+
+Activations are float32; weights and caches keep the model's dtype. No row's result may depend on the other rows or on
+the thread count. torch's reductions choose their order by shape, so sums here are fixed trees of elementwise additions,
+and the one library reduction, the matmul, only ever sees one shape for a given weight.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import noise
+from .operands import LoraStack, Rows, Weight
+
+_CPU_TILE_ROWS = 16
+_GPU_TILE_ROWS = 64
+_CPU_PANEL_ELEMENTS = 2**18  # a panel, widened to float32, stays in cache
+_SCRATCH_ELEMENTS = 2**23
+
+
+def tree_sum(x: Tensor, dim: int = -1) -> Tensor:
+    """Adds the upper half onto the lower until one entry is left, so trailing zeros do not change the result."""
+    while (size := x.shape[dim]) > 1:
+        half = 1 << ((size - 1).bit_length() - 1)
+        upper = x.narrow(dim, half, size - half)
+        x = x.narrow(dim, 0, half).clone()
+        x.narrow(dim, 0, size - half).add_(upper)
+    return x.squeeze(dim)
+
+
+def quantize_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 values, and one float32 scale for each output."""
+    scales = matrix.abs().amax(dim=1).float().clamp(min=1e-30) / 127
+    return (matrix / scales[:, None]).round_().to(torch.int8), scales
+
+
+class Kernels:
+    name = "reference"
+    prefers_int8 = False  # whether int8 weights run faster than 16-bit ones
+
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self.device = device
+        # A BLAS may split a sum between its threads. Threads here take whole panels instead.
+        torch.set_num_threads(1)
+        self._panel_threads = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+
+    def pack(self, matrix: Tensor, int8: bool = False) -> Weight:
+        """Copies an [out_features, in_features] matrix to the device."""
+        data, scales = quantize_int8(matrix) if int8 else (matrix, None)
+        out_features, in_features = matrix.shape
+        return Weight(self._lay_out(data), out_features, in_features, None if scales is None else scales.to(self.device))
+
+    def _lay_out(self, matrix: Tensor) -> Tensor:
+        return matrix.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+    def embed(self, indices: Tensor, weight: Weight) -> Tensor:
+        rows = self._gather(indices, weight).float()
+        return rows if weight.scales is None else rows * weight.scales[indices, None]
+
+    def _gather(self, indices: Tensor, weight: Weight) -> Tensor:
+        return weight.data[indices]
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        on_cpu = self.device.type == "cpu"
+        height = _CPU_TILE_ROWS if on_cpu else _GPU_TILE_ROWS
+        dtype = torch.float32 if on_cpu or weight.scales is not None else weight.data.dtype
+        tiles = F.pad(x, (0, 0, 0, -len(x) % height)).to(dtype).contiguous().split(height)
+
+        def multiply(panel: Tensor) -> Tensor:
+            panel = panel.to(dtype)
+            return torch.cat([F.linear(tile, panel) for tile in tiles])[: len(x)]
+
+        panels = weight.data.split(max(64, _CPU_PANEL_ELEMENTS // weight.in_features)) if on_cpu else [weight.data]
+        if len(panels) == 1:
+            y = multiply(panels[0]).float()
+        else:
+            y = torch.cat(list(self._panel_threads.map(multiply, panels)), dim=1)
+        return y if weight.scales is None else y * weight.scales
+
+    def add_lora(self, y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
+        """Adds each row's own adapter to its columns of y. A negative slot means none."""
+        _, max_rank, width = stack.b.shape
+        adapted = ((slots >= 0) & (stack.ranks[slots] > 0)).nonzero()[:, 0]
+        for rows in adapted.split(max(1, _SCRATCH_ELEMENTS // (max_rank * max(width, x.shape[1])))):
+            own = slots[rows]
+            inner = tree_sum(stack.a[own] * x[rows, None]) * stack.scales[own, None]  # [rows, max_rank]
+            y[rows, first_column : first_column + width] += tree_sum(stack.b[own] * inner[..., None], dim=1)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
+        """First adds `addend` to x in place, which is the residual connection."""
+        if addend is not None:
+            x += addend
+        return x / (tree_sum(x * x)[:, None] / x.shape[1] + eps).sqrt() * weight
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        # Not F.silu, which rounds the last few elements of a tensor differently from the others.
+        return gate / (1 + (-gate).exp()) * up
+
+    def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, rows: Rows, window: int) -> Tensor:
+        """Rotates queries and keys, caches keys and values, and attends. It may overwrite qkv.
+
+        qkv: [num_rows, (num_heads + 2 * num_kv_heads) * head_dim]
+        cache: [num_blocks, num_kv_heads, 2, block_size, head_dim]
+        rope: [max_positions, 2, head_dim / 2], cosines then sines
+        """
+        _, kv_heads, _, block_size, head_dim = cache.shape
+        heads = qkv.view(len(qkv), -1, head_dim)
+        first, second = heads[:, :-kv_heads].chunk(2, dim=-1)
+        cos, sin = rope[rows.positions, None].unbind(2)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        keys_values = torch.stack([rotated[:, -kv_heads:], heads[:, -kv_heads:]], dim=2)
+        blocks = rows.block_tables[rows.sequences, rows.positions // block_size]
+        cache[blocks, :, :, rows.positions % block_size] = keys_values.to(cache.dtype)
+
+        queries = rotated[:, :-kv_heads].unflatten(1, (kv_heads, -1))  # [num_rows, num_kv_heads, group, head_dim]
+        band = max(1, _SCRATCH_ELEMENTS // (queries[0].numel() * (int(rows.positions.max()) + 1)))
+        bands = zip(queries.split(band), rows.positions.split(band), rows.sequences.split(band), strict=True)
+        return torch.cat([_attend(q, cache, at, rows.block_tables[own], window) for q, at, own in bands])
+
+    def gumbel(self, keys: Tensor, vocab_size: int) -> Tensor:
+        return noise.gumbel(keys, vocab_size)
+
+
+def _attend(queries: Tensor, cache: Tensor, positions: Tensor, block_tables: Tensor, window: int) -> Tensor:
+    _, _, _, block_size, head_dim = cache.shape
+    at = torch.arange(int(positions.max()) + 1, device=cache.device)
+    distance = positions[:, None] - at
+    hidden = ((distance < 0) | (distance >= window) if window else distance < 0)[:, :, None, None]
+    gathered = cache[block_tables[:, at // block_size], :, :, at % block_size].float()
+    # A hidden slot may hold anything, and a zero weight would not cancel a NaN.
+    keys, values = gathered.masked_fill_(hidden[..., None], 0.0)[:, :, :, :, None].unbind(3)
+    scores = tree_sum(keys * queries[:, None]) * head_dim**-0.5  # [num_rows, context, num_kv_heads, group]
+    scores.masked_fill_(hidden, -torch.inf)
+    weights = (scores - scores.amax(dim=1, keepdim=True)).exp()
+    return (tree_sum(weights[..., None] * values, dim=1) / tree_sum(weights, dim=1)[..., None]).flatten(1)
