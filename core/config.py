@@ -37,3 +37,13 @@ class SchedulerConfig:
     max_loras: int
     speculation: SpeculativeConfig
     draft_max_model_len: int
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    """What start-up settled on."""
+
+    device: str
+    dtype: str
+    kernels: str
+    max_model_len: int

@@ -15,7 +15,7 @@ _METHODS = ("draft_model", "ngram", "none")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 # vLLM's options from before speculative_config, and the keys that replaced them.
-_FLAT_SPECULATIVE_OPTIONS = {
+FLAT_SPECULATIVE_OPTIONS = {
     "speculative_model": "model",
     "num_speculative_tokens": "num_speculative_tokens",
     "speculative_max_model_len": "max_model_len",
@@ -37,17 +37,17 @@ class SpeculativeConfig(Settings):
     method: str = "draft_model"
     model: _NameOrPath | None = None
     revision: str | None = None
-    num_speculative_tokens: int = Field(8, ge=1, le=MAX_SPECULATIVE_TOKENS)
+    num_speculative_tokens: int = Field(default=8, ge=1, le=MAX_SPECULATIVE_TOKENS)
     adaptive: bool = True
-    disable_by_batch_size: int | None = Field(None, ge=1)
-    max_model_len: int | None = Field(None, ge=1)
+    disable_by_batch_size: int | None = Field(default=None, ge=1)
+    max_model_len: int | None = Field(default=None, ge=1)
     quantization: Literal["auto", "int8", "none"] = "auto"
-    draft_tensor_parallel_size: int = Field(1, ge=1)
+    draft_tensor_parallel_size: int = Field(default=1, ge=1)
     draft_sample_method: Literal["probabilistic", "greedy"] = "probabilistic"
     rejection_sample_method: Literal["standard"] = "standard"
     enforce_eager: bool = False
-    prompt_lookup_min: int = Field(5, ge=1)
-    prompt_lookup_max: int = Field(5, ge=1)
+    prompt_lookup_min: int = Field(default=5, ge=1)
+    prompt_lookup_max: int = Field(default=5, ge=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -104,38 +104,38 @@ class EngineOptions(Settings):
     """Where the models run (auto: cuda if the Ray cluster has GPUs)."""
     seed: int | None = None
     """Seeds the generator that gives a seed to each request without one."""
-    max_model_len: int | None = Field(None, ge=2)
+    max_model_len: int | None = Field(default=None, ge=2)
     """The most tokens of prompt and output together (default: the model's limit, or what the KV pool holds)."""
 
-    tensor_parallel_size: int = Field(1, ge=1)
+    tensor_parallel_size: int = Field(default=1, ge=1)
     """How many ranks share the target."""
-    cpus_per_rank: float | None = Field(None, ge=0.01)
+    cpus_per_rank: float | None = Field(default=None, ge=0.01)
     """CPUs that each target rank reserves and computes on (default: reserve 0.1, and use the whole node)."""
-    placement_timeout_s: float = Field(120.0, gt=0)
+    placement_timeout_s: float = Field(default=120.0, gt=0)
     """How long to wait for the cluster's resources."""
 
-    max_num_seqs: int = Field(256, ge=1)
+    max_num_seqs: int = Field(default=256, ge=1)
     """The most sequences that run at once."""
-    max_num_batched_tokens: int | None = Field(None, ge=1)
+    max_num_batched_tokens: int | None = Field(default=None, ge=1)
     """The most tokens in one step (default: 512 on CPU, 2048 on GPUs)."""
-    block_size: int = Field(16, ge=1, le=1024)
+    block_size: int = Field(default=16, ge=1, le=1024)
     """Tokens in a KV block."""
     enable_prefix_caching: bool = True
     """Reuse the KV blocks of earlier requests that began with the same tokens."""
-    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
     """The share of each GPU's memory to use. It does not apply on CPU."""
-    kv_cache_memory_bytes: int | None = Field(None, ge=1)
+    kv_cache_memory_bytes: int | None = Field(default=None, ge=1)
     """Memory for the target's and the draft's KV pools: in all on CPU (default: up to 4 GiB), or on each GPU."""
-    num_gpu_blocks_override: int | None = Field(None, ge=1)
+    num_gpu_blocks_override: int | None = Field(default=None, ge=1)
     """Blocks in each KV pool, on any device. It replaces the memory budget."""
 
     enable_lora: bool = False
     """Accept requests with adapters."""
-    max_loras: int = Field(1, ge=1)
+    max_loras: int = Field(default=1, ge=1)
     """Device slots: the most adapters in one step."""
-    max_cpu_loras: int | None = Field(None, ge=1)
+    max_cpu_loras: int | None = Field(default=None, ge=1)
     """The most adapters in the host cache (default: 8, or max_loras if that is more)."""
-    max_lora_rank: int = Field(16, ge=1, le=1024)
+    max_lora_rank: int = Field(default=16, ge=1, le=1024)
     """The highest rank that an adapter may have."""
 
     speculative_config: SpeculativeConfig | None = None
@@ -157,7 +157,7 @@ class EngineOptions(Settings):
 
     enforce_eager: bool = False
     """Accepted for vLLM's sake: every step already runs eagerly."""
-    swap_space: float = Field(0, ge=0)
+    swap_space: float = Field(default=0, ge=0)
     """Accepted for vLLM's sake: a preempted request is recomputed, never swapped."""
     disable_custom_all_reduce: bool = False
     """Accepted for vLLM's sake: there is one all-reduce."""
@@ -175,7 +175,7 @@ class EngineOptions(Settings):
         if not isinstance(nested, dict):
             return values
         nested = dict(nested)
-        for flat, key in _FLAT_SPECULATIVE_OPTIONS.items():
+        for flat, key in FLAT_SPECULATIVE_OPTIONS.items():
             if flat in values and nested.setdefault(key, values[flat]) != values[flat]:
                 raise ValueError(f"{flat}={values[flat]!r} contradicts speculative_config's {key}={nested[key]!r}")
         values["speculative_config"] = nested or None

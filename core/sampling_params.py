@@ -16,21 +16,21 @@ class SamplingParams(Settings):
     _error: ClassVar[type[OutriderError]] = RequestError
     _kind: ClassVar[str] = "sampling parameter"
 
-    n: int = Field(1, ge=1, le=16384)
-    max_tokens: int | None = Field(16, ge=1)
-    min_tokens: int = Field(0, ge=0)
+    n: int = Field(default=1, ge=1, le=16384)
+    max_tokens: int | None = Field(default=16, ge=1)
+    min_tokens: int = Field(default=0, ge=0)
 
-    temperature: float = Field(1.0, ge=0)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1)
-    min_p: float = Field(0.0, ge=0, le=1)
+    temperature: float = Field(default=1.0, ge=0)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=-1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
 
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float = Field(1.0, gt=0)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(default=1.0, gt=0)
     logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = Field(None, min_length=1)
+    allowed_token_ids: list[int] | None = Field(default=None, min_length=1)
     bad_words: list[_Word] | None = None
 
     stop: _Word | list[_Word] | None = None
@@ -38,8 +38,8 @@ class SamplingParams(Settings):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
 
-    logprobs: int | None = Field(None, ge=-1)
-    prompt_logprobs: int | None = Field(None, ge=-1)
+    logprobs: int | None = Field(default=None, ge=-1)
+    prompt_logprobs: int | None = Field(default=None, ge=-1)
 
     detokenize: bool = True
     skip_special_tokens: bool = True

@@ -50,7 +50,9 @@ class Kernels:
         """Copies an [out_features, in_features] matrix to the device."""
         data, scales = quantize_int8(matrix) if int8 else (matrix, None)
         out_features, in_features = matrix.shape
-        return Weight(self._lay_out(data), out_features, in_features, None if scales is None else scales.to(self.device))
+        return Weight(
+            self._lay_out(data), out_features, in_features, None if scales is None else scales.to(self.device)
+        )
 
     def _lay_out(self, matrix: Tensor) -> Tensor:
         return matrix.to(self.device, copy=True, memory_format=torch.contiguous_format)

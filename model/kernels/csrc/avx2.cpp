@@ -2,7 +2,7 @@
 #include "numbers.h"
 
 using Vec = __m256;
-constexpr int kLanes = 8, kMaxRows = 6, kMaxSums = 12;
+constexpr int kLanes = 8, kMaxRows = 6, kSpreadSums = 8;
 
 template <class W>
 using Input = float;

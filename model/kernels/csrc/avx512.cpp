@@ -5,7 +5,7 @@
 #include "numbers.h"
 
 using Vec = __m512;
-constexpr int kLanes = 16, kMaxRows = 12, kMaxSums = 24;
+constexpr int kLanes = 16, kMaxRows = 12, kSpreadSums = 20;
 
 // The dot-product instruction takes bf16 on both sides.
 template <class W>

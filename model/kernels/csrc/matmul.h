@@ -1,7 +1,7 @@
 // y = x W^T. Each output is one chain of multiply-adds in the order of k, whatever tile or thread it falls to.
 //
 // W is packed as [panel][k / group][2 * kLanes columns][group], with a group of 2 for bf16 and 1 for other types.
-// The file that includes this one supplies Vec, kLanes, kMaxRows, kMaxSums, Input<W> and accumulate().
+// The file that includes this one supplies Vec, kLanes, kMaxRows, kSpreadSums, Input<W> and accumulate().
 #pragma once
 #include <cstring>
 #include <type_traits>
@@ -34,6 +34,7 @@ inline void tile(const Input<W>* x, const W* w, int64_t panel_size, int64_t dept
       for (size_t line = 0; line < kGroup<W> * kPanel * sizeof(W); line += 64)
         __builtin_prefetch(reinterpret_cast<const char*>(weights) + kPrefetchBytes + line);
       accumulate<kRows>(acc[p], x + k * kRows, weights);
+      asm volatile("" : "+r"(x));  // reloading x for the next panel is cheaper than the registers to keep it
     }
   }
 #pragma GCC unroll 32
@@ -43,12 +44,13 @@ inline void tile(const Input<W>* x, const W* w, int64_t panel_size, int64_t dept
   }
 }
 
-// Few rows take several panels at once: more independent sums, and more streams from memory.
+// Few rows take several panels at once: more independent sums, and more streams from memory. They keep at
+// most kSpreadSums registers of sums, beyond which the compiler starts to spill them.
 template <class W, int kRows = kMaxRows>
 void stripe(int64_t rows, const Input<W>* x, const W* w, int64_t panel_size, int64_t depth, float* sums) {
   if constexpr (kRows > 1)
     if (rows < kRows) return stripe<W, kRows - 1>(rows, x, w, panel_size, depth, sums);
-  constexpr int kPanels = std::min<int>(kStripe / kPanel, std::bit_floor(unsigned{kMaxSums / (2 * kRows)}));
+  constexpr int kPanels = std::clamp<int>(std::bit_floor(unsigned{kSpreadSums / (2 * kRows)}), 1, kStripe / kPanel);
   for (int p = 0; p < kStripe / kPanel; p += kPanels)
     tile<W, kRows, kPanels>(x, w + p * panel_size, panel_size, depth, sums + p * kPanel);
 }
@@ -58,7 +60,7 @@ void matmul(Pool& pool, const float* x, const W* w, const float* scales, float* 
             int64_t out) {
   constexpr int kG = kGroup<W>;
   const int64_t depth = ceil_div(in, kG) * kG, tiles = ceil_div(rows, kMaxRows);
-  const auto first_row = [&](int64_t t) { return t * rows / tiles; };  // tiles of nearly equal height
+  const auto first_row = [&](int64_t t) { return std::min(t * kMaxRows, rows); };
 
   static thread_local std::vector<Input<W>> input_buffer;
   input_buffer.resize(std::max<size_t>(input_buffer.size(), rows * depth));

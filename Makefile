@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= Explain in a short paragraph why the sky is blue.
+
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+SOURCES := pyproject.toml constraints.txt $(wildcard model/kernels/csrc/*)
+
+.PHONY: demo test test-all lint
+
+demo: $(VENV)/.installed
+	$(BIN)/outrider generate "$(PROMPT)"
+
+test: lint
+	$(BIN)/pytest -m "not slow"
+
+test-all: lint
+	$(BIN)/pytest
+
+# mypy cannot see that this folder is the package `outrider`, so it runs beside a link with that name.
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
+	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/outrider" && cd "$$link" && \
+		$(BIN)/mypy --config-file outrider/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -p outrider
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(SOURCES) | $(BIN)/pip
+	@echo "Installing Outrider into $(VENV). The first time takes a few minutes."
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(SOURCES) | $(BIN)/pip
+	@echo "Installing Outrider and its test tools into $(VENV). The first time takes a few minutes."
+	$(INSTALL) --editable ".[dev]"
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,8 @@
+"""`python -m outrider`, the same as the `outrider` command."""
+
+import sys
+
+from .cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,29 @@
+"""One rank of the target."""
+
+import ray
+
+from ..core.messages import VerifyBatch, VerifyReply
+from ..model.adapter import Adapter, SavedTable
+from ..model.parallel import Group, Rendezvous
+from ..model.target_runner import TargetRunner
+from .worker import Loaded, Worker
+
+
+class TargetActor(Worker):
+    def open_rendezvous(self) -> tuple[str, int]:
+        self._rendezvous = Rendezvous(ray.util.get_node_ip_address())
+        return self._rendezvous.address
+
+    def load(self, threads: int, fastest_kernels: str, rank: int, size: int, address: tuple[str, int] | None) -> Loaded:
+        loaded = self._load(threads, fastest_kernels, Group(rank, size, address, self._device.type))
+        self._runner = TargetRunner(self.decoder)
+        return loaded
+
+    def has_table(self, table: SavedTable) -> bool:
+        return self._runner.has_table(table)
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        self._runner.load_adapter(slot, adapter)
+
+    def verify(self, batch: VerifyBatch) -> VerifyReply | None:
+        return self._runner.verify(batch)

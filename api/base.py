@@ -1,0 +1,45 @@
+"""What `LLM` and `AsyncLLM` share: construction, closing, and facts about the engine."""
+
+import os
+import weakref
+from typing import Any, Self
+
+from ..core.config import EngineInfo
+from ..core.options import EngineOptions
+from ..core.sampling_params import SamplingParams
+from .frontend import Frontend
+
+
+class EngineClient:
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        """Starts an engine, and returns once it is ready. docs/options.md lists the options."""
+        options["model"] = model
+        self._frontend = Frontend(EngineOptions(**options))
+        self._finalizer = weakref.finalize(self, self._frontend.close)
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._frontend.supervisor.info
+
+    def get_tokenizer(self) -> Any:
+        return self._frontend.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a request without sampling_params uses: the model's generation_config.json, unless overridden."""
+        return self._frontend.builder.default_sampling_params()
+
+    def close(self) -> None:
+        """Ends open requests with an error, and frees the actors, their resources and any Ray that was started."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _remove_lora(self, lora_name: str) -> None:
+        self._frontend.adapters.unload(lora_name)
+
+    async def _list_loras(self) -> dict[str, str]:
+        return self._frontend.adapters.names()

@@ -1,0 +1,75 @@
+"""Renders a conversation with a chat template, which transformers runs in Jinja's sandbox."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from ..core.errors import ConfigError, RequestError, first_line
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class ChatOptions:
+    chat_template: str | None = None
+    chat_template_content_format: str = "auto"
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+def install_template(tokenizer: Any, template_or_path: str) -> None:
+    template = template_or_path
+    if os.path.isfile(path := os.path.expanduser(template_or_path)):
+        try:
+            template = Path(path).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"cannot read the chat_template {path}: {error}") from None
+    elif "{" not in template:
+        raise ConfigError(f"chat_template={template!r} is neither a file nor a Jinja template")
+    tokenizer.chat_template = template
+    try:
+        render(tokenizer, [{"role": "user", "content": "Hello"}], ChatOptions())
+    except RequestError as error:
+        if isinstance(error.__cause__, TemplateSyntaxError):  # anything else may be about this one conversation
+            raise ConfigError(f"chat_template is not valid Jinja: {error.__cause__}") from None
+
+
+def _normalise(message: object, as_parts: bool) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError("messages: each must be an object with a role")
+    content = message.get("content") or ""
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(parts, list) or not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
+        raise RequestError("messages: content must be a string or a list of text parts; only text is supported")
+    return {**message, "content": parts if as_parts else "\n".join(part["text"] for part in parts)}
+
+
+def render(tokenizer: Any, messages: Conversation, options: ChatOptions) -> str:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a non-empty list")
+    if (content_format := options.chat_template_content_format) not in ("auto", "string", "openai"):
+        raise RequestError(f"chat_template_content_format={content_format!r} is not auto, string or openai")
+    if options.add_generation_prompt and options.continue_final_message:
+        raise RequestError("continue_final_message needs add_generation_prompt=False")
+    if not (options.chat_template or tokenizer.chat_template):
+        raise RequestError("the model has no chat template; give one with the chat_template option")
+    conversation = [_normalise(message, content_format == "openai") for message in messages]
+    try:
+        text: str = tokenizer.apply_chat_template(
+            conversation,
+            tokenize=False,
+            chat_template=options.chat_template,
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+            tools=options.tools,
+            **options.chat_template_kwargs or {},
+        )
+    except Exception as error:  # a template can raise whatever its expressions do
+        raise RequestError(f"the chat template failed on these messages: {first_line(error)}") from error
+    return text

@@ -1,0 +1,161 @@
+"""The calling side of an engine. `LLM` and `AsyncLLM` are two faces of this.
+
+All its state lives on an event loop in a thread of its own, so callers may come from any thread or loop.
+"""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from ..cluster.supervisor import Supervisor
+from ..core.errors import EngineError, OutriderError, RequestError, first_line
+from ..core.options import EngineOptions
+from ..core.requests import Request
+from .adapters import AdapterStore
+from .prompts import Prepared, RequestBuilder
+from .resolve import resolve
+from .stream import Stream
+
+T = TypeVar("T")
+
+
+class Frontend:
+    def __init__(self, options: EngineOptions) -> None:
+        resolved = resolve(options)
+        self.tokenizer = resolved.tokenizer
+        self.supervisor = Supervisor(resolved.config)
+        self.builder = RequestBuilder(resolved, self.supervisor.info.max_model_len)
+        self.adapters = AdapterStore(resolved.config, self.supervisor)
+        self._decode = lru_cache(2**16)(lambda token_id: resolved.tokenizer.decode([token_id]))
+
+        self._streams: dict[int, Stream] = {}
+        self._admissions: dict[int, asyncio.Task[None]] = {}  # of the requests that wait for their adapter
+        self._held: dict[int, Request] = {}  # handed to the scheduler, or about to be
+        self._to_submit: list[Request] = []
+        self._to_abort: list[int] = []
+        self._has_mail = asyncio.Event()
+        self._failure: EngineError | None = None
+
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._closed, self._close_lock = False, threading.RLock()
+        self._thread = threading.Thread(target=self._run_loop, name="outrider-frontend", daemon=True)
+        self._thread.start()
+
+    def call(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Runs a coroutine on the frontend's loop, from any other thread."""
+        with self._close_lock:
+            if self._closed:
+                coroutine.close()
+                raise EngineError("the engine is closed")
+            return asyncio.run_coroutine_threadsafe(self._until_closed(coroutine), self._loop)
+
+    async def _until_closed(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        try:
+            return await coroutine
+        except asyncio.CancelledError:
+            if self._closing.is_set():
+                raise EngineError("the engine is closed") from None
+            raise
+
+    def close(self) -> None:
+        with self._close_lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._closing.set)
+        if threading.current_thread() is not self._thread:  # the garbage collector may run this anywhere
+            self._thread.join()
+        self.supervisor.close()
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve())
+
+    async def _serve(self) -> None:
+        pumps = [asyncio.create_task(self._guard(pump)) for pump in (self._send(), self._receive())]
+        await self._closing.wait()
+        self._fail(EngineError("the engine is closed"))
+        for pump in pumps:
+            pump.cancel()
+
+    async def _guard(self, pump: Coroutine[Any, Any, None]) -> None:
+        try:
+            await pump
+        except EngineError as error:
+            self._fail(error)
+        except Exception as error:  # whatever it was, no caller may be left waiting
+            failure = EngineError(f"the engine has stopped: {first_line(error)}")
+            failure.__cause__ = error
+            self._fail(failure)
+
+    def _fail(self, error: EngineError) -> None:
+        self._failure = self._failure or error
+        for request_id in list(self._streams):
+            self._end(request_id, self._failure)
+
+    async def _send(self) -> None:
+        """Whatever gathers during one call goes out in the next, so requests that come together start together."""
+        while await self._has_mail.wait():
+            self._has_mail.clear()
+            requests, aborted = self._to_submit, self._to_abort
+            self._to_submit, self._to_abort = [], []
+            if requests:
+                await self.supervisor.submit(requests)
+            if aborted:
+                await self.supervisor.abort(aborted)
+
+    async def _receive(self) -> None:
+        while True:
+            for update in await self.supervisor.next_updates():
+                if (stream := self._streams.get(update.request_id)) is not None:
+                    stream.apply(update)
+                    if stream.output.finished:
+                        self._end(update.request_id)
+
+    def open(self, prepared: Prepared, request_id: str | None = None) -> Stream:
+        """Starts a request. Like everything below, it runs on the frontend's loop."""
+        if self._failure is not None:
+            raise self._failure
+        key = prepared.request.request_id
+        stream = self._streams[key] = Stream(prepared, request_id, self._decode)
+        self._admissions[key] = asyncio.create_task(self._admit(prepared))
+        return stream
+
+    async def _admit(self, prepared: Prepared) -> None:
+        request = prepared.request
+        try:
+            if prepared.lora_request is not None:
+                request = replace(request, adapter=await self.adapters.acquire(prepared.lora_request))
+        except OutriderError as error:
+            self._end(request.request_id, error)
+        except Exception as error:
+            self._end(request.request_id, RequestError(f"the adapter could not be read: {first_line(error)}"))
+        else:
+            del self._admissions[request.request_id]
+            self._held[request.request_id] = request
+            self._to_submit.append(request)
+            self._has_mail.set()
+
+    def abort(self, stream: Stream) -> None:
+        """The stream ends when the scheduler confirms, with all that was generated until then."""
+        key = stream.prepared.request.request_id
+        if key in self._held:
+            self._to_abort.append(key)
+            self._has_mail.set()
+        elif key in self._streams:
+            self._end(key)
+
+    def find(self, request_id: str) -> list[Stream]:
+        return [stream for stream in self._streams.values() if stream.output.request_id == request_id]
+
+    def _end(self, key: int, error: OutriderError | None = None) -> None:
+        self._streams.pop(key).end(error)
+        if (admission := self._admissions.pop(key, None)) is not None:
+            admission.cancel()
+        if (request := self._held.pop(key, None)) is not None and request.adapter is not None:
+            self.adapters.release(request.adapter)

@@ -1,0 +1,179 @@
+"""The blocking interface, for batches of prompts."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, TypeVar
+
+from tqdm.auto import tqdm
+
+from ..core.errors import EngineError, OutriderError, RequestError
+from ..core.lora_request import LoRARequest
+from ..core.sampling_params import SamplingParams
+from ..core.stats import EngineStats
+from .base import EngineClient
+from .chat import ChatOptions, Conversation
+from .outputs import CompletionOutput, RequestMetrics, RequestOutput
+from .prompts import Prepared, Prompt
+from .stream import Stream
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_Params = SamplingParams | Sequence[SamplingParams | None] | None
+_Loras = LoRARequest | Sequence[LoRARequest | None] | None
+
+
+def _one_each(name: str, value: Any, count: int) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"{name} has {len(value)} entries for {count} prompts")
+    return list(value)
+
+
+def _refusal(index: int, prompt: object, error: OutriderError) -> RequestOutput:
+    samples = [CompletionOutput(0, finish_reason="error")]
+    text = prompt if isinstance(prompt, str) else None
+    metrics = RequestMetrics(time.time())
+    return RequestOutput(f"refused-{index}", text, [], samples, metrics, finished=True, error=str(error))
+
+
+class LLM(EngineClient):
+    """An engine on Ray. Use it in a `with` block, or call `close`."""
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: _Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: _Loras = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Returns one output for each prompt, in order.
+
+        A request that fails does so alone: its output has `error` set. If all fail, the first one's error is raised.
+        """
+        is_one = isinstance(prompts, str | Mapping) or not isinstance(prompts, list | tuple)
+        listed: list[Any] = [prompts] if is_one or (prompts and isinstance(next(iter(prompts)), int)) else list(prompts)
+        return self._run(listed, lambda prompt: prompt, sampling_params, use_tqdm, lora_request, priority)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: _Params = None,
+        use_tqdm: bool = True,
+        lora_request: _Loras = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Like `generate`, for one conversation or a list of them."""
+        options = ChatOptions(
+            chat_template,
+            chat_template_content_format,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
+        )
+        are_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        return self._run(
+            list(messages) if are_many else [messages],
+            lambda conversation: self._frontend.builder.chat_prompt(conversation, options),
+            sampling_params,
+            use_tqdm,
+            lora_request,
+            None,
+        )
+
+    def add_lora(self, lora_request: LoRARequest) -> None:
+        """Reads and checks an adapter ahead of its first request."""
+        self._wait(self._frontend.adapters.load(lora_request))
+
+    def remove_lora(self, lora_name: str) -> None:
+        """Forgets an adapter. Requests that are under way keep its weights."""
+        self._wait(self._remove_lora(lora_name))
+
+    def list_loras(self) -> dict[str, str]:
+        """The folder of each loaded adapter, by name."""
+        return self._wait(self._list_loras())
+
+    def stats(self) -> EngineStats:
+        return self._wait(self._frontend.supervisor.stats())
+
+    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = self._frontend.call(coroutine)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, this aborts the requests
+
+    def _run(
+        self,
+        inputs: list[Any],
+        to_prompt: Callable[[Any], Prompt],
+        sampling_params: _Params,
+        use_tqdm: bool,
+        lora_request: _Loras,
+        priority: int | Sequence[int] | None,
+    ) -> list[RequestOutput]:
+        settings = zip(
+            _one_each("sampling_params", sampling_params, len(inputs)),
+            _one_each("lora_request", lora_request, len(inputs)),
+            _one_each("priority", 0 if priority is None else priority, len(inputs)),
+            strict=True,
+        )
+        prepared: dict[int, Prepared] = {}
+        outputs: dict[int, RequestOutput] = {}
+        errors: dict[int, OutriderError] = {}
+        for index, (given, setting) in enumerate(zip(inputs, settings, strict=True)):
+            try:
+                prepared[index] = self._frontend.builder.prepare(to_prompt(given), *setting)
+            except RequestError as error:
+                outputs[index], errors[index] = _refusal(index, given, error), error
+
+        with tqdm(total=len(prepared), desc="Generating", unit="prompt", disable=not (use_tqdm and prepared)) as bar:
+            for index, stream in self._wait(self._complete(prepared, bar)).items():
+                outputs[index] = stream.output
+                if stream.error is not None:
+                    errors[index] = stream.error
+
+        if errors:
+            first = min(errors)
+            if len(errors) == len(inputs):
+                raise errors[first]
+            stopped = any(isinstance(error, EngineError) for error in errors.values())
+            logger.log(
+                logging.ERROR if stopped else logging.WARNING,
+                "%d of %d requests failed, and their outputs have `error` set. Prompt %d: %s",
+                *(len(errors), len(inputs), first, errors[first]),
+            )
+        return [outputs[index] for index in range(len(inputs))]
+
+    async def _complete(self, prepared: dict[int, Prepared], bar: "tqdm[Any]") -> dict[int, Stream]:
+        def by_adapter(index: int) -> tuple[int, str]:  # so that each adapter is read, and takes a slot, only once
+            item = prepared[index]
+            return item.request.priority, item.lora_request.lora_name if item.lora_request else ""
+
+        streams = {index: self._frontend.open(prepared[index]) for index in sorted(prepared, key=by_adapter)}
+        started, num_tokens = time.monotonic(), 0
+
+        async def finish(stream: Stream) -> None:
+            nonlocal num_tokens
+            await stream.done.wait()
+            num_tokens += sum(len(sample.token_ids) for sample in stream.output.outputs)
+            bar.set_postfix_str(f"{num_tokens / max(time.monotonic() - started, 1e-3):.1f} tokens/s", refresh=False)
+            bar.update()
+
+        try:
+            await asyncio.gather(*map(finish, streams.values()))
+        finally:
+            for stream in streams.values():
+                self._frontend.abort(stream)
+        return streams

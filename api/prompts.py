@@ -1,0 +1,154 @@
+"""Turns what a user sends into a Request that the scheduler can trust."""
+
+import itertools
+import numbers
+import random
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import RequestError
+from ..core.lora_request import LoRARequest
+from ..core.messages import Sampling
+from ..core.requests import Request, Stopping, TextOptions
+from ..core.sampling_params import SamplingParams
+from ..core.settings import unknown_name
+from .chat import ChatOptions, Conversation, render
+from .resolve import Resolved
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_LOWEST_TEMPERATURE = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    request: Request  # without its adapter, which may yet have to be read
+    prompt: str | None
+    lora_request: LoRARequest | None
+
+
+class RequestBuilder:
+    def __init__(self, resolved: Resolved, max_model_len: int) -> None:
+        self._tokenizer, self._defaults = resolved.tokenizer, resolved.defaults
+        self._vocab_size = resolved.config.target.spec.vocab_size
+        self._max_model_len = max_model_len
+        self._seeds = random.Random(resolved.config.options.seed)
+        self._ids = itertools.count()
+
+    def default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._defaults.sampling)
+
+    def chat_prompt(self, messages: Conversation, options: ChatOptions) -> dict[str, Any]:
+        text = render(self._tokenizer, messages, options)
+        return {
+            "prompt": text,
+            "prompt_token_ids": self.encode(text, add_special_tokens=False),
+        }  # the template has them
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the text is not valid Unicode: {error.reason} at character {error.start}") from None
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams | None, lora_request: LoRARequest | None, priority: int
+    ) -> Prepared:
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
+        if not isinstance(lora_request, LoRARequest | None):
+            raise RequestError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}")
+        if not isinstance(priority, numbers.Integral):
+            raise RequestError(f"priority must be an integer, not {priority!r}")
+        # Built again, since its fields may have been assigned to.
+        params = self.default_sampling_params() if params is None else SamplingParams(**vars(params))
+        text, prompt_ids, cache_salt = self._read_prompt(prompt)
+
+        room = self._max_model_len - len(prompt_ids)
+        if room < 1:
+            raise RequestError(
+                f"the prompt has {len(prompt_ids)} tokens, which leaves no room for output within "
+                f"max_model_len={self._max_model_len}"
+            )
+        stop_token_ids = frozenset(self._checked("stop_token_ids", params.stop_token_ids or ()))
+        end_token_ids = frozenset(end for end in self._defaults.end_token_ids if 0 <= end < self._vocab_size)
+        stopping = Stopping(
+            max_tokens=min(params.max_tokens or room, room),
+            min_tokens=params.min_tokens,
+            end_token_ids=frozenset() if params.ignore_eos else end_token_ids,
+            stop_token_ids=stop_token_ids,
+            stop_strings=(params.stop,) if isinstance(params.stop, str) else tuple(params.stop or ()),
+            include_stop=params.include_stop_str_in_output,
+        )
+        text_options = TextOptions(params.skip_special_tokens, params.spaces_between_special_tokens)
+        request = Request(
+            request_id=next(self._ids),
+            prompt_ids=prompt_ids,
+            sampling=self._sampling(params, held_token_ids=end_token_ids | stop_token_ids),
+            stopping=stopping,
+            text=text_options if params.detokenize else None,
+            n=params.n,
+            prompt_logprobs=params.prompt_logprobs,
+            cache_salt=cache_salt,
+            priority=int(priority),
+        )
+        return Prepared(request, text, lora_request)
+
+    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, tuple[int, ...], str | None]:
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        for key in prompt:
+            if key not in _PROMPT_KEYS:
+                raise RequestError(unknown_name("prompt key", str(key), _PROMPT_KEYS))
+        text, token_ids, cache_salt = (prompt.get(key) for key in _PROMPT_KEYS)
+        for key, value in (("prompt", text), ("cache_salt", cache_salt)):
+            if not isinstance(value, str | None):
+                raise RequestError(f"{key} must be a string, not {reprlib.repr(value)}")
+        if token_ids is None:
+            token_ids = [] if text is None else self.encode(text, add_special_tokens=True)
+        if not isinstance(token_ids, Iterable) or isinstance(token_ids, str | bytes):
+            raise RequestError(f"a prompt is a string or a list of token ids, not {reprlib.repr(token_ids)}")
+        if not (prompt_ids := self._checked("prompt_token_ids", token_ids)):
+            raise RequestError("the prompt is empty")
+        return text, prompt_ids, cache_salt
+
+    def _checked(self, field: str, token_ids: Iterable[Any]) -> tuple[int, ...]:
+        checked = []
+        for token_id in token_ids:
+            if not isinstance(token_id, numbers.Integral) or not 0 <= int(token_id) < self._vocab_size:
+                raise RequestError(
+                    f"{field} holds {reprlib.repr(token_id)}, but token ids run from 0 to {self._vocab_size - 1}"
+                )
+            checked.append(int(token_id))
+        return tuple(checked)
+
+    def _sampling(self, params: SamplingParams, held_token_ids: frozenset[int]) -> Sampling:
+        biases = params.logit_bias or {}
+        return Sampling(
+            temperature=params.temperature and max(params.temperature, _LOWEST_TEMPERATURE),
+            seed=self._seeds.getrandbits(63) if params.seed is None or params.seed == -1 else params.seed,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=tuple(zip(self._checked("logit_bias", biases), biases.values(), strict=True)),
+            allowed_token_ids=self._checked("allowed_token_ids", params.allowed_token_ids or ()),
+            bad_words=self._spellings(params.bad_words or ()),
+            min_tokens=params.min_tokens,
+            held_token_ids=tuple(held_token_ids) if params.min_tokens else (),
+            logprobs=params.logprobs,
+        )
+
+    def _spellings(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
+        """A word has one spelling at the start of a text, and another after a space."""
+        forms = {
+            form for word in words for form in (word.lstrip() or word, " " + word.lstrip() if word.strip() else word)
+        }
+        spellings = {self._checked("bad_words", self.encode(form, add_special_tokens=False)) for form in forms}
+        return tuple(sorted(spellings - {()}))

@@ -1,0 +1,33 @@
+"""Dispatches to a subcommand, and turns Outrider's own errors into one line."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from ..core.errors import ConfigError, OutriderError, RequestError
+from . import bench, generate
+from .flags import Parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="outrider", description="Speculative LLM inference on Ray.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in {"generate": generate, "bench": bench}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+
+    logging.basicConfig(format="outrider: %(message)s")
+    try:
+        args = parser.parse_args(sys.argv[1:] if argv is None else argv)
+        status: int = args.run(args)
+    except OutriderError as error:
+        print(f"outrider: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError | RequestError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

@@ -1,0 +1,110 @@
+"""Joins a running Ray cluster, or starts a private one that stays on loopback."""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants
+from ray._private.utils import read_ray_address
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+from ..core.errors import ConfigError, first_line
+
+_LOCAL_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # a head reports even that statistics are off
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address 127.0.0.1
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def private_ray_settings() -> Iterator[dict[str, str]]:
+    """Yields the environment to start a local Ray in. Its files last as long as the context."""
+    with tempfile.TemporaryDirectory(prefix="outrider-home-") as name:
+        home, own_home = Path(name), Path.home()
+        # Without this file, Ray's head asks the clouds' metadata addresses where it is running.
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        (home / ".ray").mkdir(mode=0o700)
+        (home / ".ray" / "auth_token").touch(mode=0o600)
+        (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+        # Links keep the user's caches, credentials and packages where the workers look for them.
+        for entry in own_home.glob(".*"):
+            if entry.name != ".ray":
+                (home / entry.name).symlink_to(entry)
+
+        # Ray read this setting when it was imported, and it keeps the first token that it finds.
+        was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        AuthenticationTokenLoader.instance().reset_cache()
+        try:
+            yield {**_LOCAL_ENVIRONMENT, "HOME": name}
+        finally:
+            ray_constants.ENABLE_RAY_CLUSTER = was_enabled
+            AuthenticationTokenLoader.instance().reset_cache()
+
+
+class _Connection:
+    """A process has one connection to Ray, which its engines share. One that the user made is left alone."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._teardown = ExitStack()
+        self._is_private = False
+
+    @contextmanager
+    def use(self) -> Iterator[bool]:
+        with self._lock:
+            if not ray.is_initialized():
+                self._connect()
+            self._users += 1
+        try:
+            yield self._is_private
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._is_private = False
+                    self._teardown.close()
+
+    def _connect(self) -> None:
+        address = os.environ.get("RAY_ADDRESS") or read_ray_address()
+        self._is_private = address in (None, "local")
+        with ExitStack() as stack:
+            environment = stack.enter_context(private_ray_settings()) if self._is_private else {}
+            stack.callback(ray.shutdown, wait_for_processes=True)
+            try:
+                with _environment(environment):
+                    if self._is_private:
+                        ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+                    else:
+                        ray.init(address, logging_level=logging.WARNING)
+            except Exception as error:
+                goal = "start a local Ray" if self._is_private else f"join the Ray cluster at {address}"
+                raise ConfigError(f"cannot {goal}: {first_line(error)}") from error
+            self._teardown.push(stack.pop_all())
+
+
+connected = _Connection().use
+"""A context in which Ray is connected. It yields whether that Ray is a private one."""

@@ -1,0 +1,48 @@
+"""Flattens the chunks of a step into the rows that the decoder runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..core.messages import Chunk
+from .kernels.operands import Rows
+
+
+@dataclass(frozen=True, slots=True)
+class RowAdapters:
+    slots: Tensor  # [num_rows] int64, -1 for the base model
+    in_use: frozenset[int]  # lets a layer skip its LoRA kernel without looking at the device
+
+    def select(self, rows: Tensor) -> "RowAdapters":
+        return RowAdapters(self.slots[rows], self.in_use) if self.in_use else self
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    token_ids: Tensor  # [num_rows] int64
+    rows: Rows
+    adapters: RowAdapters
+    ends: list[int]  # for each chunk, the row after its last
+
+
+def flatten(chunks: Sequence[Chunk], device: torch.device, slots: Sequence[int | None] | None = None) -> Batch:
+    token_ids: list[int] = []
+    positions: list[int] = []
+    sequences: list[int] = []
+    ends = []
+    for index, chunk in enumerate(chunks):
+        token_ids += chunk.token_ids
+        positions += range(chunk.start, chunk.start + len(chunk.token_ids))
+        sequences += [index] * len(chunk.token_ids)
+        ends.append(len(token_ids))
+    width = max(len(chunk.block_table) for chunk in chunks)
+    tables = [chunk.block_table + (0,) * (width - len(chunk.block_table)) for chunk in chunks]
+    chunk_slots = [-1 if slot is None else slot for slot in slots or [None] * len(chunks)]
+
+    ids, at, own, row_slots = torch.tensor(
+        [token_ids, positions, sequences, [chunk_slots[index] for index in sequences]], device=device
+    )
+    adapters = RowAdapters(row_slots, frozenset(chunk_slots) - {-1})
+    return Batch(ids, Rows(at, own, torch.tensor(tables, device=device)), adapters, ends)

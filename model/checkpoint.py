@@ -1,0 +1,65 @@
+"""Reads parts of tensors from weight files, without loading the rest and without running any code from them."""
+
+import hashlib
+import pickle
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from ..core.errors import ModelError, OutriderError, first_line, name_some
+from ..core.model_spec import HEAD, ModelSpec
+
+ALL = slice(None)
+
+
+class Checkpoint:
+    def __init__(self, paths: Iterable[Path], error_type: type[OutriderError] = ModelError) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._mapped: dict[str, Any] = {}  # anything that can be sliced into a tensor
+        for path in paths:
+            try:
+                self._open(path)
+            except pickle.UnpicklingError:
+                raise error_type(f"{path} is damaged, or holds objects other than weights") from None
+            except Exception as error:  # safetensors, zip and pickle each have their own
+                raise error_type(f"cannot read {path}: {first_line(error)}") from None
+
+    def _open(self, path: Path) -> None:
+        if path.suffix == ".safetensors":
+            file = safe_open(path, framework="pt")
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                self._mapped[name] = file.get_slice(name)
+                self.shapes[name] = tuple(self._mapped[name].get_shape())
+        else:
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            for name, tensor in tensors.items():
+                self._mapped[name], self.shapes[name] = tensor.detach(), tuple(tensor.shape)
+
+    def read(self, name: str, *index: slice) -> Tensor:
+        """The result may be a view of the file."""
+        tensor: Tensor = self._mapped[name][index or ALL]
+        return tensor
+
+    def check_fits(self, spec: ModelSpec, model_name: str) -> None:
+        wanted = spec.tensor_shapes()
+        if f"{HEAD}.weight" in self.shapes:  # a tied head may be stored all the same
+            wanted[f"{HEAD}.weight"] = (spec.vocab_size, spec.hidden_size)
+        # Older checkpoints store the rotary frequencies, which the config determines.
+        found = {name for name in self.shapes if not name.endswith("rotary_emb.inv_freq")}
+        misshapen = [
+            f"{name} is {list(self.shapes[name])} instead of {list(wanted[name])}"
+            for name in found & wanted.keys()
+            if self.shapes[name] != wanted[name]
+        ]
+        faults = {"missing": wanted.keys() - found, "unexpected": found - wanted.keys(), "misshapen": misshapen}
+        if listed := [f"{kind} tensors: {name_some(names)}" for kind, names in faults.items() if names]:
+            raise ModelError(f"the weights of {model_name} do not fit its config; {'; '.join(listed)}")
+
+
+def fingerprint(tensor: Tensor) -> str:
+    return hashlib.sha256(tensor.contiguous().view(torch.uint8).numpy().data).hexdigest()

@@ -1,0 +1,119 @@
+"""Finds a model's files, in a folder or on the hub."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from ..core.errors import ModelError, OutriderError, first_line
+from ..core.model_spec import HubAccess, ModelSource
+
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+
+
+def read_json(path: Path, error_type: type[OutriderError] = ModelError) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # given bytes, json allows for a byte-order mark and UTF-16
+    except OSError as error:
+        raise error_type(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise error_type(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise error_type(f"{path} must hold a JSON object")
+    return content
+
+
+@contextmanager
+def _explaining(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise ModelError(f"model {name!r} is gated: accept its terms on the hub, then set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"model {name!r} has no revision {revision!r}") from None
+    except errors.RepositoryNotFoundError:
+        raise ModelError(f"model {name!r} is neither a folder nor on the hub; a private one needs HF_TOKEN") from None
+    except errors.HFValidationError:
+        raise ModelError(f"model {name!r} is neither a folder nor a valid hub name") from None
+    except errors.LocalEntryNotFoundError as error:
+        why = "offline mode is on" if constants.HF_HUB_OFFLINE else first_line(error.__cause__ or error)
+        raise ModelError(f"model {name!r} is not a folder, is not cached, and cannot be fetched: {why}") from None
+    except OutriderError:
+        raise
+    except Exception as error:  # the hub's client, its HTTP library and the disk each have their own
+        raise ModelError(f"cannot fetch model {name!r}: {first_line(error)}") from error
+
+
+def resolve(name: str, revision: str | None = None) -> tuple[ModelSource, Path]:
+    """Pins a model to one commit, and returns a local folder with its configuration and tokenizer."""
+    folder = Path(name).expanduser()
+    if os.path.isdir(folder):
+        if revision is not None:
+            raise ModelError(f"revision={revision!r} applies to hub names, but {name} is a folder")
+        return ModelSource(str(folder.absolute())), folder.absolute()
+    with _explaining(name, revision), huggingface_hub.utils.disable_progress_bars():
+        folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+    access = HubAccess(
+        commit=folder.name,
+        cache_dir=os.path.abspath(constants.HF_HUB_CACHE),
+        endpoint=constants.ENDPOINT,
+        offline=constants.HF_HUB_OFFLINE,
+        token=huggingface_hub.get_token(),
+    )
+    return ModelSource(name, access), folder
+
+
+def _find_file(source: ModelSource, filename: str) -> Path | None:
+    hub = source.hub
+    if hub is None:
+        path = Path(source.name, filename)
+        return path if path.is_file() else None
+    with _explaining(source.name, hub.commit):
+        try:
+            # The hub's client locks each file, so the workers on a node download it once between them.
+            return Path(
+                huggingface_hub.hf_hub_download(
+                    source.name,
+                    filename,
+                    revision=hub.commit,
+                    cache_dir=hub.cache_dir if os.path.isdir(hub.cache_dir) else None,
+                    endpoint=hub.endpoint,
+                    token=hub.token,
+                    local_files_only=hub.offline,
+                )
+            )
+        except errors.EntryNotFoundError:  # absent from the hub, or from the cache when the hub is out of reach
+            return None
+
+
+def fetch_weights(source: ModelSource) -> list[Path]:
+    """The weight files on this node, downloaded if need be."""
+    if source.hub is None and not os.path.isdir(source.name):
+        raise ModelError(f"the model folder {source.name} does not exist here; every worker's node needs it")
+    where = source.name if source.hub is None else f"{source.name} (as far as the cache and the hub can provide it)"
+    for filename in _WEIGHT_FILES:
+        if (path := _find_file(source, filename)) is None:
+            continue
+        if not filename.endswith(".index.json"):
+            return [path]
+        weight_map = read_json(path).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+            raise ModelError(f"{path} has no weight_map from tensors to files")
+        paths = []
+        for shard in sorted(set(weight_map.values())):
+            if (path := _find_file(source, shard)) is None:
+                raise ModelError(f"{where} lacks {shard}, which its index names")
+            paths.append(path)
+        return paths
+    raise ModelError(f"{where} has no weights: looked for {', '.join(_WEIGHT_FILES)}")

@@ -1,0 +1,62 @@
+"""Builds one rank's layers from a checkpoint, reading only that rank's slices."""
+
+import torch
+from torch import Tensor
+
+from ..core.config import RunnerConfig
+from ..core.errors import ModelError
+from .checkpoint import ALL, Checkpoint
+from .hub import fetch_weights
+from .kernels.operands import LoraStack, Weight
+from .kernels.reference import Kernels
+from .linear import Linear, LoraSlots, Shard
+from .parallel import Group
+
+
+class Loader:
+    def __init__(self, config: RunnerConfig, kernels: Kernels, group: Group) -> None:
+        self.config, self.spec, self.kernels, self.group = config, config.spec, kernels, group
+        self.dtype: torch.dtype = getattr(torch, config.dtype)
+        self.checkpoint = Checkpoint(fetch_weights(config.source))
+        self.checkpoint.check_fits(config.spec, config.source.name)
+        self.linears: list[Linear] = []
+        self._int8 = config.quantization == "int8" or (
+            config.quantization == "auto" and kernels.prefers_int8 and self.dtype.itemsize == 2
+        )
+
+    def _read(self, name: str, *index: slice) -> Tensor:
+        tensor = self.checkpoint.read(name, *index)
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+            raise ModelError(f"{name} of {self.config.source.name} is {tensor.dtype}; quantization is not supported")
+        return tensor.to(self.dtype)
+
+    def vector(self, name: str, part: slice = ALL) -> Tensor:
+        return self._read(name, part).to(self.kernels.device, torch.float32, copy=True)
+
+    def weight(self, *shards: Shard) -> Weight:
+        parts = [self._read(f"{shard.module}.weight", shard.outputs, shard.inputs or ALL) for shard in shards]
+        return self.kernels.pack(parts[0] if len(parts) == 1 else torch.cat(parts), self._int8)
+
+    def linear(self, *shards: Shard, weight: Weight | None = None) -> Linear:
+        """Fuses the shards into one matmul, whose outputs follow each other in order."""
+        weight = weight or self.weight(*shards)
+        bias = None
+        # Partial sums are added up, so only one of them may include the bias.
+        if f"{shards[0].module}.bias" in self.checkpoint.shapes and (shards[0].inputs is None or self.group.rank == 0):
+            bias = torch.cat([self.vector(f"{shard.module}.bias", shard.outputs) for shard in shards])
+        loras, column = [], 0
+        for shard in shards if self.config.max_loras else ():
+            width = shard.outputs.stop - shard.outputs.start
+            loras.append(LoraSlots(shard, column, self._empty_stack(weight.in_features, width)))
+            column += width
+        self.linears.append(Linear(self.kernels, weight, bias, loras))
+        return self.linears[-1]
+
+    def _empty_stack(self, in_features: int, out_features: int) -> LoraStack:
+        slots, lora_rank, device = self.config.max_loras, self.config.max_lora_rank, self.kernels.device
+        return LoraStack(
+            a=torch.empty(slots, lora_rank, in_features, dtype=self.dtype, device=device),
+            b=torch.empty(slots, lora_rank, out_features, dtype=self.dtype, device=device),
+            ranks=torch.zeros(slots, dtype=torch.int64, device=device),
+            scales=torch.zeros(slots, dtype=torch.float32, device=device),
+        )

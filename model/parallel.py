@@ -1,0 +1,69 @@
+"""The target's ranks as a group: who holds which slice, and how results are put together."""
+
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+# Long enough for the slowest rank's share of a large step on a busy CPU.
+_TIMEOUT = timedelta(minutes=10)
+
+
+class Rendezvous:
+    """Where the ranks find each other. Rank 0 keeps it open."""
+
+    def __init__(self, host: str) -> None:
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.address: tuple[str, int] = (host, listener.getsockname()[1])
+        self._store = dist.TCPStore(
+            *self.address, is_master=True, wait_for_workers=False, timeout=_TIMEOUT, master_listen_fd=listener.detach()
+        )
+
+
+class Group:
+    """A group of its own rather than torch's global one, so that a process may take part in several."""
+
+    def __init__(
+        self, rank: int = 0, size: int = 1, address: tuple[str, int] | None = None, device_type: str = "cpu"
+    ) -> None:
+        self.rank, self.size = rank, size
+        if size > 1:
+            assert address is not None
+            back_end = getattr(dist, "ProcessGroupNCCL" if device_type == "cuda" else "ProcessGroupGloo")
+            self._group = back_end(dist.TCPStore(*address, timeout=_TIMEOUT), rank, size, _TIMEOUT)
+
+    def share(self, total: int, rank: int | None = None) -> slice:
+        """A rank's part of range(total). Parts differ in length by one at most."""
+        rank = self.rank if rank is None else rank
+        return slice(total * rank // self.size, total * (rank + 1) // self.size)
+
+    def head_share(self, num_heads: int, head_dim: int) -> slice:
+        """This rank's features of a projection into heads. With fewer heads than ranks, neighbours hold copies."""
+        first = num_heads * self.rank // self.size
+        return slice(first * head_dim, (first + max(1, num_heads // self.size)) * head_dim)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums in rank order. A library's all-reduce picks its order by the size of the message."""
+        if self.size == 1:
+            return x
+        parts = [torch.empty_like(x) for _ in range(self.size)]
+        self._group.allgather([parts], [x]).wait()
+        for part in parts[1:]:
+            parts[0] += part
+        return parts[0]
+
+    def gather_columns(self, x: Tensor, total: int) -> Tensor | None:
+        """Joins each rank's share of `total` columns on rank 0. The others get None."""
+        if self.size == 1:
+            return x
+        padded = F.pad(x, (0, -(-total // self.size) - x.shape[1])).contiguous()
+        parts = [torch.empty_like(padded) for _ in range(self.size if self.rank == 0 else 0)]
+        options = dist.GatherOptions()
+        options.rootRank = 0
+        self._group.gather([parts] if parts else [], [padded], options).wait()
+        shares = [self.share(total, rank) for rank in range(len(parts))]
+        return torch.cat([p[:, : s.stop - s.start] for p, s in zip(parts, shares, strict=True)], 1) if parts else None

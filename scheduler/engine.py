@@ -1,0 +1,96 @@
+"""The step loop: plan, propose, verify, commit."""
+
+import asyncio
+from collections.abc import Iterable
+
+from ..core.config import SchedulerConfig
+from ..core.errors import AdapterError, EngineError, first_line
+from ..core.messages import Verdict, VerifyBatch
+from ..core.requests import Finish, Request, Update
+from .draft_model import DraftModelProposer
+from .ngram import NgramProposer
+from .proposer import Proposer
+from .scheduler import Scheduler
+from .sequence import Entry, Plan
+from .text import Vocabulary
+from .workers import Draft, Target
+
+
+def _make_proposer(config: SchedulerConfig, draft: Draft | None) -> Proposer:
+    if draft is not None:
+        return DraftModelProposer(config, draft)
+    return NgramProposer(config.speculation) if config.speculation.method == "ngram" else Proposer()
+
+
+class Engine:
+    """Lives on one event loop. Requests arrive and are cancelled while a step waits for the workers."""
+
+    def __init__(self, config: SchedulerConfig, target: Target, draft: Draft | None, tokenizer_json: str) -> None:
+        self._target = target
+        self._proposer = _make_proposer(config, draft)
+        self.scheduler = Scheduler(config, self._proposer, Vocabulary(tokenizer_json))
+        self._stepping: asyncio.Task[None] | None = None
+        self._updates: list[Update] = []
+        self._has_news = asyncio.Event()
+        self._failure: Exception | None = None
+
+    async def step(self, plan: Plan) -> None:
+        await self._load_adapters(plan)
+        await self._proposer.propose(plan)  # never sees an adapter
+        verdicts = await self._verify(plan)  # each request's adapter applies here
+        self._publish(self.scheduler.commit(plan, verdicts))
+
+    async def _load_adapters(self, plan: Plan) -> None:
+        slots = self.scheduler.slots
+        for entry in plan.entries:
+            request, slot = entry.sequence.request, entry.sequence.adapter_slot
+            if not entry.is_live or request.adapter is None or slots.is_loaded(request.adapter.digest):
+                continue
+            assert slot is not None
+            try:
+                await self._target.load_adapter(slot, request.adapter)
+            except AdapterError as error:
+                self._publish(self.scheduler.end(request.request_id, Finish("error", error=str(error))))
+            else:
+                slots.mark_loaded(request.adapter.digest)
+
+    async def _verify(self, plan: Plan) -> dict[Entry, Verdict]:
+        if not (entries := plan.live_entries()):
+            return {}
+        reply = await self._target.verify(VerifyBatch(plan.tag, tuple(entry.verify_item() for entry in entries)))
+        return dict(zip(entries, reply.verdicts, strict=True)) if reply.tag == plan.tag else {}
+
+    async def _run(self) -> None:
+        try:
+            while plan := self.scheduler.plan():
+                await self.step(plan)
+                await asyncio.sleep(0)  # lets requests in, even if no worker made this step wait
+            self.scheduler.check_idle()
+        except Exception as error:
+            self._failure = error
+            self._has_news.set()
+
+    def _publish(self, updates: list[Update]) -> None:
+        if updates:
+            self._updates += updates
+            self._has_news.set()
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self.scheduler.add(request)
+        if self._failure is None and (self._stepping is None or self._stepping.done()):
+            self._stepping = asyncio.create_task(self._run())
+
+    def abort(self, request_ids: Iterable[int]) -> None:
+        for request_id in request_ids:
+            self._publish(self.scheduler.end(request_id, Finish("abort")))
+
+    async def next_updates(self) -> list[Update]:
+        """Waits for news, and returns all since the last call, so messages never pile up behind a slow caller."""
+        while not self._updates:
+            if self._failure is not None:
+                raise EngineError(f"the engine has stopped: {first_line(self._failure)}") from self._failure
+            await self._has_news.wait()
+            self._has_news.clear()
+        updates, self._updates = self._updates, []
+        return updates

@@ -1,0 +1,130 @@
+"""Paged KV bookkeeping. The target's pool and the draft's are two instances of the same class."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+class BlockPool:
+    """Counts references to blocks. A full block keeps its key after its last user leaves, until its space is needed."""
+
+    def __init__(self, name: str, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
+        self.name, self.num_blocks, self.block_size, self.prefix_caching = name, num_blocks, block_size, prefix_caching
+        self._ref_counts = [0] * num_blocks
+        self._blank = list(reversed(range(num_blocks)))  # a stack, so that memory already touched is used first
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # keyed but unused, oldest first
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def allocate(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self._ref_counts[block] = 1
+        return block
+
+    def find(self, key: bytes) -> int | None:
+        return self._block_of.get(key)
+
+    def is_held(self, block: int) -> bool:
+        return self._ref_counts[block] > 0
+
+    def share(self, block: int) -> None:
+        self._evictable.pop(block, None)
+        self._ref_counts[block] += 1
+
+    def publish(self, block: int, key: bytes) -> None:
+        if key not in self._block_of:
+            self._block_of[key], self._key_of[block] = block, key
+
+    def release(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # a sequence's tail is evicted before its head, which more prompts share
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] == 0:
+                if block in self._key_of:
+                    self._evictable[block] = None
+                else:
+                    self._blank.append(block)
+
+    def forget_prefixes(self) -> None:
+        self._blank += self._evictable
+        self._evictable.clear()
+        self._block_of.clear()
+        self._key_of.clear()
+
+    def check_idle(self) -> None:
+        if self.num_free != self.num_blocks:
+            held = [block for block, count in enumerate(self._ref_counts) if count]
+            raise AssertionError(f"no request is live, but the {self.name} pool still holds blocks {held}")
+
+
+class BlockTable:
+    """One sequence's blocks in one pool, and the cursor up to which they hold its committed tokens."""
+
+    def __init__(self, pool: BlockPool, token_ids: list[int], namespace: tuple[str | None, ...]) -> None:
+        self.pool = pool
+        self.blocks: list[int] = []
+        self.num_computed = 0  # below len(token_ids): the newest token has no KV yet
+        self._token_ids = token_ids  # the sequence's own list, which only ever grows
+        self._keys = [hashlib.sha256(repr(namespace).encode()).digest()]  # [i + 1] covers blocks 0 to i
+        self._num_published = 0
+
+    @property
+    def capacity(self) -> int:
+        """How many tokens it could hold if it took every free block."""
+        return (len(self.blocks) + self.pool.num_free) * self.pool.block_size
+
+    def _blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.pool.block_size)
+
+    def _key(self, index: int) -> bytes:
+        size = self.pool.block_size
+        while (known := len(self._keys) - 1) <= index:
+            tokens = array("I", self._token_ids[known * size : (known + 1) * size])
+            self._keys.append(hashlib.sha256(self._keys[-1] + tokens.tobytes()).digest())
+        return self._keys[index + 1]
+
+    def open(self, read_cache: bool = True) -> bool:
+        """Takes blocks for all the tokens so far, cached ones first, or takes nothing if they do not fit."""
+        assert not self.blocks
+        pool, num_tokens = self.pool, len(self._token_ids)
+        hits: list[int] = []
+        # The last token always runs, for its logits, so nothing is ever written into a shared block.
+        for index in range((num_tokens - 1) // pool.block_size if read_cache and pool.prefix_caching else 0):
+            if (block := pool.find(self._key(index))) is None:
+                break
+            hits.append(block)
+        if self._blocks_for(num_tokens) - sum(map(pool.is_held, hits)) > pool.num_free:
+            return False
+        for block in hits:
+            pool.share(block)
+        self.blocks, self._num_published, self.num_computed = hits, len(hits), len(hits) * pool.block_size
+        self.grow(num_tokens)
+        return True
+
+    def grow(self, num_tokens: int) -> None:
+        self.blocks += [self.pool.allocate() for _ in range(self._blocks_for(num_tokens) - len(self.blocks))]
+
+    def advance(self, num_computed: int) -> None:
+        """Moves the cursor after a step, and gives back the blocks that held only rejected tokens."""
+        self.num_computed = min(num_computed, len(self._token_ids) - 1)
+        if self.pool.prefix_caching:
+            for index in range(self._num_published, self.num_computed // self.pool.block_size):
+                self.pool.publish(self.blocks[index], self._key(index))
+                self._num_published = index + 1
+        keep = self._blocks_for(len(self._token_ids))
+        self.pool.release(self.blocks[keep:])
+        del self.blocks[keep:]
+
+    def detach(self) -> list[int]:
+        """Empties the table. The caller releases the blocks, once no plan in flight names them."""
+        blocks, self.blocks = self.blocks, []
+        self.num_computed = self._num_published = 0
+        return blocks

@@ -1,0 +1,253 @@
+"""Plans steps and commits their results: who runs, how many tokens, in which blocks and adapter slots."""
+
+from bisect import insort
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+
+from ..core.config import SchedulerConfig
+from ..core.messages import StepTag, Verdict
+from ..core.requests import Finish, Request, Update
+from ..core.stats import EngineStats, SpeculationStats
+from .kv import BlockPool, BlockTable
+from .proposer import Proposer
+from .sequence import Entry, Plan, Sequence
+from .slots import AdapterSlots
+from .stops import Ending
+from .text import Detokenizer, Vocabulary
+
+# Steps for which later requests on loaded adapters may overtake one that finds every slot taken.
+SLOT_PATIENCE = 16
+_MAX_PASSED_OVER = 256  # keeps a step's cost independent of the queue's length
+_ORDER = attrgetter("order")
+
+
+class Scheduler:
+    def __init__(self, config: SchedulerConfig, proposer: Proposer, vocabulary: Vocabulary | None = None) -> None:
+        self._config, self._proposer, self._vocabulary = config, proposer, vocabulary
+        pool = partial(
+            BlockPool,
+            num_blocks=config.num_blocks,
+            block_size=config.block_size,
+            prefix_caching=config.enable_prefix_caching,
+        )
+        self._target_pool = pool("target")
+        self._draft_pool = pool("draft") if config.speculation.method == "draft_model" else None
+        self.slots = AdapterSlots(config.max_loras)
+
+        self._samples: dict[int, list[Sequence]] = {}  # the unfinished ones, by request id
+        self._waiting: list[Sequence] = []  # sorted by order, like the next
+        self._running: list[Sequence] = []
+        self._unforked: dict[Sequence, list[Sequence]] = {}  # samples that wait to share the first one's prompt blocks
+        self._deferred: dict[Entry, list[Callable[[], None]]] = {}  # releases that wait for a plan to land
+        self._epoch = self._num_plans = self._num_arrivals = 0
+        self._stats = EngineStats()
+
+    def add(self, request: Request) -> None:
+        self._num_arrivals += 1
+        first, *others = self._samples[request.request_id] = [self._sample(request, i) for i in range(request.n)]
+        if others and self._config.enable_prefix_caching:
+            self._unforked[first], others = others, []
+        self._enqueue([first, *others])
+
+    def _sample(self, request: Request, index: int) -> Sequence:
+        token_ids = list(request.prompt_ids)
+        detokenizer = None
+        if request.text is not None:
+            assert self._vocabulary is not None
+            detokenizer = Detokenizer(self._vocabulary, token_ids, request.text)
+        digest = request.adapter.digest if request.adapter else None
+        return Sequence(
+            request,
+            index,
+            order=(request.priority, self._num_arrivals, index),
+            token_ids=token_ids,
+            ending=Ending(request.stopping, detokenizer),
+            target=BlockTable(self._target_pool, token_ids, (request.cache_salt, digest)),
+            draft=BlockTable(self._draft_pool, token_ids, (request.cache_salt,)) if self._draft_pool else None,
+        )
+
+    def _enqueue(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            insort(self._waiting, sequence, key=_ORDER)
+
+    def end(self, request_id: int, finish: Finish) -> list[Update]:
+        """Ends a request from outside, at any moment. It may have finished already."""
+        updates = []
+        samples = self._samples.pop(request_id, [])
+        unforked = set(self._unforked.pop(samples[0], ())) if samples else set()
+        for sequence in samples:
+            if sequence.target.blocks:
+                self._stop_running(sequence)
+            elif sequence not in unforked:
+                self._waiting.remove(sequence)
+            sequence.ending.finish = finish
+            updates.append(sequence.update(Verdict(), 0))
+        return updates
+
+    def plan(self) -> Plan | None:
+        """Decoding comes first, then proposals, then prompts. Sequences in another plan in flight are left out."""
+        plan = Plan(StepTag(self._epoch, self._num_plans))
+        budget = self._config.max_num_batched_tokens
+        budget -= self._plan_decodes(plan, budget)
+        prefilling = [s for s in self._running if s.flight is None and not s.is_decoding]
+        may_admit = self._waiting and len(self._running) < self._config.max_num_seqs
+        budget -= self._plan_proposals(plan, budget // 2 if prefilling or may_admit else budget)
+        for sequence in prefilling:
+            if budget:
+                budget -= self._enter(plan, sequence, budget)
+        self._admit(plan, budget)
+        if not plan.entries:
+            return None
+        self._num_plans += 1
+        return plan
+
+    def _enter(self, plan: Plan, sequence: Sequence, budget: int) -> int:
+        count = min(sequence.num_uncomputed, budget)
+        sequence.flight = Entry(sequence, sequence.target.num_computed + count)
+        plan.entries.append(sequence.flight)
+        return count
+
+    def _plan_decodes(self, plan: Plan, budget: int) -> int:
+        for sequence in list(self._running):
+            if sequence.flight is not None or not sequence.is_decoding or len(plan.entries) == budget:
+                continue
+            length = len(sequence.token_ids)
+            while sequence.target.blocks and sequence.target.capacity < length:
+                self.preempt(next(victim for victim in reversed(self._running) if victim.flight is None))
+            if sequence.target.blocks:
+                sequence.target.grow(length)
+                self._enter(plan, sequence, 1)
+        return len(plan.entries)
+
+    def _plan_proposals(self, plan: Plan, budget: int) -> int:
+        """Proposals use only blocks that are free, so they never cause a preemption."""
+        speculation = self._config.speculation
+        if speculation.disable_by_batch_size and len(self._running) >= speculation.disable_by_batch_size:
+            return 0
+        left = budget
+        for index, entry in enumerate(plan.entries):
+            sequence = entry.sequence
+            fair_share = -(-left // (len(plan.entries) - index))
+            room = sequence.target.capacity - entry.end
+            if limit := min(speculation.num_speculative_tokens, sequence.max_proposal, fair_share, room):
+                entry.max_proposal = self._proposer.reserve(entry, limit)
+                sequence.target.grow(entry.end + entry.max_proposal)
+                left -= entry.max_proposal
+        return budget - left
+
+    def _admit(self, plan: Plan, budget: int) -> None:
+        index, draining = 0, False
+        while budget and index < min(len(self._waiting), _MAX_PASSED_OVER):
+            if len(self._running) >= self._config.max_num_seqs:
+                return
+            sequence = self._waiting[index]
+            adapter = sequence.request.adapter
+            if adapter is not None and (draining or not self.slots.can_acquire(adapter.digest)):
+                if sequence.passed_over_at is None:
+                    sequence.passed_over_at = self._num_plans
+                # From here on no adapter gains a user, so a slot must come free for this sequence.
+                draining = draining or self._num_plans - sequence.passed_over_at >= SLOT_PATIENCE
+                index += 1
+                continue
+            if not sequence.target.open(read_cache=not sequence.wants_scoring):
+                return
+            del self._waiting[index]
+            insort(self._running, sequence, key=_ORDER)
+            if adapter is not None:
+                sequence.adapter_slot = self.slots.acquire(adapter.digest)
+            if sequence.num_cached_tokens is None:
+                self._count_admission(sequence)
+            budget -= self._enter(plan, sequence, budget)
+
+    def _count_admission(self, sequence: Sequence) -> None:
+        sequence.num_cached_tokens = sequence.target.num_computed
+        if sequence.sample_index == 0:
+            self._stats.num_prompt_tokens += len(sequence.token_ids)
+            if self._config.enable_prefix_caching:
+                self._stats.prefix_cache_queries += len(sequence.token_ids)
+                self._stats.prefix_cache_hits += sequence.num_cached_tokens
+
+    def preempt(self, sequence: Sequence) -> None:
+        """It keeps its tokens and its place in the order, and is recomputed when there is room."""
+        self._stop_running(sequence)
+        self._enqueue([sequence])
+        self._stats.num_preemptions += 1
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        tables = [table for table in (sequence.target, sequence.draft) if table is not None]
+        releases: list[Callable[[], None]] = [partial(table.pool.release, table.detach()) for table in tables]
+        if (adapter := sequence.request.adapter) is not None:
+            releases.append(partial(self.slots.release, adapter.digest))
+        if sequence.flight is None:
+            for release in releases:
+                release()
+        else:
+            self._deferred[sequence.flight], sequence.flight = releases, None
+
+    def commit(self, plan: Plan, verdicts: dict[Entry, Verdict]) -> list[Update]:
+        """The only place where a sequence grows. A live entry without a verdict is simply planned again."""
+        updates = []
+        for entry in plan.entries:
+            if entry.is_live:
+                entry.sequence.flight = None
+                if entry in verdicts:
+                    updates += self._commit_entry(entry, verdicts[entry])
+            for release in self._deferred.pop(entry, ()):
+                release()
+        self._stats.num_steps += 1
+        return updates
+
+    def _commit_entry(self, entry: Entry, verdict: Verdict) -> list[Update]:
+        sequence, request_id = entry.sequence, entry.sequence.request.request_id
+        num_emitted = sequence.extend(verdict)
+        num_accepted = max(0, len(verdict.token_ids) - 1)
+        sequence.target.advance(entry.end + num_accepted)
+        self._proposer.observe(entry, num_accepted)
+
+        self._stats.num_generation_tokens += num_emitted
+        if proposed := len(entry.proposal):
+            step = SpeculationStats(1, proposed, num_emitted, (1,) * num_accepted + (0,) * (proposed - num_accepted))
+            sequence.speculation += step
+            self._stats.speculation += step
+
+        if num_emitted:
+            self._enqueue(self._unforked.pop(sequence, ()))
+        updates = [sequence.update(verdict, num_emitted)] if num_emitted or verdict.prompt_logprobs else []
+        if sequence.ending.finish:
+            self._stop_running(sequence)
+            self._samples[request_id].remove(sequence)
+            if not self._samples[request_id]:
+                del self._samples[request_id]
+        elif verdict.error:
+            updates += self.end(request_id, Finish("error", error=verdict.error))
+        return updates
+
+    def new_epoch(self) -> None:
+        """For workers that have been replaced: nothing on them survives, and no plan in flight counts."""
+        self._epoch += 1
+        for sequence in list(self._running):
+            self.preempt(sequence)
+        while self._deferred:
+            for release in self._deferred.popitem()[1]:
+                release()
+        for pool in self._pools():
+            pool.forget_prefixes()
+        self.slots.forget_weights()
+
+    def _pools(self) -> list[BlockPool]:
+        return [pool for pool in (self._target_pool, self._draft_pool) if pool is not None]
+
+    def check_idle(self) -> None:
+        assert not (self._samples or self._waiting or self._running or self._unforked or self._deferred)
+        for pool in self._pools():
+            pool.check_idle()
+        self.slots.check_idle()
+
+    def stats(self) -> EngineStats:
+        usage = 1 - self._target_pool.num_free / self._target_pool.num_blocks
+        return replace(
+            self._stats, num_running=len(self._running), num_waiting=len(self._waiting), kv_cache_usage=usage
+        )

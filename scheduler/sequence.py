@@ -1,0 +1,130 @@
+"""One sample of one request, and its part in a step."""
+
+from dataclasses import dataclass, field
+
+from ..core.messages import Chunk, Draw, PromptScoring, StepTag, Verdict, VerifyItem
+from ..core.requests import Request, Update
+from ..core.stats import SpeculationStats
+from .kv import BlockTable
+from .stops import Ending
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    sample_index: int
+    order: tuple[int, int, int]  # priority, arrival, sample: the lowest runs first and is preempted last
+    token_ids: list[int]  # committed tokens only: a proposal never enters this list
+    ending: Ending
+    target: BlockTable
+    draft: BlockTable | None
+
+    adapter_slot: int | None = None
+    flight: "Entry | None" = None  # its part in a plan that has not been committed
+    num_cached_tokens: int | None = None  # the prefix hit when it was first admitted
+    num_scored: int = 0  # prompt log-probabilities already sent
+    passed_over_at: int | None = None  # the step at which it first found every adapter slot taken
+    lookup_length: int = 4
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
+
+    @property
+    def num_output(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt_ids)
+
+    @property
+    def num_uncomputed(self) -> int:
+        return len(self.token_ids) - self.target.num_computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_uncomputed == 1 and self.num_output > 0
+
+    @property
+    def max_proposal(self) -> int:
+        """The target adds a token of its own, so more than this could never be emitted."""
+        return self.request.stopping.max_tokens - self.num_output - 1
+
+    @property
+    def wants_scoring(self) -> bool:
+        request = self.request
+        asked = request.prompt_logprobs is not None and self.sample_index == 0
+        return asked and self.num_scored < len(request.prompt_ids) - 1
+
+    def next_draw(self) -> Draw:
+        sampling, prompt_ids = self.request.sampling, self.request.prompt_ids
+        output_ids = tuple(self.token_ids[len(prompt_ids) :]) if sampling.reads_output else ()
+        return Draw(
+            sampling, self.sample_index, self.num_output, prompt_ids if sampling.reads_prompt else (), output_ids
+        )
+
+    def chunk(self, table: BlockTable, end: int) -> Chunk:
+        return Chunk(tuple(self.token_ids[table.num_computed : end]), table.num_computed, tuple(table.blocks))
+
+    def scoring(self, end: int) -> PromptScoring | None:
+        """The prompt tokens that rows before `end` predict, less those scored before a preemption."""
+        if not self.wants_scoring or end <= self.num_scored:
+            return None
+        assert self.request.prompt_logprobs is not None
+        token_ids = self.request.prompt_ids[self.num_scored + 1 : end + 1]
+        return PromptScoring(self.num_scored - self.target.num_computed, token_ids, self.request.prompt_logprobs)
+
+    def extend(self, verdict: Verdict) -> int:
+        """Takes the verdict's tokens up to the first stop, and returns how many that was."""
+        self.num_scored += len(verdict.prompt_logprobs)
+        before = len(self.token_ids)
+        for token_id in verdict.token_ids:
+            self.token_ids.append(token_id)
+            self.ending.add(token_id)
+            if self.ending.finish:
+                break
+        return len(self.token_ids) - before
+
+    def update(self, verdict: Verdict, num_emitted: int) -> Update:
+        finish = self.ending.finish
+        return Update(
+            self.request.request_id,
+            self.sample_index,
+            token_ids=verdict.token_ids[:num_emitted],
+            text=self.ending.take_text(),
+            logprobs=verdict.logprobs[:num_emitted],
+            prompt_logprobs=verdict.prompt_logprobs,
+            num_cached_tokens=self.num_cached_tokens or 0,
+            finish=finish,
+            speculation=self.speculation if finish else None,
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """A sequence's part in one plan."""
+
+    sequence: Sequence
+    end: int  # the committed tokens before this position will have been through the target
+    max_proposal: int = 0  # how many proposed tokens the target has room for
+    proposal: tuple[int, ...] = ()
+    draft_end: int | None = None  # like `end`, if the draft model ran
+
+    @property
+    def is_live(self) -> bool:
+        """False once the sequence has been cancelled or preempted, which voids its proposal and its verdict."""
+        return self.sequence.flight is self
+
+    def verify_item(self) -> VerifyItem:
+        sequence = self.sequence
+        committed = sequence.chunk(sequence.target, self.end)
+        return VerifyItem(
+            chunk=Chunk(committed.token_ids + self.proposal, committed.start, committed.block_table),
+            num_proposed=len(self.proposal),
+            draw=sequence.next_draw() if self.end == len(sequence.token_ids) else None,
+            adapter_slot=sequence.adapter_slot,
+            scoring=sequence.scoring(self.end),
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    tag: StepTag
+    entries: list[Entry] = field(default_factory=list)
+
+    def live_entries(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.is_live]

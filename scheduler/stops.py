@@ -1,0 +1,52 @@
+"""Decides, token by token, where a sample ends and how much of its text may be shown."""
+
+from ..core.requests import Finish, Stopping
+from .text import Detokenizer
+
+
+class Ending:
+    def __init__(self, stopping: Stopping, detokenizer: Detokenizer | None) -> None:
+        self._stopping, self._detokenizer = stopping, detokenizer
+        self._num_tokens = 0
+        # The last characters could begin a stop string, so they are shown only once they turn out not to.
+        self._reach = max(map(len, stopping.stop_strings), default=1) - 1
+        self._unshown = ""
+        self.finish: Finish | None = None
+
+    def add(self, token_id: int) -> None:
+        rules = self._stopping
+        self._num_tokens += 1
+        if token_id in rules.end_token_ids:
+            self.finish = Finish("stop")
+        elif token_id in rules.stop_token_ids:
+            self.finish = Finish("stop", token_id)
+        hide_token = self.finish is not None and not rules.include_stop
+        if self.finish is None and self._num_tokens >= rules.max_tokens:
+            self.finish = Finish("length")
+        if self._detokenizer is None:
+            return
+
+        checked = len(self._unshown)
+        if not hide_token:
+            self._unshown += self._detokenizer.add(token_id)
+        if self.finish is not None:
+            self._unshown += self._detokenizer.peek()
+        if self._num_tokens >= rules.min_tokens:
+            self._cut_at_stop_string(checked)
+
+    def _cut_at_stop_string(self, checked: int) -> None:
+        found = [
+            (start + len(stop), start, stop)
+            for stop in self._stopping.stop_strings
+            if (start := self._unshown.find(stop, max(0, checked - len(stop) + 1))) >= 0
+        ]
+        if found:
+            end, start, stop = min(found)  # the first to be complete
+            self._unshown = self._unshown[: end if self._stopping.include_stop else start]
+            self.finish = Finish("stop", stop)
+
+    def take_text(self) -> str:
+        """The new text that no later token can take back."""
+        cut = len(self._unshown) if self.finish else max(0, len(self._unshown) - self._reach)
+        text, self._unshown = self._unshown[:cut], self._unshown[cut:]
+        return text
