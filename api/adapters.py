@@ -1,6 +1,7 @@
 """Adapters by name, over a bounded host cache. They are read in the calling process, since nodes share no disk."""
 
 import asyncio
+import os
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -87,7 +88,7 @@ class AdapterStore:
             raise AdapterError(f"adapter {name!r} cannot be used: the engine was started without enable_lora")
         known = self._names.get(name)
         if request.lora_path:
-            path = Path(request.lora_path).expanduser().absolute()
+            path = Path(os.path.expanduser(request.lora_path)).absolute()
         elif known is not None:
             path = known.path
         else:

@@ -1,11 +1,11 @@
 """The streaming interface, for asyncio."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from contextlib import suppress
-from typing import Any, Self, TypeVar
+import os
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any, Self
 
-from ..core.errors import EngineError
 from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
 from ..core.stats import EngineStats
@@ -13,13 +13,15 @@ from .base import EngineClient
 from .chat import ChatOptions, Conversation
 from .outputs import RequestOutput
 from .prompts import Prompt
-from .stream import Stream
-
-T = TypeVar("T")
+from .stream import Ticket
 
 
 class AsyncLLM(EngineClient):
     """`LLM`'s twin. Each call streams one request, and calls that overlap share the engine's steps."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        super().__init__(model, **options)
+        self._tickets: set[Ticket] = set()
 
     def generate(
         self,
@@ -54,36 +56,30 @@ class AsyncLLM(EngineClient):
 
     async def abort(self, request_id: str) -> None:
         """Ends a request with the finish reason "abort". It may have finished already."""
-
-        async def abort() -> None:
-            for stream in self._frontend.find(request_id):
-                self._frontend.abort(stream)
-
-        await self._call(abort())
+        for ticket in list(self._tickets):
+            if ticket.request_id == request_id:
+                await self._frontend.ask(self._frontend.abort(ticket))
 
     async def add_lora(self, lora_request: LoRARequest) -> None:
         """Reads and checks an adapter ahead of its first request."""
-        await self._call(self._frontend.adapters.load(lora_request))
+        await self._frontend.ask(self._frontend.adapters.load(lora_request))
 
     async def remove_lora(self, lora_name: str) -> None:
         """Forgets an adapter. Requests that are under way keep its weights."""
-        await self._call(self._remove_lora(lora_name))
+        await self._frontend.ask(self._remove_lora(lora_name))
 
     async def list_loras(self) -> dict[str, str]:
         """The folder of each loaded adapter, by name."""
-        return await self._call(self._list_loras())
+        return await self._frontend.ask(self._list_loras())
 
     async def stats(self) -> EngineStats:
-        return await self._call(self._frontend.supervisor.stats())
+        return await self._frontend.ask(self._frontend.stats())
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
-
-    async def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return await asyncio.wrap_future(self._frontend.call(coroutine))
 
     async def _stream(
         self,
@@ -93,29 +89,17 @@ class AsyncLLM(EngineClient):
         lora_request: LoRARequest | None,
         priority: int,
     ) -> AsyncGenerator[RequestOutput, None]:
-        frontend = self._frontend
-        # In a thread, because a long prompt takes a while to tokenize.
-        prepared = await asyncio.to_thread(
-            lambda: frontend.builder.prepare(make_prompt(), sampling_params, lora_request, priority)
-        )
-        opened: list[Stream] = []
-
-        async def next_output() -> RequestOutput:
-            if not opened:
-                opened.append(frontend.open(prepared, request_id))
-            return await opened[0].next_output()
-
-        async def abort() -> None:
-            for stream in opened:
-                frontend.abort(stream)
-
-        finished = False
+        builder, ticket = self._frontend.builder, Ticket(request_id)
+        self._tickets.add(ticket)
         try:
-            while not finished:
-                output = await self._call(next_output())
-                finished = output.finished
-                yield output
+            # In a thread, because a long prompt takes a while to tokenize.
+            prepared = await asyncio.to_thread(
+                lambda: builder.prepare(make_prompt(), sampling_params, lora_request, priority)
+            )
+            if request_id is None:
+                ticket.request_id = str(prepared.request.request_id)
+            async with aclosing(self._frontend.outputs([prepared], ticket)) as outputs:
+                async for _, output in outputs:
+                    yield output
         finally:
-            if not finished:
-                with suppress(EngineError):  # a closed engine has nothing left to abort
-                    frontend.call(abort())
+            self._tickets.remove(ticket)

@@ -8,13 +8,14 @@ from ..core.config import EngineInfo
 from ..core.options import EngineOptions
 from ..core.sampling_params import SamplingParams
 from .frontend import Frontend
+from .resolve import resolve
 
 
 class EngineClient:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Starts an engine, and returns once it is ready. docs/options.md lists the options."""
         options["model"] = model
-        self._frontend = Frontend(EngineOptions(**options))
+        self._frontend = Frontend(resolve(EngineOptions(**options)))
         self._finalizer = weakref.finalize(self, self._frontend.close)
 
     @property

@@ -42,23 +42,25 @@ def install_template(tokenizer: Any, template_or_path: str) -> None:
 
 def _normalise(message: object, as_parts: bool) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError("messages: each must be an object with a role")
+        raise RequestError("messages: each must be an object with a role", "messages")
     content = message.get("content") or ""
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     if not isinstance(parts, list) or not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
-        raise RequestError("messages: content must be a string or a list of text parts; only text is supported")
+        raise RequestError(
+            "messages: content must be a string or a list of text parts; only text is supported", "messages"
+        )
     return {**message, "content": parts if as_parts else "\n".join(part["text"] for part in parts)}
 
 
 def render(tokenizer: Any, messages: Conversation, options: ChatOptions) -> str:
     if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("messages must be a non-empty list")
+        raise RequestError("messages must be a non-empty list", "messages")
     if (content_format := options.chat_template_content_format) not in ("auto", "string", "openai"):
         raise RequestError(f"chat_template_content_format={content_format!r} is not auto, string or openai")
     if options.add_generation_prompt and options.continue_final_message:
-        raise RequestError("continue_final_message needs add_generation_prompt=False")
+        raise RequestError("continue_final_message needs add_generation_prompt=False", "continue_final_message")
     if not (options.chat_template or tokenizer.chat_template):
-        raise RequestError("the model has no chat template; give one with the chat_template option")
+        raise RequestError("the model has no chat template; give one with the chat_template option", "chat_template")
     conversation = [_normalise(message, content_format == "openai") for message in messages]
     try:
         text: str = tokenizer.apply_chat_template(
@@ -71,5 +73,5 @@ def render(tokenizer: Any, messages: Conversation, options: ChatOptions) -> str:
             **options.chat_template_kwargs or {},
         )
     except Exception as error:  # a template can raise whatever its expressions do
-        raise RequestError(f"the chat template failed on these messages: {first_line(error)}") from error
+        raise RequestError(f"the chat template failed on these messages: {first_line(error)}", "messages") from error
     return text

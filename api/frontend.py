@@ -5,32 +5,34 @@ All its state lives on an event loop in a thread of its own, so callers may come
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import AsyncGenerator, Coroutine, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from ..cluster.supervisor import Supervisor
 from ..core.errors import EngineError, OutriderError, RequestError, first_line
-from ..core.options import EngineOptions
 from ..core.requests import Request
+from ..core.stats import EngineStats
 from .adapters import AdapterStore
+from .outputs import RequestOutput
 from .prompts import Prepared, RequestBuilder
-from .resolve import resolve
-from .stream import Stream
+from .resolve import Resolved
+from .stream import Stream, Ticket
+from .tokenization import token_text
 
 T = TypeVar("T")
 
 
 class Frontend:
-    def __init__(self, options: EngineOptions) -> None:
-        resolved = resolve(options)
+    def __init__(self, resolved: Resolved) -> None:
         self.tokenizer = resolved.tokenizer
         self.supervisor = Supervisor(resolved.config)
         self.builder = RequestBuilder(resolved, self.supervisor.info.max_model_len)
         self.adapters = AdapterStore(resolved.config, self.supervisor)
-        self._decode = lru_cache(2**16)(lambda token_id: resolved.tokenizer.decode([token_id]))
+        self._decode = lru_cache(2**16)(partial(token_text, resolved.tokenizer))
 
         self._streams: dict[int, Stream] = {}
         self._admissions: dict[int, asyncio.Task[None]] = {}  # of the requests that wait for their adapter
@@ -53,6 +55,39 @@ class Frontend:
                 coroutine.close()
                 raise EngineError("the engine is closed")
             return asyncio.run_coroutine_threadsafe(self._until_closed(coroutine), self._loop)
+
+    async def ask(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """The same, from any other event loop."""
+        return await asyncio.wrap_future(self.call(coroutine))
+
+    async def outputs(
+        self, prepared: Sequence[Prepared], ticket: Ticket | None = None
+    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """Runs requests from any other event loop, and yields each one's number and output whenever it has grown.
+
+        If one fails, or the generator is closed, the rest are aborted.
+        """
+        own = ticket or Ticket()
+
+        async def next_outputs() -> list[tuple[int, RequestOutput]]:
+            if not own.streams:
+                self.open(prepared, own)
+            changed = {number: own.streams[number] for number in await own.changes()}
+            for stream in changed.values():
+                if stream.error is not None:
+                    raise stream.error
+            return [(number, stream.snapshot()) for number, stream in changed.items()]
+
+        num_unfinished = len(prepared)
+        try:
+            while num_unfinished:
+                for number, output in await self.ask(next_outputs()):
+                    num_unfinished -= output.finished
+                    yield number, output
+        finally:
+            if num_unfinished:
+                with suppress(EngineError):  # a closed engine has nothing left to abort
+                    self.call(self.abort(own))
 
     async def _until_closed(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
@@ -117,14 +152,22 @@ class Frontend:
                     if stream.output.finished:
                         self._end(update.request_id)
 
-    def open(self, prepared: Prepared, request_id: str | None = None) -> Stream:
-        """Starts a request. Like everything below, it runs on the frontend's loop."""
+    async def stats(self) -> EngineStats:
+        """Like everything below, it runs on the frontend's loop."""
         if self._failure is not None:
             raise self._failure
-        key = prepared.request.request_id
-        stream = self._streams[key] = Stream(prepared, request_id, self._decode)
-        self._admissions[key] = asyncio.create_task(self._admit(prepared))
-        return stream
+        return await self.supervisor.stats()
+
+    def open(self, prepared: Sequence[Prepared], ticket: Ticket) -> None:
+        if self._failure is not None:
+            raise self._failure
+        for item in prepared:
+            stream = Stream(item, ticket, self._decode)
+            if ticket.aborted:
+                stream.end()
+            else:
+                self._streams[item.request.request_id] = stream
+                self._admissions[item.request.request_id] = asyncio.create_task(self._admit(item))
 
     async def _admit(self, prepared: Prepared) -> None:
         request = prepared.request
@@ -141,17 +184,15 @@ class Frontend:
             self._to_submit.append(request)
             self._has_mail.set()
 
-    def abort(self, stream: Stream) -> None:
-        """The stream ends when the scheduler confirms, with all that was generated until then."""
-        key = stream.prepared.request.request_id
-        if key in self._held:
-            self._to_abort.append(key)
-            self._has_mail.set()
-        elif key in self._streams:
-            self._end(key)
-
-    def find(self, request_id: str) -> list[Stream]:
-        return [stream for stream in self._streams.values() if stream.output.request_id == request_id]
+    async def abort(self, ticket: Ticket) -> None:
+        """A stream ends when the scheduler confirms, with all that was generated until then."""
+        ticket.aborted = True
+        for key in (stream.prepared.request.request_id for stream in ticket.streams):
+            if key in self._held:
+                self._to_abort.append(key)
+                self._has_mail.set()
+            elif key in self._streams:
+                self._end(key)
 
     def _end(self, key: int, error: OutriderError | None = None) -> None:
         self._streams.pop(key).end(error)

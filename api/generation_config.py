@@ -1,5 +1,6 @@
 """Sampling defaults and end tokens from generation_config.json."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ def read_generation_defaults(model_folder: Path, choice: str, tokenizer_end: int
     path = model_folder / _FILENAME
     values = read_json(path) if path.is_file() else {}
     if choice not in ("auto", "vllm"):
-        path = Path(choice).expanduser()
+        path = Path(os.path.expanduser(choice))
         path = path / _FILENAME if path.is_dir() else path
         values = {"eos_token_id": values.get("eos_token_id"), **read_json(path, ConfigError)}
 

@@ -1,6 +1,5 @@
 """The blocking interface, for batches of prompts."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -16,7 +15,7 @@ from .base import EngineClient
 from .chat import ChatOptions, Conversation
 from .outputs import CompletionOutput, RequestMetrics, RequestOutput
 from .prompts import Prepared, Prompt
-from .stream import Stream
+from .stream import Stream, Ticket
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +104,7 @@ class LLM(EngineClient):
         return self._wait(self._list_loras())
 
     def stats(self) -> EngineStats:
-        return self._wait(self._frontend.supervisor.stats())
+        return self._wait(self._frontend.stats())
 
     def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         future = self._frontend.call(coroutine)
@@ -161,19 +160,17 @@ class LLM(EngineClient):
             item = prepared[index]
             return item.request.priority, item.lora_request.lora_name if item.lora_request else ""
 
-        streams = {index: self._frontend.open(prepared[index]) for index in sorted(prepared, key=by_adapter)}
-        started, num_tokens = time.monotonic(), 0
-
-        async def finish(stream: Stream) -> None:
-            nonlocal num_tokens
-            await stream.done.wait()
-            num_tokens += sum(len(sample.token_ids) for sample in stream.output.outputs)
-            bar.set_postfix_str(f"{num_tokens / max(time.monotonic() - started, 1e-3):.1f} tokens/s", refresh=False)
-            bar.update()
-
+        order, ticket = sorted(prepared, key=by_adapter), Ticket()
+        self._frontend.open([prepared[index] for index in order], ticket)
+        started, num_tokens, num_unfinished = time.monotonic(), 0, len(order)
         try:
-            await asyncio.gather(*map(finish, streams.values()))
+            while num_unfinished:
+                for output in (ticket.streams[number].output for number in await ticket.changes()):
+                    if output.finished:
+                        num_unfinished -= 1
+                        num_tokens += sum(len(sample.token_ids) for sample in output.outputs)
+                        bar.set_postfix_str(f"{num_tokens / (time.monotonic() - started):.1f} tokens/s", refresh=False)
+                        bar.update()
         finally:
-            for stream in streams.values():
-                self._frontend.abort(stream)
-        return streams
+            await self._frontend.abort(ticket)
+        return dict(zip(order, ticket.streams, strict=True))

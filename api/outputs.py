@@ -33,7 +33,9 @@ class RequestMetrics:
     """Times are seconds since the epoch, as the calling process saw them."""
 
     arrival_time: float
+    first_scheduled_time: float | None = None
     first_token_time: float | None = None
+    last_token_time: float | None = None
     finished_time: float | None = None
     speculation: SpeculationStats = field(default_factory=SpeculationStats)  # of the samples that have finished
 

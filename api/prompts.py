@@ -21,6 +21,8 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _LOWEST_TEMPERATURE = 0.01
+# Each log-probability becomes a Python object in three processes, so a long text's whole vocabulary would exhaust them.
+_MANY_LOGPROBS, _MAX_LOGPROB_ENTRIES = 128, 2**22
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +54,9 @@ class RequestBuilder:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise RequestError(f"the text is not valid Unicode: {error.reason} at character {error.start}") from None
+            raise RequestError(
+                f"the text is not valid Unicode: {error.reason} at character {error.start}", "prompt"
+            ) from None
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def prepare(
@@ -72,9 +76,10 @@ class RequestBuilder:
         if room < 1:
             raise RequestError(
                 f"the prompt has {len(prompt_ids)} tokens, which leaves no room for output within "
-                f"max_model_len={self._max_model_len}"
+                f"max_model_len={self._max_model_len}",
+                "prompt",
             )
-        stop_token_ids = frozenset(self._checked("stop_token_ids", params.stop_token_ids or ()))
+        stop_token_ids = frozenset(self.checked_ids("stop_token_ids", params.stop_token_ids or ()))
         end_token_ids = frozenset(end for end in self._defaults.end_token_ids if 0 <= end < self._vocab_size)
         stopping = Stopping(
             max_tokens=min(params.max_tokens or room, room),
@@ -84,6 +89,8 @@ class RequestBuilder:
             stop_strings=(params.stop,) if isinstance(params.stop, str) else tuple(params.stop or ()),
             include_stop=params.include_stop_str_in_output,
         )
+        self._check_logprobs("logprobs", params.logprobs, params.n * stopping.max_tokens)
+        self._check_logprobs("prompt_logprobs", params.prompt_logprobs, len(prompt_ids))
         text_options = TextOptions(params.skip_special_tokens, params.spaces_between_special_tokens)
         request = Request(
             request_id=next(self._ids),
@@ -97,6 +104,13 @@ class RequestBuilder:
             priority=int(priority),
         )
         return Prepared(request, text, lora_request)
+
+    def _check_logprobs(self, field: str, count: int | None, num_positions: int) -> None:
+        each = self._vocab_size if count == -1 else min(count or 0, self._vocab_size)
+        if each > _MANY_LOGPROBS and each * num_positions > _MAX_LOGPROB_ENTRIES:
+            raise RequestError(
+                f"{field}={count} at {num_positions} positions is more than {_MAX_LOGPROB_ENTRIES} entries", field
+            )
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, tuple[int, ...], str | None]:
         if not isinstance(prompt, Mapping):
@@ -112,16 +126,17 @@ class RequestBuilder:
             token_ids = [] if text is None else self.encode(text, add_special_tokens=True)
         if not isinstance(token_ids, Iterable) or isinstance(token_ids, str | bytes):
             raise RequestError(f"a prompt is a string or a list of token ids, not {reprlib.repr(token_ids)}")
-        if not (prompt_ids := self._checked("prompt_token_ids", token_ids)):
-            raise RequestError("the prompt is empty")
+        if not (prompt_ids := self.checked_ids("prompt_token_ids", token_ids)):
+            raise RequestError("the prompt is empty", "prompt")
         return text, prompt_ids, cache_salt
 
-    def _checked(self, field: str, token_ids: Iterable[Any]) -> tuple[int, ...]:
+    def checked_ids(self, field: str, token_ids: Iterable[Any]) -> tuple[int, ...]:
         checked = []
         for token_id in token_ids:
             if not isinstance(token_id, numbers.Integral) or not 0 <= int(token_id) < self._vocab_size:
                 raise RequestError(
-                    f"{field} holds {reprlib.repr(token_id)}, but token ids run from 0 to {self._vocab_size - 1}"
+                    f"{field} holds {reprlib.repr(token_id)}, but token ids run from 0 to {self._vocab_size - 1}",
+                    field,
                 )
             checked.append(int(token_id))
         return tuple(checked)
@@ -137,8 +152,8 @@ class RequestBuilder:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
-            logit_bias=tuple(zip(self._checked("logit_bias", biases), biases.values(), strict=True)),
-            allowed_token_ids=self._checked("allowed_token_ids", params.allowed_token_ids or ()),
+            logit_bias=tuple(zip(self.checked_ids("logit_bias", biases), biases.values(), strict=True)),
+            allowed_token_ids=self.checked_ids("allowed_token_ids", params.allowed_token_ids or ()),
             bad_words=self._spellings(params.bad_words or ()),
             min_tokens=params.min_tokens,
             held_token_ids=tuple(held_token_ids) if params.min_tokens else (),
@@ -150,5 +165,5 @@ class RequestBuilder:
         forms = {
             form for word in words for form in (word.lstrip() or word, " " + word.lstrip() if word.strip() else word)
         }
-        spellings = {self._checked("bad_words", self.encode(form, add_special_tokens=False)) for form in forms}
+        spellings = {self.checked_ids("bad_words", self.encode(form, add_special_tokens=False)) for form in forms}
         return tuple(sorted(spellings - {()}))

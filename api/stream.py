@@ -16,15 +16,16 @@ from .prompts import Prepared
 class Stream:
     """Holds the output so far rather than a queue, so a reader that falls behind costs nothing extra."""
 
-    def __init__(self, prepared: Prepared, request_id: str | None, decode: Callable[[int], str]) -> None:
-        self.prepared = prepared
+    def __init__(self, prepared: Prepared, ticket: "Ticket", decode: Callable[[int], str]) -> None:
+        self.prepared, self._ticket, self._number = prepared, ticket, len(ticket.streams)
+        ticket.streams.append(self)
         request = prepared.request
         self._decode = decode if request.text else lambda _: None
         samples = [CompletionOutput(index, lora_request=prepared.lora_request) for index in range(request.n)]
         for sample in samples if request.sampling.logprobs is not None else ():
             sample.logprobs, sample.cumulative_logprob = [], 0.0
         self.output = RequestOutput(
-            request_id=str(request.request_id) if request_id is None else request_id,
+            request_id=str(request.request_id) if ticket.request_id is None else ticket.request_id,
             prompt=prepared.prompt,
             prompt_token_ids=list(request.prompt_ids),
             outputs=samples,
@@ -33,8 +34,6 @@ class Stream:
             lora_request=prepared.lora_request,
         )
         self.error: OutriderError | None = None
-        self.done = asyncio.Event()
-        self._changed = asyncio.Event()
         self._num_unfinished = request.n
 
     def _table(self, token_id: int, scores: TokenLogprobs) -> dict[int, Logprob]:
@@ -50,8 +49,11 @@ class Stream:
         if (scored := output.prompt_logprobs) is not None:
             for scores in update.prompt_logprobs:
                 scored.append(self._table(output.prompt_token_ids[len(scored)], scores))
-        if update.token_ids and output.metrics.first_token_time is None:
-            output.metrics.first_token_time = time.time()
+        if update.token_ids:
+            now = output.metrics.last_token_time = time.time()
+            if output.metrics.first_token_time is None:
+                output.metrics.first_token_time = now
+                output.metrics.first_scheduled_time = max(output.metrics.arrival_time, now - update.running_s)
         sample.token_ids += update.token_ids
         sample.text += update.text
         if sample.logprobs is not None and sample.cumulative_logprob is not None:
@@ -66,7 +68,7 @@ class Stream:
             if not self._num_unfinished:
                 self.end(RequestError(finish.error) if finish.error else None)
         if update.token_ids:
-            self._changed.set()
+            self._ticket.note_change(self._number)
 
     def end(self, error: OutriderError | None = None) -> None:
         """A sample that is still open counts as aborted, or as failed if there is an error."""
@@ -76,18 +78,32 @@ class Stream:
             sample.finish_reason = sample.finish_reason or ("error" if error else "abort")
         self.error, self.output.error = error, str(error) if error else None
         self.output.finished, self.output.metrics.finished_time = True, time.time()
-        self.done.set()
-        self._changed.set()
+        self._ticket.note_change(self._number)
 
-    async def next_output(self) -> RequestOutput:
-        """Waits for a change, and returns a copy of all the output so far."""
-        await self._changed.wait()
-        if not self.output.finished:
-            self._changed.clear()
-        if self.error is not None:
-            raise self.error
+    def snapshot(self) -> RequestOutput:
         output = self.output
         samples = [replace(s, token_ids=copy(s.token_ids), logprobs=copy(s.logprobs)) for s in output.outputs]
-        return replace(
-            output, outputs=samples, metrics=copy(output.metrics), prompt_logprobs=copy(output.prompt_logprobs)
-        )
+        scored = copy(output.prompt_logprobs)
+        return replace(output, outputs=samples, metrics=copy(output.metrics), prompt_logprobs=scored)
+
+
+class Ticket:
+    """The streams of one call. It exists before they do, so that the call can be aborted at any moment."""
+
+    def __init__(self, request_id: str | None = None) -> None:
+        self.request_id = request_id
+        self.streams: list[Stream] = []
+        self.aborted = False
+        self._changed: set[int] = set()
+        self._has_changes = asyncio.Event()
+
+    def note_change(self, number: int) -> None:
+        self._changed.add(number)
+        self._has_changes.set()
+
+    async def changes(self) -> list[int]:
+        """Waits for some streams to grow or end, and returns their numbers."""
+        await self._has_changes.wait()
+        self._has_changes.clear()
+        changed, self._changed = self._changed, set()
+        return sorted(changed)

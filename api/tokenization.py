@@ -28,6 +28,13 @@ def load_tokenizer(folder: Path, name: str) -> Any:
     return tokenizer
 
 
+def token_text(tokenizer: Any, token_id: int) -> str:
+    """As it reads inside a text. Decoded alone, a token may lose its leading space."""
+    anchor = tokenizer.encode("a", add_special_tokens=False)
+    before, after = tokenizer.decode(anchor), tokenizer.decode([*anchor, token_id])
+    return str(after.removeprefix(before) if after.startswith(before) else tokenizer.decode([token_id]))
+
+
 def check_same_tokens(draft: Any, target: Any, draft_name: str) -> None:
     """One may have more tokens than the other, but an id that both have must mean the same."""
     target_tokens = {token_id: token for token, token_id in target.get_vocab().items()}

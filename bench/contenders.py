@@ -34,7 +34,7 @@ class EngineContender:
     def __init__(self, options: dict[str, Any], lora_path: str | None) -> None:
         self._llm = AsyncLLM(**options)
         self._adapter = None if lora_path is None else LoRARequest("bench", 1, lora_path)
-        self.info = self._llm.info
+        self.info, self.tokenizer = self._llm.info, self._llm.get_tokenizer()
         self.description = f"Outrider on {self.info.device}, {self.info.dtype}, {self.info.kernels} kernels"
 
     async def answer(self, case: Case, max_tokens: int, cache_salt: str) -> Answer:
@@ -66,11 +66,11 @@ class _Stopwatch:
 class TransformersContender:
     """transformers' own `generate`, in this process, one request at a time."""
 
-    def __init__(self, model: str, revision: str | None, dtype: str, device: str) -> None:
+    def __init__(self, model: str, revision: str | None, tokenizer: Any, dtype: str, device: str) -> None:
         import torch
         import transformers
 
-        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model, revision=revision)
+        self._tokenizer = tokenizer
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, revision=revision, dtype=dtype)
         self._model.to(device)
         self._turn = asyncio.Lock()

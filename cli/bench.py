@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-import os
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -47,8 +46,11 @@ def run(args: argparse.Namespace) -> int:
     configurations = _configurations(args)
     if args.transformers and args.lora is not None:
         raise ConfigError("--transformers runs the base model only, so it cannot be compared under --lora")
-    if args.output is not None and (args.output.is_dir() or not os.access(args.output.parent, os.W_OK)):
-        raise ConfigError(f"cannot write to {args.output}")
+    if args.output is not None:
+        try:
+            args.output.open("a").close()  # now, rather than after an hour of measuring
+        except OSError as error:
+            raise ConfigError(f"cannot write to {args.output}: {error.strerror}") from None
 
     from ..bench import report
     from ..bench.contenders import Contender, EngineContender, TransformersContender
@@ -62,8 +64,8 @@ def run(args: argparse.Namespace) -> int:
         contenders: dict[str, Contender] = {**engines}
         baselines = {"speculative": "plain"}
         if args.transformers:
-            options, info = configurations["plain"], engines["plain"].info
-            peer = TransformersContender(options["model"], options.get("revision"), info.dtype, info.device)
+            options, info, tokenizer = configurations["plain"], engines["plain"].info, engines["plain"].tokenizer
+            peer = TransformersContender(options["model"], options.get("revision"), tokenizer, info.dtype, info.device)
             contenders["transformers"], baselines["plain"] = stack.enter_context(closing(peer)), "transformers"
         results = asyncio.run(run_rounds(contenders, cases, args.rounds, args.max_tokens, args.concurrency))
 

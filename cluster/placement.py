@@ -54,17 +54,19 @@ def choose_device(options: EngineOptions, nodes: list[dict[str, float]]) -> str:
     return "cuda" if any(node.get("GPU") for node in nodes) else "cpu"
 
 
-def lay_out(options: EngineOptions, has_draft: bool, gpus_per_rank: int, nodes: list[dict[str, float]]) -> Layout:
+def lay_out(
+    options: EngineOptions, has_draft: bool, device: str, nodes: list[dict[str, float]], free_gpus: float
+) -> Layout:
     size, cpus = options.tensor_parallel_size, options.cpus_per_rank or _NOMINAL_CPUS
-    fit_one_node = any(n.get("CPU", 0) >= size * cpus and n.get("GPU", 0) >= size * gpus_per_rank for n in nodes)
-    ranks = [Seat(0 if fit_one_node else rank, cpus, gpus_per_rank) for rank in range(size)]
+    gpus = int(device == "cuda") if options.gpus_per_rank is None else options.gpus_per_rank
+    fit_one_node = any(node.get("CPU", 0) >= size * cpus and node.get("GPU", 0) >= size * gpus for node in nodes)
+    ranks = [Seat(0 if fit_one_node else rank, cpus, gpus) for rank in range(size)]
+    has_spare_gpu = gpus and free_gpus >= size + 1
     draft = None
-    if has_draft and gpus_per_rank and sum(node.get("GPU", 0) for node in nodes) == size:
-        ranks[0], draft = Seat(0, cpus, 0.5), Seat(0, 0.0, 0.5)  # no GPU is left over, so it shares rank 0's
-    elif has_draft:
-        # With cpus_per_rank set, the ranks may take every CPU, and the draft computes while they wait.
-        on_own_gpu = Seat(ranks[-1].bundle + 1, 0.0, gpus_per_rank)
-        draft = on_own_gpu if gpus_per_rank else Seat(0, 0.0)
+    if has_draft and (options.draft_placement == "separate" or (options.draft_placement == "auto" and has_spare_gpu)):
+        draft = Seat(ranks[-1].bundle + 1, cpus, gpus)
+    elif has_draft:  # it computes while the ranks wait, so it needs no CPU of its own
+        ranks[0], draft = Seat(0, cpus, gpus / 2), Seat(0, 0.0, gpus / 2)
     return Layout(Seat(0, 0.0), tuple(ranks), draft)
 
 

@@ -14,7 +14,7 @@ from ..actors.draft import DraftActor
 from ..actors.scheduler import SchedulerActor, root_cause
 from ..actors.target import TargetActor
 from ..actors.worker import Loaded, Site
-from ..core.config import EngineConfig, EngineInfo, RunnerConfig
+from ..core.config import EngineConfig, EngineInfo, RunnerConfig, SchedulerConfig
 from ..core.errors import EngineError, OutriderError, first_line
 from ..core.requests import Request, Update
 from ..core.stats import EngineStats
@@ -59,7 +59,8 @@ class Supervisor:
             is_private = stack.enter_context(connected())
             nodes = node_resources()
             self._device = choose_device(self._options, list(nodes.values()))
-            layout = lay_out(self._options, config.draft is not None, int(self._device == "cuda"), list(nodes.values()))
+            free_gpus = ray.available_resources().get("GPU", 0)
+            layout = lay_out(self._options, config.draft is not None, self._device, list(nodes.values()), free_gpus)
             group = stack.enter_context(reserved(layout, self._options.placement_timeout_s, can_grow=not is_private))
 
             self._scheduler = self._spawn(stack, group, layout.scheduler, SchedulerActor)
@@ -105,8 +106,7 @@ class Supervisor:
         for warning in dict.fromkeys(warning for report in loaded for warning in report.warnings):
             logger.warning(warning)
         if planned is None:
-            budget = min(site.available_bytes for site in self._sites()) - capacity.GPU_WORKING_BYTES
-            planned = capacity.scheduler_config(self._config, capacity.count_blocks(self._config, budget), "cuda")
+            planned = self._plan_on_gpus()
         _all_answers(self._members, [m.actor.allocate_cache.remote(planned.num_blocks) for m in self._members])
 
         ranks, draft = [rank.actor for rank in self._ranks], self._draft and self._draft.actor
@@ -115,6 +115,13 @@ class Supervisor:
         except RayError as error:
             raise EngineError(f"the scheduler failed to start: {first_line(root_cause(error))}") from error
         return EngineInfo(self._device, self._config.target.dtype, loaded[0].kernels, planned.max_model_len)
+
+    def _plan_on_gpus(self) -> SchedulerConfig:
+        budget = min(site.available_bytes for site in self._sites()) - capacity.GPU_WORKING_BYTES
+        num_blocks = capacity.count_blocks(self._config, budget)
+        largest_block = max(capacity.block_bytes(member.model, member.world_size) for member in self._members)
+        capacity.check_fits("a GPU, after loading", weights=0, kv=num_blocks * largest_block, available=budget)
+        return capacity.scheduler_config(self._config, num_blocks, "cuda")
 
     def _sites(self) -> list[Site]:
         utilization = self._options.gpu_memory_utilization

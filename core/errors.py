@@ -6,6 +6,10 @@ from collections.abc import Iterable
 class OutriderError(Exception):
     """Its message names the cause, and is meant to be shown without a traceback."""
 
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param  # the field at fault, where there is one
+
 
 class ConfigError(OutriderError, ValueError):
     """The engine cannot start with these options on this cluster."""
@@ -21,6 +25,10 @@ class RequestError(OutriderError, ValueError):
 
 class AdapterError(RequestError):
     """An adapter cannot be found, read or applied to this model."""
+
+
+class AdapterNotFoundError(AdapterError):
+    """There is nothing at the adapter's path."""
 
 
 class EngineError(OutriderError, RuntimeError):

@@ -1,7 +1,9 @@
 """The engine's options, declared once: `LLM` arguments and command-line flags both come from here."""
 
+import json
 import logging
 import os
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -24,7 +26,13 @@ FLAT_SPECULATIVE_OPTIONS = {
     "ngram_prompt_lookup_min": "prompt_lookup_min",
     "ngram_prompt_lookup_max": "prompt_lookup_max",
 }
-_WITHOUT_EFFECT = ("enforce_eager", "swap_space", "disable_custom_all_reduce", "use_v2_block_manager")
+_WITHOUT_EFFECT = (
+    "enforce_eager", "swap_space", "disable_custom_all_reduce", "use_v2_block_manager", "trust_remote_code",
+)  # fmt: skip
+_KEYS_OF_METHOD = {
+    "draft_model": ("model", "revision", "max_model_len", "quantization", "draft_sample_method"),
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+}
 
 _NameOrPath = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
@@ -51,7 +59,9 @@ class SpeculativeConfig(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _fill_in(cls, given: Any) -> dict[str, Any]:
+        if not isinstance(given, dict):
+            raise ValueError(f"speculative_config={given!r} must be a dict, or a JSON object")
         values = {key: value for key, value in given.items() if value is not None}
         if "tensor_parallel_size" in values:
             raise ValueError("speculative_config takes draft_tensor_parallel_size, not tensor_parallel_size")
@@ -111,6 +121,10 @@ class EngineOptions(Settings):
     """How many ranks share the target."""
     cpus_per_rank: float | None = Field(default=None, ge=0.01)
     """CPUs that each target rank reserves and computes on (default: reserve 0.1, and use the whole node)."""
+    gpus_per_rank: int | None = Field(default=None, ge=0, le=1)
+    """GPUs that each target rank reserves (default: 1 on cuda). With device=cpu, 1 tries out a GPU placement."""
+    draft_placement: Literal["auto", "separate", "shared"] = "auto"
+    """Whether the draft has a device of its own, or shares rank 0's (auto: its own, if a GPU is left over)."""
     placement_timeout_s: float = Field(default=120.0, gt=0)
     """How long to wait for the cluster's resources."""
 
@@ -172,11 +186,14 @@ class EngineOptions(Settings):
         # None means "the default" in vLLM's signatures, but a misspelt name must still be refused.
         values = {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
         nested = values.get("speculative_config", {})
+        if isinstance(nested, str):
+            with suppress(ValueError):
+                nested = json.loads(nested)
         if not isinstance(nested, dict):
             return values
         nested = dict(nested)
         for flat, key in FLAT_SPECULATIVE_OPTIONS.items():
-            if flat in values and nested.setdefault(key, values[flat]) != values[flat]:
+            if flat in values and str(nested.setdefault(key, values[flat])) != str(values[flat]):
                 raise ValueError(f"{flat}={values[flat]!r} contradicts speculative_config's {key}={nested[key]!r}")
         values["speculative_config"] = nested or None
         return values
@@ -191,6 +208,8 @@ class EngineOptions(Settings):
     def _check_together(self) -> Self:
         if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
             raise ValueError(f"max_cpu_loras={self.max_cpu_loras} is below max_loras={self.max_loras}")
+        if self.gpus_per_rank == 0 and self.device != "cpu":
+            raise ValueError("gpus_per_rank=0 needs device='cpu'")
         draft_size = self.speculation.draft_tensor_parallel_size
         if draft_size not in (1, self.tensor_parallel_size):
             raise ValueError(
@@ -204,8 +223,10 @@ class EngineOptions(Settings):
 
     def log_idle_options(self) -> None:
         """Says which of the given options can change nothing here."""
-        idle = [name for name in (*_WITHOUT_EFFECT, "trust_remote_code") if name in self.model_fields_set]
-        if idle:
+        if idle := [name for name in _WITHOUT_EFFECT if name in self.model_fields_set]:
             logger.warning("These options have no effect in Outrider: %s", ", ".join(idle))
+        method, given = self.speculation.method, self.speculation.model_fields_set
+        if idle := [key for own, keys in _KEYS_OF_METHOD.items() if own != method for key in keys if key in given]:
+            logger.warning("The speculative method %s does not use %s", method, ", ".join(idle))
         if (size := self.speculation.draft_tensor_parallel_size) > 1:
             logger.warning("draft_tensor_parallel_size=%d is accepted, but the draft runs on one device", size)

@@ -65,5 +65,6 @@ class Update:
     logprobs: tuple[TokenLogprobs, ...] = ()
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()
     num_cached_tokens: int = 0
+    running_s: float = 0.0  # since the sample's first step was planned
     finish: Finish | None = None
     speculation: SpeculationStats | None = None  # the sample's totals, sent with its finish

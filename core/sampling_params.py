@@ -50,7 +50,7 @@ class SamplingParams(Settings):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}")
+            raise RequestError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}", "min_tokens")
         if self.stop and not self.detokenize:
-            raise ValueError("stop strings need detokenize=True")
+            raise RequestError("stop strings need detokenize=True", "stop")
         return self

@@ -25,18 +25,19 @@ class Settings(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise self._error(self._explain(error)) from None
+            raise self._error(*self._explain(error)) from None
 
     @classmethod
-    def _explain(cls, error: ValidationError) -> str:
+    def _explain(cls, error: ValidationError) -> tuple[str, str | None]:
         # A misspelt name is the likeliest cause of any other complaint, so it goes first.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         if problem["type"] == "value_error":
-            return str(problem["ctx"]["error"])
+            cause = problem["ctx"]["error"]
+            return str(cause), getattr(cause, "param", None)
         name = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
-            return unknown_name(cls._kind, name, cls.model_fields)
+            return unknown_name(cls._kind, name, cls.model_fields), name
         if problem["type"] == "missing":
-            return f"{cls._kind} {name} is required"
+            return f"{cls._kind} {name} is required", name
         reason = problem["msg"][0].lower() + problem["msg"][1:]
-        return f"bad {cls._kind} {name}={reprlib.repr(problem['input'])}: {reason}"
+        return f"bad {cls._kind} {name}={reprlib.repr(problem['input'])}: {reason}", name

@@ -1,5 +1,6 @@
 """Counters."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -39,7 +40,7 @@ class SpeculationStats:
 class EngineStats:
     """Totals since the engine started, then its state at this moment."""
 
-    num_steps: int = 0
+    steps_by_size: Counter[int] = field(default_factory=Counter)  # how many steps ran that many tokens
     num_prompt_tokens: int = 0
     num_generation_tokens: int = 0
     num_preemptions: int = 0

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..core.config import RunnerConfig
-from ..core.errors import AdapterError, name_some
+from ..core.errors import AdapterError, AdapterNotFoundError, name_some
 from ..core.model_spec import EMBEDDING, HEAD, Projection
 from .checkpoint import Checkpoint, fingerprint
 from .hub import read_json
@@ -18,6 +18,8 @@ from .peft_config import PeftConfig
 
 _PREFIX = "base_model.model."
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_ADDED_VOCABULARY_FILES = ("new_embeddings.safetensors", "new_embeddings.bin")
+ADAPTER_FILES = ("adapter_config.json", *_WEIGHT_FILES, *_ADDED_VOCABULARY_FILES)  # all that is looked at
 # PEFT saves these tables whole when an adapter targets the head, although it has not trained them.
 _TABLES = {f"{_PREFIX}{module}{part}.weight": module for module in (EMBEDDING, HEAD) for part in ("", ".base_layer")}
 
@@ -49,9 +51,9 @@ class Adapter:
 
 def read_adapter(folder: Path, target: RunnerConfig) -> Adapter:
     if not os.path.isdir(folder):
-        raise AdapterError(f"there is no folder at {folder}")
+        raise AdapterNotFoundError(f"there is no folder at {folder}")
     config = PeftConfig(**read_json(folder / "adapter_config.json", AdapterError))
-    if (folder / "new_embeddings.safetensors").exists() or (folder / "new_embeddings.bin").exists():
+    if any((folder / name).exists() for name in _ADDED_VOCABULARY_FILES):
         raise AdapterError("added vocabulary (new_embeddings) is not supported")
     path = next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
     if path is None:

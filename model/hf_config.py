@@ -12,6 +12,7 @@ from .hub import read_json
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
+    "ministral": "MinistralForCausalLM",  # transformers' name for a Mistral with a window in only some layers
     "mixtral": "MixtralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
@@ -57,7 +58,7 @@ def _check_supported(raw: dict[str, Any]) -> None:
 
 
 def _windows(config: Any) -> tuple[int, ...]:
-    if config.model_type.startswith("qwen"):
+    if config.model_type in ("qwen2", "qwen3", "ministral"):
         return tuple(config.sliding_window or 0 if kind == "sliding_attention" else 0 for kind in config.layer_types)
     window: int = 0 if config.model_type == "llama" else config.sliding_window or 0
     return tuple(window for _ in range(config.num_hidden_layers))

@@ -9,6 +9,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import disable_progress_bars
 
 from ..core.errors import ModelError, OutriderError, first_line
 from ..core.model_spec import HubAccess, ModelSource
@@ -57,13 +58,16 @@ def _explaining(name: str, revision: str | None) -> Iterator[None]:
 
 def resolve(name: str, revision: str | None = None) -> tuple[ModelSource, Path]:
     """Pins a model to one commit, and returns a local folder with its configuration and tokenizer."""
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))
     if os.path.isdir(folder):
         if revision is not None:
             raise ModelError(f"revision={revision!r} applies to hub names, but {name} is a folder")
         return ModelSource(str(folder.absolute())), folder.absolute()
-    with _explaining(name, revision), huggingface_hub.utils.disable_progress_bars():
-        folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+    with _explaining(name, revision), disable_progress_bars():
+        try:
+            folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+        except errors.IncompleteSnapshotError as error:  # offline, with only the files that another program needed
+            folder = Path(error.snapshot_path)
     access = HubAccess(
         commit=folder.name,
         cache_dir=os.path.abspath(constants.HF_HUB_CACHE),

@@ -1,5 +1,6 @@
 """Plans steps and commits their results: who runs, how many tokens, in which blocks and adapter slots."""
 
+import time
 from bisect import insort
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -105,7 +106,7 @@ class Scheduler:
 
     def _enter(self, plan: Plan, sequence: Sequence, budget: int) -> int:
         count = min(sequence.num_uncomputed, budget)
-        sequence.flight = Entry(sequence, sequence.target.num_computed + count)
+        sequence.flight = Entry(sequence, sequence.target.num_computed, sequence.target.num_computed + count)
         plan.entries.append(sequence.flight)
         return count
 
@@ -162,7 +163,7 @@ class Scheduler:
             budget -= self._enter(plan, sequence, budget)
 
     def _count_admission(self, sequence: Sequence) -> None:
-        sequence.num_cached_tokens = sequence.target.num_computed
+        sequence.num_cached_tokens, sequence.admitted_at = sequence.target.num_computed, time.monotonic()
         if sequence.sample_index == 0:
             self._stats.num_prompt_tokens += len(sequence.token_ids)
             if self._config.enable_prefix_caching:
@@ -197,7 +198,7 @@ class Scheduler:
                     updates += self._commit_entry(entry, verdicts[entry])
             for release in self._deferred.pop(entry, ()):
                 release()
-        self._stats.num_steps += 1
+        self._stats.steps_by_size[sum(entry.end - entry.start + len(entry.proposal) for entry in verdicts)] += 1
         return updates
 
     def _commit_entry(self, entry: Entry, verdict: Verdict) -> list[Update]:
@@ -247,7 +248,10 @@ class Scheduler:
         self.slots.check_idle()
 
     def stats(self) -> EngineStats:
-        usage = 1 - self._target_pool.num_free / self._target_pool.num_blocks
         return replace(
-            self._stats, num_running=len(self._running), num_waiting=len(self._waiting), kv_cache_usage=usage
+            self._stats,
+            steps_by_size=self._stats.steps_by_size.copy(),
+            num_running=len(self._running),
+            num_waiting=len(self._waiting),
+            kv_cache_usage=1 - self._target_pool.num_free / self._target_pool.num_blocks,
         )

@@ -1,5 +1,6 @@
 """One sample of one request, and its part in a step."""
 
+import time
 from dataclasses import dataclass, field
 
 from ..core.messages import Chunk, Draw, PromptScoring, StepTag, Verdict, VerifyItem
@@ -22,6 +23,7 @@ class Sequence:
     adapter_slot: int | None = None
     flight: "Entry | None" = None  # its part in a plan that has not been committed
     num_cached_tokens: int | None = None  # the prefix hit when it was first admitted
+    admitted_at: float = 0.0
     num_scored: int = 0  # prompt log-probabilities already sent
     passed_over_at: int | None = None  # the step at which it first found every adapter slot taken
     lookup_length: int = 4
@@ -89,6 +91,7 @@ class Sequence:
             logprobs=verdict.logprobs[:num_emitted],
             prompt_logprobs=verdict.prompt_logprobs,
             num_cached_tokens=self.num_cached_tokens or 0,
+            running_s=time.monotonic() - self.admitted_at,
             finish=finish,
             speculation=self.speculation if finish else None,
         )
@@ -99,6 +102,7 @@ class Entry:
     """A sequence's part in one plan."""
 
     sequence: Sequence
+    start: int
     end: int  # the committed tokens before this position will have been through the target
     max_proposal: int = 0  # how many proposed tokens the target has room for
     proposal: tuple[int, ...] = ()

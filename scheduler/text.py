@@ -21,9 +21,9 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, prompt_ids: Sequence[int], options: TextOptions) -> None:
         self._vocabulary, self._options = vocabulary, options
-        self._context = list(prompt_ids[-_CONTEXT_TOKENS:])
-        if self._decode(self._context).endswith(_INCOMPLETE):
-            self._context = []  # the prompt's half of a character is not part of the output
+        # The prompt's last whole characters. Half of one at its very end is not part of the output.
+        tails = (list(prompt_ids[-count:]) for count in range(_CONTEXT_TOKENS, 0, -1))
+        self._context = next((tail for tail in tails if not self._decode(tail).endswith(_INCOMPLETE)), [])
         self._pending: list[int] = []  # tokens that so far end in half a character
 
     def _decode(self, token_ids: list[int]) -> str:
