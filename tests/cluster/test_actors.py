@@ -1,0 +1,137 @@
+"""Engines on real Ray actors."""
+
+import asyncio
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import ray
+from ray.util.placement_group import placement_group_table
+from safetensors.torch import load_file, save_file
+
+from outrider import LLM, AsyncLLM, ConfigError, EngineError, LoRARequest, ModelError
+from support import reference
+from support.local import drafted_by, greedy, last, ngram, tokens
+from support.zoo import ALL_LINEAR, ATTENTION, prompt_ids
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+PROMPT = prompt_ids(11)
+
+
+def actors():
+    """The engine's processes by class, from the titles that Ray gives them."""
+    found = {}
+    for process in psutil.Process().children(recursive=True):
+        try:
+            title = "".join(process.cmdline()[:1])
+        except psutil.Error:
+            continue
+        for name in ("SchedulerActor", "TargetActor", "DraftActor"):
+            if title.startswith(f"ray::{name}"):
+                found.setdefault(name, []).append(process)
+    return found
+
+
+@pytest.fixture(autouse=True)
+def _everything_is_given_back(ray_cluster):
+    yield
+    deadline = time.monotonic() + 60
+    while actors() or ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
+        assert time.monotonic() < deadline, (actors(), ray.available_resources())
+        time.sleep(0.1)
+    assert {group["state"] for group in placement_group_table().values()} <= {"REMOVED"}
+
+
+def test_two_engines_at_once_with_ranks_a_draft_and_adapters(zoo, target):
+    adapter, other = zoo.adapter(target, 2, r=16, modules=(*ALL_LINEAR, "lm_head")), zoo.model("qwen3")
+    config = drafted_by(zoo.blurred(target), 3)
+    with (
+        LLM(target, tensor_parallel_size=2, enable_lora=True, max_num_seqs=4, speculative_config=config) as first,
+        AsyncLLM(other, max_num_seqs=4, speculative_config=ngram(3)) as second,
+        ThreadPoolExecutor() as threads,
+    ):
+        running = actors()
+        assert {name: len(found) for name, found in running.items()} == {
+            "SchedulerActor": 2,
+            "TargetActor": 3,
+            "DraftActor": 1,
+        }
+        listening = [c.laddr.ip for found in running.values() for p in found for c in p.net_connections()]
+        assert listening and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
+
+        streamed = threads.submit(asyncio.run, last(second.generate(PROMPT, greedy(60))))
+        outputs = first.generate([PROMPT] * 2, greedy(24), lora_request=[None, LoRARequest("a", 1, adapter)])
+        assert tokens(outputs) == [reference.greedy(target, PROMPT, 24, a) for a in (None, adapter)]
+        assert tokens([streamed.result()]) == [reference.greedy(other, PROMPT, 60)]
+        assert 0 < first.stats().speculation.acceptance_rate < 1
+
+        first.close()
+        assert tokens([asyncio.run(last(second.generate(PROMPT, greedy(4))))]) == [reference.greedy(other, PROMPT, 4)]
+
+
+def test_a_dead_rank_ends_open_requests_with_an_error(zoo):
+    async def main():
+        stream = llm.generate(PROMPT, greedy(8000))
+        await anext(stream)
+        [rank] = actors()["TargetActor"]
+        rank.kill()
+        with pytest.raises(EngineError, match="target rank 0 failed"):
+            await last(stream)
+
+    with AsyncLLM(zoo.model(max_position_embeddings=8192), max_num_seqs=1) as llm:
+        asyncio.run(main())
+
+
+def test_a_workers_own_error_ends_start_up_and_names_its_node(zoo, target):
+    draft = zoo.copy(target)
+    tensors = load_file(draft / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, draft / "model.safetensors")
+    with pytest.raises(ModelError, match=r"the draft on node 127\.0\.0\.1: .*missing tensors: model\.norm\.weight"):
+        LLM(target, max_num_seqs=1, speculative_config=drafted_by(draft, 2))
+
+
+def test_too_little_memory_is_refused_with_the_numbers(target):
+    with pytest.raises(ConfigError, match=r"too little memory on node 127\.0\.0\.1: .* GiB is available.*KV pools"):
+        LLM(target, kv_cache_memory_bytes=2**45)
+
+
+def test_placement_says_what_is_missing(target):
+    with pytest.raises(ConfigError, match=r"cannot place the engine.*CPU missing"):
+        LLM(target, cpus_per_rank=os.cpu_count() + 1)
+
+
+@pytest.mark.slow
+def test_mixtral_on_8_ranks_with_an_adapter_and_128_looked_up_tokens(zoo):
+    model = zoo.model("mixtral", vocab_size=251, num_attention_heads=8, max_position_embeddings=512)
+    adapter = zoo.adapter(model, r=2, modules=(*ATTENTION, "lm_head"))
+    lora = LoRARequest("a", 1, adapter)
+    cases = [(prompt, a) for a in (None, adapter) for prompt in (PROMPT, looked_up(model, a))]
+    lengths = [12, 132, 12, 132]
+    expected = [reference.greedy(model, prompt, n, a) for (prompt, a), n in zip(cases, lengths, strict=True)]
+    assert expected[0] != expected[2]
+
+    options = {"enable_lora": True, "max_num_seqs": 8, "max_num_batched_tokens": 2048}
+    with LLM(model, tensor_parallel_size=8, speculative_config=ngram(128, 8, 8), **options) as llm:
+        llm.add_lora(lora)
+        prompts, loras = [prompt for prompt, _ in cases], [a and lora for _, a in cases]
+        outputs = llm.generate(prompts, [greedy(n) for n in lengths], lora_request=loras)
+    assert tokens(outputs) == expected
+    positions = [output.metrics.speculation.num_accepted_tokens_per_pos for output in outputs]
+    assert [len(accepted) for accepted in positions] == [0, 128, 0, 128]
+    assert positions[1][0] > 0 and positions[3][0] > 0
+
+
+def looked_up(model, adapter):
+    """A prompt whose first two output tokens already follow its last seven, earlier in the prompt."""
+    for seed in range(200):
+        ending, middle = prompt_ids(7, seed), prompt_ids(20, seed)
+        guess = [5, 5]
+        for _ in range(3):
+            prompt = ending + guess + middle + ending
+            previous, guess = guess, reference.greedy(model, prompt, 2, adapter)
+            if guess == previous:
+                return prompt
+    raise AssertionError("no such prompt was found")

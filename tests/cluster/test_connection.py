@@ -1,0 +1,35 @@
+"""A private Ray stays on this machine, leaves the user's home alone, and goes away with the last engine."""
+
+import os
+from pathlib import Path
+
+import psutil
+import ray
+
+from outrider.cluster.connection import connected
+
+
+def test_a_private_ray_from_start_to_finish(tmp_path, monkeypatch):
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws" / "credentials").write_text("kept")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    environment, children = dict(os.environ), set(psutil.Process().children(recursive=True))
+
+    def seen_by_a_worker():
+        home = Path.home()
+        return (home / "ray_bootstrap_config.yaml").read_text(), (home / ".aws" / "credentials").read_text()
+
+    for _ in range(2):  # the second has a new token
+        with connected() as is_private:
+            with connected():
+                assert is_private and ray.util.get_node_ip_address() == "127.0.0.1"
+            assert ray.get(ray.remote(seen_by_a_worker).remote()) == ("{}", "kept")
+            assert os.environ["HOME"] == str(tmp_path)
+            started = set(psutil.Process().children(recursive=True)) - children
+            addresses = {c.laddr.ip for p in started if p.is_running() for c in p.net_connections()}
+            assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        assert not ray.is_initialized()
+        alive = psutil.wait_procs(started, timeout=30)[1]
+        assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    assert [path.name for path in tmp_path.iterdir()] == [".aws"]
+    assert {name: os.environ.get(name) for name in environment} == environment

@@ -1,0 +1,60 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["RAY_ADDRESS"] = "local"  # never the developer's own cluster
+
+from hypothesis import settings
+
+from outrider import LLM
+from outrider.cluster.connection import connected
+from support import local
+from support.zoo import Zoo
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def target(zoo):
+    return zoo.model()
+
+
+@pytest.fixture
+def engine():
+    """Starts engines in this process. When the test ends, each is checked for leaks and closed."""
+    started = []
+
+    def start(model, interface=LLM, **options):
+        started.append(local.start(interface, model, **options))
+        return started[-1]
+
+    yield start
+    for llm in started:
+        with llm:
+            local.check_idle(llm)
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """One private Ray for a module's engines."""
+    with connected():
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "prompts").is_dir():
+        pytest.skip("needs the benchmark prompts and adapter, in a folder named shared beside the checkout")
+    return folder

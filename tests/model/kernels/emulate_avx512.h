@@ -1,0 +1,51 @@
+// The AVX-512 instructions that the matmul uses, lane by lane, so that a processor without them can test its layout.
+#include <immintrin.h>
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+template <class To>
+To read_as(const void* from) {
+  To to;
+  std::memcpy(&to, from, sizeof to);
+  return to;
+}
+
+template <class Vector, class Lane>
+Vector by_lane(const Lane& lane) {
+  Vector result;
+  for (int i = 0; i < 16; ++i) result[i] = lane(i);
+  return result;
+}
+
+inline float bf16_at(__m512bh v, int i) {
+  return std::bit_cast<float>(uint32_t{read_as<uint16_t>(reinterpret_cast<const char*>(&v) + 2 * i)} << 16);
+}
+
+inline __m512 emulated_dpbf16(__m512 sum, __m512bh a, __m512bh b) {
+  return by_lane<__m512>([&](int i) {
+    const float odd = std::fma(bf16_at(a, 2 * i + 1), bf16_at(b, 2 * i + 1), sum[i]);
+    return std::fma(bf16_at(a, 2 * i), bf16_at(b, 2 * i), odd);
+  });
+}
+inline __m512 emulated_fmadd(__m512 a, __m512 b, __m512 c) {
+  return by_lane<__m512>([&](int i) { return std::fma(a[i], b[i], c[i]); });
+}
+inline __m512 emulated_cvtph(__m256i v) {
+  return by_lane<__m512>([&](int i) { return _cvtsh_ss(((__v16hu)v)[i]); });
+}
+inline __m512 emulated_set1(float v) { return by_lane<__m512>([&](int) { return v; }); }
+inline __m512i emulated_set1(int32_t v) { return (__m512i)by_lane<__v16si>([&](int) { return v; }); }
+
+#define _mm512_loadu_ps read_as<__m512>
+#define _mm512_loadu_si512 read_as<__m512i>
+#define _mm512_storeu_ps(p, v) std::memcpy(p, &(v), 64)
+#define _mm512_set1_ps emulated_set1
+#define _mm512_set1_epi32 emulated_set1
+#define _mm512_fmadd_ps emulated_fmadd
+#define _mm512_dpbf16_ps emulated_dpbf16
+#define _mm512_cvtph_ps emulated_cvtph
+#define _mm512_cvtepi8_epi32(v) (__m512i) __builtin_convertvector((__v16qs)(v), __v16si)
+#define _mm512_cvtepi32_ps(v) __builtin_convertvector((__v16si)(v), __m512)

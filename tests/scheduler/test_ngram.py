@@ -1,0 +1,31 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from outrider.scheduler.ngram import look_up
+
+
+def slowly(text, shortest, longest, count):
+    for length in range(min(longest, len(text) - 1), shortest - 1, -1):
+        for end in range(len(text) - 1, length - 1, -1):
+            if text[end - length : end] == text[-length:]:
+                extended = list(text)
+                for offset in range(count):
+                    extended.append(extended[end + offset])
+                return tuple(extended[len(text) :])
+    return ()
+
+
+@settings(max_examples=500)
+@given(
+    # The bytes of these ids also match across the boundaries between tokens.
+    text=st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=30),
+    shortest=st.integers(1, 4),
+    extra=st.integers(0, 4),
+    count=st.integers(1, 128),
+)
+def test_lookup_equals_a_plain_search(text, shortest, extra, count):
+    assert look_up(text, shortest, shortest + extra, count) == slowly(text, shortest, shortest + extra, count)
+
+
+def test_the_longest_ending_beats_the_latest():
+    assert look_up([1, 2, 3, 7, 8, 9, 3, 5, 1, 2, 3], 1, 3, 2) == (7, 8)

@@ -1,0 +1,149 @@
+"""The real scheduler and runners in one process. Ranks are threads in a real gloo group; only Ray is left out."""
+
+import asyncio
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import torch
+
+from outrider import SamplingParams
+from outrider.cluster import capacity
+from outrider.core.config import EngineInfo
+from outrider.model.decoder import Decoder
+from outrider.model.draft_runner import DraftRunner
+from outrider.model.kernels.select import requested_back_end, select_kernels
+from outrider.model.parallel import Group, Rendezvous
+from outrider.model.target_runner import TargetRunner
+from outrider.scheduler.engine import Engine
+
+
+class Ranks:
+    """One decoder for each rank, each on a thread of its own."""
+
+    def __init__(self, config, size, num_blocks, threads=1, back_end=None):
+        self._threads = ThreadPoolExecutor(size)
+        rendezvous = Rendezvous("127.0.0.1") if size > 1 else None
+        self._rendezvous = rendezvous
+
+        def load(rank):
+            dtype = getattr(torch, config.dtype)
+            selection = select_kernels(torch.device("cpu"), dtype, threads, back_end or requested_back_end())
+            decoder = Decoder(config, selection.kernels, Group(rank, size, rendezvous and rendezvous.address))
+            decoder.allocate_cache(num_blocks)
+            for cache in decoder._caches:
+                cache.fill_(torch.nan)  # reading a slot that was never written spoils the result
+            return decoder
+
+        self.decoders = list(self._threads.map(load, range(size)))
+
+    def run(self, function, objects=None):
+        return list(self._threads.map(function, objects or self.decoders))
+
+
+class LocalSupervisor:
+    """Stands where cluster.Supervisor does. It records each step, and lets a test act in the middle of one."""
+
+    def __init__(self, config):
+        planned = capacity.scheduler_config(config, capacity.count_blocks(config), "cpu")
+        self.ranks = Ranks(config.target, config.options.tensor_parallel_size, planned.num_blocks)
+        self.runners = [TargetRunner(decoder) for decoder in self.ranks.decoders]
+        self.draft = None
+        if config.draft is not None:
+            [decoder] = Ranks(config.draft, 1, planned.num_blocks).decoders
+            self.draft = DraftRunner(decoder, config.target.spec.vocab_size)
+        self.engine = Engine(planned, self, self.draft and self, config.tokenizer_json)
+        self.info = EngineInfo("cpu", config.target.dtype, self.ranks.decoders[0].kernels.name, planned.max_model_len)
+        self.steps, self.drafts, self.adapter_loads = [], [], []
+        self.before_verify = self.after_propose = None  # coroutine functions of the batch
+
+    async def load_adapter(self, slot, adapter):
+        self.adapter_loads.append((slot, adapter.digest))
+        for runner in self.runners:
+            runner.load_adapter(slot, adapter.weights)
+
+    async def verify(self, batch):
+        if self.before_verify:
+            await self.before_verify(batch)
+        replies = await asyncio.to_thread(self.ranks.run, lambda runner: runner.verify(batch), self.runners)
+        assert replies[1:] == [None] * (len(replies) - 1)
+        self.steps.append(list(zip(batch.items, replies[0].verdicts, strict=True)))
+        return replies[0]
+
+    async def propose(self, batch):
+        reply = self.draft.propose(batch)
+        self.drafts.append(list(zip(batch.items, reply.proposals, strict=True)))
+        if self.after_propose:
+            await self.after_propose(batch)
+        return reply
+
+    async def submit(self, requests):
+        self.engine.submit(requests)
+
+    async def abort(self, request_ids):
+        self.engine.abort(request_ids)
+
+    async def next_updates(self):
+        return await self.engine.next_updates()
+
+    async def stats(self):
+        return self.engine.scheduler.stats()
+
+    async def has_table(self, table):
+        return self.runners[0].has_table(table)
+
+    def share(self, adapter):
+        return copy.deepcopy(adapter)
+
+    def close(self):
+        self.runners = self.ranks = self.draft = None
+
+    def proposal_lengths(self):
+        return [item.num_proposed for step in self.steps for item, _ in step if item.num_proposed]
+
+
+def start(interface, model, **options):
+    options = {"dtype": "float32", "max_num_seqs": 32, **options}
+    with mock.patch("outrider.api.frontend.Supervisor", LocalSupervisor):
+        return interface(model, **options)
+
+
+def inside(llm):
+    return llm._frontend.supervisor
+
+
+def check_idle(llm):
+    """No block, slot or adapter reference is held, once any step under way has landed."""
+
+    async def check():
+        engine = inside(llm).engine
+        if engine._stepping is not None:
+            await engine._stepping
+        assert engine._failure is None
+        engine.scheduler.check_idle()
+        assert not any(cached.users for cached in llm._frontend.adapters._cache.values())
+
+    llm._frontend.call(check()).result(60)
+
+
+def drafted_by(model, k, **settings):
+    fixed = {"method": "draft_model", "adaptive": False, "quantization": "none"}
+    return {**fixed, "model": str(model), "num_speculative_tokens": k, **settings}
+
+
+def ngram(k, shortest=1, longest=3):
+    lookup = {"prompt_lookup_min": shortest, "prompt_lookup_max": longest}
+    return {"method": "ngram", "adaptive": False, "num_speculative_tokens": k, **lookup}
+
+
+def greedy(max_tokens, **settings):
+    return SamplingParams(**{"temperature": 0, "ignore_eos": True, "max_tokens": max_tokens, **settings})
+
+
+def tokens(outputs):
+    assert [output.error for output in outputs] == [None] * len(outputs)
+    return [output.outputs[0].token_ids for output in outputs]
+
+
+async def last(stream):
+    return [output async for output in stream][-1]

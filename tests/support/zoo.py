@@ -1,0 +1,139 @@
+"""Tiny random models and adapters, saved by the real transformers and peft."""
+
+import json
+import random
+import shutil
+from functools import cache
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+VOCAB = 256
+END = 2
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ {'system': 'w3', 'user': 'w4', 'assistant': 'w5'}.get(m.role, 'w6') }} {{ m.content }} "
+    "{% endfor %}{% if add_generation_prompt %}w5{% endif %}"
+)
+ALL_LINEAR = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+ATTENTION = ALL_LINEAR[:4]
+
+_BASE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 98,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,  # so that attention matters and the text does not settle into one token
+    "bos_token_id": 1,
+    "eos_token_id": END,
+    "tie_word_embeddings": False,
+}
+_LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "llama3-rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, **_LLAMA3}},
+    ),
+    "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+    "mistral": ("mistral", {"sliding_window": 12}),
+    "mistral-mixed-layers": (
+        "mistral",
+        {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"], "head_dim": 16},
+    ),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 24, "vocab_size": 251}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+}
+
+
+def words(token_ids):
+    return " ".join(f"w{token_id}" for token_id in token_ids)
+
+
+def prompt_ids(length, seed=0, vocab=250):
+    rng = random.Random(f"{length} {seed}")
+    return [rng.randrange(3, vocab) for _ in range(length)]
+
+
+def save_tokenizer(folder, size, swap=None):
+    """Token i is the word "w<i>", apart from three special ones."""
+    tokens = ["<unk>", "<s>", "</s>", *(f"w{i}" for i in range(3, size))]
+    if swap:
+        tokens[swap[0]], tokens[swap[1]] = tokens[swap[1]], tokens[swap[0]]
+    backend = Tokenizer(models.WordLevel({token: i for i, token in enumerate(tokens)}, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHAT_TEMPLATE, **special)
+    tokenizer.save_pretrained(folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    ).eval()
+
+
+class Zoo:
+    """Each folder is built once and must be left as it is: `copy` gives one to damage."""
+
+    def __init__(self, root):
+        self._root, self._count = Path(root), 0
+        self.model, self.blurred, self.adapter = cache(self._model), cache(self._blurred), cache(self._adapter)
+
+    def _folder(self):
+        self._count += 1
+        return self._root / str(self._count)
+
+    def copy(self, folder):
+        return Path(shutil.copytree(folder, self._folder()))
+
+    def _model(self, family="llama", seed=0, tokenizer_size=None, **changes):
+        model_type, settings = FAMILIES[family]
+        config = transformers.AutoConfig.for_model(model_type, **{**_BASE, **settings, **changes})
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide a mix-up
+                parameter.data += 0.2 * torch.randn_like(parameter)
+        return self._save(model, tokenizer_size or config.vocab_size)
+
+    def _save(self, model, tokenizer_size):
+        folder = self._folder()
+        model.save_pretrained(folder)
+        save_tokenizer(folder, tokenizer_size)
+        return folder
+
+    def _blurred(self, target, amount=0.012):
+        """A draft that agrees with its target often, but not always."""
+        model = load(target)
+        torch.manual_seed(1)
+        for parameter in model.parameters():
+            parameter.data += amount * torch.randn_like(parameter)
+        return self._save(model, model.config.vocab_size)
+
+    def small_draft(self, **changes):
+        """Another width and depth than the targets, and no better than chance."""
+        return self.model(seed=5, hidden_size=32, num_hidden_layers=1, **changes)
+
+    def _adapter(self, target, seed=0, r=4, modules=ALL_LINEAR, **options):
+        options = {key: dict(value) if key.endswith("_pattern") else value for key, value in options.items()}
+        config = peft.LoraConfig(r=r, target_modules=list(modules), **{"lora_alpha": 2 * r, **options})
+        torch.manual_seed(100 + seed)
+        model = peft.get_peft_model(load(target), config)
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.data.normal_(std=0.15)
+        folder = self._folder()
+        model.save_pretrained(folder)
+        return folder
