@@ -1,11 +1,16 @@
 """The things that a benchmark compares."""
 
 import asyncio
+import json
+import os
 import time
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import aiohttp
+
 from ..api.async_llm import AsyncLLM
+from ..core.errors import OutriderError
 from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
 from ..core.stats import SpeculationStats
@@ -48,6 +53,53 @@ class EngineContender:
 
     def close(self) -> None:
         self._llm.close()
+
+
+class UrlContender:
+    """Any server with OpenAI's chat API. It is asked for the first model that it lists, unless one is named."""
+
+    def __init__(self, url: str, model: str | None) -> None:
+        self._url, self._model = url.rstrip("/").removesuffix("/v1") + "/v1", model
+        key = os.environ.get("OUTRIDER_API_KEY")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.description = self._url
+
+    async def answer(self, case: Case, max_tokens: int, cache_salt: str) -> Answer:
+        try:
+            async with aiohttp.ClientSession(
+                headers=self._headers, timeout=aiohttp.ClientTimeout(sock_connect=10), raise_for_status=True
+            ) as session:
+                if self._model is None:
+                    async with session.get(f"{self._url}/models") as response:
+                        self._model = (await response.json())["data"][0]["id"]
+                return await self._stream(session, case, max_tokens, cache_salt)
+        except (aiohttp.ClientError, ValueError, LookupError) as error:
+            raise OutriderError(f"{self._url} gave no usable answer: {error}") from error
+
+    async def _stream(self, session: aiohttp.ClientSession, case: Case, max_tokens: int, cache_salt: str) -> Answer:
+        body: dict[str, Any] = {"model": self._model, "messages": case.messages, "max_tokens": max_tokens}
+        body["cache_salt"] = cache_salt
+        body |= {"temperature": 0, "repetition_penalty": 1, "stream": True, "stream_options": {"include_usage": True}}
+        started, times, text, usage = time.perf_counter(), [], "", None
+        async with session.post(f"{self._url}/chat/completions", json=body) as response:
+            async for line in response.content:
+                if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+                    continue
+                chunk = json.loads(data)
+                if "error" in chunk:
+                    raise ValueError(chunk["error"])
+                usage = chunk.get("usage") or usage
+                for choice in chunk["choices"]:
+                    piece = choice["delta"].get("content") or ""
+                    if piece or choice.get("finish_reason"):  # some servers send the role before any token exists
+                        times.append(time.perf_counter())
+                        text += piece
+        if usage is None:
+            raise ValueError("its stream has no usage")
+        return Answer(text, usage["completion_tokens"], times[0] - started, times[-1] - times[0])
+
+    def close(self) -> None:
+        """Each answer closes its own connection."""
 
 
 class _Stopwatch:

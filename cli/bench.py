@@ -9,7 +9,7 @@ from typing import Any
 
 from ..core.errors import ConfigError
 from ..core.options import FLAT_SPECULATIVE_OPTIONS, EngineOptions
-from .flags import add_engine_flags, engine_options, positive_int, with_default_models
+from .flags import add_option_flags, given_options, positive_int, with_default_models
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,12 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--concurrency", type=positive_int, default=1, metavar="N", help="requests at once (default: 1)")
     add("--lora", metavar="PATH", help="a PEFT adapter for every request")
     add("--transformers", action="store_true", help="also measure transformers' generate")
+    add("--url", action="append", default=[], help="also measure an OpenAI-compatible server; may be repeated")
+    add("--url-model", metavar="NAME", help="the model to ask those servers for (default: the first that each lists)")
     add("--output", type=Path, metavar="FILE", help="write every measurement here, as JSON")
-    add_engine_flags(parser)
+    add_option_flags(parser)
 
 
 def _configurations(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    given = {"max_num_seqs": args.concurrency, **with_default_models(engine_options(args))}
+    given = {"max_num_seqs": args.concurrency, **with_default_models(given_options(args))}
     if args.lora is not None:
         given = {"enable_lora": True, **given}
     plain = {name: value for name, value in given.items() if name not in FLAT_SPECULATIVE_OPTIONS}
@@ -46,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
     configurations = _configurations(args)
     if args.transformers and args.lora is not None:
         raise ConfigError("--transformers runs the base model only, so it cannot be compared under --lora")
+    if args.url and args.lora is not None and args.url_model is None:
+        raise ConfigError("under --lora, --url needs --url-model: the adapter's name on that server")
     if args.output is not None:
         try:
             args.output.open("a").close()  # now, rather than after an hour of measuring
@@ -53,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError(f"cannot write to {args.output}: {error.strerror}") from None
 
     from ..bench import report
-    from ..bench.contenders import Contender, EngineContender, TransformersContender
+    from ..bench.contenders import Contender, EngineContender, TransformersContender, UrlContender
     from ..bench.rounds import run_rounds
 
     with ExitStack() as stack:
@@ -67,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
             options, info, tokenizer = configurations["plain"], engines["plain"].info, engines["plain"].tokenizer
             peer = TransformersContender(options["model"], options.get("revision"), tokenizer, info.dtype, info.device)
             contenders["transformers"], baselines["plain"] = stack.enter_context(closing(peer)), "transformers"
+        for url in args.url:
+            contenders[url], baselines[url] = UrlContender(url, args.url_model), list(engines)[-1]
         results = asyncio.run(run_rounds(contenders, cases, args.rounds, args.max_tokens, args.concurrency))
 
     summary = report.summarize(results, cases, baselines)

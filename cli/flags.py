@@ -2,15 +2,17 @@
 
 import argparse
 import json
-from collections.abc import Collection
+from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from ..core.errors import ConfigError
 from ..core.options import EngineOptions
 from ..core.settings import unknown_name
+from .config_file import read_config
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SHORT_FLAGS = {"input_file": ["-i"], "output_file": ["-o"], "tensor_parallel_size": ["-tp"]}
 
 
 class Parser(argparse.ArgumentParser):
@@ -53,12 +55,11 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
-    """Values stay strings here: EngineOptions converts and checks them, as it does for every other caller."""
-    group = parser.add_argument_group("engine options")
-    for name, field in EngineOptions.model_fields.items():
-        if name in without:
-            continue
+def add_option_flags(parser: argparse.ArgumentParser, options: type[EngineOptions] = EngineOptions) -> None:
+    """Values stay strings here: the options class converts and checks them, as it does for every other caller."""
+    parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="values for the options below; flags win")
+    engine_group = parser.add_argument_group("engine options")
+    for name, field in options.model_fields.items():
         settings: dict[str, Any] = {"metavar": "VALUE"}
         if field.annotation is bool:
             settings = {"action": argparse.BooleanOptionalAction}
@@ -66,20 +67,26 @@ def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] =
             settings = {"type": json_object, "metavar": "JSON"}
         elif get_origin(field.annotation) is Literal:
             settings = {"metavar": "{" + ",".join(get_args(field.annotation)) + "}"}
-        has_default = not field.is_required() and field.default not in (None, False)
+        elif get_origin(field.annotation) is list:
+            settings |= {"nargs": "+", "action": "extend"}
+        has_default = isinstance(field.default, str | int | float) and field.default is not False
         described = f"{field.description}{f' Default: {field.default}.' if has_default else ''}"
-        group.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=described, **settings)
+        flags = [*_SHORT_FLAGS.get(name, ()), f"--{name.replace('_', '-')}"]
+        group = engine_group if name in EngineOptions.model_fields else parser
+        group.add_argument(*flags, default=argparse.SUPPRESS, help=described, **settings)
 
 
-def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The options that were given."""
-    return {name: value for name, value in vars(args).items() if name in EngineOptions.model_fields}
+def given_options(args: argparse.Namespace, options: type[EngineOptions] = EngineOptions) -> dict[str, Any]:
+    from_file = {} if args.config is None else read_config(args.config)
+    return from_file | {name: value for name, value in vars(args).items() if name in options.model_fields}
 
 
 def with_default_models(options: dict[str, Any]) -> dict[str, Any]:
     """The default target comes with its draft, unless another proposer is named."""
     options = {"model": DEFAULT_TARGET, **options}
     speculation = options.get("speculative_config") or {}
+    if not isinstance(speculation, dict):
+        return options
     names_proposer = "speculative_model" in options or "model" in speculation
     if options["model"] == DEFAULT_TARGET and not names_proposer and speculation.get("method") in (None, "draft_model"):
         options["speculative_config"] = {**speculation, "model": DEFAULT_DRAFT}

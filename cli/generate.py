@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..core.lora_request import LoRARequest
 from ..core.options import EngineOptions
 from ..core.sampling_params import SamplingParams
-from .flags import DEFAULT_DRAFT, DEFAULT_TARGET, add_engine_flags, engine_options, with_default_models
+from .flags import DEFAULT_DRAFT, DEFAULT_TARGET, add_option_flags, given_options, with_default_models
 
 if TYPE_CHECKING:
     from ..api.async_llm import AsyncLLM
@@ -29,11 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for name in _SAMPLING_FLAGS:
         group.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE")
-    add_engine_flags(parser)
+    add_option_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    options = {"max_num_seqs": 1, **with_default_models(engine_options(args))}
+    options = {"max_num_seqs": 1, **with_default_models(given_options(args))}
     sampling = {name: value for name in _SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
     adapter = None
     if args.lora is not None:

@@ -1,0 +1,111 @@
+"""Writes samples as the choices of an answer. A whole answer's choice is the one delta from nothing to the end."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..outputs import CompletionOutput, RequestOutput
+from .logprobs import LogprobWriter, Table, as_prompt_logprobs
+from .protocol import ChatBody, CompletionBody, GenerationBody
+
+
+@dataclass(slots=True)
+class Sent:
+    """How much of one choice has gone out."""
+
+    started: bool = False
+    finished: bool = False
+    num_characters: int = 0
+    num_tokens: int = 0
+    text_offset: int = 0
+
+
+class ChoiceWriter:
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: GenerationBody, tokenizer: Any, num_top: int | None) -> None:
+        self.body, self._tokenizer = body, tokenizer
+        self._logprobs = None if num_top is None else LogprobWriter(tokenizer, num_top, body.return_tokens_as_token_ids)
+
+    def num_tokens(self, sample: CompletionOutput) -> int:
+        return len(sample.token_ids)
+
+    def top_level(self, output: RequestOutput) -> dict[str, Any]:
+        """Fields beside the choices, in a whole answer or its first chunk."""
+        return {}
+
+    def write(self, index: int, output: RequestOutput, sample: CompletionOutput, sent: Sent) -> dict[str, Any] | None:
+        """What is new since `sent`, which it moves on; None if nothing is."""
+        if sent.finished or (len(sample.token_ids) == sent.num_tokens and not sample.finished()):
+            return None
+        token_ids = sample.token_ids[sent.num_tokens : self.num_tokens(sample)]
+        tables = (sample.logprobs or [])[sent.num_tokens : self.num_tokens(sample)]
+        choice: dict[str, Any] = {
+            "index": index,
+            "finish_reason": sample.finish_reason,
+            "stop_reason": sample.stop_reason,
+        }
+        if self.body.return_token_ids:
+            choice["token_ids"] = token_ids
+        choice |= self._content(output, sample.text[sent.num_characters :], token_ids, tables, sent)
+        sent.started, sent.finished = True, sample.finished()
+        sent.num_characters, sent.num_tokens = len(sample.text), len(sample.token_ids)
+        return choice
+
+    def _content(
+        self, output: RequestOutput, text: str, token_ids: list[int], tables: list[Table], sent: Sent
+    ) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _about_prompt(self, output: RequestOutput) -> dict[str, Any]:
+        fields: dict[str, Any] = {"prompt_token_ids": output.prompt_token_ids} if self.body.return_token_ids else {}
+        if self.body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = as_prompt_logprobs(output.prompt_logprobs or [])
+        return fields
+
+
+class CompletionWriter(ChoiceWriter):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+    body: CompletionBody
+
+    def num_tokens(self, sample: CompletionOutput) -> int:
+        return 0 if self.body.echoes_only else len(sample.token_ids)
+
+    def _content(
+        self, output: RequestOutput, text: str, token_ids: list[int], tables: list[Table], sent: Sent
+    ) -> dict[str, Any]:
+        content: dict[str, Any] = {"logprobs": None} | ({} if sent.started else self._about_prompt(output))
+        scored: list[Table | None] = [*tables]
+        if self.body.echoes_only:
+            text, content = "", content | {"finish_reason": "length", "stop_reason": None}
+        if self.body.echo and not sent.started:
+            text = (self._tokenizer.decode(output.prompt_token_ids) if output.prompt is None else output.prompt) + text
+            token_ids, scored = output.prompt_token_ids + token_ids, [*(output.prompt_logprobs or []), *tables]
+        if self._logprobs is not None:
+            content["logprobs"], sent.text_offset = self._logprobs.for_completion(token_ids, scored, sent.text_offset)
+        return {"text": text, **content}
+
+
+class ChatWriter(ChoiceWriter):
+    id_prefix = "chatcmpl"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    body: ChatBody
+
+    def top_level(self, output: RequestOutput) -> dict[str, Any]:
+        return self._about_prompt(output)
+
+    def _content(
+        self, output: RequestOutput, text: str, token_ids: list[int], tables: list[Table], sent: Sent
+    ) -> dict[str, Any]:
+        message = {"content": text}
+        if not sent.started:
+            final = self.body.messages[-1]
+            role = "assistant" if self.body.add_generation_prompt else final["role"]
+            echoed = (final.get("content") or "") if self.body.echo and final["role"] == role else ""
+            if not isinstance(echoed, str):
+                echoed = "\n".join(part["text"] for part in echoed)
+            message = {"role": role, "content": echoed + text}
+        logprobs = None if self._logprobs is None else self._logprobs.for_chat(token_ids, tables)
+        return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}

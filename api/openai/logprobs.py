@@ -1,0 +1,80 @@
+"""Log-probabilities in the forms of the two endpoints."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from ..outputs import Logprob
+
+Table = dict[int, Logprob]
+
+_FLOOR = -9999.0  # JSON has no infinity
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _FLOOR else _FLOOR
+
+
+def _best(table: Table, count: int) -> list[int]:
+    ranked = sorted(table, key=lambda token_id: table[token_id].rank)
+    return ranked if count < 0 else ranked[:count]
+
+
+def as_prompt_logprobs(tables: Sequence[Table | None]) -> list[dict[int, dict[str, Any]] | None]:
+    def entry(value: Logprob) -> dict[str, Any]:
+        return {"logprob": _finite(value.logprob), "rank": value.rank, "decoded_token": value.decoded_token}
+
+    return [None if table is None else {i: entry(value) for i, value in table.items()} for table in tables]
+
+
+class LogprobWriter:
+    def __init__(self, tokenizer: Any, count: int, as_ids: bool) -> None:
+        self._tokenizer, self._count, self._as_ids = tokenizer, count, as_ids
+
+    def _text(self, token_id: int, table: Table | None) -> str:
+        return (table[token_id].decoded_token or "") if table else str(self._tokenizer.decode([token_id]))  # the first
+
+    def _name(self, token_id: int, table: Table | None) -> str:
+        return f"token_id:{token_id}" if self._as_ids else self._text(token_id, table)
+
+    def _bytes(self, token_id: int, table: Table) -> list[int]:
+        text = self._text(token_id, table)
+        if "\ufffd" in text:  # part of a character: only the vocabulary's own spelling has its bytes
+            piece = self._tokenizer.convert_ids_to_tokens(token_id)
+            if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+                return [int(byte[1], 16)]
+            if all(character in _BYTE_OF for character in piece):
+                return [_BYTE_OF[character] for character in piece]
+        return list(text.encode())
+
+    def for_completion(
+        self, token_ids: Sequence[int], tables: Sequence[Table | None], offset: int
+    ) -> tuple[dict[str, Any], int]:
+        """Also returns the text offset after these tokens."""
+        result: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token_id, table in zip(token_ids, tables, strict=True):
+            top = None
+            if table is not None:
+                # Two ids can have one spelling, and then the likelier must be the one that stays.
+                listed = reversed(list(dict.fromkeys([*_best(table, self._count), token_id])))
+                top = dict(reversed({self._name(i, table): _finite(table[i].logprob) for i in listed}.items()))
+            result["tokens"].append(self._name(token_id, table))
+            result["token_logprobs"].append(None if table is None else _finite(table[token_id].logprob))
+            result["top_logprobs"].append(top)
+            result["text_offset"].append(offset)
+            offset += len(self._text(token_id, table))
+        return result, offset
+
+    def for_chat(self, token_ids: Sequence[int], tables: Sequence[Table]) -> dict[str, Any]:
+        def entry(token_id: int, table: Table) -> dict[str, Any]:
+            logprob = _finite(table[token_id].logprob)
+            return {"token": self._name(token_id, table), "logprob": logprob, "bytes": self._bytes(token_id, table)}
+
+        content = [
+            {**entry(token_id, table), "top_logprobs": [entry(i, table) for i in _best(table, self._count)]}
+            for token_id, table in zip(token_ids, tables, strict=True)
+        ]
+        return {"content": content}

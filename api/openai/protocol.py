@@ -1,0 +1,216 @@
+"""Request bodies: OpenAI's fields, and vLLM's additions."""
+
+import logging
+from functools import lru_cache
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from ...core.sampling_params import SamplingParams
+from ..chat import ChatOptions
+from .errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+# Fields that would change the answer and are not supported, with the values at which they change nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "use_beam_search": (False,),
+    "suffix": ("",),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "functions": ([],),
+    "function_call": ("none",),
+    "logits_processors": ([],),
+    "vllm_xargs": ({},),
+    "detokenize": (True,),
+    "chat_template_content_format": ("auto", "string"),
+    "truncation_side": ("left",),
+    **dict.fromkeys(
+        (
+            *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"),
+            *("prompt_embeds", "audio", "web_search_options", "verbosity"),
+        ),
+        (),
+    ),
+}
+# Known fields that cannot change the answer. length_penalty matters only to beam search.
+_IGNORED = {"user", "store", "metadata", "service_tier", "parallel_tool_calls", "prediction", "length_penalty"}
+_BIAS_LIMIT = 100.0
+
+
+@lru_cache(256)  # once for each name, not once for each request
+def _note_unknown(name: str) -> None:
+    logger.warning("Ignoring the unknown request field %r", name)
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None or name == "max_tokens"}
+
+    def check_supported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in _UNSUPPORTED:
+                if value not in _UNSUPPORTED[name]:
+                    raise ApiError(400, f"{name} is not supported", name)
+            elif name not in _IGNORED:
+                _note_unknown(name[:64])
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(Body):
+    """Ranges are checked by SamplingParams. A field that is left out takes the server's default."""
+
+    max_tokens: int | None = None
+    n: int = Field(default=1, le=128)
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    priority: int = 0
+    request_id: str | None = Field(default=None, max_length=256)
+    cache_salt: str | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def sampling_fields(self) -> dict[str, Any]:
+        given = self.model_fields_set & GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys()
+        fields = {name: getattr(self, name) for name in given}
+        if self.logit_bias:
+            fields["logit_bias"] = {i: max(-_BIAS_LIMIT, min(_BIAS_LIMIT, b)) for i, b in self.logit_bias.items()}
+        return fields
+
+    def check_supported(self) -> None:
+        super().check_supported()
+        if self.stream_options is not None and not self.stream:
+            raise ApiError(400, "stream_options needs stream=true", "stream_options")
+        if self.prompt_logprobs is not None and self.stream:
+            raise ApiError(400, "prompt_logprobs cannot be streamed", "prompt_logprobs")
+        if self.truncate_prompt_tokens == 0:
+            raise ApiError(400, "truncate_prompt_tokens must be positive, or -1", "truncate_prompt_tokens")
+
+
+_TokenIds = list[StrictInt]
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[str | list[str] | _TokenIds | list[_TokenIds], Field(union_mode="left_to_right")]
+    logprobs: int | None = None
+    best_of: int | None = None
+    add_special_tokens: bool = True
+
+    def prompts(self) -> list[Any]:
+        are_many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if are_many else [self.prompt]
+
+    @property
+    def echoes_only(self) -> bool:
+        return self.echo and self.max_tokens == 0
+
+    def sampling_fields(self) -> dict[str, Any]:
+        fields = super().sampling_fields() | {"logprobs": self.logprobs}
+        if self.echo and self.logprobs is not None and self.prompt_logprobs is None:
+            fields["prompt_logprobs"] = self.logprobs
+        # The engine always chooses a token after the prompt; here it is left out of the answer.
+        return fields | {"max_tokens": 1} if self.echoes_only else fields
+
+    def check_supported(self) -> None:
+        super().check_supported()
+        if self.best_of not in (None, self.n):
+            raise ApiError(400, "best_of is supported only when it equals n", "best_of")
+
+
+class TemplateFields(BaseModel):
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
+
+    def chat_options(self) -> ChatOptions:
+        variables = {name: value for name in ("documents", "reasoning_effort") if (value := getattr(self, name))}
+        return ChatOptions(
+            chat_template=self.chat_template,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            tools=self.tools or None,
+            chat_template_kwargs=variables | (self.chat_template_kwargs or {}),
+        )
+
+
+class ChatBody(GenerationBody, TemplateFields):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    add_special_tokens: bool = False
+
+    def sampling_fields(self) -> dict[str, Any]:
+        fields = super().sampling_fields() | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+        if self.max_completion_tokens is not None:
+            fields["max_tokens"] = self.max_completion_tokens
+        return fields
+
+    def check_supported(self) -> None:
+        super().check_supported()
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs=true", "top_logprobs")
+        if self.tool_choice not in (("none",) if self.tools else (None, "none", "auto")):
+            message = 'tool calls are not supported; with tool_choice="none", the tools are only shown to the model'
+            raise ApiError(400, message, "tools" if self.tool_choice is None else "tool_choice")
+
+
+class TokenizeBody(Body, TemplateFields):
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: list[int]
+
+
+class LoadAdapterBody(BaseModel):
+    lora_name: str = Field(max_length=256)
+    lora_path: str = Field(max_length=4096)
+    load_inplace: bool = False
+
+
+class UnloadAdapterBody(BaseModel):
+    lora_name: str
+    lora_int_id: int | None = None

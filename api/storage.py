@@ -1,0 +1,63 @@
+"""Places that are either local paths or URLs, such as s3://bucket/key."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from ..core.errors import AdapterNotFoundError, ConfigError, EngineError, OutriderError, first_line
+from ..model.adapter import ADAPTER_FILES
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def absolute(location: str) -> str:
+    return location.rstrip("/") if is_url(location) else str(Path(os.path.expanduser(location)).absolute())
+
+
+def open_store(location: str) -> tuple[Any, str]:
+    """An fsspec file system, and the location's path in it."""
+    if not is_url(location):
+        return fsspec.filesystem("file", auto_mkdir=True), absolute(location)
+    protocol, _, path = location.partition("://")
+    if protocol != "s3":
+        raise ConfigError(f"{location} is neither a local path nor an s3:// URL")
+    try:
+        return fsspec.filesystem("s3", use_listings_cache=False), path
+    except ImportError:
+        raise ConfigError(f"{location} needs the s3fs package, which Outrider's s3 extra installs") from None
+
+
+@contextmanager
+def explaining(action: str, error_type: type[OutriderError]) -> Iterator[None]:
+    try:
+        yield
+    except OutriderError:
+        raise
+    except Exception as error:  # botocore's errors share no base with the file system's
+        reason = "it does not exist" if isinstance(error, FileNotFoundError) else first_line(error)
+        raise error_type(f"cannot {action}: {reason}") from error
+
+
+@contextmanager
+def adapter_folder(location: str) -> Iterator[Path]:
+    """The adapter's files in a local folder, for as long as the context lasts."""
+    if not is_url(location):
+        yield Path(location)
+        return
+    store, prefix = open_store(location)
+    with tempfile.TemporaryDirectory(prefix="outrider-adapter-") as folder:
+        # A fault of the storage is not the request's, and may pass.
+        with explaining(f"read {location}", EngineError):
+            names = [name for name in ADAPTER_FILES if store.isfile(f"{prefix}/{name}")]
+            if not names:
+                raise AdapterNotFoundError(f"there is no adapter at {location}")
+            for name in names:
+                store.get_file(f"{prefix}/{name}", f"{folder}/{name}")
+        yield Path(folder)

@@ -1,0 +1,35 @@
+"""Reads `--config FILE.yaml`: a mapping from the flags' names to their values."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..core.errors import ConfigError
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+        values, node = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text") from None
+    except yaml.YAMLError as error:
+        # Not the error's own text, which quotes the line, and the line may hold the API key.
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        raise ConfigError(
+            f"{path}{where}: not valid YAML: {getattr(error, 'problem', 'a forbidden character')}"
+        ) from None
+    if values is None or node is None:
+        return {}
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold a mapping, with lines such as 'port: 8000'")
+    names = [str(key.value).replace("-", "_") for key, _ in node.value]
+    if repeated := [name for name in names if names.count(name) > 1]:  # YAML would keep the last in silence
+        raise ConfigError(f"{path} sets {repeated[0]} more than once")
+    return {str(name).replace("-", "_"): value for name, value in values.items()}

@@ -1,0 +1,165 @@
+"""Options of the server and the batch job, on top of the engine's."""
+
+import json
+import os
+import shlex
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+
+from .options import EngineOptions
+from .settings import Settings
+
+_TRUE = ("1", "true")
+_SLOW_TOKENS_PER_S = 10
+
+
+class LoraModule(Settings):
+    _kind: ClassVar[str] = "lora_modules key"
+
+    name: str = Field(min_length=1)
+    path: str = Field(min_length=1)
+    base_model_name: str | None = None
+
+
+def _as_list(value: Any) -> Any:
+    """`serve run` can pass only strings, so a list may come as JSON or as words."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith(("[", "{")):
+        parsed = json.loads(value)
+        return parsed if isinstance(parsed, list) else [parsed]
+    return shlex.split(value)
+
+
+def _as_module(item: Any) -> Any:
+    if not isinstance(item, str):
+        return item
+    if item.lstrip().startswith("{"):
+        try:
+            return json.loads(item)
+        except ValueError as error:
+            raise ValueError(f"lora_modules item {item!r} is not valid JSON: {error}") from None
+    name, equals, path = item.partition("=")
+    if not equals:
+        raise ValueError(f"lora_modules item {item!r} must be NAME=PATH or a JSON object")
+    return {"name": name, "path": path}
+
+
+class ServiceOptions(EngineOptions):
+    """For anything that answers OpenAI requests."""
+
+    served_model_name: list[str] = Field(default_factory=list)
+    """The names by which requests choose the base model (default: the model's own)."""
+    lora_modules: list[LoraModule] = Field(default_factory=list)
+    """Adapters to load at start, each NAME=PATH or a JSON object. A path is a folder or an S3 prefix."""
+    lora_root: str | None = Field(default=None, min_length=1)
+    """A folder or S3 prefix. An adapter directly under it is loaded when a request first names it."""
+    max_logprobs: int = Field(default=20, ge=-1)
+    """The most log-probabilities that a request may ask for at a position; -1 is the whole vocabulary."""
+
+    @field_validator("served_model_name", mode="before")
+    @classmethod
+    def _listed_names(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) and not value.startswith("[") else _as_list(value)
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _listed_modules(cls, value: Any) -> Any:
+        items = _as_list(value)
+        return [_as_module(item) for item in items] if isinstance(items, list) else items
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> Self:
+        if self.lora_modules or self.lora_root:
+            if "enable_lora" in self.model_fields_set and not self.enable_lora:
+                raise ValueError("lora_modules and lora_root need enable_lora")
+            self.enable_lora = True
+        names = [*self.base_names, *(module.name for module in self.lora_modules)]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"the name {repeated[0]!r} is given to more than one model or adapter")
+        return self
+
+    @property
+    def base_names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+
+class ServerOptions(ServiceOptions):
+    """The `args` of the Serve application."""
+
+    api_key: list[SecretStr] = Field(default_factory=list)
+    """Keys that clients must send as a bearer token (default: OUTRIDER_API_KEY or VLLM_API_KEY, else none)."""
+    allow_runtime_lora_updating: bool = False
+    """Switch on the routes that load and unload adapters, as VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 does."""
+    disable_log_requests: bool = False
+    """Do not log a line for each request."""
+    log_prompts: bool = False
+    """Include the prompt in that line."""
+
+    num_replicas: int = Field(default=1, ge=1)
+    """How many engines serve, or the fewest when max_replicas is set."""
+    max_replicas: int | None = Field(default=None, ge=1)
+    """Scale with the load, up to this many engines."""
+    max_queued_requests: int | None = Field(default=None, ge=0)
+    """How many requests may wait at one engine before it answers 429 (default: 4 batches, and at least 1024)."""
+    drain_timeout_s: float | None = Field(default=None, ge=0)
+    """How long a replica that is being removed may finish its requests (default: from max_model_len)."""
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _listed_keys(cls, value: Any) -> Any:
+        keys = value if isinstance(value, list) else [value]
+        keys = [key.get_secret_value() if isinstance(key, SecretStr) else key for key in keys]
+        if not all(isinstance(key, str) and key for key in keys):
+            raise ValueError("each api_key must be a non-empty string; in YAML, put it in quotes")
+        return keys
+
+    @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in _TRUE:
+            self.allow_runtime_lora_updating = True
+        if self.allow_runtime_lora_updating and self.lora_root is None:
+            raise ValueError("loading adapters at run time needs lora_root, the only place they may be read from")
+        self.api_key = self.accepted_keys()
+        if self.max_replicas is not None and self.max_replicas < self.num_replicas:
+            raise ValueError(f"max_replicas={self.max_replicas} is below num_replicas={self.num_replicas}")
+        return self
+
+    def accepted_keys(self) -> list[SecretStr]:
+        """Each replica asks again, since the variable may be set on its node and not where the options were read."""
+        key = os.environ.get("OUTRIDER_API_KEY") or os.environ.get("VLLM_API_KEY")
+        return self.api_key or ([SecretStr(key)] if key else [])
+
+    @property
+    def queue_limit(self) -> int:
+        return max(1024, 4 * self.max_num_seqs) if self.max_queued_requests is None else self.max_queued_requests
+
+    @property
+    def drain_s(self) -> float:
+        """Time for the longest answer at a slow pace, but between one minute and ten."""
+        if self.drain_timeout_s is not None:
+            return self.drain_timeout_s
+        return min(600, max(60, (self.max_model_len or 6000) / _SLOW_TOKENS_PER_S))
+
+
+class ServeCommandOptions(ServerOptions):
+    """`outrider serve` also starts the HTTP proxy, which a Serve config file sets up for itself."""
+
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address to listen on."""
+    port: int = Field(default=8000, ge=1, le=65535)
+    """The port to listen on."""
+
+
+class BatchOptions(ServiceOptions):
+    input_file: str = Field(min_length=1)
+    """The requests, as JSON Lines: a path or an S3 URL."""
+    output_file: str = Field(min_length=1)
+    """Where the answers go: a path or an S3 URL. The resume state is kept beside it."""
+    replicas: int = Field(default=1, ge=1)
+    """How many engines share the work."""
+    max_failure_rate: float = Field(default=0.1, ge=0, le=1)
+    """Exit with status 3 if a larger share of the lines fails."""
+    checkpoint_interval_s: float = Field(default=10, ge=0)
+    """How often finished lines are saved."""

@@ -1,0 +1,19 @@
+# From the repository's root:  docker build -f deploy/Dockerfile -t outrider .
+# The default torch wheel brings its own CUDA libraries, so one image serves GPUs and CPUs.
+FROM python:3.11-slim AS build
+RUN apt-get update && apt-get install --yes --no-install-recommends g++
+COPY . /source
+RUN pip wheel --no-deps --wheel-dir /wheels /source
+
+FROM python:3.11-slim
+# KubeRay's probes run bash, wget and grep.
+RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+COPY constraints.txt /tmp/
+COPY --from=build /wheels /tmp/wheels
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "$(ls /tmp/wheels/*.whl)[s3]"
+
+RUN useradd --create-home --uid 1000 ray && install --directory --owner ray /models
+USER 1000
+WORKDIR /home/ray
+ENV HF_HOME=/models RAY_USAGE_STATS_ENABLED=0
+CMD ["outrider", "--help"]

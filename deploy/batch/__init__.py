@@ -1,0 +1,1 @@
+"""Runs an OpenAI batch file, and resumes it after a kill."""

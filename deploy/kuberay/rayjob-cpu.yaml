@@ -1,0 +1,96 @@
+# A batch job, with two CPUs a worker.
+# docs/kuberay.md says how to build the image and create the secret.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: outrider-job-cpu
+spec:
+  entrypoint: >-
+    outrider run-batch -i s3://YOUR-BUCKET/requests.jsonl -o s3://YOUR-BUCKET/answers.jsonl
+    --model HuggingFaceTB/SmolLM2-360M-Instruct --speculative-model HuggingFaceTB/SmolLM2-135M-Instruct
+    --device cpu --cpus-per-rank 2 --max-model-len 2048 --max-num-seqs 8 --placement-timeout-s 900
+  backoffLimit: 3  # each new try resumes from the state beside the output
+  shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 300
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions: {mode: token}
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"  # keeps the engines off the head
+        object-store-memory: "1000000000"
+      template:
+        spec:
+          securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
+          containers:
+            - name: ray-head
+              image: outrider:0.1.0
+              resources:
+                limits: {cpu: 2, memory: 6Gi}
+              envFrom:
+                - secretRef: {name: outrider-s3, optional: true}
+              env:
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: outrider, key: hf-token, optional: true}
+              readinessProbe:
+                httpGet: {path: /api/healthz, port: 52365}
+                initialDelaySeconds: 10
+                periodSeconds: 5
+                timeoutSeconds: 5
+                failureThreshold: 10
+              livenessProbe:
+                httpGet: {path: /api/healthz, port: 52365}
+                initialDelaySeconds: 30
+                periodSeconds: 5
+                timeoutSeconds: 5
+                failureThreshold: 60
+              volumeMounts:
+                - {name: models, mountPath: /models}
+                - {name: shared-memory, mountPath: /dev/shm}
+          volumes:
+            - name: models  # a persistentVolumeClaim here keeps the downloads between pods
+              emptyDir: {sizeLimit: 1Gi}
+            - name: shared-memory
+              emptyDir: {medium: Memory, sizeLimit: 2Gi}
+    workerGroupSpecs:
+      - groupName: cpu
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 1
+        rayStartParams:
+          object-store-memory: "1000000000"  # holds the adapters
+        template:
+          spec:
+            securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
+            containers:
+              - name: ray-worker
+                image: outrider:0.1.0
+                resources:
+                  limits: {cpu: 2, memory: 8Gi}
+                envFrom:
+                  - secretRef: {name: outrider-s3, optional: true}
+                env:
+                  - name: HF_TOKEN
+                    valueFrom:
+                      secretKeyRef: {name: outrider, key: hf-token, optional: true}
+                readinessProbe:
+                  httpGet: {path: /api/healthz, port: 52365}
+                  initialDelaySeconds: 10
+                  periodSeconds: 5
+                  timeoutSeconds: 5
+                  failureThreshold: 10
+                livenessProbe:
+                  httpGet: {path: /api/healthz, port: 52365}
+                  initialDelaySeconds: 30
+                  periodSeconds: 5
+                  timeoutSeconds: 5
+                  failureThreshold: 60
+                volumeMounts:
+                  - {name: models, mountPath: /models}
+                  - {name: shared-memory, mountPath: /dev/shm}
+            volumes:
+              - name: models  # a persistentVolumeClaim here keeps the downloads between pods
+                emptyDir: {sizeLimit: 20Gi}
+              - name: shared-memory
+                emptyDir: {medium: Memory, sizeLimit: 2Gi}

@@ -1,0 +1,162 @@
+"""One engine's metrics under vLLM's names, in Prometheus's registry and mirrored into Ray's."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import prometheus_client as prometheus
+import ray.util.metrics
+from prometheus_client.parser import text_string_to_metric_families
+
+from ..api.outputs import RequestOutput
+from ..core.stats import EngineStats
+
+_SECONDS = [round(m * 10.0**e, 3) for e in range(-3, 4) for m in (1, 2.5, 5)]
+_TOKENS = [m * 10**e for e in range(6) for m in (1, 2, 5)]
+
+_HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
+    "e2e_request_latency_seconds": ("From a request's arrival to its last token.", _SECONDS),
+    "time_to_first_token_seconds": ("From a request's arrival to its first token.", _SECONDS),
+    "inter_token_latency_seconds": ("Between two streamed outputs of a request.", _SECONDS),
+    "request_time_per_output_token_seconds": ("A request's decode time over its tokens after the first.", _SECONDS),
+    "request_queue_time_seconds": ("From a request's arrival to its first step.", _SECONDS),
+    "request_prefill_time_seconds": ("From a request's first step to its first token.", _SECONDS),
+    "request_decode_time_seconds": ("From a request's first token to its last.", _SECONDS),
+    "request_inference_time_seconds": ("From a request's first step to its last token.", _SECONDS),
+    "request_prompt_tokens": ("Tokens in a request's prompt.", _TOKENS),
+    "request_generation_tokens": ("Tokens generated for a request.", _TOKENS),
+    "iteration_tokens_total": ("Tokens that the target ran in a step.", _TOKENS),
+}
+_GAUGES = {
+    "num_requests_running": "Sequences in the batch.",
+    "num_requests_waiting": "Sequences waiting for a place in the batch.",
+    "kv_cache_usage_perc": "The share of the target's KV blocks in use, from 0 to 1.",
+    "lora_requests_info": "The adapters of open requests. The value is the time of the reading.",
+}
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens admitted.",
+    "generation_tokens": "Tokens generated.",
+    "request_success": "Samples that ended without an error.",
+    "num_preemptions": "Times that a sequence gave up its KV blocks.",
+    "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
+    "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+    "spec_decode_num_drafts": "Proposals verified.",
+    "spec_decode_num_draft_tokens": "Proposed tokens verified.",
+    "spec_decode_num_accepted_tokens": "Proposed tokens accepted.",
+    "spec_decode_num_accepted_tokens_per_pos": "Proposed tokens accepted, by their position in the proposal.",
+}
+_OWN_LABELS = {
+    "request_success": ("finished_reason",),
+    "spec_decode_num_accepted_tokens_per_pos": ("position",),
+    "lora_requests_info": ("max_lora", "running_lora_adapters", "waiting_lora_adapters"),
+}
+
+
+def _totals(stats: EngineStats) -> dict[str, int]:
+    return {
+        "prompt_tokens": stats.num_prompt_tokens,
+        "generation_tokens": stats.num_generation_tokens,
+        "num_preemptions": stats.num_preemptions,
+        "prefix_cache_queries": stats.prefix_cache_queries,
+        "prefix_cache_hits": stats.prefix_cache_hits,
+        "spec_decode_num_drafts": stats.speculation.num_drafts,
+        "spec_decode_num_draft_tokens": stats.speculation.num_draft_tokens,
+        "spec_decode_num_accepted_tokens": stats.speculation.num_accepted_tokens,
+    }
+
+
+class Metrics:
+    def __init__(self, model_name: str, engine: str, max_loras: int) -> None:
+        self._labels, self._max_loras = {"model_name": model_name, "engine": engine}, max_loras
+        self._registry = prometheus.CollectorRegistry()
+        self._pairs: dict[str, tuple[Any, Any]] = {}
+        for name, (about, buckets) in _HISTOGRAMS.items():
+            self._declare("Histogram", name, about, {"buckets": buckets}, {"boundaries": list(buckets)})
+        for kind, table in (("Gauge", _GAUGES), ("Counter", _COUNTERS)):
+            for name, about in table.items():
+                self._declare(kind, name, about, {}, {})
+        for reason in ("stop", "length", "abort"):
+            self.count_finish(reason, 0)
+        self._seen = EngineStats()
+
+    def _declare(self, kind: str, name: str, about: str, own: dict[str, Any], for_ray: dict[str, Any]) -> None:
+        labels = (*self._labels, *_OWN_LABELS.get(name, ()))
+        metric = getattr(prometheus, kind)(f"vllm:{name}", about, labels, registry=self._registry, **own)
+        self._pairs[name] = metric, getattr(ray.util.metrics, kind)(f"vllm_{name}", about, tag_keys=labels, **for_ray)
+        if name not in _OWN_LABELS:
+            metric.labels(**self._labels)  # so that the series exists from the start
+
+    def _record(self, verb: str, name: str, value: float, **labels: str) -> None:
+        metric, mirror = self._pairs[name]
+        getattr(metric.labels(**self._labels, **labels), verb)(value)
+        if value or verb != "inc":  # Ray's counters refuse a zero
+            getattr(mirror, verb)(value, self._labels | labels)
+
+    def count_finish(self, reason: str, count: int = 1) -> None:
+        self._record("inc", "request_success", count, finished_reason=reason)
+
+    def observe(self, previous: RequestOutput | None, output: RequestOutput) -> None:
+        times = output.metrics
+        first, last, scheduled = times.first_token_time, times.last_token_time, times.first_scheduled_time
+        if first is None or last is None or scheduled is None:
+            return
+        if previous is None or previous.metrics.last_token_time is None:
+            values = {"time_to_first_token_seconds": first - times.arrival_time}
+        else:
+            values = {"inter_token_latency_seconds": last - previous.metrics.last_token_time}
+        if output.finished:
+            lengths = [len(sample.token_ids) for sample in output.outputs]
+            values |= {
+                "e2e_request_latency_seconds": last - times.arrival_time,
+                "request_queue_time_seconds": scheduled - times.arrival_time,
+                "request_prefill_time_seconds": first - scheduled,
+                "request_decode_time_seconds": last - first,
+                "request_inference_time_seconds": last - scheduled,
+                "request_prompt_tokens": len(output.prompt_token_ids),
+                "request_generation_tokens": sum(lengths),
+            }
+            if max(lengths) > 1:
+                values["request_time_per_output_token_seconds"] = (last - first) / (max(lengths) - 1)
+            for sample in output.outputs:
+                self.count_finish(str(sample.finish_reason))
+        for name, value in values.items():
+            self._record("observe", name, value)
+
+    def update(self, stats: EngineStats, running_adapters: Iterable[str], waiting_adapters: Iterable[str]) -> None:
+        """Brings the engine's own counters up to date."""
+        seen, self._seen = self._seen, stats
+        for (name, total), before in zip(_totals(stats).items(), _totals(seen).values(), strict=True):
+            self._record("inc", name, total - before)
+        earlier = dict(enumerate(seen.speculation.num_accepted_tokens_per_pos))
+        for at, total in enumerate(stats.speculation.num_accepted_tokens_per_pos):
+            self._record("inc", "spec_decode_num_accepted_tokens_per_pos", total - earlier.get(at, 0), position=str(at))
+        for size in (Counter(stats.steps_by_size) - Counter(seen.steps_by_size)).elements():
+            self._record("observe", "iteration_tokens_total", size)
+
+        self._record("set", "num_requests_running", stats.num_running)
+        self._record("set", "num_requests_waiting", stats.num_waiting)
+        self._record("set", "kv_cache_usage_perc", stats.kv_cache_usage)
+        if self._max_loras:
+            self._pairs["lora_requests_info"][0].clear()  # or every mix of adapters would stay as a series
+            lists = [",".join(sorted(set(names))) for names in (running_adapters, waiting_adapters)]
+            labels = dict(zip(_OWN_LABELS["lora_requests_info"], [str(self._max_loras), *lists], strict=True))
+            self._record("set", "lora_requests_info", time.time(), **labels)
+
+    def text(self) -> str:
+        return prometheus.generate_latest(self._registry).decode()
+
+
+def merge(texts: Iterable[str]) -> bytes:
+    """Several engines' expositions as one, in which each family stands once."""
+    families: dict[str, prometheus.Metric] = {}
+    for text in texts:
+        for family in text_string_to_metric_families(text):
+            if not family.name.endswith("_created") and families.setdefault(family.name, family) is not family:
+                families[family.name].samples += family.samples
+
+    class Merged:
+        def collect(self) -> Iterable[prometheus.Metric]:
+            return families.values()
+
+    return prometheus.generate_latest(Merged())

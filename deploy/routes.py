@@ -1,0 +1,160 @@
+"""The HTTP routes. Serve cancels a handler when its client goes away, which aborts the generation."""
+
+import hmac
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..api.openai import protocol
+from ..api.openai.errors import ApiError, invalid_body, to_api_error
+from ..api.openai.service import Service
+from ..core.errors import OutriderError
+from ..core.service_options import ServerOptions
+from .traffic import Traffic
+
+_UNGUARDED = ("/health", "/metrics")
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def _json(content: Any, status: int = 200) -> Response:
+    return Response(json.dumps(content), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def _refusal(_: Request | None, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        if isinstance(error.body, bytes):  # FastAPI parses only what is labelled JSON, which keeps web forms out
+            error = ApiError(400, "the body must be sent with Content-Type: application/json")
+        else:
+            error = invalid_body([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()])
+    elif isinstance(error, HTTPException):
+        error = ApiError(error.status_code, error.detail)
+    refusal = to_api_error(error)
+    return _json(refusal.body(), refusal.status)
+
+
+class _Gate:
+    """Plain ASGI middleware, which does not come between a handler and its cancellation."""
+
+    def __init__(self, app: ASGIApp, keys: list[bytes]) -> None:
+        self._app, self._keys = app, keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http":
+            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+            matches = [hmac.compare_digest(token.encode("latin-1"), key) for key in self._keys]
+            is_open = not self._keys or scope["path"].removeprefix(scope.get("root_path", "")) in _UNGUARDED
+            if not is_open and not (scheme.lower() == "bearer" and any(matches)):
+                app = _refusal(None, ApiError(401, "the API key is missing or wrong"))
+        await app(scope, receive, send)
+
+
+class _EventStream(StreamingResponse):
+    def __init__(self, first: str, rest: AsyncGenerator[str, None]) -> None:
+        async def events() -> AsyncGenerator[str, None]:
+            yield first
+            try:
+                async for event in rest:
+                    yield event
+            except OutriderError as error:  # the status has gone out already
+                yield _event(to_api_error(error).body())
+            yield "data: [DONE]\n\n"
+
+        super().__init__(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        self._rest = rest
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._rest):  # Starlette would leave that to the garbage collector
+            await super().__call__(scope, receive, send)
+
+
+def _event(content: dict[str, Any]) -> str:
+    return f"data: {json.dumps(content)}\n\n"
+
+
+def build_routes(service: Service, traffic: Traffic, options: ServerOptions) -> FastAPI:
+    app = FastAPI(title="Outrider", version=version("outrider"), redoc_url=None)
+    app.add_middleware(_Gate, keys=[key.get_secret_value().encode() for key in options.accepted_keys()])
+    for error_type in (OutriderError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(error_type, _refusal)
+
+    async def generate(route: str, body: protocol.CompletionBody | protocol.ChatBody) -> Response:
+        if not body.stream:
+            async with traffic.serving(route, body) as exchange:
+                return _json(await exchange.whole(traffic.metrics.observe))
+
+        async def events() -> AsyncGenerator[str, None]:
+            async with (
+                traffic.serving(route, body) as exchange,
+                aclosing(exchange.chunks(traffic.metrics.observe)) as chunks,
+            ):
+                async for chunk in chunks:
+                    yield _event(chunk)
+
+        # The status waits for the first token, so that whatever fails before it is an ordinary HTTP error.
+        stream = events()
+        return _EventStream(await anext(stream), stream)
+
+    @app.post("/v1/completions")
+    async def completions(body: protocol.CompletionBody) -> Response:
+        return await generate("/v1/completions", body)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(body: protocol.ChatBody) -> Response:
+        return await generate("/v1/chat/completions", body)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return _json(service.models())
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        for card in service.models()["data"]:
+            if card["id"] == name:
+                return _json(card)
+        raise ApiError(404, f"the model {name!r} does not exist", "model")
+
+    @app.post("/tokenize")
+    async def tokenize(body: protocol.TokenizeBody) -> Response:
+        return _json(await service.tokenize(body))
+
+    @app.post("/detokenize")
+    async def detokenize(body: protocol.DetokenizeBody) -> Response:
+        return _json(await service.detokenize(body))
+
+    @app.get("/health")
+    async def health() -> Response:
+        await traffic.check_health()
+        return Response()
+
+    @app.get("/version")
+    async def show_version() -> Response:
+        return _json({"version": app.version})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await traffic.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    if options.allow_runtime_lora_updating:
+
+        @app.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
+        async def load_lora_adapter(body: protocol.LoadAdapterBody) -> str:
+            await service.catalog.load(body.lora_name, body.lora_path, body.load_inplace)
+            return f"Success: the adapter {body.lora_name!r} is loaded."
+
+        @app.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)
+        async def unload_lora_adapter(body: protocol.UnloadAdapterBody) -> str:
+            await service.catalog.unload(body.lora_name)
+            return f"Success: the adapter {body.lora_name!r} is unloaded."
+
+    return app

@@ -1,0 +1,222 @@
+"""`outrider run-batch`, on engines in this process."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from outrider import EngineError
+from outrider.cli.main import main
+from outrider.deploy.batch import job, reader, state
+from support import reference
+from support.batches import answers, as_text, completion, token_ids
+from support.local import LocalSupervisor
+from support.zoo import prompt_ids
+
+CHAT = {
+    "custom_id": "chat é",
+    "method": "POST",
+    "url": "/v1/chat/completions",
+    "body": {
+        "messages": [{"role": "user", "content": "w10\u2028w11"}],
+        "max_tokens": 4,
+        "return_token_ids": True,
+        "seed": 1,
+    },
+}
+
+
+@pytest.fixture
+def engines(monkeypatch):
+    started = []
+    monkeypatch.setattr("outrider.api.frontend.Supervisor", lambda c: started.append(s := LocalSupervisor(c)) or s)
+    monkeypatch.setattr(job, "connected", lambda: pytest.MonkeyPatch.context())
+    return started
+
+
+@pytest.fixture
+def run(engines, target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags, source="in", output="out", model=target):
+        return main(
+            ["run-batch", "-i", source, "-o", output, "--model", str(model), "--max-num-seqs", "2", *map(str, flags)]
+        )
+
+    return run
+
+
+def dying_after(monkeypatch, num_parts):
+    append = state.Output.append
+
+    def append_then_die(self, lines):
+        append(self, lines)
+        if self.progress.num_parts == num_parts:
+            raise EngineError("lost")
+
+    monkeypatch.setattr(state.Output, "append", append_then_die)
+
+
+def test_answers_come_in_input_order_from_all_replicas(run, engines, zoo, target, tmp_path, capsys):
+    shutil.copytree(zoo.adapter(target, 1), tmp_path / "root" / "lazy")
+    adapters = {None: None, "listed": zoo.adapter(target), "lazy": zoo.adapter(target, 1)}
+    cases = [(number, 20 - number % 19, list(adapters)[number % 3]) for number in range(60)]
+    Path("in").write_text(as_text([completion(n, length, model=name) for n, length, name in cases]))
+    assert run("--replicas", 2, "--lora-modules", f"listed={adapters['listed']}", "--lora-root", "root") == 0
+
+    expected = [
+        (f"line-{n}", reference.greedy(target, prompt_ids(5, n), length, adapters[a])) for n, length, a in cases
+    ]
+    assert list(token_ids(Path("out").read_text()).items()) == expected
+    assert len(engines) == 2 and all(engine.steps for engine in engines)
+    printed = capsys.readouterr()
+    assert "60 of 60 lines answered" in printed.err
+    assert f"60 answered, 0 failed; 300 prompt and {sum(length for _, length, _ in cases)} completion" in printed.out
+    assert [path.name for path in Path("out.state").iterdir()] == ["state.json"]
+
+    assert run("--lora-modules", f"listed={adapters['listed']}", "--lora-root", "root") == 0  # nothing is left to do
+    assert len(engines) == 2 and list(token_ids(Path("out").read_text()).items()) == expected
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+        lambda text: text.rstrip().encode(),
+    ],
+)
+def test_however_the_file_was_saved_the_answers_are_the_same(run, spell):
+    text = as_text([completion(0), CHAT])
+    Path("clean").write_bytes(text.encode())
+    Path("in").write_bytes(spell(text))
+    assert run(source="clean", output="expected") == run() == 0
+    assert token_ids(Path("out").read_text()) == token_ids(Path("expected").read_text())
+    assert answers(Path("out").read_text())[1]["response"]["body"]["object"] == "chat.completion"
+
+
+def test_each_broken_line_gets_one_error_line_and_the_rest_run(run, target, monkeypatch, capsys):
+    monkeypatch.setattr(reader, "MAX_LINE_CHARACTERS", 400)
+    broken = {
+        "not valid JSON": '{"custom_id": "cut',
+        "JSON object with a custom_id": "[]",
+        "already used on line 1": completion(0),
+        "url must be": {**completion(1), "url": "/v1/embeddings"},
+        "method must be": {**completion(2), "method": "GET"},
+        "the body must be a JSON object": {**completion(3), "body": None},
+        "cannot be streamed": completion(4, stream=True),
+        "temperature=-1": completion(5, temperature=-1),
+        "'absent' does not exist": completion(6, model="absent"),
+        "longer than 400 characters": completion(7, prompt="w5 " * 500),
+        "not valid text": completion(8, prompt="DAMAGE"),
+    }
+    text = as_text([completion(0), "", *broken.values(), completion(9)])
+    Path("in").write_bytes(text.encode().replace(b"DAMAGE", b"\xe9"))
+    assert run() == 3
+    assert "84.6% of the lines failed" in capsys.readouterr().err
+    assert run("--max-failure-rate", 0.9) == 0
+
+    first, *failed, final = answers(Path("out").read_text())
+    for number, (cause, line) in enumerate(zip(broken, failed, strict=True), 3):
+        assert cause in line["error"]["message"] and line["error"]["line"] == number
+        assert line["response"]["body"] is None and line["response"]["status_code"] == (
+            404 if "absent" in cause else 400
+        )
+    assert first["error"] is None
+    assert final["response"]["body"]["choices"][0]["token_ids"] == reference.greedy(target, prompt_ids(5, 9), 6)
+
+
+def test_a_resumed_job_gives_the_text_of_an_unbroken_one(run, engines, monkeypatch):
+    Path("in").write_text(as_text([completion(number, temperature=1) for number in range(40)] + [completion(0)]))
+    assert run("--seed", 1, output="expected") == 0
+    dying_after(monkeypatch, 3)
+    assert run("--seed", 1, "--checkpoint-interval-s", 0) == 1 and not Path("out").exists()
+    saved = json.loads(Path("out.state/state.json").read_text())
+    assert saved["version"] == 1 and 3 <= saved["num_lines"] < 40
+
+    Path("out.state/part-00000003.jsonl").write_text("a part that was written just before the kill\n")
+    assert run("--seed", 1, "--replicas", 2, "--max-num-batched-tokens", 7) == 0
+    *good, repeated = Path("out").read_text().splitlines(keepends=True)
+    assert token_ids("".join(good)) == token_ids("".join(Path("expected").read_text().splitlines(keepends=True)[:-1]))
+    assert len(good) == 40 and "already used on line 1" in repeated
+    assert sum(e.engine.scheduler.stats().num_prompt_tokens for e in engines[2:]) == 5 * (40 - saved["num_lines"])
+
+
+@pytest.mark.parametrize(
+    "changed",
+    ["input", "model weights", "dtype", "seed", "max_model_len", "adapter 'a'", "adapter 'lazy'", "version 2"],
+)
+def test_it_refuses_to_resume_after_a_change(run, zoo, target, monkeypatch, capsys, changed):
+    shutil.copytree(target, "model")
+    for folder in ("a", "root/lazy"):
+        shutil.copytree(zoo.adapter(target), folder)
+    lines = [completion(number, model="lazy") for number in range(30)]
+    Path("in").write_text(as_text(lines))
+    flags = ["--checkpoint-interval-s", 0, "--lora-modules", "a=a", "--lora-root", "root"]
+    dying_after(monkeypatch, 1)
+    assert run(*flags, model="model") == 1
+
+    if changed == "input":
+        Path("in").write_text(as_text([*lines, completion(99)]))
+    elif changed == "model weights":
+        shutil.copytree(zoo.blurred(target), "model", dirs_exist_ok=True)
+    elif changed.startswith("adapter"):
+        shutil.copytree(zoo.adapter(target, 1), "root/lazy" if "lazy" in changed else "a", dirs_exist_ok=True)
+    elif changed == "version 2":
+        Path("out.state/state.json").write_text('{"version": 2}')
+    else:
+        flags += {
+            "dtype": ["--dtype", "bfloat16"],
+            "seed": ["--seed", 2],
+            "max_model_len": ["--num-gpu-blocks-override", 4],
+        }[changed]
+    capsys.readouterr()
+    assert run(*flags, model="model") == 2
+    assert changed in capsys.readouterr().err.splitlines()[-1]
+    assert Path("out.state/part-00000000.jsonl").exists()
+
+
+def test_a_finished_job_runs_again_when_an_adapter_was_retrained(run, zoo, target):
+    Path("in").write_text(as_text([completion(0, model="a")]))
+    for adapter in (zoo.adapter(target), zoo.adapter(target, 1)):
+        shutil.copytree(adapter, "a", dirs_exist_ok=True)
+        assert run("--lora-modules", "a=a") == 0
+        assert token_ids(Path("out").read_text()) == {"line-0": reference.greedy(target, prompt_ids(5), 6, adapter)}
+
+
+def test_places_that_cannot_work_are_refused_before_any_engine_starts(run, engines, capsys):
+    Path("in").write_text(as_text([completion(0)]))
+    for places, cause in [
+        ({"source": "absent"}, "cannot read absent"),
+        ({"source": "ftp://127.0.0.1/in"}, "neither a local path nor an s3:// URL"),
+        ({"output": "absent/../in"}, "overwrite the input"),
+        ({"output": "."}, "is a folder"),
+        ({"output": "in/out"}, "cannot write in/out"),
+    ]:
+        assert run(**places) == 2 and cause in capsys.readouterr().err
+    Path("in").write_text("\n")
+    assert run() == 0 and Path("out").read_text() == "" and not engines
+
+
+def test_input_output_state_and_adapters_on_s3(run, bucket, zoo, target, monkeypatch, capsys):
+    for path in zoo.adapter(target).iterdir():
+        bucket.upload_file(str(path), "data", f"adapters/a/{path.name}")
+    lines = [completion(number, model="a") for number in range(30)] + [completion(30, model="absent")]
+    bucket.put_object(Bucket="data", Key="in.jsonl", Body=as_text(lines).encode("utf-16"))
+    flags = ["--checkpoint-interval-s", 0, "--lora-root", "s3://data/adapters"]
+    places = {"source": "s3://data/in.jsonl", "output": "s3://data/out/answers.jsonl"}
+    dying_after(monkeypatch, 2)
+    assert run(*flags, **places) == 1
+    assert run(*flags, **places) == 0 and "answered by an earlier run" in capsys.readouterr().err
+
+    *good, absent = bucket.get_object(Bucket="data", Key="out/answers.jsonl")["Body"].read().decode().splitlines()
+    expected = [(f"line-{n}", reference.greedy(target, prompt_ids(5, n), 6, zoo.adapter(target))) for n in range(30)]
+    assert list(token_ids("\n".join(good)).items()) == expected and len(good) == 30
+    assert json.loads(absent)["response"]["status_code"] == 404
+    keys = [item["Key"] for item in bucket.list_objects_v2(Bucket="data", Prefix="out/")["Contents"]]
+    assert keys == ["out/answers.jsonl", "out/answers.jsonl.state/state.json"]
+    assert run(source="s3://no-bucket/in") == 2 and "cannot read s3://no-bucket/in" in capsys.readouterr().err

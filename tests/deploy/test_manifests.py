@@ -1,0 +1,75 @@
+"""The KubeRay manifests, against the operator's own schemas."""
+
+import shlex
+from functools import cache
+from pathlib import Path
+
+import jsonschema
+import pytest
+import ray
+import yaml
+
+from outrider.cli.flags import Parser, given_options
+from outrider.cli.run_batch import add_arguments
+from outrider.core.service_options import BatchOptions, ServerOptions
+
+FOLDER = Path(__file__).parents[2] / "deploy" / "kuberay"
+NAMES = [f"{kind}-{device}" for kind in ("raycluster", "rayservice", "rayjob") for device in ("cpu", "gpu")]
+
+
+def load(name):
+    return yaml.safe_load((FOLDER / f"{name}.yaml").read_text())
+
+
+def closed(schema):
+    """Kubernetes drops unknown fields in silence. Here they are refused."""
+    if "properties" in schema and not schema.get("x-kubernetes-preserve-unknown-fields"):
+        schema.setdefault("additionalProperties", False)
+    for child in [*schema.get("properties", {}).values(), schema.get("items"), schema.get("additionalProperties")]:
+        if isinstance(child, dict):
+            closed(child)
+    return schema
+
+
+@cache
+def validator(shared, kind):
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    crd = yaml.load((shared / "kuberay" / f"ray.io_{kind.lower()}s.yaml").read_text(), loader)
+    [version] = [version for version in crd["spec"]["versions"] if version["name"] == "v1"]
+    return jsonschema.Draft4Validator(closed(version["schema"]["openAPIV3Schema"]))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_fits_its_schema(shared, name):
+    manifest = load(name)
+    check = validator(shared, manifest["kind"]).validate
+    check(manifest)
+    assert manifest["apiVersion"] == "ray.io/v1" and len(manifest["metadata"]["name"]) <= 47
+
+    spec = manifest["spec"]
+    cluster = spec.get("rayClusterConfig") or spec.get("rayClusterSpec") or spec
+    assert cluster["rayVersion"] == ray.__version__
+    cluster["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]["imag"] = "misspelt"
+    with pytest.raises(jsonschema.ValidationError, match="imag"):
+        check(manifest)
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_f30_the_grace_periods_cover_the_drain_time(device):
+    spec = load(f"rayservice-{device}")["spec"]
+    [application] = yaml.safe_load(spec["serveConfigV2"])["applications"]
+    options, cluster = ServerOptions(**application["args"]), spec["rayClusterConfig"]
+    groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
+    periods = [group["template"]["spec"]["terminationGracePeriodSeconds"] for group in groups]
+    assert min(*periods, spec["rayClusterDeletionDelaySeconds"]) > options.drain_s
+    assert groups[1]["maxReplicas"] == options.max_replicas
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_the_jobs_command_is_valid_and_has_a_worker_for_each_engine(device):
+    spec, parser = load(f"rayjob-{device}")["spec"], Parser()
+    add_arguments(parser)
+    program, command, *arguments = shlex.split(spec["entrypoint"])
+    options = BatchOptions(**given_options(parser.parse_args(arguments), BatchOptions))
+    assert (program, command) == ("outrider", "run-batch")
+    assert options.replicas == spec["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]

@@ -1,0 +1,111 @@
+"""A cluster of two nodes, with two logical GPUs on one and one on the other. The models still compute on CPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import ray
+from ray import serve
+from ray.cluster_utils import Cluster
+from ray.util.placement_group import placement_group_table
+
+from outrider import LLM
+from outrider.cli.main import main
+from outrider.cluster.connection import private_ray_settings
+from outrider.core.service_options import ServerOptions
+from outrider.deploy.batch import job
+from outrider.deploy.serve import bind
+from support import batches, reference
+from support.local import drafted_by, greedy, tokens
+from support.serving import deployed, eventually, running_serve
+from support.zoo import prompt_ids
+
+PROMPT = prompt_ids(9)
+LOGICAL = {"device": "cpu", "gpus_per_rank": 1, "draft_placement": "separate", "max_num_seqs": 4}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with private_ray_settings() as environment, pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS")
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        cluster = Cluster()
+        try:
+            cluster.add_node(num_cpus=2, num_gpus=2, include_dashboard=False)
+            cluster.add_node(num_cpus=1, num_gpus=1)
+            ray.init(cluster.address)
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def live_groups():
+    return [group for group in placement_group_table().values() if group["state"] != "REMOVED"]
+
+
+def all_is_free():
+    free, total = ray.available_resources(), ray.cluster_resources()
+    return not live_groups() and all(free.get(name) == total[name] for name in ("CPU", "GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _everything_is_given_back(cluster):
+    yield
+    eventually(all_is_free)
+
+
+def test_a_batch_with_target_and_draft_on_different_nodes(zoo, target, tmp_path, monkeypatch):
+    seen, answer_all = {}, job._answer_all
+
+    async def watched(options, frontends, *rest):
+        await answer_all(options, frontends, *rest)
+        [frontend] = frontends
+        seen["nodes"] = [site.node_id for site in frontend.supervisor._sites()]
+        seen["stats"] = await frontend.ask(frontend.stats())
+
+    monkeypatch.setattr(job, "_answer_all", watched)
+    (tmp_path / "in").write_text(batches.as_text([batches.completion(0, 20), batches.completion(1, 20, model="a")]))
+    flags = f"-i {tmp_path}/in -o {tmp_path}/out --model {target} --speculative-model {zoo.blurred(target)} -tp 2"
+    flags += f" --lora-modules a={zoo.adapter(target)} " + " ".join(f"--{k}={v}" for k, v in LOGICAL.items())
+    assert main(["run-batch", *flags.split()]) == 0
+
+    expected = [reference.greedy(target, prompt_ids(5, i), 20, a) for i, a in enumerate((None, zoo.adapter(target)))]
+    assert list(batches.token_ids((tmp_path / "out").read_text()).values()) == expected
+    first_rank, second_rank, draft = seen["nodes"]
+    assert first_rank == second_rank != draft and seen["stats"].speculation.num_accepted_tokens > 0
+
+
+@pytest.mark.slow
+def test_f26_serve_needs_exactly_the_engines_devices_and_says_what_is_missing(target):
+    args = {"model": str(target), "tensor_parallel_size": 2, "speculative_config": drafted_by(target, 2), **LOGICAL}
+    with running_serve() as proxy:
+        with deployed(proxy, "exact", **args) as server:
+            assert server.complete(PROMPT, 8) == reference.greedy(target, PROMPT, 8)
+            assert not ray.available_resources().get("GPU") and len(live_groups()) == 1
+        eventually(all_is_free)
+
+        with LLM(target, **LOGICAL), pytest.raises(RuntimeError):
+            serve.run(bind(ServerOptions(**args, placement_timeout_s=2), max_constructor_retry_count=1))
+        [status] = serve.status().applications["default"].deployments.values()
+        assert "placement_timeout_s=2: 1 GPU missing" in status.message
+
+
+@pytest.mark.slow
+def test_f27_engines_give_back_a_cluster_that_fits_only_one(cluster, target):
+    options = {"tensor_parallel_size": 2, **LOGICAL}
+    for _ in range(3):
+        with LLM(target, **options) as llm:
+            assert tokens(llm.generate([PROMPT], greedy(4))) == [reference.greedy(target, PROMPT, 4)]
+    eventually(all_is_free)
+
+    # os._exit runs no clean-up at all, like a job that was killed.
+    code = (
+        f"import os, outrider; llm = outrider.LLM({str(target)!r}, **{options}); print('up', flush=True); os._exit(0)"
+    )
+    environment = {**os.environ, "RAY_ADDRESS": cluster.address}
+    assert "up" in subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    eventually(all_is_free)
+    eventually(lambda: not [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"])

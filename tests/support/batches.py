@@ -1,0 +1,23 @@
+"""Batch files."""
+
+import json
+
+from .zoo import prompt_ids
+
+
+def completion(number, max_tokens=6, **body):
+    settings = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "max_tokens": max_tokens}
+    body = {"prompt": prompt_ids(5, number), **settings, **body}
+    return {"custom_id": f"line-{number}", "method": "POST", "url": "/v1/completions", "body": body}
+
+
+def as_text(lines):
+    return "".join(f"{line if isinstance(line, str) else json.dumps(line, ensure_ascii=False)}\n" for line in lines)
+
+
+def answers(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def token_ids(text):
+    return {a["custom_id"]: a["response"]["body"]["choices"][0]["token_ids"] for a in answers(text)}

@@ -1,0 +1,111 @@
+"""Real servers on loopback, and ways to watch them."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import openai
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+from ray import serve
+
+from outrider.deploy.serve import build_app
+
+KEY = "sesame"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition, seconds=90):
+    """The limit only keeps a broken run from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return result
+
+
+class Server:
+    def __init__(self, url):
+        self.url = url
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=240)
+
+    def request(self, method, route, **settings):
+        settings = {"headers": {"Authorization": f"Bearer {KEY}"}, "timeout": 240, **settings}
+        return requests.request(method, self.url + route, **settings)
+
+    def post(self, route, **body):
+        return self.request("POST", route, json=body)
+
+    def complete(self, prompt, max_tokens, **body):
+        """Greedy token ids."""
+        body = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, **body}
+        response = self.post("/v1/completions", prompt=prompt, max_tokens=max_tokens, **body)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]["token_ids"]
+
+    def events(self, route="/v1/completions", **body):
+        with self.request("POST", route, json={**body, "stream": True}, stream=True) as response:
+            assert response.status_code == 200, response.text
+            for line in response.iter_lines(chunk_size=None):
+                if line == b"data: [DONE]":
+                    return
+                if line:
+                    yield json.loads(line.removeprefix(b"data: "))
+        raise AssertionError("the stream was cut off")
+
+    def samples(self):
+        families = text_string_to_metric_families(self.request("GET", "/metrics", headers={}).text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        found = [s.value for s in self.samples() if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()]
+        assert found, f"no series {name} {labels}"
+        return sum(found)
+
+    def engines(self):
+        return {sample.labels["engine"] for sample in self.samples()}
+
+    def models(self):
+        return [model.id for model in self.client.models.list()]
+
+
+@contextmanager
+def running_serve():
+    """Yields the address of a Serve proxy on the Ray that is connected."""
+    port = free_port()
+    serve.start(http_options={"host": "127.0.0.1", "port": port}, proxy_location="HeadOnly")
+    try:
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        serve.shutdown()
+
+
+@contextmanager
+def deployed(proxy, name, **args):
+    try:
+        serve.run(build_app({"dtype": "float32", "drain_timeout_s": 5, **args}), name=name, route_prefix=f"/{name}")
+        yield Server(f"{proxy}/{name}")
+    finally:
+        serve.delete(name)
+
+
+@contextmanager
+def serve_command(arguments, log):
+    """Runs `outrider serve` as a user would, and stops it with SIGTERM."""
+    port = free_port()
+    command = [sys.executable, "-m", "outrider", "serve", *map(str, arguments), "--port", str(port)]
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, cwd=log.parent) as process:
+        try:
+            eventually(lambda: process.poll() is not None or "outrider: serving" in log.read_text(), 400)
+            assert process.poll() is None, log.read_text()
+            yield Server(f"http://127.0.0.1:{port}")
+        finally:
+            process.terminate()
+    assert process.returncode == 0, log.read_text()
