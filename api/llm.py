@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
@@ -55,8 +56,10 @@ class LLM(EngineClient):
 
         A request that fails does so alone: its output has `error` set. If all fail, the first one's error is raised.
         """
-        is_one = isinstance(prompts, str | Mapping) or not isinstance(prompts, list | tuple)
-        listed: list[Any] = [prompts] if is_one or (prompts and isinstance(next(iter(prompts)), int)) else list(prompts)
+        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+        listed: list[Any] = [prompts] if is_one else list(prompts)
+        if listed and not is_one and isinstance(listed[0], Integral):  # the token ids of one prompt
+            listed = [listed]
         return self._run(listed, lambda prompt: prompt, sampling_params, use_tqdm, lora_request, priority)
 
     def chat(

@@ -4,12 +4,15 @@ import asyncio
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import aiohttp
 
-from ..api.async_llm import AsyncLLM
+from ..api.chat import ChatOptions, render
+from ..api.llm import LLM
 from ..core.errors import OutriderError
 from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
@@ -36,23 +39,30 @@ class Contender(Protocol):
 
 
 class EngineContender:
-    def __init__(self, options: dict[str, Any], lora_path: str | None) -> None:
-        self._llm = AsyncLLM(**options)
+    """`LLM.generate`, called from one thread for each request in flight."""
+
+    def __init__(self, options: dict[str, Any], lora_path: str | None, concurrency: int) -> None:
+        self._llm, self._threads = LLM(**options), ThreadPoolExecutor(concurrency)
         self._adapter = None if lora_path is None else LoRARequest("bench", 1, lora_path)
         self.info, self.tokenizer = self._llm.info, self._llm.get_tokenizer()
         self.description = f"Outrider on {self.info.device}, {self.info.dtype}, {self.info.kernels} kernels"
 
     async def answer(self, case: Case, max_tokens: int, cache_salt: str) -> Answer:
+        started = time.time()
+        token_ids = self.tokenizer.encode(
+            render(self.tokenizer, case.messages, ChatOptions()), add_special_tokens=False
+        )
+        prompt = {"prompt_token_ids": token_ids, "cache_salt": cache_salt}
         params = SamplingParams(temperature=0, max_tokens=max_tokens)
-        started, first = time.perf_counter(), None
-        async for output in self._llm.chat(case.messages, params, lora_request=self._adapter, cache_salt=cache_salt):  # noqa: B007
-            first = first or time.perf_counter()
-        assert first is not None
-        sample, decode_s = output.outputs[0], time.perf_counter() - first
-        return Answer(sample.text, len(sample.token_ids), first - started, decode_s, output.metrics.speculation)
+        generate = partial(self._llm.generate, prompt, params, use_tqdm=False, lora_request=self._adapter)
+        [output] = await asyncio.get_running_loop().run_in_executor(self._threads, generate)
+        [sample], first, last = output.outputs, output.metrics.first_token_time, output.metrics.last_token_time
+        assert first is not None and last is not None
+        return Answer(sample.text, len(sample.token_ids), first - started, last - first, output.metrics.speculation)
 
     def close(self) -> None:
         self._llm.close()
+        self._threads.shutdown()
 
 
 class UrlContender:

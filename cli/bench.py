@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
     with ExitStack() as stack:
         engines = {
-            name: stack.enter_context(closing(EngineContender(options, args.lora)))
+            name: stack.enter_context(closing(EngineContender(options, args.lora, args.concurrency)))
             for name, options in configurations.items()
         }
         contenders: dict[str, Contender] = {**engines}
