@@ -4,17 +4,18 @@ import ray
 
 from ..core.messages import VerifyBatch, VerifyReply
 from ..model.adapter import Adapter, SavedTable
-from ..model.parallel import Group, Rendezvous
+from ..model.parallel import Address, Group, Rendezvous
 from ..model.target_runner import TargetRunner
 from .worker import Loaded, Worker
 
 
 class TargetActor(Worker):
-    def open_rendezvous(self) -> tuple[str, int]:
-        self._rendezvous = Rendezvous(ray.util.get_node_ip_address())
+    def open_rendezvous(self) -> Address:
+        scratch_folder = ray._private.worker.global_worker.node.get_session_dir_path()  # a killed rank cannot clean up
+        self._rendezvous = Rendezvous(ray.util.get_node_ip_address(), scratch_folder)
         return self._rendezvous.address
 
-    def load(self, threads: int, fastest_kernels: str, rank: int, size: int, address: tuple[str, int] | None) -> Loaded:
+    def load(self, threads: int, fastest_kernels: str, rank: int, size: int, address: Address | None) -> Loaded:
         loaded = self._load(threads, fastest_kernels, Group(rank, size, address, self._device.type))
         self._runner = TargetRunner(self.decoder)
         return loaded

@@ -1,6 +1,8 @@
 """The target's ranks as a group: who holds which slice, and how results are put together."""
 
+import os
 import socket
+import uuid
 from datetime import timedelta
 
 import torch
@@ -11,30 +13,41 @@ from torch import Tensor
 # Long enough for the slowest rank's share of a large step on a busy CPU.
 _TIMEOUT = timedelta(minutes=10)
 
+Address = str | tuple[str, int]  # a file, or a host and port
+
 
 class Rendezvous:
     """Where the ranks find each other. Rank 0 keeps it open."""
 
-    def __init__(self, host: str) -> None:
+    address: Address
+
+    def __init__(self, host: str, scratch_folder: str) -> None:
+        if host in ("127.0.0.1", "::1"):  # all ranks are on this machine, and a TCP store would query the DNS
+            self.address = os.path.join(scratch_folder, f"outrider-ranks-{uuid.uuid4().hex}")
+            return
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self.address: tuple[str, int] = (host, listener.getsockname()[1])
+        self.address = (host, listener.getsockname()[1])
         self._store = dist.TCPStore(
             *self.address, is_master=True, wait_for_workers=False, timeout=_TIMEOUT, master_listen_fd=listener.detach()
         )
 
 
+def _open_store(address: Address) -> dist.Store:
+    if isinstance(address, tuple):
+        return dist.TCPStore(*address, timeout=_TIMEOUT)
+    return dist.FileStore(address, -1)
+
+
 class Group:
     """A group of its own rather than torch's global one, so that a process may take part in several."""
 
-    def __init__(
-        self, rank: int = 0, size: int = 1, address: tuple[str, int] | None = None, device_type: str = "cpu"
-    ) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, address: Address | None = None, device_type: str = "cpu") -> None:
         self.rank, self.size = rank, size
         if size > 1:
             assert address is not None
             back_end = getattr(dist, "ProcessGroupNCCL" if device_type == "cuda" else "ProcessGroupGloo")
-            self._group = back_end(dist.TCPStore(*address, timeout=_TIMEOUT), rank, size, _TIMEOUT)
+            self._group = back_end(_open_store(address), rank, size, _TIMEOUT)
 
     def share(self, total: int, rank: int | None = None) -> slice:
         """A rank's part of range(total). Parts differ in length by one at most."""

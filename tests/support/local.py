@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -17,19 +18,20 @@ from outrider.model.parallel import Group, Rendezvous
 from outrider.model.target_runner import TargetRunner
 from outrider.scheduler.engine import Engine
 
+SCRATCH = tempfile.TemporaryDirectory()
+
 
 class Ranks:
     """One decoder for each rank, each on a thread of its own."""
 
     def __init__(self, config, size, num_blocks, threads=1, back_end=None):
         self._threads = ThreadPoolExecutor(size)
-        rendezvous = Rendezvous("127.0.0.1") if size > 1 else None
-        self._rendezvous = rendezvous
+        rendezvous = Rendezvous("127.0.0.1", SCRATCH.name)
 
         def load(rank):
             dtype = getattr(torch, config.dtype)
             selection = select_kernels(torch.device("cpu"), dtype, threads, back_end or requested_back_end())
-            decoder = Decoder(config, selection.kernels, Group(rank, size, rendezvous and rendezvous.address))
+            decoder = Decoder(config, selection.kernels, Group(rank, size, rendezvous.address))
             decoder.allocate_cache(num_blocks)
             for cache in decoder._caches:
                 cache.fill_(torch.nan)  # reading a slot that was never written spoils the result
