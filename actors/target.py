@@ -11,8 +11,10 @@ from .worker import Loaded, Worker
 
 class TargetActor(Worker):
     def open_rendezvous(self) -> Address:
-        scratch_folder = ray._private.worker.global_worker.node.get_session_dir_path()  # a killed rank cannot clean up
-        self._rendezvous = Rendezvous(ray.util.get_node_ip_address(), scratch_folder)
+        node = ray._private.worker.global_worker.node
+        assert node is not None
+        # A rank that is killed cannot clean up, so any file goes where Ray keeps its logs.
+        self._rendezvous = Rendezvous(ray.util.get_node_ip_address(), node.get_session_dir_path())
         return self._rendezvous.address
 
     def load(self, threads: int, fastest_kernels: str, rank: int, size: int, address: Address | None) -> Loaded:
