@@ -25,8 +25,9 @@ class Resolved:
     defaults: GenerationDefaults
 
 
-def resolve(options: EngineOptions) -> Resolved:
-    options.log_idle_options()
+def resolve(options: EngineOptions, log_idle_options: bool = True) -> Resolved:
+    if log_idle_options:
+        options.log_idle_options()
     source, folder = hub.resolve(options.model, options.revision)
     spec = read_spec(folder, options.model)
     spec.check_divides(options.tensor_parallel_size)

@@ -32,7 +32,8 @@ def _check_port(host: str, port: int) -> None:
 def run_server(options: ServeCommandOptions) -> None:
     """Returns after SIGTERM, once open requests have drained. Ctrl-C does not wait for them."""
     _check_port(options.host, options.port)
-    config = resolve(options).config  # finds most mistakes before Ray starts
+    # This finds most mistakes before Ray starts. The replica resolves the options again, and logs them.
+    config = resolve(options, log_idle_options=False).config
     name = f"outrider-{uuid.uuid4().hex[:8]}"
     with ExitStack() as stack:
         if is_private := stack.enter_context(connected()):
