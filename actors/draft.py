@@ -2,13 +2,12 @@
 
 from ..core.messages import DraftBatch, DraftReply
 from ..model.draft_runner import DraftRunner
-from ..model.parallel import Group
 from .worker import Loaded, Worker
 
 
 class DraftActor(Worker):
     def load(self, threads: int, fastest_kernels: str, target_vocab_size: int) -> Loaded:
-        loaded = self._load(threads, fastest_kernels, Group())
+        loaded = self._load(threads, fastest_kernels)
         self._runner = DraftRunner(self.decoder, target_vocab_size)
         return loaded
 

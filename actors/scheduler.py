@@ -68,4 +68,4 @@ class SchedulerActor:
         return await self._engine.next_updates()
 
     async def stats(self) -> EngineStats:
-        return self._engine.scheduler.stats()
+        return self._engine.stats()

@@ -4,7 +4,7 @@ import ray
 
 from ..core.messages import VerifyBatch, VerifyReply
 from ..model.adapter import Adapter, SavedTable
-from ..model.parallel import Address, Group, Rendezvous
+from ..model.parallel import Address, Rendezvous
 from ..model.target_runner import TargetRunner
 from .worker import Loaded, Worker
 
@@ -18,7 +18,7 @@ class TargetActor(Worker):
         return self._rendezvous.address
 
     def load(self, threads: int, fastest_kernels: str, rank: int, size: int, address: Address | None) -> Loaded:
-        loaded = self._load(threads, fastest_kernels, Group(rank, size, address, self._device.type))
+        loaded = self._load(threads, fastest_kernels, rank, size, address)
         self._runner = TargetRunner(self.decoder)
         return loaded
 

@@ -10,7 +10,7 @@ from ..core.errors import ConfigError
 from ..model import host
 from ..model.decoder import Decoder
 from ..model.kernels.select import select_kernels
-from ..model.parallel import Group
+from ..model.parallel import Address, Group
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +44,11 @@ class Worker:
         node_id = ray.get_runtime_context().get_node_id()
         return Site(node_id, ray.util.get_node_ip_address(), host.usable_cores(), available)
 
-    def _load(self, threads: int, fastest_kernels: str, group: Group) -> Loaded:
+    def _load(
+        self, threads: int, fastest_kernels: str, rank: int = 0, size: int = 1, address: Address | None = None
+    ) -> Loaded:
         selection = select_kernels(self._device, getattr(torch, self._config.dtype), threads, fastest_kernels)
-        self.decoder = Decoder(self._config, selection.kernels, group)
+        self.decoder = Decoder(self._config, selection.kernels, Group(selection.kernels, rank, size, address))
         return Loaded(selection.kernels.name, selection.warnings)
 
     def allocate_cache(self, num_blocks: int) -> None:

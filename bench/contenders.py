@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle
 from typing import Any, Protocol
 
 import aiohttp
@@ -16,8 +17,8 @@ from ..api.llm import LLM
 from ..core.errors import OutriderError
 from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
-from ..core.stats import SpeculationStats
-from .workload import Case
+from ..core.stats import SpeculationStats, StepTimes
+from .workload import Case, Limits
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,46 +27,56 @@ class Answer:
     num_tokens: int
     first_token_s: float
     decode_s: float  # from the first token to the last
+    num_prompt_tokens: int
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
 
 
 class Contender(Protocol):
     description: str
 
-    async def answer(self, case: Case, max_tokens: int, cache_salt: str) -> Answer:
+    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
         """Greedily."""
 
-    def close(self) -> None: ...
+    def step_times(self) -> StepTimes:
+        """Of all its decoding so far, if it can tell."""
+        return StepTimes()
 
 
-class EngineContender:
-    """`LLM.generate`, called from one thread for each request in flight."""
+class EngineContender(Contender):
+    """`LLM.generate`, called from one thread for each request in flight. The prompts take the adapters in turn."""
 
-    def __init__(self, options: dict[str, Any], lora_path: str | None, concurrency: int) -> None:
-        self._llm, self._threads = LLM(**options), ThreadPoolExecutor(concurrency)
-        self._adapter = None if lora_path is None else LoRARequest("bench", 1, lora_path)
-        self.info, self.tokenizer = self._llm.info, self._llm.get_tokenizer()
-        self.description = f"Outrider on {self.info.device}, {self.info.dtype}, {self.info.kernels} kernels"
+    def __init__(self, llm: LLM, lora_paths: list[str], cases: list[Case], concurrency: int) -> None:
+        self._llm, self._threads, self._tokenizer = llm, ThreadPoolExecutor(concurrency), llm.get_tokenizer()
+        adapters = [LoRARequest(f"bench-{number}", number, path) for number, path in enumerate(lora_paths, 1)]
+        for adapter in adapters:
+            llm.add_lora(adapter)
+        self._adapter_of = dict(zip(cases, cycle(adapters), strict=False))
+        self.description = f"Outrider on {llm.info.device}, {llm.info.dtype}, {llm.info.kernels} kernels"
 
-    async def answer(self, case: Case, max_tokens: int, cache_salt: str) -> Answer:
+    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
         started = time.time()
-        token_ids = self.tokenizer.encode(
-            render(self.tokenizer, case.messages, ChatOptions()), add_special_tokens=False
-        )
+        text = render(self._tokenizer, case.messages, ChatOptions())
+        token_ids = self._tokenizer.encode(text, add_special_tokens=False)
         prompt = {"prompt_token_ids": token_ids, "cache_salt": cache_salt}
-        params = SamplingParams(temperature=0, max_tokens=max_tokens)
-        generate = partial(self._llm.generate, prompt, params, use_tqdm=False, lora_request=self._adapter)
+        params = SamplingParams(temperature=0, max_tokens=limits.max_tokens, ignore_eos=limits.ignore_eos)
+        generate = partial(self._llm.generate, prompt, params, use_tqdm=False, lora_request=self._adapter_of.get(case))
         [output] = await asyncio.get_running_loop().run_in_executor(self._threads, generate)
         [sample], first, last = output.outputs, output.metrics.first_token_time, output.metrics.last_token_time
         assert first is not None and last is not None
-        return Answer(sample.text, len(sample.token_ids), first - started, last - first, output.metrics.speculation)
+        return Answer(
+            sample.text,
+            len(sample.token_ids),
+            first - started,
+            last - first,
+            len(token_ids),
+            output.metrics.speculation,
+        )
 
-    def close(self) -> None:
-        self._llm.close()
-        self._threads.shutdown()
+    def step_times(self) -> StepTimes:
+        return self._llm.stats().decode_times
 
 
-class UrlContender:
+class UrlContender(Contender):
     """Any server with OpenAI's chat API. It is asked for the first model that it lists, unless one is named."""
 
     def __init__(self, url: str, model: str | None) -> None:
@@ -74,7 +85,7 @@ class UrlContender:
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.description = self._url
 
-    async def answer(self, case: Case, max_tokens: int, cache_salt: str) -> Answer:
+    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
         try:
             async with aiohttp.ClientSession(
                 headers=self._headers, timeout=aiohttp.ClientTimeout(sock_connect=10), raise_for_status=True
@@ -82,13 +93,13 @@ class UrlContender:
                 if self._model is None:
                     async with session.get(f"{self._url}/models") as response:
                         self._model = (await response.json())["data"][0]["id"]
-                return await self._stream(session, case, max_tokens, cache_salt)
+                return await self._stream(session, case, limits, cache_salt)
         except (aiohttp.ClientError, ValueError, LookupError) as error:
             raise OutriderError(f"{self._url} gave no usable answer: {error}") from error
 
-    async def _stream(self, session: aiohttp.ClientSession, case: Case, max_tokens: int, cache_salt: str) -> Answer:
-        body: dict[str, Any] = {"model": self._model, "messages": case.messages, "max_tokens": max_tokens}
-        body["cache_salt"] = cache_salt
+    async def _stream(self, session: aiohttp.ClientSession, case: Case, limits: Limits, cache_salt: str) -> Answer:
+        body: dict[str, Any] = {"model": self._model, "messages": case.messages, "max_tokens": limits.max_tokens}
+        body |= {"cache_salt": cache_salt, **({"ignore_eos": True} if limits.ignore_eos else {})}
         body |= {"temperature": 0, "repetition_penalty": 1, "stream": True, "stream_options": {"include_usage": True}}
         started, times, text, usage = time.perf_counter(), [], "", None
         async with session.post(f"{self._url}/chat/completions", json=body) as response:
@@ -106,10 +117,9 @@ class UrlContender:
                         text += piece
         if usage is None:
             raise ValueError("its stream has no usage")
-        return Answer(text, usage["completion_tokens"], times[0] - started, times[-1] - times[0])
-
-    def close(self) -> None:
-        """Each answer closes its own connection."""
+        return Answer(
+            text, usage["completion_tokens"], times[0] - started, times[-1] - times[0], usage["prompt_tokens"]
+        )
 
 
 class _Stopwatch:
@@ -125,7 +135,7 @@ class _Stopwatch:
         """Nothing is buffered."""
 
 
-class TransformersContender:
+class TransformersContender(Contender):
     """transformers' own `generate`, in this process, one request at a time."""
 
     def __init__(self, model: str, revision: str | None, tokenizer: Any, dtype: str, device: str) -> None:
@@ -138,16 +148,14 @@ class TransformersContender:
         self._turn = asyncio.Lock()
         self.description = f"transformers {transformers.__version__}, {dtype}, {torch.get_num_threads()} threads"
 
-    async def answer(self, case: Case, max_tokens: int, cache_salt: str) -> Answer:
+    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
         started, stopwatch = time.perf_counter(), _Stopwatch()
         inputs = self._tokenizer.apply_chat_template(case.messages, add_generation_prompt=True, return_tensors="pt")
-        settings = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": max_tokens, "streamer": stopwatch}
+        settings: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": limits.max_tokens}
+        settings |= {"streamer": stopwatch, **({"eos_token_id": []} if limits.ignore_eos else {})}
         async with self._turn:
             result = await asyncio.to_thread(self._model.generate, **inputs.to(self._model.device), **settings)
         token_ids = result[0, inputs["input_ids"].shape[1] :]
         text = self._tokenizer.decode(token_ids, skip_special_tokens=True)
         first, last = stopwatch.times[1], stopwatch.times[-1]
-        return Answer(text, len(token_ids), first - started, last - first)
-
-    def close(self) -> None:
-        del self._model
+        return Answer(text, len(token_ids), first - started, last - first, inputs["input_ids"].shape[1])

@@ -1,121 +1,85 @@
-"""Turns the rounds into a table, and into JSON."""
+"""Tables for the terminal, and the JSON file."""
 
+import json
 import platform
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-from ..core.stats import SpeculationStats
-from ..model.host import usable_cores
-from .contenders import Answer
-from .rounds import Round
-from .workload import Case
+from ..model.host import processor_facts, usable_cores
+from .summary import Spread
 
 FORMAT_VERSION = 1
 
+_Columns = dict[str, tuple[str, Callable[[Any], str]]]  # by heading: the key, and how to show its value
+
 
 def processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    facts = processor_facts()
     name = facts.get("model name") or platform.machine()
     family = f" (family {facts['cpu family']}, model {facts['model']})" if "cpu family" in facts else ""
     return f"{name}{family}, {usable_cores()} cores"
 
 
-def _decode_rate(answers: Sequence[Answer]) -> float | None:
-    num_tokens, seconds = sum(a.num_tokens - 1 for a in answers), sum(a.decode_s for a in answers)
-    return num_tokens / seconds if num_tokens > 0 and seconds else None
+def write_json(path: Path, suite: str, content: dict[str, Any]) -> None:
+    header = {"version": FORMAT_VERSION, "suite": suite, "processor": processor()}
+    path.write_text(json.dumps(header | content, indent=1) + "\n")
 
 
-def _total_rate(result: Round) -> float:
-    return sum(answer.num_tokens for answer in result.answers) / result.wall_s
+def _middle(spread: Spread) -> str:
+    return f"{spread['median']:.2f}"
 
 
-def _spread(values: Sequence[float | None]) -> dict[str, float] | None:
-    known = [value for value in values if value is not None]
-    return {"median": median(known), "min": min(known), "max": max(known)} if known else None
+def _ranged(spread: Spread) -> str:
+    return f"{spread['median']:.2f} ({spread['min']:.2f} to {spread['max']:.2f})"
 
 
-def _ratios(rate: Callable[[Round], float | None], own: list[Round], other: list[Round]) -> dict[str, float] | None:
-    """Round by round, since only speeds from the same minutes can be compared."""
-    pairs = [(rate(a), rate(b)) for a, b in zip(own, other, strict=True)]
-    return _spread([a / b if a and b else None for a, b in pairs])
+def _table(title: str, rows: dict[str, dict[str, Any]], columns: _Columns) -> str:
+    def cells(label: str, row: dict[str, Any]) -> list[str]:
+        return [label, *("-" if row[key] is None else show(row[key]) for key, show in columns.values())]
+
+    lines = [[title, *columns]]
+    for name, row in rows.items():
+        tasks = row.get("by_task", {})
+        lines += [cells(name, row), *(cells(f"  {task}", own) for task, own in tasks.items() if len(tasks) > 1)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def summarize(results: dict[str, list[Round]], cases: list[Case], baselines: dict[str, str]) -> dict[str, Any]:
-    """`baselines` names, for some contenders, the one that they are measured against."""
+def step_table(title: str, steps: dict[str, dict[str, float]]) -> str:
+    rows = {name: {**ms, "overhead": (ms["scheduler"] + ms["messages"]) / ms["step"]} for name, ms in steps.items()}
+    parts: _Columns = {f"{p}, ms": (p, "{:.1f}".format) for p in ("step", "draft", "target", "scheduler", "messages")}
+    return _table(title, rows, parts | {"last two": ("overhead", "{:.1%}".format)})
 
-    def decode_rate(task: str | None) -> Callable[[Round], float | None]:
-        return lambda r: _decode_rate(
-            [a for a, case in zip(r.answers, cases, strict=True) if task in (None, case.task)]
+
+def speed_tables(summary: dict[str, Any], with_profile: bool) -> str:
+    kinds = ("decode", "total", "prefill")
+    speeds: _Columns = {f"{kind} tokens/s": (f"{kind}_tokens_per_s", _middle) for kind in kinds}
+    speeds["first token, s"] = ("first_token_s", _middle)
+    speeds["acceptance"] = ("acceptance_rate", "{:.0%}".format)
+    speeds["efficiency"] = ("system_efficiency", "{:.0%}".format)
+    tables = [_table("median", summary["speeds"], speeds)]
+    if summary["ratios"]:
+        ratios: _Columns = {kind: (kind, _ranged) for kind in kinds}
+        tables.append(
+            _table("median (range)", summary["ratios"], ratios | {"same text": ("same_text", "{:.0%}".format)})
         )
-
-    summary: dict[str, Any] = {}
-    for name, rounds in results.items():
-        answers = [answer for result in rounds for answer in result.answers]
-        speculation = sum((answer.speculation for answer in answers), SpeculationStats())
-        summary[name] = {
-            "decode_tokens_per_s": _spread([decode_rate(None)(result) for result in rounds]),
-            "total_tokens_per_s": _spread([_total_rate(result) for result in rounds]),
-            "first_token_s": _spread([answer.first_token_s for answer in answers]),
-            "acceptance_rate": speculation.acceptance_rate,
-            "system_efficiency": speculation.system_efficiency,
-        }
-        if name in baselines:
-            other = results[baselines[name]]
-            texts = [answer.text for result in other for answer in result.answers]
-            tasks = dict.fromkeys(case.task for case in cases)
-            summary[name]["against"] = {
-                "name": baselines[name],
-                "decode": _ratios(decode_rate(None), rounds, other),
-                "total": _ratios(_total_rate, rounds, other),
-                "decode_by_task": {task: _ratios(decode_rate(task), rounds, other) for task in tasks},
-                "same_text": sum(a.text == text for a, text in zip(answers, texts, strict=True)) / len(answers),
-            }
-    return summary
+    if with_profile:
+        tables.append(step_table("mean decoding step", summary["step_ms"]))
+    return "\n\n".join(tables)
 
 
-def to_json(
-    settings: dict[str, Any], cases: list[Case], results: dict[str, list[Round]], summary: dict[str, Any]
-) -> dict[str, Any]:
-    return {
-        "version": FORMAT_VERSION,
-        "processor": processor(),
-        "settings": settings,
-        "cases": [asdict(case) for case in cases],
-        "rounds": {name: [asdict(result) for result in rounds] for name, rounds in results.items()},
-        "summary": summary,
-    }
+def scaling_tables(summary: dict[str, Any]) -> str:
+    queue = {waiting: {"us": microseconds} for waiting, microseconds in summary["scheduler_us_by_waiting"].items()}
+    return "\n\n".join(
+        [
+            step_table("requests", summary["step_ms_by_requests"]),
+            step_table("context", summary["step_ms_by_context"]),
+            _table("waiting requests", queue, {"scheduler, us a step": ("us", "{:.0f}".format)}),
+        ]
+    )
 
 
-def _align(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def to_table(summary: dict[str, Any]) -> str:
-    def middle(spread: dict[str, float] | None) -> str:
-        return "-" if spread is None else f"{spread['median']:.2f}"
-
-    def share(value: float | None) -> str:
-        return "-" if value is None else f"{value:.0%}"
-
-    def ratio(spread: dict[str, float] | None) -> str:
-        return "-" if spread is None else f"{spread['median']:.2f}x ({spread['min']:.2f} to {spread['max']:.2f})"
-
-    speeds = [["", "decode tokens/s", "total tokens/s", "first token, s", "acceptance", "efficiency"]]
-    for name, row in summary.items():
-        figures = [middle(row[key]) for key in ("decode_tokens_per_s", "total_tokens_per_s", "first_token_s")]
-        speeds.append([name, *figures, share(row["acceptance_rate"]), share(row["system_efficiency"])])
-    pairs = {f"{name} / {row['against']['name']}": row["against"] for name, row in summary.items() if "against" in row}
-    if not pairs:
-        return _align(speeds)
-    ratios = [["median (range)", *pairs], ["decode", *(ratio(pair["decode"]) for pair in pairs.values())]]
-    for task in next(iter(pairs.values()))["decode_by_task"]:
-        ratios.append([f"  {task}", *(ratio(pair["decode_by_task"][task]) for pair in pairs.values())])
-    ratios.append(["total", *(ratio(pair["total"]) for pair in pairs.values())])
-    ratios.append(["same text", *(share(pair["same_text"]) for pair in pairs.values())])
-    return f"{_align(speeds)}\n\n{_align(ratios)}"
+def start_table(summary: dict[str, Any]) -> str:
+    headings = {"first_token_s": "start to first token, s", "pss_gb": "PSS, GB", "beyond_weights_gb": "less the target"}
+    return _table("median (range)", summary, {heading: (key, _ranged) for key, heading in headings.items()})

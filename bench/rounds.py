@@ -7,32 +7,34 @@ from dataclasses import dataclass, field
 
 from tqdm.auto import tqdm
 
+from ..core.stats import StepTimes
 from .contenders import Answer, Contender
-from .workload import Case
+from .workload import Case, Limits
 
 
 @dataclass(slots=True)
 class Round:
     answers: list[Answer] = field(default_factory=list)  # in the order of the cases
     wall_s: float = 0.0
+    step_times: StepTimes = field(default_factory=StepTimes)
 
 
-async def _run(contender: Contender, cases: list[Case], max_tokens: int, concurrency: int) -> list[Answer]:
+async def _run(contender: Contender, cases: list[Case], limits: Limits, concurrency: int) -> list[Answer]:
     gate = asyncio.Semaphore(concurrency)
 
     async def answer(case: Case) -> Answer:
         async with gate:
             # A salt of its own, so that no request finds a warm cache.
-            return await contender.answer(case, max_tokens, uuid.uuid4().hex)
+            return await contender.answer(case, limits, uuid.uuid4().hex)
 
     return await asyncio.gather(*map(answer, cases))
 
 
 async def run_rounds(
-    contenders: dict[str, Contender], cases: list[Case], num_rounds: int, max_tokens: int, concurrency: int
+    contenders: dict[str, Contender], cases: list[Case], num_rounds: int, limits: Limits, concurrency: int
 ) -> dict[str, list[Round]]:
     for contender in contenders.values():
-        await _run(contender, [Case("warm-up", "Say hello.")], 4, 1)
+        await _run(contender, [Case("warm-up", "Say hello.")], Limits(4), 1)
     # One at a time, the contenders alternate after every prompt. Under load, a turn is the whole set.
     turns = [[case] for case in cases] if concurrency == 1 else [cases]
     results = {name: [Round() for _ in range(num_rounds)] for name in contenders}
@@ -42,9 +44,11 @@ async def run_rounds(
             for turn in turns:
                 for name in order:
                     bar.set_description(f"Round {number + 1}, {name}")
-                    started = time.perf_counter()
-                    results[name][number].answers += await _run(contenders[name], turn, max_tokens, concurrency)
-                    results[name][number].wall_s += time.perf_counter() - started
+                    contender, result = contenders[name], results[name][number]
+                    before, started = contender.step_times(), time.perf_counter()
+                    result.answers += await _run(contender, turn, limits, concurrency)
+                    result.wall_s += time.perf_counter() - started
+                    result.step_times += contender.step_times() - before
                     bar.update(len(turn))
                 order.reverse()
     return results

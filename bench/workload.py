@@ -20,6 +20,12 @@ class Case:
         return [{"role": "user", "content": self.prompt}]
 
 
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_tokens: int
+    ignore_eos: bool = False
+
+
 def read_cases(path: Path, per_task: int, tasks: list[str] | None = None) -> list[Case]:
     """The first `per_task` prompts of each task, from JSON Lines with a "prompt" and optionally a "task"."""
     try:

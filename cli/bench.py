@@ -1,87 +1,186 @@
-"""Measure an engine configuration against itself without speculation, in interleaved rounds."""
+"""Measure engine configurations and OpenAI-compatible servers against each other, in interleaved rounds."""
 
 import argparse
 import asyncio
-import json
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..bench.workload import DEFAULT_PROMPTS, Case, Limits, read_cases
 from ..core.errors import ConfigError
 from ..core.options import FLAT_SPECULATIVE_OPTIONS, EngineOptions
-from .flags import add_option_flags, given_options, positive_int, with_default_models
+from ..core.settings import unknown_name
+from .flags import add_option_flags, given_options, json_object, positive_int, with_default_models
+
+_Configurations = dict[str, dict[str, Any]]
+
+_SPEED_FLAGS = ("lora", "with_base", "ignore_eos", "transformers", "url", "url_model", "plot")
+_UNUSED_FLAGS = {"speed": (), "start": (*_SPEED_FLAGS, "profile"), "scaling": (*_SPEED_FLAGS, "prompts", "tasks")}
+_PLOT_TYPES = (".png", ".svg", ".pdf")
+
+
+def _named_options(text: str) -> tuple[str, dict[str, Any]]:
+    name, equals, options = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=JSON")
+    return name, json_object(options)
+
+
+def _named_url(text: str) -> tuple[str, str]:
+    name, equals, url = text.partition("=")
+    return (name, url) if equals and "://" not in name else (text, text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--suite", choices=_UNUSED_FLAGS, default="speed",
+        help="speed (default); scaling: step time by batch, context and queue; start: time and memory")  # fmt: skip
     add("--prompts", type=Path, metavar="FILE", help='JSON Lines with "prompt" and "task" (default: a built-in set)')
     add("--tasks", nargs="+", metavar="TASK", help="use only these tasks")
     add("--per-task", type=positive_int, default=1, metavar="N", help="prompts from each task (default: 1)")
     add("--max-tokens", type=positive_int, default=128, metavar="N", help="the longest answer (default: 128)")
+    add("--ignore-eos", action="store_true", help="make every answer that long")
     add("--rounds", type=positive_int, default=3, metavar="N", help="how often each prompt is run (default: 3)")
     add("--concurrency", type=positive_int, default=1, metavar="N", help="requests at once (default: 1)")
-    add("--lora", metavar="PATH", help="a PEFT adapter for every request")
+    add("--lora", nargs="+", default=[], metavar="PATH", help="PEFT adapters, which the prompts take in turn")
+    add("--with-base", action="store_true", help='under --lora, also measure "base": plain, with no adapter')
+    add("--engine", type=_named_options, action="append", default=[], metavar="NAME=JSON",
+        help="also measure the engine with these options changed; may be repeated")  # fmt: skip
     add("--transformers", action="store_true", help="also measure transformers' generate")
-    add("--url", action="append", default=[], help="also measure an OpenAI-compatible server; may be repeated")
+    add("--url", type=_named_url, action="append", default=[], metavar="[NAME=]URL",
+        help="also measure an OpenAI-compatible server; may be repeated")  # fmt: skip
     add("--url-model", metavar="NAME", help="the model to ask those servers for (default: the first that each lists)")
+    add("--only", nargs="+", metavar="NAME", help="leave out all contenders but these")
+    add("--profile", action="store_true", help="split a step's time into draft, target, scheduler and messages")
     add("--output", type=Path, metavar="FILE", help="write every measurement here, as JSON")
+    add("--plot", type=Path, metavar="FILE", help=f"draw the speeds here ({', '.join(_PLOT_TYPES)})")
     add_option_flags(parser)
 
 
-def _configurations(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    given = {"max_num_seqs": args.concurrency, **with_default_models(given_options(args))}
-    if args.lora is not None:
-        given = {"enable_lora": True, **given}
-    plain = {name: value for name, value in given.items() if name not in FLAT_SPECULATIVE_OPTIONS}
-    plain["speculative_config"] = {"method": "none"}
-    return (
-        {"plain": plain}
-        if EngineOptions(**given).speculation.method == "none"
-        else {"plain": plain, "speculative": given}
-    )
+def _configurations(args: argparse.Namespace) -> _Configurations:
+    """The engines to measure, by name. "plain" is the given one without speculation."""
+    given = with_default_models(given_options(args))
+    if args.suite == "speed":
+        given = {"max_num_seqs": args.concurrency, **given}
+    if args.lora:
+        given = {"enable_lora": True, "max_loras": len(args.lora), **given}
+
+    def changed(changes: dict[str, Any]) -> dict[str, Any]:
+        replaced = FLAT_SPECULATIVE_OPTIONS if "speculative_config" in changes else ()
+        return {name: value for name, value in given.items() if name not in replaced} | changes
+
+    engines = [("plain", changed({"speculative_config": {"method": "none"}}))]
+    if EngineOptions(**given).speculation.method != "none":
+        engines.append(("speculative", given))
+    engines += [(name, changed(changes)) for name, changes in args.engine]
+    for _, options in engines:
+        EngineOptions(**options)
+
+    names = [name for name, _ in engines + args.url] + ["base"] * args.with_base + ["transformers"] * args.transformers
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"two contenders are named {repeated[0]!r}")
+    if unknown := [name for name in args.only or () if name not in names]:
+        raise ConfigError(unknown_name("contender", unknown[0], names))
+    return {name: options for name, options in engines if _wanted(args, name)}
+
+
+def _wanted(args: argparse.Namespace, name: str) -> bool:
+    return args.only is None or name in args.only
+
+
+def _check(args: argparse.Namespace, configurations: _Configurations) -> None:
+    """Now, rather than after an hour of measuring."""
+    if unused := [name for name in _UNUSED_FLAGS[args.suite] if getattr(args, name)]:
+        raise ConfigError(f"--suite {args.suite} does not use --{unused[0].replace('_', '-')}")
+    if args.transformers and args.lora:
+        raise ConfigError("--transformers runs the base model only, so it cannot be compared under --lora")
+    if args.url and args.lora and (args.url_model is None or len(args.lora) > 1):
+        raise ConfigError("with --url, --lora takes one adapter, and --url-model gives its name on that server")
+    if args.with_base and not args.lora:
+        raise ConfigError("--with-base needs --lora")
+    if (args.with_base or args.transformers) and "plain" not in configurations:
+        raise ConfigError("--with-base and --transformers are measured beside plain, which --only leaves out")
+    if args.plot is not None and args.plot.suffix.lower() not in _PLOT_TYPES:
+        raise ConfigError(f"--plot {args.plot} must end in one of {', '.join(_PLOT_TYPES)}")
+    for path in filter(None, (args.output, args.plot)):
+        try:
+            path.open("a").close()
+        except OSError as error:
+            raise ConfigError(f"cannot write to {path}: {error.strerror}") from None
+
+
+def _speed(args: argparse.Namespace, configurations: _Configurations, cases: list[Case]) -> tuple[str, dict[str, Any]]:
+    from ..api.llm import LLM
+    from ..bench.contenders import Contender, EngineContender, TransformersContender, UrlContender
+    from ..bench.report import speed_tables
+    from ..bench.rounds import run_rounds
+    from ..bench.summary import summarize
+
+    limits = Limits(args.max_tokens, args.ignore_eos)
+    with ExitStack() as stack:
+        llms = {name: stack.enter_context(LLM(**options)) for name, options in configurations.items()}
+        ours = {name: EngineContender(llm, args.lora, cases, args.concurrency) for name, llm in llms.items()}
+        others: dict[str, Contender] = {n: UrlContender(url, args.url_model) for n, url in args.url if _wanted(args, n)}
+        if args.with_base and _wanted(args, "base"):
+            others["base"] = EngineContender(llms["plain"], [], cases, args.concurrency)
+        if args.transformers and _wanted(args, "transformers"):
+            plain, info = configurations["plain"], llms["plain"].info
+            others["transformers"] = TransformersContender(
+                plain["model"], plain.get("revision"), llms["plain"].get_tokenizer(), info.dtype, info.device
+            )
+        contenders = {**ours, **others}
+        results = asyncio.run(run_rounds(contenders, cases, args.rounds, limits, args.concurrency))
+
+    first, *rest = ours or others
+    pairs = [(name, first) for name in rest] + [(name, other) for other in others for name in ours]
+    summary = summarize(results, cases, pairs, args.concurrency)
+    descriptions = {name: contender.description for name, contender in contenders.items()}
+    heading = [f"{len(cases)} prompts, {args.concurrency} at once, {args.rounds} rounds"]
+    heading += [f"{name}: {description}" for name, description in descriptions.items()]
+    return "\n".join([*heading, "", speed_tables(summary, args.profile)]), {
+        "settings": {"contenders": descriptions, "lora": args.lora, "concurrency": args.concurrency, **asdict(limits)},
+        "cases": [asdict(case) for case in cases],
+        "rounds": {name: [asdict(result) for result in rounds] for name, rounds in results.items()},
+        "summary": summary,
+    }
+
+
+def _scaling(_: argparse.Namespace, configurations: _Configurations, __: list[Case]) -> tuple[str, dict[str, Any]]:
+    from ..api.llm import LLM
+    from ..bench.report import scaling_tables
+    from ..bench.scaling import measure_scaling
+
+    summary = {}
+    for name, options in configurations.items():
+        with LLM(**options) as llm:
+            summary[name] = measure_scaling(llm)
+    return "\n\n".join(f"{name}\n\n{scaling_tables(own)}" for name, own in summary.items()), {"summary": summary}
+
+
+def _start(args: argparse.Namespace, configurations: _Configurations, cases: list[Case]) -> tuple[str, dict[str, Any]]:
+    from ..bench.report import start_table
+    from ..bench.start import measure_start
+
+    summary = measure_start(configurations, cases, args.rounds, args.max_tokens)
+    return start_table(summary), {"summary": summary}
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..bench.workload import DEFAULT_PROMPTS, read_cases
-
     cases = read_cases(args.prompts or DEFAULT_PROMPTS, args.per_task, args.tasks)
     configurations = _configurations(args)
-    if args.transformers and args.lora is not None:
-        raise ConfigError("--transformers runs the base model only, so it cannot be compared under --lora")
-    if args.url and args.lora is not None and args.url_model is None:
-        raise ConfigError("under --lora, --url needs --url-model: the adapter's name on that server")
-    if args.output is not None:
-        try:
-            args.output.open("a").close()  # now, rather than after an hour of measuring
-        except OSError as error:
-            raise ConfigError(f"cannot write to {args.output}: {error.strerror}") from None
+    _check(args, configurations)
+    tables, content = {"speed": _speed, "scaling": _scaling, "start": _start}[args.suite](args, configurations, cases)
 
     from ..bench import report
-    from ..bench.contenders import Contender, EngineContender, TransformersContender, UrlContender
-    from ..bench.rounds import run_rounds
 
-    with ExitStack() as stack:
-        engines = {
-            name: stack.enter_context(closing(EngineContender(options, args.lora, args.concurrency)))
-            for name, options in configurations.items()
-        }
-        contenders: dict[str, Contender] = {**engines}
-        baselines = {"speculative": "plain"}
-        if args.transformers:
-            options, info, tokenizer = configurations["plain"], engines["plain"].info, engines["plain"].tokenizer
-            peer = TransformersContender(options["model"], options.get("revision"), tokenizer, info.dtype, info.device)
-            contenders["transformers"], baselines["plain"] = stack.enter_context(closing(peer)), "transformers"
-        for url in args.url:
-            contenders[url], baselines[url] = UrlContender(url, args.url_model), list(engines)[-1]
-        results = asyncio.run(run_rounds(contenders, cases, args.rounds, args.max_tokens, args.concurrency))
-
-    summary = report.summarize(results, cases, baselines)
-    descriptions = {name: contender.description for name, contender in contenders.items()}
-    print(f"{report.processor()}; {len(cases)} prompts, {args.concurrency} at once, {args.rounds} rounds")
-    print("\n".join(f"{name}: {description}" for name, description in descriptions.items()), end="\n\n")
-    print(report.to_table(summary))
+    print(report.processor(), tables, sep="\n")
     if args.output is not None:
-        settings = {"engines": configurations, "contenders": descriptions, "lora": args.lora}
-        settings |= {"max_tokens": args.max_tokens, "concurrency": args.concurrency}
-        args.output.write_text(json.dumps(report.to_json(settings, cases, results, summary), indent=1) + "\n")
+        report.write_json(args.output, args.suite, {"engines": configurations, **content})
+    if args.plot is not None:
+        from ..bench.plot import write_plot
+
+        kinds = ["decode", "prefill"] if args.concurrency == 1 else ["total"]
+        title = f"{len(cases)} prompts, {args.concurrency} at once; {report.processor()}"
+        write_plot(args.plot, content["summary"]["speeds"], list(configurations), kinds, title)
     return 0

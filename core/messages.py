@@ -79,6 +79,7 @@ class DraftBatch:
 class DraftReply:
     tag: StepTag
     proposals: tuple[tuple[int, ...], ...]
+    busy_s: float = 0.0  # how long the worker computed
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,3 +128,4 @@ class Verdict:
 class VerifyReply:
     tag: StepTag
     verdicts: tuple[Verdict, ...]
+    busy_s: float = 0.0

@@ -36,6 +36,27 @@ class SpeculationStats:
         return self.num_emitted_tokens / (self.num_draft_tokens + self.num_drafts) if self.num_drafts else None
 
 
+@dataclass(frozen=True, slots=True)
+class StepTimes:
+    """Where the time of some steps went, in seconds."""
+
+    num_steps: int = 0
+    draft_s: float = 0.0
+    target_s: float = 0.0
+    scheduler_s: float = 0.0
+    messages_s: float = 0.0  # waiting for a worker, less the time that it computed
+
+    def __add__(self, other: "StepTimes") -> "StepTimes":
+        return StepTimes(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+
+    def __sub__(self, other: "StepTimes") -> "StepTimes":
+        return StepTimes(*(getattr(self, name) - getattr(other, name) for name in self.__slots__))
+
+    @property
+    def total_s(self) -> float:
+        return self.draft_s + self.target_s + self.scheduler_s + self.messages_s
+
+
 @dataclass(slots=True)
 class EngineStats:
     """Totals since the engine started, then its state at this moment."""
@@ -47,6 +68,7 @@ class EngineStats:
     prefix_cache_queries: int = 0  # prompt tokens looked up
     prefix_cache_hits: int = 0
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
+    decode_times: StepTimes = field(default_factory=StepTimes)  # of the steps that read no prompt
 
     num_running: int = 0
     num_waiting: int = 0

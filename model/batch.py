@@ -37,7 +37,8 @@ def flatten(chunks: Sequence[Chunk], device: torch.device, slots: Sequence[int |
         positions += range(chunk.start, chunk.start + len(chunk.token_ids))
         sequences += [index] * len(chunk.token_ids)
         ends.append(len(token_ids))
-    width = max(len(chunk.block_table) for chunk in chunks)
+    # Few widths, so that a recorded step fits many later ones.
+    width = max(32, 1 << max(len(chunk.block_table) for chunk in chunks).bit_length())
     tables = [chunk.block_table + (0,) * (width - len(chunk.block_table)) for chunk in chunks]
     chunk_slots = [-1 if slot is None else slot for slot in slots or [None] * len(chunks)]
 

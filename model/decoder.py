@@ -1,5 +1,7 @@
 """One decoder for Llama, Mistral, Mixtral, Qwen2 and Qwen3, as one rank of a group sees it."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,12 +9,15 @@ from ..core.config import RunnerConfig
 from ..core.model_spec import EMBEDDING, HEAD
 from .adapter import Adapter
 from .batch import Batch, RowAdapters
+from .kernels.operands import Rows
 from .kernels.reference import Kernels
 from .layers import Layer
 from .linear import Shard
 from .loader import Loader
 from .parallel import Group
 from .rope import rope_table
+
+_MAX_REPEATED_ROWS = 32  # beyond this, shapes rarely recur and Python's share of a step is small
 
 
 class Decoder:
@@ -28,26 +33,43 @@ class Decoder:
         self._linears = loader.linears
         self._rope = rope_table(config.spec, config.max_model_len).to(kernels.device)
         self._caches: list[Tensor] = []
+        # Routing to experts, and the process group's all-reduce, are torch code, which no recording would hold.
+        self._can_repeat = not config.spec.num_experts and group.reduces_in_kernels
+        self._version = object()  # stands for what a recording depends on besides the batch
 
     def allocate_cache(self, num_blocks: int) -> None:
         spec, dtype = self.config.spec, getattr(torch, self.config.dtype)
         shape = (num_blocks, max(1, spec.num_kv_heads // self.group.size), 2, self.config.block_size, spec.head_dim)
-        # Left unwritten, so that on CPU a block takes memory only once it has been used.
-        self._caches = [torch.empty(shape, dtype=dtype, device=self.kernels.device) for _ in self._layers]
+        self._caches = [self.kernels.empty(shape, dtype) for _ in self._layers]
+        self._version = object()
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         for linear in self._linears:
             linear.load_adapter(slot, adapter.modules)
+        self._version = object()
 
     def forward(self, batch: Batch) -> Tensor:
         """Caches every row's keys and values, and returns [num_rows, hidden_size] after the final norm."""
+        rows, in_use = batch.rows, batch.adapters.in_use
+        inputs = (self._embed(batch.token_ids), rows.positions, rows.sequences, rows.block_tables, batch.adapters.slots)
+        run = partial(self._run_layers, in_use)
+        if self._can_repeat and len(batch.token_ids) <= _MAX_REPEATED_ROWS:
+            hidden = self.kernels.repeat(run, (self._version, in_use), *inputs)
+        else:
+            hidden = run(*inputs)
+        self.group.check()
+        return hidden
+
+    def _run_layers(
+        self, in_use: frozenset[int], residual: Tensor, positions: Tensor, owners: Tensor, tables: Tensor, slots: Tensor
+    ) -> Tensor:
         norm, all_reduce, eps = self.kernels.rms_norm, self.group.all_reduce, self.config.spec.norm_eps
-        residual, update = self._embed(batch.token_ids), None
+        rows, adapters, update = Rows(positions, owners, tables), RowAdapters(slots, in_use), None
         for layer, cache in zip(self._layers, self._caches, strict=True):
             x = norm(residual, layer.attention_norm, eps, update)
-            update = all_reduce(layer.attention(x, batch, cache, self._rope))
+            update = all_reduce(layer.attention(x, rows, adapters, cache, self._rope))
             x = norm(residual, layer.mlp_norm, eps, update)
-            update = all_reduce(layer.mlp(x, batch.adapters))
+            update = all_reduce(layer.mlp(x, adapters))
         return norm(residual, self._norm, eps, update)
 
     def logits(self, hidden: Tensor, adapters: RowAdapters) -> Tensor | None:

@@ -1,5 +1,6 @@
 """The draft model: catches up on each sequence, then guesses its next tokens, all within one call."""
 
+import time
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,6 +11,7 @@ from ..core.model_spec import shared_vocab_size
 from . import sampler
 from .batch import flatten
 from .decoder import Decoder
+from .kernels.operands import NO_TOKEN
 
 
 @dataclass
@@ -29,11 +31,12 @@ class DraftRunner:
 
     @torch.inference_mode()
     def propose(self, message: DraftBatch) -> DraftReply:
+        started = time.perf_counter()
         chains = [_Chain(item.chunk, item.draw, item.max_tokens) for item in message.items]
         growing = chains
         while growing:
             growing = self._extend(growing, message.min_confidence)
-        return DraftReply(message.tag, tuple(tuple(chain.token_ids) for chain in chains))
+        return DraftReply(message.tag, tuple(tuple(chain.token_ids) for chain in chains), time.perf_counter() - started)
 
     def _extend(self, chains: list[_Chain], min_confidence: float) -> list[_Chain]:
         """Adds a token to each chain that wants one, and returns those that want another."""
@@ -48,14 +51,14 @@ class DraftRunner:
         logits = self.decoder.logits(hidden[[row for _, _, row in drawing]], batch.adapters)
         assert logits is not None
         # Requests name tokens by the target's ids, so the logits take the target's width.
-        logits = F.pad(logits, (0, self._target_vocab_size - logits.shape[1]), value=-torch.inf)
-        scores = sampler.score(logits, [draw for _, draw, _ in drawing], self.decoder.kernels)
-        # The noise is in the scores, and it is the winner's margin there that the target must overturn.
-        odds = scores.softmax(dim=1).amax(dim=1).tolist() if min_confidence else [1.0] * len(drawing)
+        if missing := self._target_vocab_size - logits.shape[1]:
+            logits = F.pad(logits, (0, missing), value=-torch.inf).contiguous()
+        # A chance includes the noise, since it is the winner's margin there that the target must overturn.
+        choices = sampler.choose(logits, [draw for _, draw, _ in drawing], self.decoder.kernels)
 
         growing = []
-        for (chain, draw, _), token_id, chance in zip(drawing, sampler.choose(scores), odds, strict=True):
-            if token_id == sampler.NO_TOKEN:
+        for (chain, draw, _), (token_id, chance) in zip(drawing, choices, strict=True):
+            if token_id == NO_TOKEN:
                 continue
             chain.token_ids.append(token_id)
             chain.confidence *= chance

@@ -13,6 +13,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def processor_facts() -> dict[str, str]:
+    """What Linux says of the processor; nothing on other systems."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
 def available_host_bytes() -> int:
     """Memory that can be taken without swapping, and without passing a container's limit."""
     available = int(psutil.virtual_memory().available)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .batch import Batch, RowAdapters
+from .batch import RowAdapters
+from .kernels.operands import Rows
 from .kernels.reference import tree_sum
 from .linear import Shard
 from .loader import Loader
@@ -19,20 +20,16 @@ class Attention:
             Shard(f"{name}.q_proj", queries), Shard(f"{name}.k_proj", keys), Shard(f"{name}.v_proj", keys)
         )
         self._output = loader.linear(Shard(f"{name}.o_proj", slice(0, spec.hidden_size), inputs=queries))
-        self._head_norms: list[tuple[slice, Tensor]] = []
+        self._head_norms = None
         if spec.qk_norm:
-            split = queries.stop - queries.start
-            self._head_norms = [
-                (slice(0, split), loader.vector(f"{name}.q_norm.weight")),
-                (slice(split, split + keys.stop - keys.start), loader.vector(f"{name}.k_norm.weight")),
-            ]
+            gains = [(loader.vector(f"{name}.{kind}_norm.weight"), own) for kind, own in (("q", queries), ("k", keys))]
+            self._head_norms = torch.cat([g.expand((own.stop - own.start) // spec.head_dim, -1) for g, own in gains])
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Tensor, rope: Tensor) -> Tensor:
-        qkv = self._qkv(x, batch.adapters)
-        for columns, weight in self._head_norms:
-            heads = qkv[:, columns].contiguous().view(-1, self._spec.head_dim)
-            qkv[:, columns] = self._kernels.rms_norm(heads, weight, self._spec.norm_eps).view(len(x), -1)
-        return self._output(self._kernels.attention(qkv, cache, rope, batch.rows, self._window), batch.adapters)
+    def __call__(self, x: Tensor, rows: Rows, adapters: RowAdapters, cache: Tensor, rope: Tensor) -> Tensor:
+        qkv = self._qkv(x, adapters)
+        if self._head_norms is not None:
+            self._kernels.norm_heads(qkv, self._head_norms, self._spec.norm_eps)
+        return self._output(self._kernels.attention(qkv, cache, rope, rows, self._window), adapters)
 
 
 class Mlp:

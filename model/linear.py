@@ -48,9 +48,7 @@ class Linear:
         self._kernels, self._weight, self._bias, self._loras = kernels, weight, bias, loras
 
     def __call__(self, x: Tensor, adapters: RowAdapters) -> Tensor:
-        y = self._kernels.linear(x, self._weight)
-        if self._bias is not None:
-            y += self._bias
+        y = self._kernels.linear(x, self._weight, self._bias)
         for lora in self._loras:
             if not lora.filled.isdisjoint(adapters.in_use):
                 self._kernels.add_lora(y, lora.first_column, x, lora.stack, adapters.slots)

@@ -10,6 +10,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from .exchange import open_exchange
+from .kernels.reference import Kernels
+
 # Long enough for the slowest rank's share of a large step on a busy CPU.
 _TIMEOUT = timedelta(minutes=10)
 
@@ -42,12 +45,22 @@ def _open_store(address: Address) -> dist.Store:
 class Group:
     """A group of its own rather than torch's global one, so that a process may take part in several."""
 
-    def __init__(self, rank: int = 0, size: int = 1, address: Address | None = None, device_type: str = "cpu") -> None:
+    def __init__(self, kernels: Kernels, rank: int = 0, size: int = 1, address: Address | None = None) -> None:
         self.rank, self.size = rank, size
+        self._exchange = None
         if size > 1:
             assert address is not None
-            back_end = getattr(dist, "ProcessGroupNCCL" if device_type == "cuda" else "ProcessGroupGloo")
+            on_cpu = kernels.device.type == "cpu"
+            back_end = getattr(dist, "ProcessGroupGloo" if on_cpu else "ProcessGroupNCCL")
             self._group = back_end(_open_store(address), rank, size, _TIMEOUT)
+            if on_cpu:
+                self._exchange = open_exchange(kernels, rank, size, self._all_gather, _TIMEOUT.total_seconds())
+        self.reduces_in_kernels = size == 1 or self._exchange is not None
+
+    def _all_gather(self, x: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(x) for _ in range(self.size)]
+        self._group.allgather([parts], [x]).wait()
+        return parts
 
     def share(self, total: int, rank: int | None = None) -> slice:
         """A rank's part of range(total). Parts differ in length by one at most."""
@@ -60,14 +73,20 @@ class Group:
         return slice(first * head_dim, (first + max(1, num_heads // self.size)) * head_dim)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Sums in rank order. A library's all-reduce picks its order by the size of the message."""
+        """Sums in rank order, perhaps in place. A library's all-reduce picks its order by the size of the message."""
         if self.size == 1:
             return x
-        parts = [torch.empty_like(x) for _ in range(self.size)]
-        self._group.allgather([parts], [x]).wait()
-        for part in parts[1:]:
-            parts[0] += part
-        return parts[0]
+        if self._exchange is not None:
+            return self._exchange.all_reduce(x)
+        total, *others = self._all_gather(x)
+        for part in others:
+            total += part
+        return total
+
+    def check(self) -> None:
+        """Raises if an all-reduce has given up waiting for a rank."""
+        if self._exchange is not None:
+            self._exchange.check()
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor | None:
         """Joins each rank's share of `total` columns on rank 0. The others get None."""

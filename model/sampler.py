@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..core.messages import Draw, Sampling, TokenLogprobs
 from .kernels.noise import noise_key
+from .kernels.operands import Choice
 from .kernels.reference import Kernels
 
-NO_TOKEN = -1
 _UNIT = 2.0**40  # the likeliest token's weight; the sum over a vocabulary of millions still fits int64
 _NUCLEUS_GUESS = 256
 
@@ -67,29 +67,18 @@ def _truncate(row: Tensor, sampling: Sampling) -> None:
                 return
 
 
-def score(logits: Tensor, draws: Sequence[Draw], kernels: Kernels) -> Tensor:
-    """[num_rows, vocab_size] scores, whose argmax is the token. The logits are left as they are."""
-    scores = logits.clone()
-    noisy, keys = [], []
-    for index, draw in enumerate(draws):
-        row, sampling = scores[index], draw.sampling
+def choose(logits: Tensor, draws: Sequence[Draw], kernels: Kernels) -> list[Choice]:
+    """One token for each row. It overwrites the logits."""
+    keys: list[tuple[int, int] | None] = []
+    for row, draw in zip(logits, draws, strict=True):
+        sampling = draw.sampling
         _restrict(row, draw)
         _bias(row, draw)
         if sampling.temperature:
             row /= sampling.temperature
             _truncate(row, sampling)
-            noisy.append(index)
-            keys.append(noise_key(sampling.seed, draw.sample_index, draw.output_position))
-    for start in range(0, len(noisy), 8):  # a few rows at a time, since the noise passes through float64
-        part = slice(start, start + 8)
-        scores[noisy[part]] += kernels.gumbel(torch.tensor(keys[part], device=scores.device), scores.shape[1])
-    return scores
-
-
-def choose(scores: Tensor) -> list[int]:
-    """NO_TOKEN where a row has a NaN, has overflowed, or allows nothing."""
-    best, token_ids = scores.max(dim=1)
-    return token_ids.masked_fill(~best.isfinite(), NO_TOKEN).tolist()
+        keys.append(noise_key(sampling.seed, draw.sample_index, draw.output_position) if sampling.temperature else None)
+    return kernels.choose(logits, keys)
 
 
 def token_logprobs(logits: Tensor, token_id: int, num_top: int) -> TokenLogprobs:

@@ -1,5 +1,6 @@
 """One rank of the target: runs a step's rows, and on rank 0 decides which proposed tokens stand."""
 
+import time
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +14,7 @@ from .batch import flatten
 from .checkpoint import Checkpoint, fingerprint
 from .decoder import Decoder
 from .hub import fetch_weights
+from .kernels.operands import NO_TOKEN
 
 _LOGIT_ROWS = 128  # rows of the whole vocabulary that exist at once
 _NO_TOKEN = "no token can be chosen: the sampling settings allow none, or the logits are not finite"
@@ -77,7 +79,7 @@ class TargetRunner:
     @torch.inference_mode()
     def verify(self, message: VerifyBatch) -> VerifyReply | None:
         """The other ranks return None. What they compute depends on the message alone, never on a token chosen here."""
-        items, device = message.items, self.decoder.kernels.device
+        started, items, device = time.perf_counter(), message.items, self.decoder.kernels.device
         batch = flatten([item.chunk for item in items], device, [item.adapter_slot for item in items])
         hidden = self.decoder.forward(batch)
 
@@ -91,12 +93,13 @@ class TargetRunner:
                 self._answer(asked, logits)
         if self.decoder.group.rank > 0:
             return None
-        return VerifyReply(message.tag, tuple(judgement.verdict() for judgement in judgements))
+        verdicts = tuple(judgement.verdict() for judgement in judgements)
+        return VerifyReply(message.tag, verdicts, time.perf_counter() - started)
 
     def _answer(self, questions: list[_Question], logits: Tensor) -> None:
         drawn = [index for index, question in enumerate(questions) if question.draw is not None]
         draws = [question.draw for question in questions if question.draw is not None]
-        choices = iter(sampler.choose(sampler.score(logits[drawn], draws, self.decoder.kernels)))
+        choices = iter(sampler.choose(logits[drawn], draws, self.decoder.kernels))
         for index, question in enumerate(questions):
             judgement = question.judgement
             if question.draw is None:
@@ -104,11 +107,11 @@ class TargetRunner:
                 scored = sampler.token_logprobs(logits[index], question.follower, question.num_top)
                 judgement.prompt_logprobs.append(scored)
                 continue
-            token_id = next(choices)
+            token_id = next(choices).token_id
             if not judgement.is_open:
                 continue
             judgement.is_open = token_id == question.follower  # the whole acceptance rule
-            if token_id == sampler.NO_TOKEN:
+            if token_id == NO_TOKEN:
                 judgement.error = _NO_TOKEN
                 continue
             judgement.token_ids.append(token_id)

@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ..core.config import SchedulerConfig
 from ..core.errors import AdapterError, EngineError, first_line
 from ..core.messages import Verdict, VerifyBatch
 from ..core.requests import Finish, Request, Update
+from ..core.stats import EngineStats, StepTimes
 from .draft_model import DraftModelProposer
+from .meter import Meter
 from .ngram import NgramProposer
 from .proposer import Proposer
 from .scheduler import Scheduler
@@ -26,8 +29,9 @@ class Engine:
     """Lives on one event loop. Requests arrive and are cancelled while a step waits for the workers."""
 
     def __init__(self, config: SchedulerConfig, target: Target, draft: Draft | None, tokenizer_json: str) -> None:
-        self._target = target
-        self._proposer = _make_proposer(config, draft)
+        self._target = self._meter = Meter(target, draft)
+        self._decode_times = StepTimes()
+        self._proposer = _make_proposer(config, draft and self._meter)
         self.scheduler = Scheduler(config, self._proposer, Vocabulary(tokenizer_json))
         self._stepping: asyncio.Task[None] | None = None
         self._updates: list[Update] = []
@@ -62,8 +66,13 @@ class Engine:
 
     async def _run(self) -> None:
         try:
+            self._meter.lap()
             while plan := self.scheduler.plan():
+                only_decodes = all(entry.sequence.is_decoding for entry in plan.entries)
                 await self.step(plan)
+                if only_decodes:
+                    self._decode_times += self._meter.times()
+                self._meter.lap()
                 await asyncio.sleep(0)  # lets requests in, even if no worker made this step wait
             self.scheduler.check_idle()
         except Exception as error:
@@ -74,6 +83,9 @@ class Engine:
         if updates:
             self._updates += updates
             self._has_news.set()
+
+    def stats(self) -> EngineStats:
+        return replace(self.scheduler.stats(), decode_times=self._decode_times)
 
     def submit(self, requests: Iterable[Request]) -> None:
         for request in requests:

@@ -1,130 +1,128 @@
-"""The tuned CPU back end: bindings for the libraries built from csrc/."""
+"""The tuned CPU back end, over the libraries built from csrc/."""
 
-import ctypes
-import mmap
-import weakref
-from contextlib import suppress
-from math import prod
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .operands import LoraStack, Rows, Weight
+from .library import DTYPE_CODES, Library
+from .memory import Arena, Scratch
+from .operands import Choice, LoraStack, Rows, Weight
 from .reference import Kernels
 
-_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
-_POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
-_SIGNATURES: dict[str, tuple[object, list[object]]] = {
-    "pool_open": (_POINTER, [_INT]),
-    "pool_close": (None, [_POINTER]),
-    "panel_width": (_INT, []),
-    "stripe_width": (_INT, []),
-    "pack_weight": (None, [*[_POINTER] * 3, *[_INT] * 3]),
-    "linear": (None, [*[_POINTER] * 5, *[_INT] * 4]),
-    "add_lora": (None, [*[_POINTER] * 8, *[_INT] * 6]),
-    "rms_norm": (None, [*[_POINTER] * 5, _INT, _INT, ctypes.c_double]),
-    "silu_mul": (None, [*[_POINTER] * 3, _INT, _INT]),
-    "paged_attention": (None, [*[_POINTER] * 8, *[_INT] * 8]),
-}
+_MAX_RECORDINGS = 128
+_CHOICE = np.dtype([("token_id", np.int64), ("chance", np.float64)])
 
 
-class _Arena:
-    """Zeroed memory on huge pages, which spare a pass over the weights a page walk every 4 KiB."""
-
-    _REGION_BYTES = 2**28
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = prod(shape) * dtype.itemsize
-        if size > len(self._free):
-            region = mmap.mmap(-1, max(size, self._REGION_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with suppress(OSError):  # a system without huge pages is only slower
-                region.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(region, dtype=torch.uint8)
-        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
-        return taken.view(dtype).view(shape)
+@dataclass(frozen=True, slots=True)
+class _Recording:
+    inputs: list[Tensor]
+    tape: Tensor
+    output: Tensor
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
-def _rows(x: Tensor) -> int:
+def _rows(x: Tensor) -> Tensor:
     assert x.dtype is torch.float32 and x.is_contiguous()
-    return x.data_ptr()
+    return x
 
 
 class NativeKernels(Kernels):
-    """One caller at a time: its threads serve one kernel."""
-
     prefers_int8 = True
 
     def __init__(self, name: str, library_path: str, threads: int) -> None:
         super().__init__(torch.device("cpu"), threads)
         self.name = name
-        self._library = ctypes.CDLL(library_path)
-        for symbol, (result, arguments) in _SIGNATURES.items():
-            function = getattr(self._library, symbol)
-            function.restype, function.argtypes = result, arguments
-        self._pool = self._library.pool_open(threads)
-        weakref.finalize(self, self._library.pool_close, self._pool)
-        self._arena = _Arena()
+        self.library = Library(library_path, threads)
+        self._call = self.library.call
+        self._arena = Arena()
+        # A replay writes wherever the recorded run did, so no tensor that a caller holds may come from there.
+        self._scratch, self._replay_scratch = Scratch(self._arena), Scratch(self._arena)
+        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()  # least recently used first
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._arena.take(shape, dtype)
+
+    def repeat(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
+        key = (key, *(tensor.shape for tensor in inputs))
+        if (recording := self._recordings.pop(key, None)) is None:
+            recording = self._record(function, [tensor.clone() for tensor in inputs])
+        else:
+            for own, given in zip(recording.inputs, inputs, strict=True):
+                own.copy_(given)
+            self._call("replay", recording.tape, len(recording.tape))
+        self._recordings[key] = recording
+        if len(self._recordings) > _MAX_RECORDINGS:
+            self._recordings.popitem(last=False)
+        return recording.output.clone()
+
+    def _record(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> _Recording:
+        usual, self._scratch = self._scratch, self._replay_scratch
+        try:
+            with self.library.recording() as tape:
+                output = function(*inputs)
+        finally:
+            self._scratch = usual
+        return _Recording(inputs, torch.frombuffer(tape, dtype=torch.int64), output)
 
     def _lay_out(self, matrix: Tensor) -> Tensor:
-        matrix = matrix.contiguous()
         out_features, in_features = matrix.shape
-        panel, group = self._library.panel_width(), 2 if matrix.dtype is torch.bfloat16 else 1
-        num_panels = (out_features + -out_features % self._library.stripe_width()) // panel
-        packed = self._arena.take((num_panels, -(-in_features // group), panel, group), matrix.dtype)
-        self._library.pack_weight(
-            self._pool, matrix.data_ptr(), packed.data_ptr(), _DTYPE_CODES[matrix.dtype], in_features, out_features
-        )
+        panel, group = self.library.panel_width, 2 if matrix.dtype is torch.bfloat16 else 1
+        num_panels = (out_features + -out_features % self.library.stripe_width) // panel
+        packed = self.empty((num_panels, -(-in_features // group), panel, group), matrix.dtype)
+        self._call("pack_weight", matrix.contiguous(), packed, DTYPE_CODES[matrix.dtype], in_features, out_features)
         return packed
 
     def _gather(self, indices: Tensor, weight: Weight) -> Tensor:
-        panel = weight.data.shape[2]
+        panel = self.library.panel_width
         return weight.data[indices // panel, :, indices % panel].flatten(1)[:, : weight.in_features].contiguous()
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         num_rows, in_features = x.shape
         assert in_features == weight.in_features
-        y = torch.empty(num_rows, weight.out_features, dtype=torch.float32)
-        self._library.linear(
-            self._pool, _rows(x), weight.data.data_ptr(), _address(weight.scales), y.data_ptr(),
-            _DTYPE_CODES[weight.data.dtype], num_rows, in_features, weight.out_features,
+        y = self._scratch.take(num_rows, weight.out_features)
+        self._call(
+            "linear", _rows(x), weight.data, weight.scales, bias, y,
+            DTYPE_CODES[weight.data.dtype], num_rows, in_features, weight.out_features,
         )  # fmt: skip
         return y
 
     def add_lora(self, y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
         _, max_rank, width = stack.b.shape
-        self._library.add_lora(
-            self._pool, _rows(y) + 4 * first_column, _rows(x), stack.a.data_ptr(), stack.b.data_ptr(),
-            stack.ranks.data_ptr(), stack.scales.data_ptr(), slots.data_ptr(),
-            _DTYPE_CODES[stack.a.dtype], *x.shape, width, y.shape[1], max_rank,
+        self._call(
+            "add_lora", _rows(y).data_ptr() + 4 * first_column, _rows(x), stack.a, stack.b, stack.ranks, stack.scales,
+            slots, DTYPE_CODES[stack.a.dtype], *x.shape, width, y.shape[1], max_rank,
         )  # fmt: skip
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
-        y = torch.empty_like(x)
-        self._library.rms_norm(self._pool, _rows(x), _address(addend), weight.data_ptr(), y.data_ptr(), *x.shape, eps)
+        y = self._scratch.take(*x.shape)
+        self._call("rms_norm", _rows(x), addend, weight, y, *x.shape, float(eps))
         return y
+
+    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+        self._call("norm_heads", _rows(x), weights, *x.shape, *weights.shape, float(eps))
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         num_rows, width = gate_up.shape
-        y = torch.empty(num_rows, width // 2, dtype=torch.float32)
-        self._library.silu_mul(self._pool, _rows(gate_up), y.data_ptr(), num_rows, width // 2)
+        y = self._scratch.take(num_rows, width // 2)
+        self._call("silu_mul", _rows(gate_up), y, num_rows, width // 2)
         return y
 
     def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, rows: Rows, window: int) -> Tensor:
         _, kv_heads, _, block_size, head_dim = cache.shape
         num_rows, width = qkv.shape
         heads = width // head_dim - 2 * kv_heads
-        y = torch.empty(num_rows, heads * head_dim, dtype=torch.float32)
-        self._library.paged_attention(
-            self._pool, _rows(qkv), cache.data_ptr(), rope.data_ptr(),
-            rows.positions.data_ptr(), rows.sequences.data_ptr(), rows.block_tables.data_ptr(), y.data_ptr(),
-            _DTYPE_CODES[cache.dtype], num_rows, heads, kv_heads, head_dim, block_size, rows.block_tables.shape[1],
+        y = self._scratch.take(num_rows, heads * head_dim)
+        self._call(
+            "paged_attention", _rows(qkv), cache, rope, rows.positions, rows.sequences, rows.block_tables, y,
+            DTYPE_CODES[cache.dtype], num_rows, heads, kv_heads, head_dim, block_size, rows.block_tables.shape[1],
             window,
         )  # fmt: skip
         return y
+
+    def choose(self, scores: Tensor, keys: Sequence[tuple[int, int] | None]) -> list[Choice]:
+        words, choices = np.array([key or (-1, -1) for key in keys], np.int64), np.empty(len(keys), _CHOICE)
+        self._call("choose", _rows(scores), words.ctypes.data, choices.ctypes.data, *scores.shape)
+        return [Choice(*choice) for choice in choices.tolist()]

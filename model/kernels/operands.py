@@ -1,8 +1,11 @@
-"""What the kernels take, besides activations."""
+"""What the kernels take and give, besides activations."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
+
+NO_TOKEN = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,3 +35,8 @@ class Rows:
     positions: Tensor  # [num_rows]
     sequences: Tensor  # [num_rows], an index into block_tables
     block_tables: Tensor  # [num_sequences, widest table]
+
+
+class Choice(NamedTuple):
+    token_id: int  # NO_TOKEN if the row has a NaN, has overflowed, or allows nothing
+    chance: float  # its share of the softmax of the noisy scores, roughly

@@ -9,8 +9,17 @@ from .operands import LoraStack, Rows
 from .reference import Kernels
 
 _NUM_ROWS = 29
-# One of each tile height up to 5, and a batch of two tiles. The whole batch covers the tallest.
-_SUBSETS = [slice(0, 1), slice(28, 29), slice(3, 5), slice(5, 8), slice(8, 12), slice(12, 17), slice(9, 26)]
+# One of each tile height up to 6, and a batch of several tiles.
+_SUBSETS = [
+    slice(0, 1),
+    slice(28, 29),
+    slice(3, 5),
+    slice(5, 8),
+    slice(8, 12),
+    slice(12, 17),
+    slice(0, 6),
+    slice(4, 28),
+]
 
 _Case = Callable[[Kernels, slice], Tensor]
 

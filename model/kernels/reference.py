@@ -5,6 +5,7 @@ the thread count. torch's reductions choose their order by shape, so sums here a
 and the one library reduction, the matmul, only ever sees one shape for a given weight.
 """
 
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import noise
-from .operands import LoraStack, Rows, Weight
+from .operands import NO_TOKEN, Choice, LoraStack, Rows, Weight
 
 _CPU_TILE_ROWS = 16
 _GPU_TILE_ROWS = 64
@@ -46,6 +47,17 @@ class Kernels:
         torch.set_num_threads(1)
         self._panel_threads = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
 
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory that lasts as long as the model. On CPU, a page is taken only once it has been written."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def repeat(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
+        """function(*inputs), which a back end may record, and replay for the same key and shapes.
+
+        The function may compute only with these kernels, and may overwrite its inputs.
+        """
+        return function(*inputs)
+
     def pack(self, matrix: Tensor, int8: bool = False) -> Weight:
         """Copies an [out_features, in_features] matrix to the device."""
         data, scales = quantize_int8(matrix) if int8 else (matrix, None)
@@ -64,7 +76,7 @@ class Kernels:
     def _gather(self, indices: Tensor, weight: Weight) -> Tensor:
         return weight.data[indices]
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         on_cpu = self.device.type == "cpu"
         height = _CPU_TILE_ROWS if on_cpu else _GPU_TILE_ROWS
         dtype = torch.float32 if on_cpu or weight.scales is not None else weight.data.dtype
@@ -79,7 +91,8 @@ class Kernels:
             y = multiply(panels[0]).float()
         else:
             y = torch.cat(list(self._panel_threads.map(multiply, panels)), dim=1)
-        return y if weight.scales is None else y * weight.scales
+        y = y if weight.scales is None else y * weight.scales
+        return y if bias is None else y + bias
 
     def add_lora(self, y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
         """Adds each row's own adapter to its columns of y. A negative slot means none."""
@@ -94,7 +107,12 @@ class Kernels:
         """First adds `addend` to x in place, which is the residual connection."""
         if addend is not None:
             x += addend
-        return x / (tree_sum(x * x)[:, None] / x.shape[1] + eps).sqrt() * weight
+        return _normalize(x, weight, eps)
+
+    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+        """Normalizes, in place, each of the heads that a row starts with. weights: [num_heads, head_dim]"""
+        heads = x[:, : weights.numel()].unflatten(1, weights.shape)
+        heads.copy_(_normalize(heads, weights, eps))
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
@@ -105,7 +123,7 @@ class Kernels:
         """Rotates queries and keys, caches keys and values, and attends. It may overwrite qkv.
 
         qkv: [num_rows, (num_heads + 2 * num_kv_heads) * head_dim]
-        cache: [num_blocks, num_kv_heads, 2, block_size, head_dim]
+        cache: [num_blocks, num_kv_heads, 2, block_size, head_dim]; a back end may order the last two as it likes
         rope: [max_positions, 2, head_dim / 2], cosines then sines
         """
         _, kv_heads, _, block_size, head_dim = cache.shape
@@ -122,8 +140,20 @@ class Kernels:
         bands = zip(queries.split(band), rows.positions.split(band), rows.sequences.split(band), strict=True)
         return torch.cat([_attend(q, cache, at, rows.block_tables[own], window) for q, at, own in bands])
 
-    def gumbel(self, keys: Tensor, vocab_size: int) -> Tensor:
-        return noise.gumbel(keys, vocab_size)
+    def choose(self, scores: Tensor, keys: Sequence[tuple[int, int] | None]) -> list[Choice]:
+        """Each row's argmax, after adding the noise of its key if it has one. The lowest id wins a tie."""
+        noisy = [row for row, key in enumerate(keys) if key]
+        scores = scores.clone() if noisy else scores
+        for start in range(0, len(noisy), 8):  # a few rows at a time, since the noise passes through float64
+            part = noisy[start : start + 8]
+            scores[part] += noise.gumbel(torch.tensor([keys[row] for row in part], device=self.device), scores.shape[1])
+        best, token_ids = scores.max(dim=1)
+        chances = 1 / (scores - best[:, None]).exp_().sum(dim=1)
+        return list(map(Choice, token_ids.masked_fill(~best.isfinite(), NO_TOKEN).tolist(), chances.tolist()))
+
+
+def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x / (tree_sum(x * x)[..., None] / x.shape[-1] + eps).sqrt() * weight
 
 
 def _attend(queries: Tensor, cache: Tensor, positions: Tensor, block_tables: Tensor, window: int) -> Tensor:

@@ -3,11 +3,11 @@
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
 from ...core.errors import ConfigError
+from ..host import processor_facts
 from .native import NativeKernels
 from .probe import find_fault
 from .reference import Kernels
@@ -32,9 +32,7 @@ def requested_back_end() -> str:
 
 
 def _processor_flags() -> set[str]:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    return next((set(line.split()) for line in lines if line.startswith("flags")), set())
+    return set(processor_facts().get("flags", "").split())
 
 
 def runnable_native_back_ends() -> list[str]:

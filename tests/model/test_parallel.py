@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from outrider.model.kernels.reference import Kernels
 from outrider.model.parallel import Group, Rendezvous
 
 
@@ -11,7 +12,7 @@ def test_the_sum_is_in_rank_order_and_uneven_shares_are_joined(tmp_path):
     addends = [1e8, 1.0, -1e8, 3.0]  # in float32, most other orders keep the 1 or lose the 3
 
     def run(rank):
-        group = Group(rank, 4, rendezvous.address)
+        group = Group(Kernels(torch.device("cpu"), 1), rank, 4, rendezvous.address)
         columns = torch.arange(10.0)[None, group.share(10)]
         return group.all_reduce(torch.full((5000,), addends[rank])), group.gather_columns(columns, 10)
 

@@ -31,7 +31,7 @@ class Ranks:
         def load(rank):
             dtype = getattr(torch, config.dtype)
             selection = select_kernels(torch.device("cpu"), dtype, threads, back_end or requested_back_end())
-            decoder = Decoder(config, selection.kernels, Group(rank, size, rendezvous.address))
+            decoder = Decoder(config, selection.kernels, Group(selection.kernels, rank, size, rendezvous.address))
             decoder.allocate_cache(num_blocks)
             for cache in decoder._caches:
                 cache.fill_(torch.nan)  # reading a slot that was never written spoils the result
@@ -89,7 +89,7 @@ class LocalSupervisor:
         return await self.engine.next_updates()
 
     async def stats(self):
-        return self.engine.scheduler.stats()
+        return self.engine.stats()
 
     async def has_table(self, table):
         return self.runners[0].has_table(table)

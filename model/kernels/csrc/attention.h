@@ -5,86 +5,129 @@
 #include "numbers.h"
 #include "pool.h"
 
-struct AttentionShape {
-  int64_t rows, heads, kv_heads, head_dim, block_size, table_width, window;
-};
-
 // qkv is [rows][heads + 2 kv_heads][head_dim] and is rotated in place. rope is [position][cos, sin][head_dim / 2].
-// cache is [block][kv_head][key, value][block_size][head_dim].
+// Each [block][kv_head] of the cache holds keys as [head_dim][block_size], then values as [block_size][head_dim].
+// That makes the scores a weighted sum of rows, like the output.
 template <class T>
-void attention(Pool& pool, float* qkv, T* cache, const float* rope, const int64_t* positions, const int64_t* sequences,
-               const int64_t* block_tables, float* out, const AttentionShape& s) {
-  const int64_t d = s.head_dim, half = d / 2, row_size = (s.heads + 2 * s.kv_heads) * d;
-  const int64_t to_value = s.block_size * d, group = s.heads / s.kv_heads;
-  const auto block_of = [&](int64_t row, int64_t kv_head, int64_t index) {
-    return cache + (block_tables[sequences[row] * s.table_width + index] * s.kv_heads + kv_head) * 2 * to_value;
-  };
+struct Attention {
+  float* qkv;
+  T* cache;
+  const float* rope;
+  const int64_t *positions, *sequences, *block_tables;
+  float* out;
+  int64_t rows, heads, kv_heads, d, block_size, table_width, window;
 
-  pool.run(s.rows, [&](int64_t row) {
-    const int64_t position = positions[row];
+  static constexpr int kMaxQueries = 6;
+  static constexpr int64_t kRowsInTask = 4 * kMaxQueries;
+
+  float* head_of(int64_t row, int64_t head) const { return qkv + (row * (heads + 2 * kv_heads) + head) * d; }
+
+  T* block_of(int64_t row, int64_t kv_head, int64_t index) const {
+    return cache + (block_tables[sequences[row] * table_width + index] * kv_heads + kv_head) * 2 * block_size * d;
+  }
+
+  void rotate(float* v, int64_t position) const {
+    const int64_t half = d / 2;
     const float *cos = rope + position * d, *sin = cos + half;
-    for (int64_t head = 0; head < s.heads + s.kv_heads; ++head) {
-      float* v = qkv + row * row_size + head * d;
-      for (int64_t i = 0; i < half; ++i) {
-        const float a = v[i], b = v[i + half];
-        v[i] = a * cos[i] - b * sin[i];
-        v[i + half] = b * cos[i] + a * sin[i];
-      }
+    for (int64_t i = 0; i < half; ++i) {
+      const float a = v[i], b = v[i + half];
+      v[i] = a * cos[i] - b * sin[i];
+      v[i + half] = b * cos[i] + a * sin[i];
     }
-    for (int64_t head = 0; head < s.kv_heads; ++head) {
-      const float *key = qkv + row * row_size + (s.heads + head) * d, *value = key + s.kv_heads * d;
-      T* slot = block_of(row, head, position / s.block_size) + position % s.block_size * d;
-      for (int64_t i = 0; i < d; ++i) narrow(key[i], slot + i);
-      for (int64_t i = 0; i < d; ++i) narrow(value[i], slot + to_value + i);
-    }
-  });
+  }
 
-  // A task is one key/value head for a few neighbouring rows, which mostly read the same keys.
-  constexpr int64_t kRowsInTask = 16;
-  const int64_t bands = ceil_div(s.rows, kRowsInTask);
-  const float scale = 1.0f / std::sqrt(static_cast<float>(d));
-  pool.run(s.kv_heads * bands, [&](int64_t task) {
-    static thread_local std::vector<const T*> key_buffer;
-    static thread_local std::vector<float> score_buffer;
-    const int64_t kv_head = task / bands, top = task % bands * kRowsInTask;
-    for (int64_t row = top; row < std::min(s.rows, top + kRowsInTask); ++row) {
-      const int64_t end = positions[row] + 1, begin = s.window ? std::max<int64_t>(0, end - s.window) : 0;
-      const int64_t count = end - begin;
-      key_buffer.resize(count);
-      score_buffer.resize(count + 8);
-      const T** keys = key_buffer.data();
-      float* scores = score_buffer.data();
-      for (int64_t index = begin / s.block_size, at = begin; at < end; ++index) {
-        const T* block = block_of(row, kv_head, index);
-        for (const int64_t first = index * s.block_size; at < std::min(end, first + s.block_size); ++at)
-          keys[at - begin] = block + (at - first) * d;
-      }
-      for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-        const float* query = qkv + row * row_size + head * d;
-        float peak = -INFINITY;
-        for (int64_t j = 0; j < count; ++j) {
-          // Blocks lie scattered, so the processor cannot guess the next one.
-          const T* ahead = keys[std::min(j + 16, count - 1)];
-          for (int64_t i = 0; i < d; i += 64 / sizeof(T)) {
-            __builtin_prefetch(ahead + i);
-            __builtin_prefetch(ahead + to_value + i);
-          }
-          scores[j] = dot(query, keys[j], d) * scale;
-          peak = std::max(peak, scores[j]);
-        }
-        __m256 totals = _mm256_setzero_ps();
-        for (int64_t j = 0; j < count; j += 8) {
-          const __m256 live = _mm256_castsi256_ps(first_lanes(count - j));
-          const __m256 weights = _mm256_and_ps(exp8(load8(scores + j) - peak), live);
-          _mm256_storeu_ps(scores + j, weights);
-          totals += weights;
-        }
-        float* result = out + (row * s.heads + head) * d;
-        std::fill_n(result, d, 0.0f);
-        add_weighted_rows(result, d, scores, count, [&](int64_t j) { return keys[j] + to_value; });
-        const float total = sum8(totals);
-        for (int64_t i = 0; i < d; ++i) result[i] /= total;
-      }
+  void write(int64_t row, int64_t kv_head) const {
+    const int64_t position = positions[row], slot = position % block_size;
+    float *key = head_of(row, heads + kv_head), *value = key + kv_heads * d;
+    rotate(key, position);
+    T* block = block_of(row, kv_head, position / block_size);
+    for (int64_t i = 0; i < d; ++i) narrow(key[i], block + i * block_size + slot);
+    for (int64_t i = 0; i < d; ++i) narrow(value[i], block + (block_size + slot) * d + i);
+  }
+
+  // Turns scores into weights in place, and returns their sum. It leaves garbage in up to 7 entries after them.
+  float soften(float* scores, int64_t count) const {
+    std::fill_n(scores + count, 7, scores[0]);
+    __m256 peaks = load8(scores), totals = _mm256_setzero_ps();
+    for (int64_t j = 8; j < count; j += 8) peaks = _mm256_max_ps(peaks, load8(scores + j));
+    const float peak = max8(peaks), scale = 1.0f / std::sqrt(static_cast<float>(d));
+    for (int64_t j = 0; j < count; j += 8) {
+      const __m256 weights = exp8((load8(scores + j) - peak) * scale);
+      _mm256_storeu_ps(scores + j, weights);
+      totals += _mm256_and_ps(weights, _mm256_castsi256_ps(first_lanes(count - j)));
     }
-  });
-}
+    return sum8(totals);
+  }
+
+  // Queries are numbered by row, then by head within the group. These kCount belong to one sequence, and share each
+  // key and value that they load. A query's sums still run over its own positions alone, in their order.
+  template <int kCount = kMaxQueries>
+  void attend(int64_t count, int64_t first, int64_t kv_head) const {
+    if constexpr (kCount > 1)
+      if (count < kCount) return attend<kCount - 1>(count, first, kv_head);
+    const int64_t group = heads / kv_heads, row = first / group, half_block = block_size * d;
+    int64_t begins[kCount], ends[kCount];
+    for (int q = 0; q < kCount; ++q) {
+      ends[q] = positions[(first + q) / group] + 1;
+      begins[q] = window ? std::max<int64_t>(0, ends[q] - window) : 0;
+    }
+    const int64_t first_block = std::ranges::min(begins) / block_size, origin = first_block * block_size;
+    const int64_t end_block = ceil_div(std::ranges::max(ends), block_size), span = end_block * block_size - origin + 8;
+
+    static thread_local std::vector<float> buffer;
+    buffer.assign(kCount * (2 * d + span), 0.0f);
+    float *queries = buffer.data(), *sums = queries + kCount * d, *scores = sums + kCount * d;
+    for (int q = 0; q < kCount; ++q) {
+      std::copy_n(head_of((first + q) / group, kv_head * group + (first + q) % group), d, queries + q * d);
+      rotate(queries + q * d, ends[q] - 1);
+    }
+
+    // Blocks lie scattered, so the processor cannot guess the next one. The last keys fetch the first values.
+    const auto next_after = [&](int64_t index, int64_t offset) {
+      if (index + 1 < end_block) return block_of(row, kv_head, index + 1) + offset;
+      return block_of(row, kv_head, first_block) + half_block;
+    };
+    for (int64_t index = first_block; index < end_block; ++index)
+      add_weighted_rows<kCount>({scores + index * block_size - origin, span}, {queries, d},
+                                Strided{block_of(row, kv_head, index), block_size}, d, block_size, next_after(index, 0));
+
+    float totals[kCount];
+    for (int q = 0; q < kCount; ++q) totals[q] = soften(scores + q * span + begins[q] - origin, ends[q] - begins[q]);
+
+    const auto add_values = [&]<int kRows>(int q, int64_t from, int64_t to) {
+      for (int64_t index = from / block_size; from < to; from = ++index * block_size) {
+        T* values = block_of(row, kv_head, index) + half_block + (from - index * block_size) * d;
+        add_weighted_rows<kRows>({sums + q * d, d}, {scores + q * span + from - origin, span}, Strided{values, d},
+                                 std::min(to, (index + 1) * block_size) - from, d, next_after(index, half_block));
+      }
+    };
+    const int64_t shared_begin = std::ranges::max(begins), shared_end = std::max(shared_begin, std::ranges::min(ends));
+    for (int q = 0; q < kCount; ++q) add_values.template operator()<1>(q, begins[q], std::min(ends[q], shared_begin));
+    add_values.template operator()<kCount>(0, shared_begin, shared_end);
+    for (int q = 0; q < kCount; ++q) {
+      add_values.template operator()<1>(q, shared_end, ends[q]);
+      float* result = out + ((first + q) / group * heads + kv_head * group + (first + q) % group) * d;
+      for (int64_t i = 0; i < d; ++i) result[i] = sums[q * d + i] / totals[q];
+    }
+  }
+
+  void run(Pool& pool) const {
+    const int64_t bands = ceil_div(rows, kRowsInTask), group = heads / kv_heads;
+    const auto for_each_band = [&](const auto& body) {
+      pool.run(kv_heads * bands, [&](int64_t task) {
+        const int64_t top = task % bands * kRowsInTask;
+        body(task / bands, top, std::min(rows, top + kRowsInTask));
+      });
+    };
+    for_each_band([&](int64_t kv_head, int64_t top, int64_t bottom) {
+      for (int64_t row = top; row < bottom; ++row) write(row, kv_head);
+    });
+    for_each_band([&](int64_t kv_head, int64_t top, int64_t bottom) {
+      for (int64_t first = top * group, count; first < bottom * group; first += count) {
+        const int64_t most = std::min<int64_t>(kMaxQueries, bottom * group - first);
+        for (count = 1; count < most && sequences[(first + count) / group] == sequences[first / group];) ++count;
+        attend(count, first, kv_head);
+      }
+    });
+  }
+};

@@ -1,8 +1,11 @@
-// The kernels for AVX2: 16 registers hold the sums of 6 rows by 16 columns.
+// The kernels for AVX2: 16 registers hold up to 12 vectors of sums.
 #include "numbers.h"
 
 using Vec = __m256;
-constexpr int kLanes = 8, kMaxRows = 6, kSpreadSums = 8;
+constexpr int kLanes = 8, kMaxRows = 6;
+
+// Fewer rows take more columns at once, to keep enough independent sums in flight.
+constexpr int panels_for(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
 
 template <class W>
 using Input = float;
@@ -10,30 +13,39 @@ using Input = float;
 inline Vec load(const float* p) { return load8(p); }
 inline void store(float* p, Vec v) { _mm256_storeu_ps(p, v); }
 
-template <int kRows, int kStride>
-inline void multiply_add(Vec (&acc)[kRows][2], const float* x, Vec left, Vec right) {
+template <int kStride, int kRows, int kVecs, class WeightsAt>
+inline void multiply_add(Vec (&acc)[kRows][kVecs], const float* x, const WeightsAt& weights_at) {
+#pragma GCC unroll 4
+  for (int v = 0; v < kVecs; v += 2) {
+    const Vec left = weights_at(v), right = weights_at(v + 1);
 #pragma GCC unroll 6
-  for (int r = 0; r < kRows; ++r) {
-    const Vec input = _mm256_set1_ps(x[r * kStride]);
-    acc[r][0] = _mm256_fmadd_ps(input, left, acc[r][0]);
-    acc[r][1] = _mm256_fmadd_ps(input, right, acc[r][1]);
+    for (int r = 0; r < kRows; ++r) {
+      const Vec input = _mm256_set1_ps(x[r * kStride]);
+      add_product(acc[r][v], input, left);
+      add_product(acc[r][v + 1], input, right);
+    }
   }
 }
 
-template <int kRows, class W>
-inline void accumulate(Vec (&acc)[kRows][2], const float* x, const W* w) {
-  multiply_add<kRows, 1>(acc, x, load8(w), load8(w + kLanes));
+// The mask stays in memory: in a register, it would push one of the sums out.
+inline Vec upper_halves(__m256i words) {
+  static constexpr __v8si kMask = __v8si{} - 0x10000;
+  asm("vpand %1, %0, %0" : "+x"(words) : "m"(kMask));
+  return _mm256_castsi256_ps(words);
 }
 
-// Each 32-bit word holds a column's weights for k and k + 1: a shift widens the first, and a mask the second.
-template <int kRows>
-inline void accumulate(Vec (&acc)[kRows][2], const float* x, const bf16* w) {
-  // Volatile makes the compiler load each word twice, instead of spilling a sum to keep it in a register.
-  const volatile __m256i* words = reinterpret_cast<const volatile __m256i*>(w);
-  const auto first = [](__m256i v) { return _mm256_castsi256_ps(_mm256_slli_epi32(v, 16)); };
-  const auto second = [](__m256i v) { return _mm256_castsi256_ps(_mm256_and_si256(v, _mm256_set1_epi32(0xFFFF0000))); };
-  multiply_add<kRows, 2>(acc, x, first(words[0]), first(words[1]));
-  multiply_add<kRows, 2>(acc, x + 1, second(words[0]), second(words[1]));
+// weights_at(v) is the address of the weights for the v-th vector of sums.
+template <class W, int kRows, int kVecs, class WeightsAt>
+inline void accumulate(Vec (&acc)[kRows][kVecs], const float* x, const WeightsAt& weights_at) {
+  if constexpr (std::is_same_v<W, bf16>) {
+    // Each 32-bit word holds a column's weights for k and k + 1: a shift widens the first, and a mask the second.
+    // Volatile makes the compiler load each word twice, instead of spilling a sum to keep it in a register.
+    const auto words = [&](int v) -> __m256i { return *reinterpret_cast<const volatile __m256i*>(weights_at(v)); };
+    multiply_add<2>(acc, x, [&](int v) { return _mm256_castsi256_ps(_mm256_slli_epi32(words(v), 16)); });
+    multiply_add<2>(acc, x + 1, [&](int v) { return upper_halves(words(v)); });
+  } else {
+    multiply_add<1>(acc, x, [&](int v) { return load8(weights_at(v)); });
+  }
 }
 
 #include "exports.h"

@@ -1,7 +1,15 @@
-// The C interface that native.py calls. Activations are contiguous float32 rows.
+// The C interface that library.py calls. Activations are contiguous float32 rows.
+//
+// Each kernel takes its arguments as an array of 8-byte words, so that a list of calls is plain data and can be replayed.
 #pragma once
+#include <utility>
+
 #include "attention.h"
+#include "choose.h"
+#include "exchange.h"
 #include "matmul.h"
+
+namespace kernels {
 
 template <class Body>
 void with_weight_type(int64_t dtype, const Body& body) {
@@ -9,52 +17,68 @@ void with_weight_type(int64_t dtype, const Body& body) {
   else with_float_type(dtype, body);
 }
 
-extern "C" {
-
-Pool* pool_open(int64_t threads) { return new Pool(threads); }
-void pool_close(Pool* pool) { delete pool; }
-int64_t panel_width() { return kPanel; }
-int64_t stripe_width() { return kStripe; }
-
-void pack_weight(Pool* pool, const void* from, void* to, int64_t dtype, int64_t in, int64_t out) {
-  with_weight_type(dtype, [&]<class W>(W*) { pack(*pool, static_cast<const W*>(from), static_cast<W*>(to), in, out); });
+// Waking another thread for a few short rows costs more than it saves.
+template <class Body>
+void for_each_row(Pool& pool, int64_t rows, int64_t width, const Body& body) {
+  const int64_t band = ceil_div(8192, width);
+  pool.run(ceil_div(rows, band), [&](int64_t task) {
+    for (int64_t row = task * band; row < std::min(rows, (task + 1) * band); ++row) body(row);
+  });
 }
 
-void linear(Pool* pool, const float* x, const void* w, const float* scales, float* y, int64_t dtype, int64_t rows,
-            int64_t in, int64_t out) {
-  with_weight_type(dtype, [&]<class W>(W*) { matmul(*pool, x, static_cast<const W*>(w), scales, y, rows, in, out); });
+void pack_weight(Pool& pool, const void* from, void* to, int64_t dtype, int64_t in, int64_t out) {
+  with_weight_type(dtype, [&]<class W>(W*) { pack(pool, static_cast<const W*>(from), static_cast<W*>(to), in, out); });
+}
+
+void linear(Pool& pool, const float* x, const void* w, const float* scales, const float* bias, float* y, int64_t dtype,
+            int64_t rows, int64_t in, int64_t out) {
+  with_weight_type(dtype, [&]<class W>(W*) { matmul(pool, x, static_cast<const W*>(w), scales, bias, y, rows, in, out); });
 }
 
 // a is [slot][max_rank][in] and b is [slot][max_rank][out]. A row whose slot is negative has no adapter.
-void add_lora(Pool* pool, float* y, const float* x, const void* a, const void* b, const int64_t* ranks,
+void add_lora(Pool& pool, float* y, const float* x, const void* a, const void* b, const int64_t* ranks,
               const float* scales, const int64_t* slots, int64_t dtype, int64_t rows, int64_t in, int64_t out,
               int64_t y_stride, int64_t max_rank) {
   with_float_type(dtype, [&]<class T>(T*) {
-    pool->run(rows, [&](int64_t row) {
+    pool.run(rows, [&](int64_t row) {
       const int64_t slot = slots[row];
       if (slot < 0 || ranks[slot] == 0) return;
       const T* down = static_cast<const T*>(a) + slot * max_rank * in;
       const T* up = static_cast<const T*>(b) + slot * max_rank * out;
-      std::vector<float> inner(ranks[slot]);
+      static thread_local std::vector<float> inner;
+      inner.resize(ranks[slot]);
       for (int64_t j = 0; j < ranks[slot]; ++j) inner[j] = dot(x + row * in, down + j * in, in) * scales[slot];
-      add_weighted_rows(y + row * y_stride, out, inner.data(), ranks[slot], [&](int64_t j) { return up + j * out; });
+      add_weighted_rows<1>({y + row * y_stride, 0}, {inner.data(), 0}, Strided{up, out}, ranks[slot], out, up + 256);
     });
   });
 }
 
-void rms_norm(Pool* pool, float* x, const float* addend, const float* weight, float* y, int64_t rows, int64_t width,
+inline void normalize(const float* x, const float* weight, float* y, int64_t width, float eps) {
+  const float scale = 1.0f / std::sqrt(dot(x, x, width) / width + eps);
+  for (int64_t i = 0; i < width; ++i) y[i] = x[i] * scale * weight[i];
+}
+
+void rms_norm(Pool& pool, float* x, const float* addend, const float* weight, float* y, int64_t rows, int64_t width,
               double eps) {
-  pool->run(rows, [&](int64_t row) {
+  for_each_row(pool, rows, width, [&](int64_t row) {
     float* v = x + row * width;
     if (addend)
       for (int64_t i = 0; i < width; ++i) v[i] += addend[row * width + i];
-    const float scale = 1.0f / std::sqrt(dot(v, v, width) / width + static_cast<float>(eps));
-    for (int64_t i = 0; i < width; ++i) y[row * width + i] = v[i] * scale * weight[i];
+    normalize(v, weight, y + row * width, width, eps);
   });
 }
 
-void silu_mul(Pool* pool, const float* gate_up, float* y, int64_t rows, int64_t width) {
-  pool->run(rows, [&](int64_t row) {
+// weights is [heads][head_dim], for the first heads of each row.
+void norm_heads(Pool& pool, float* x, const float* weights, int64_t rows, int64_t width, int64_t heads, int64_t head_dim,
+                double eps) {
+  for_each_row(pool, rows, width, [&](int64_t row) {
+    float* v = x + row * width;
+    for (int64_t at = 0; at < heads * head_dim; at += head_dim) normalize(v + at, weights + at, v + at, head_dim, eps);
+  });
+}
+
+void silu_mul(Pool& pool, const float* gate_up, float* y, int64_t rows, int64_t width) {
+  for_each_row(pool, rows, width, [&](int64_t row) {
     const float *gates = gate_up + 2 * row * width, *ups = gates + width;
     const auto gated = [](__m256 gate, __m256 up) { return gate / (1.0f + exp8(-gate)) * up; };
     for (int64_t i = 0; i < width; i += 8) {
@@ -67,13 +91,60 @@ void silu_mul(Pool* pool, const float* gate_up, float* y, int64_t rows, int64_t 
   });
 }
 
-void paged_attention(Pool* pool, float* qkv, void* cache, const float* rope, const int64_t* positions,
+void paged_attention(Pool& pool, float* qkv, void* cache, const float* rope, const int64_t* positions,
                      const int64_t* sequences, const int64_t* block_tables, float* out, int64_t dtype, int64_t rows,
                      int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t block_size, int64_t table_width,
                      int64_t window) {
-  const AttentionShape shape{rows, heads, kv_heads, head_dim, block_size, table_width, window};
   with_float_type(dtype, [&]<class T>(T*) {
-    attention(*pool, qkv, static_cast<T*>(cache), rope, positions, sequences, block_tables, out, shape);
+    Attention<T>{qkv,  static_cast<T*>(cache), rope, positions, sequences, block_tables, out,
+                 rows, heads, kv_heads, head_dim, block_size, table_width, window}.run(pool);
   });
 }
+
+// keys is [row][2]. A row whose key is negative gets no noise.
+void choose(Pool& pool, const float* scores, const int64_t* keys, Choice* choices, int64_t rows, int64_t width) {
+  pool.run(rows, [&](int64_t row) {
+    choices[row] = choose_in_row(scores + row * width, width, keys[2 * row] < 0 ? nullptr : keys + 2 * row);
+  });
+}
+
+void all_reduce(Pool&, Exchange* exchange, float* x, int64_t count, int64_t rank, int64_t size, int64_t slot_size,
+                double timeout_s) {
+  exchange->all_reduce(x, count, rank, size, slot_size, timeout_s);
+}
+
+// The tape holds, for each call, the kernel, the number of its arguments, and those.
+void replay(Pool& pool, const uint64_t* tape, int64_t length) {
+  for (const uint64_t* end = tape + length; tape < end; tape += 2 + tape[1])
+    std::bit_cast<void (*)(Pool*, const uint64_t*)>(tape[0])(&pool, tape + 2);
+}
+
+template <class... Arguments>
+void call(void (*kernel)(Pool&, Arguments...), Pool* pool, const uint64_t* words) {
+  [&]<size_t... kAt>(std::index_sequence<kAt...>) {
+    kernel(*pool, std::bit_cast<Arguments>(words[kAt])...);
+  }(std::index_sequence_for<Arguments...>{});
+}
+
+}  // namespace kernels
+
+extern "C" {
+
+Pool* pool_open(int64_t threads) { return new Pool(threads); }
+void pool_close(Pool* pool) { delete pool; }
+int64_t panel_width() { return kPanel; }
+int64_t stripe_width() { return kStripe; }
+
+#define EXPORT(name) \
+  void name(Pool* pool, const uint64_t* words) { kernels::call(kernels::name, pool, words); }
+EXPORT(pack_weight)
+EXPORT(linear)
+EXPORT(add_lora)
+EXPORT(rms_norm)
+EXPORT(norm_heads)
+EXPORT(silu_mul)
+EXPORT(paged_attention)
+EXPORT(choose)
+EXPORT(all_reduce)
+EXPORT(replay)
 }

@@ -1,77 +1,86 @@
 // y = x W^T. Each output is one chain of multiply-adds in the order of k, whatever tile or thread it falls to.
 //
-// W is packed as [panel][k / group][2 * kLanes columns][group], with a group of 2 for bf16 and 1 for other types.
-// The file that includes this one supplies Vec, kLanes, kMaxRows, kSpreadSums, Input<W> and accumulate().
+// W is packed as [panel][k / group][kPanel columns][group], with a group of 2 for bf16 and 1 for other types. The file
+// that includes this one supplies Vec, kLanes, kMaxRows, panels_for(), Input<W> and accumulate().
 #pragma once
 #include <cstring>
-#include <type_traits>
 #include <vector>
 
 #include "numbers.h"
 #include "pool.h"
 
 constexpr int kPanel = 2 * kLanes;
-constexpr int kStripe = 64;            // columns in a task; W is padded to whole stripes
-constexpr int64_t kDepthBlock = 1024;  // so that a stripe's block stays in cache while the row tiles pass over it
-constexpr int kPrefetchBytes = 1024;
+constexpr int kStripe = 64;  // columns in a task; W is padded to whole stripes
 
 template <class W>
 constexpr int kGroup = std::is_same_v<W, bf16> ? 2 : 1;
 
+// Fetches a stripe's next block of weights bit by bit while the tiles work on this one, so that memory is not idle when
+// later rows pass over weights that are in the cache already. It takes the panels in turn: several streams are faster.
+struct Ahead {
+  const char* next;
+  int64_t panel_bytes, step, offset = 0;
+
+  void fetch() {
+    __builtin_prefetch(next + offset);
+    next += step;
+    offset = offset ? offset - panel_bytes : (kStripe / kPanel - 1) * panel_bytes;
+  }
+};
+
 // Adds `depth` terms to sums[kRows][kStripe], for kPanels panels. x is [k / group][kRows][group].
 template <class W, int kRows, int kPanels>
-inline void tile(const Input<W>* x, const W* w, int64_t panel_size, int64_t depth, float* sums) {
-  Vec acc[kPanels][kRows][2];
+inline void tile(const Input<W>* x, const W* w, int64_t panel_size, int64_t depth, float* sums, Ahead& shared) {
+  constexpr int kVecs = 2 * kPanels, kBytes = kPanels * kPanel * kGroup<W> * sizeof(W), kFetches = ceil_div(kBytes, 64);
+  Ahead ahead = shared;
+  ahead.step = shared.step * kBytes / (kFetches * 64);
+  Vec acc[kRows][kVecs];
 #pragma GCC unroll 32
-  for (int i = 0; i < kPanels * kRows * 2; ++i) {
-    const int p = i / (2 * kRows), r = i / 2 % kRows, half = i % 2;
-    acc[p][r][half] = load(sums + r * kStripe + p * kPanel + half * kLanes);
-  }
-  for (int64_t k = 0; k < depth; k += kGroup<W>) {
+  for (int i = 0; i < kRows * kVecs; ++i) acc[i / kVecs][i % kVecs] = load(sums + i / kVecs * kStripe + i % kVecs * kLanes);
+  for (const W* end = w + depth * kPanel; w < end; w += kGroup<W> * kPanel, x += kGroup<W> * kRows) {
 #pragma GCC unroll 4
-    for (int p = 0; p < kPanels; ++p) {
-      const W* weights = w + p * panel_size + k * kPanel;
-      for (size_t line = 0; line < kGroup<W> * kPanel * sizeof(W); line += 64)
-        __builtin_prefetch(reinterpret_cast<const char*>(weights) + kPrefetchBytes + line);
-      accumulate<kRows>(acc[p], x + k * kRows, weights);
-      asm volatile("" : "+r"(x));  // reloading x for the next panel is cheaper than the registers to keep it
-    }
+    for (int i = 0; i < kFetches; ++i) ahead.fetch();
+    accumulate<W>(acc, x, [&](int v) { return w + v / 2 * panel_size + v % 2 * kLanes * kGroup<W>; });
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < kPanels * kRows * 2; ++i) {
-    const int p = i / (2 * kRows), r = i / 2 % kRows, half = i % 2;
-    store(sums + r * kStripe + p * kPanel + half * kLanes, acc[p][r][half]);
-  }
+  for (int i = 0; i < kRows * kVecs; ++i) store(sums + i / kVecs * kStripe + i % kVecs * kLanes, acc[i / kVecs][i % kVecs]);
+  shared.next = ahead.next;
 }
 
-// Few rows take several panels at once: more independent sums, and more streams from memory. They keep at
-// most kSpreadSums registers of sums, beyond which the compiler starts to spill them.
 template <class W, int kRows = kMaxRows>
-void stripe(int64_t rows, const Input<W>* x, const W* w, int64_t panel_size, int64_t depth, float* sums) {
+void row_of_tiles(int64_t rows, const Input<W>* x, const W* w, int64_t panel_size, int64_t depth, float* sums,
+                  Ahead& ahead) {
   if constexpr (kRows > 1)
-    if (rows < kRows) return stripe<W, kRows - 1>(rows, x, w, panel_size, depth, sums);
-  constexpr int kPanels = std::clamp<int>(std::bit_floor(unsigned{kSpreadSums / (2 * kRows)}), 1, kStripe / kPanel);
-  for (int p = 0; p < kStripe / kPanel; p += kPanels)
-    tile<W, kRows, kPanels>(x, w + p * panel_size, panel_size, depth, sums + p * kPanel);
+    if (rows < kRows) return row_of_tiles<W, kRows - 1>(rows, x, w, panel_size, depth, sums, ahead);
+  for (int p = 0; p < kStripe / kPanel; p += panels_for(kRows))
+    tile<W, kRows, panels_for(kRows)>(x, w + p * panel_size, panel_size, depth, sums + p * kPanel, ahead);
 }
 
 template <class W>
-void matmul(Pool& pool, const float* x, const W* w, const float* scales, float* y, int64_t rows, int64_t in,
-            int64_t out) {
+void matmul(Pool& pool, const float* x, const W* w, const float* scales, const float* bias, float* y, int64_t rows,
+            int64_t in, int64_t out) {
   constexpr int kG = kGroup<W>;
-  const int64_t depth = ceil_div(in, kG) * kG, tiles = ceil_div(rows, kMaxRows);
-  const auto first_row = [&](int64_t t) { return std::min(t * kMaxRows, rows); };
+  const int64_t depth = round_up(in, kG), tiles = ceil_div(rows, kMaxRows);
+  const auto first_row = [&](int64_t t) { return t * rows / tiles; };
+  // One or two rows only wait for memory, and do best when they fetch just ahead. More need a block that stays in cache.
+  const int64_t longest = rows > 2 ? 512 : 64 / sizeof(W);
+  const int64_t block = round_up(ceil_div(depth, ceil_div(depth, longest)), kG);
 
+  // The inputs become [depth block][tile][k / group][row][group], the order in which they are read.
   static thread_local std::vector<Input<W>> input_buffer;
   input_buffer.resize(std::max<size_t>(input_buffer.size(), rows * depth));
   Input<W>* inputs = input_buffer.data();
   pool.run(tiles, [&](int64_t t) {
     const int64_t top = first_row(t), height = first_row(t + 1) - top;
-    for (int64_t r = 0; r < height; ++r) {
-      const float* from = x + (top + r) * in;
-      Input<W>* to = inputs + top * depth + r * kG;
-      for (int64_t k = 0; k < depth; k += kG)
-        for (int g = 0; g < kG; ++g) narrow(k + g < in ? from[k + g] : 0.0f, to + k * height + g);
+    for (int64_t begin = 0; begin < depth; begin += block) {
+      const int64_t length = std::min(block, depth - begin), whole = std::min(length, in - begin) / kG * kG;
+      for (int64_t r = 0; r < height; ++r) {
+        const float* from = x + (top + r) * in + begin;
+        Input<W>* to = inputs + begin * rows + top * length + r * kG;
+        for (int64_t k = 0; k < whole; k += kG)
+          for (int g = 0; g < kG; ++g) narrow(from[k + g], to + k * height + g);
+        if (whole < length) narrow(from[whole], to + whole * height), narrow(0.0f, to + whole * height + 1);
+      }
     }
   });
 
@@ -79,16 +88,22 @@ void matmul(Pool& pool, const float* x, const W* w, const float* scales, float* 
     static thread_local std::vector<float> sum_buffer;
     sum_buffer.assign(rows * kStripe, 0.0f);
     float* sums = sum_buffer.data();
-    const int64_t block = tiles > 1 ? kDepthBlock : depth;
-    for (int64_t k = 0; k < depth; k += block)
+    for (int64_t begin = 0; begin < depth; begin += block) {
+      const int64_t length = std::min(block, depth - begin);
+      const W* weights = w + s * kStripe * depth + begin * kPanel;
+      const W* following = begin + length < depth ? weights + length * kPanel : w + (s + 1) * kStripe * depth;
+      Ahead ahead{reinterpret_cast<const char*>(following), static_cast<int64_t>(depth * kPanel * sizeof(W)),
+                  ceil_div(64 * kPanel / kStripe, tiles)};
       for (int64_t t = 0; t < tiles; ++t) {
-        const int64_t top = first_row(t), height = first_row(t + 1) - top;
-        stripe<W>(height, inputs + top * depth + k * height, w + s * kStripe * depth + k * kPanel, depth * kPanel,
-                  std::min(block, depth - k), sums + top * kStripe);
+        const int64_t top = first_row(t);
+        row_of_tiles<W>(first_row(t + 1) - top, inputs + begin * rows + top * length, weights, depth * kPanel, length,
+                        sums + top * kStripe, ahead);
       }
+    }
     const int64_t left = s * kStripe, width = std::min<int64_t>(kStripe, out - left);
     for (int64_t r = 0; r < rows; ++r)
-      for (int64_t c = 0; c < width; ++c) y[r * out + left + c] = sums[r * kStripe + c] * (scales ? scales[left + c] : 1);
+      for (int64_t c = 0; c < width; ++c)
+        y[r * out + left + c] = sums[r * kStripe + c] * (scales ? scales[left + c] : 1) + (bias ? bias[left + c] : 0);
   });
 }
 
@@ -96,12 +111,15 @@ void matmul(Pool& pool, const float* x, const W* w, const float* scales, float* 
 template <class W>
 void pack(Pool& pool, const W* from, W* to, int64_t in, int64_t out) {
   constexpr int kG = kGroup<W>;
-  const int64_t depth = ceil_div(in, kG) * kG;
+  const int64_t depth = round_up(in, kG), whole = in / kG * kG;
   pool.run(ceil_div(out, kPanel), [&](int64_t p) {
     const int64_t width = std::min<int64_t>(kPanel, out - p * kPanel);
-    for (int64_t begin = 0; begin < in; begin += 64)
+    const W* source = from + p * kPanel * in;
+    W* panel = to + p * kPanel * depth;
+    for (int64_t begin = 0; begin < whole; begin += 64)
       for (int64_t c = 0; c < width; ++c)
-        for (int64_t k = begin; k < std::min(in, begin + 64); ++k)
-          to[p * kPanel * depth + (k / kG * kPanel + c) * kG + k % kG] = from[(p * kPanel + c) * in + k];
+        for (int64_t k = begin; k < std::min(whole, begin + 64); k += kG)
+          std::memcpy(panel + k * kPanel + c * kG, source + c * in + k, kG * sizeof(W));
+    for (int64_t c = 0; c < width && whole < in; ++c) panel[whole * kPanel + c * kG] = source[c * in + whole];
   });
 }

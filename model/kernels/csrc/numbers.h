@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 struct bf16 { uint16_t bits; };
 struct f16 { uint16_t bits; };
@@ -20,7 +21,8 @@ void with_float_type(int64_t dtype, const Body& body) {
   else body(static_cast<float*>(nullptr));
 }
 
-inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 inline float widen(float v) { return v; }
 inline float widen(bf16 v) { return std::bit_cast<float>(uint32_t{v.bits} << 16); }
@@ -43,10 +45,23 @@ inline __m256 load8(const int8_t* p) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
 }
 
+// Given the intrinsic, GCC reorders a tile's multiply-adds until it spills sums, which costs a third of the speed.
+inline void add_product(__m256& sum, __m256 a, __m256 b) {
+  __m256 value = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(value) : "x"(a), "x"(b));
+  sum = value;
+}
+
 inline float sum8(__m256 v) {
   __m128 s = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
   s += _mm_movehl_ps(s, s);
   return s[0] + s[1];
+}
+
+inline float max8(__m256 v) {
+  __m128 s = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+  s = _mm_max_ps(s, _mm_movehl_ps(s, s));
+  return std::max(s[0], s[1]);
 }
 
 template <class T>
@@ -62,26 +77,43 @@ inline float dot(const float* a, const T* b, int64_t n) {
   return sum;
 }
 
-// out[0..n) += the sum over j of weights[j] * row_at(j)[0..n), taken in the order of j.
-template <class RowAt>
-inline void add_weighted_rows(float* out, int64_t n, const float* weights, int64_t count, const RowAt& row_at) {
+template <class T>
+struct Strided {
+  T* data;
+  int64_t stride;
+  T* operator[](int64_t row) const { return data + row * stride; }
+};
+
+// out[r][0..n) += the sum over j < count of weights[r][j] * rows[j][0..n), taken in the order of j.
+// Meanwhile it fetches the same stretch of `ahead`, which the caller will pass as the rows next time.
+template <int kRows, class T>
+inline void add_weighted_rows(Strided<float> out, Strided<const float> weights, Strided<T> rows, int64_t count,
+                              int64_t n, const std::type_identity_t<T>* ahead) {
   int64_t i = 0;
   const auto strips = [&]<int kVecs>() {
     for (; i + 8 * kVecs <= n; i += 8 * kVecs) {
-      __m256 sums[kVecs];
-      for (int v = 0; v < kVecs; ++v) sums[v] = load8(out + i + 8 * v);
+      __m256 sums[kRows * kVecs];
+#pragma GCC unroll 12
+      for (int s = 0; s < kRows * kVecs; ++s) sums[s] = load8(out[s / kVecs] + i + s % kVecs * 8);
       for (int64_t j = 0; j < count; ++j) {
-        const __m256 weight = _mm256_set1_ps(weights[j]);
-        const auto* row = row_at(j) + i;
-        for (int v = 0; v < kVecs; ++v) sums[v] = _mm256_fmadd_ps(weight, load8(row + 8 * v), sums[v]);
+        for (size_t at = 0; at < 8 * kVecs; at += 64 / sizeof(T)) __builtin_prefetch(ahead + j * rows.stride + i + at);
+        __m256 terms[kVecs];
+#pragma GCC unroll 12
+        for (int s = 0; s < kRows * kVecs; ++s) {
+          if (s < kVecs) terms[s] = load8(rows[j] + i + s * 8);
+          add_product(sums[s], _mm256_set1_ps(weights[s / kVecs][j]), terms[s % kVecs]);
+        }
       }
-      for (int v = 0; v < kVecs; ++v) _mm256_storeu_ps(out + i + 8 * v, sums[v]);
+#pragma GCC unroll 12
+      for (int s = 0; s < kRows * kVecs; ++s) _mm256_storeu_ps(out[s / kVecs] + i + s % kVecs * 8, sums[s]);
     }
   };
-  strips.template operator()<8>();
+  if constexpr (kRows <= 2) strips.template operator()<8 / kRows>();
+  strips.template operator()<2>();
   strips.template operator()<1>();
   for (; i < n; ++i)
-    for (int64_t j = 0; j < count; ++j) out[i] = std::fma(weights[j], widen(row_at(j)[i]), out[i]);
+    for (int r = 0; r < kRows; ++r)
+      for (int64_t j = 0; j < count; ++j) out[r][i] = std::fma(weights[r][j], widen(rows[j][i]), out[r][i]);
 }
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2, where a Taylor series of degree 7 is as exact as float32. NaN stays NaN.

@@ -1,0 +1,96 @@
+"""Reduces the rounds to speeds and ratios."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from statistics import median
+from typing import Any
+
+from ..core.stats import SpeculationStats, StepTimes
+from .contenders import Answer
+from .rounds import Round
+from .workload import Case
+
+Spread = dict[str, float]
+_Rate = Callable[[Sequence[Answer]], float | None]
+
+
+def spread(values: Iterable[float | None]) -> Spread | None:
+    known = [value for value in values if value is not None]
+    return {"median": median(known), "min": min(known), "max": max(known)} if known else None
+
+
+def _per_second(num_tokens: int, seconds: float) -> float | None:
+    return num_tokens / seconds if num_tokens > 0 and seconds else None
+
+
+_RATES: dict[str, _Rate] = {
+    "decode": lambda answers: _per_second(sum(a.num_tokens - 1 for a in answers), sum(a.decode_s for a in answers)),
+    "prefill": lambda answers: _per_second(
+        sum(a.num_prompt_tokens for a in answers), sum(a.first_token_s for a in answers)
+    ),
+}
+
+
+def _rates(rounds: list[Round], picked: list[int], one_at_a_time: bool) -> dict[str, list[float | None]]:
+    """Tokens/s of each kind in each round, over the picked cases."""
+    chosen = [[result.answers[index] for index in picked] for result in rounds]
+    rates = {kind: [rate(answers) for answers in chosen] for kind, rate in _RATES.items()}
+    rates["total"] = []
+    for result, answers in zip(rounds, chosen, strict=True):
+        # Requests that overlap share the wall time, so a task's total is then its part of the whole.
+        is_part = one_at_a_time and len(answers) < len(result.answers)
+        seconds = sum(a.first_token_s + a.decode_s for a in answers) if is_part else result.wall_s
+        rates["total"].append(_per_second(sum(a.num_tokens for a in answers), seconds))
+    return rates
+
+
+def profile(times: StepTimes) -> dict[str, float] | None:
+    """The mean milliseconds of a decoding step, by where they go."""
+    if not times.num_steps:
+        return None
+    parts = {name.removesuffix("_s"): value for name, value in asdict(times).items() if name.endswith("_s")}
+    return {name: 1000 * value / times.num_steps for name, value in {**parts, "step": times.total_s}.items()}
+
+
+def summarize(
+    results: dict[str, list[Round]], cases: list[Case], pairs: list[tuple[str, str]], concurrency: int
+) -> dict[str, Any]:
+    """Each pair names a contender and the one that it is measured against."""
+
+    def answers_of(name: str, picked: list[int]) -> list[Answer]:
+        return [result.answers[index] for result in results[name] for index in picked]
+
+    def speeds(name: str, picked: list[int]) -> dict[str, Any]:
+        answers = answers_of(name, picked)
+        speculation = sum((answer.speculation for answer in answers), SpeculationStats())
+        rates = _rates(results[name], picked, concurrency == 1)
+        return {
+            **{f"{kind}_tokens_per_s": spread(values) for kind, values in rates.items()},
+            "first_token_s": spread(answer.first_token_s for answer in answers),
+            "acceptance_rate": speculation.acceptance_rate,
+            "system_efficiency": speculation.system_efficiency,
+        }
+
+    def ratios(pair: tuple[str, str], picked: list[int]) -> dict[str, Any]:
+        """Round by round, since only speeds from the same minutes can be compared."""
+        own, other = (_rates(results[name], picked, concurrency == 1) for name in pair)
+        same = [a.text == b.text for a, b in zip(*(answers_of(name, picked) for name in pair), strict=True)]
+        return {
+            **{k: spread(a / b if a and b else None for a, b in zip(own[k], other[k], strict=True)) for k in own},
+            "same_text": sum(same) / len(same),
+        }
+
+    def with_tasks(describe: Callable[[Any, list[int]], dict[str, Any]], subject: Any) -> dict[str, Any]:
+        tasks = {case.task: [i for i, other in enumerate(cases) if other.task == case.task] for case in cases}
+        by_task = {task: describe(subject, picked) for task, picked in tasks.items()}
+        return {**describe(subject, list(range(len(cases)))), "by_task": by_task}
+
+    return {
+        "speeds": {name: with_tasks(speeds, name) for name in results},
+        "ratios": {" / ".join(pair): with_tasks(ratios, pair) for pair in pairs},
+        "step_ms": {
+            name: parts
+            for name, rounds in results.items()
+            if (parts := profile(sum((result.step_times for result in rounds), StepTimes())))
+        },
+    }

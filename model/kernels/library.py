@@ -1,0 +1,44 @@
+"""Calls into a library built from csrc/, and records those calls so that they can be repeated without Python."""
+
+import ctypes
+import struct
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+
+
+class Library:
+    """One caller at a time: its threads serve one kernel."""
+
+    def __init__(self, path: str, threads: int) -> None:
+        self._library = library = ctypes.CDLL(path)
+        library.pool_open.restype = ctypes.c_void_p
+        self._pool = ctypes.c_void_p(library.pool_open(ctypes.c_int64(threads)))
+        weakref.finalize(self, library.pool_close, self._pool)
+        self.panel_width: int = library.panel_width()
+        self.stripe_width: int = library.stripe_width()
+        self._tape: bytearray | None = None
+
+    def call(self, name: str, *arguments: Tensor | int | float | None) -> None:
+        """A tensor is passed as its address, and None as a null pointer."""
+        kernel: Any = getattr(self._library, name)
+        layout = "".join(["d" if type(value) is float else "q" for value in arguments])
+        words = struct.pack(layout, *[v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in arguments])
+        if self._tape is not None:
+            self._tape += struct.pack("Pq", ctypes.cast(kernel, ctypes.c_void_p).value, len(arguments)) + words
+        kernel(self._pool, words)
+
+    @contextmanager
+    def recording(self) -> Iterator[bytearray]:
+        """Yields a tape of the calls made in the context. It holds addresses, and keeps nothing alive."""
+        self._tape = bytearray()
+        try:
+            yield self._tape
+        finally:
+            self._tape = None
