@@ -5,6 +5,7 @@ PROMPT ?= Explain in a short paragraph why the sky is blue.
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SOURCES := pyproject.toml constraints.txt $(wildcard model/kernels/csrc/*)
+KERNEL_TESTS := tests/model/kernels/test_kernels.py tests/api/test_same_text.py tests/api/test_reference_text.py
 
 .PHONY: demo test test-all lint
 
@@ -16,6 +17,8 @@ test: lint
 
 test-all: lint
 	$(BIN)/pytest
+	OUTRIDER_KERNELS=avx2 $(BIN)/pytest $(KERNEL_TESTS)
+	OUTRIDER_KERNELS=reference $(BIN)/pytest $(KERNEL_TESTS)
 
 # mypy cannot see that this folder is the package `outrider`, so it runs beside a link with that name.
 lint: $(VENV)/.installed-dev

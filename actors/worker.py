@@ -1,16 +1,15 @@
 """What the target's ranks and the draft have in common: a node, a device and a decoder."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import ray
-import torch
 
 from ..core.config import RunnerConfig
 from ..core.errors import ConfigError
-from ..model import host
-from ..model.decoder import Decoder
-from ..model.kernels.select import select_kernels
-from ..model.parallel import Address, Group
+
+if TYPE_CHECKING:
+    from ..model.parallel import Address
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,14 +27,15 @@ class Loaded:
 
 
 class Worker:
-    decoder: Decoder
-
     def __init__(self, config: RunnerConfig, device_type: str) -> None:
-        self._config = config
-        self._device = torch.device(device_type)  # Ray shows each worker only its own GPU
+        self._config, self._device_type = config, device_type  # Ray shows each worker only its own GPU
 
     def site(self, gpu_memory_utilization: float) -> Site:
-        if self._device.type == "cpu":
+        import torch
+
+        from ..model import host
+
+        if self._device_type == "cpu":
             available = host.available_host_bytes()
         elif torch.cuda.is_available():
             available = host.available_gpu_bytes(gpu_memory_utilization)
@@ -45,9 +45,16 @@ class Worker:
         return Site(node_id, ray.util.get_node_ip_address(), host.usable_cores(), available)
 
     def _load(
-        self, threads: int, fastest_kernels: str, rank: int = 0, size: int = 1, address: Address | None = None
+        self, threads: int, fastest_kernels: str, rank: int = 0, size: int = 1, address: "Address | None" = None
     ) -> Loaded:
-        selection = select_kernels(self._device, getattr(torch, self._config.dtype), threads, fastest_kernels)
+        import torch
+
+        from ..model.decoder import Decoder
+        from ..model.kernels.select import select_kernels
+        from ..model.parallel import Group
+
+        device, dtype = torch.device(self._device_type), getattr(torch, self._config.dtype)
+        selection = select_kernels(device, dtype, threads, fastest_kernels)
         self.decoder = Decoder(self._config, selection.kernels, Group(selection.kernels, rank, size, address))
         return Loaded(selection.kernels.name, selection.warnings)
 

@@ -20,6 +20,8 @@ from ..core.sampling_params import SamplingParams
 from ..core.stats import SpeculationStats, StepTimes
 from .workload import Case, Limits
 
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=3600)  # a long prefill on a slow server is silent
+
 
 @dataclass(frozen=True, slots=True)
 class Answer:
@@ -87,14 +89,12 @@ class UrlContender(Contender):
 
     async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
         try:
-            async with aiohttp.ClientSession(
-                headers=self._headers, timeout=aiohttp.ClientTimeout(sock_connect=10), raise_for_status=True
-            ) as session:
+            async with aiohttp.ClientSession(headers=self._headers, timeout=_TIMEOUT, raise_for_status=True) as session:
                 if self._model is None:
                     async with session.get(f"{self._url}/models") as response:
                         self._model = (await response.json())["data"][0]["id"]
                 return await self._stream(session, case, limits, cache_salt)
-        except (aiohttp.ClientError, ValueError, LookupError) as error:
+        except (aiohttp.ClientError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise OutriderError(f"{self._url} gave no usable answer: {error}") from error
 
     async def _stream(self, session: aiohttp.ClientSession, case: Case, limits: Limits, cache_salt: str) -> Answer:
@@ -152,7 +152,7 @@ class TransformersContender(Contender):
         started, stopwatch = time.perf_counter(), _Stopwatch()
         inputs = self._tokenizer.apply_chat_template(case.messages, add_generation_prompt=True, return_tensors="pt")
         settings: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": limits.max_tokens}
-        settings |= {"streamer": stopwatch, **({"eos_token_id": []} if limits.ignore_eos else {})}
+        settings |= {"streamer": stopwatch, **({"eos_token_id": [], "pad_token_id": 0} if limits.ignore_eos else {})}
         async with self._turn:
             result = await asyncio.to_thread(self._model.generate, **inputs.to(self._model.device), **settings)
         token_ids = result[0, inputs["input_ids"].shape[1] :]

@@ -49,7 +49,8 @@ def _table(title: str, rows: dict[str, dict[str, Any]], columns: _Columns) -> st
 def step_table(title: str, steps: dict[str, dict[str, float]]) -> str:
     rows = {name: {**ms, "overhead": (ms["scheduler"] + ms["messages"]) / ms["step"]} for name, ms in steps.items()}
     parts: _Columns = {f"{p}, ms": (p, "{:.1f}".format) for p in ("step", "draft", "target", "scheduler", "messages")}
-    return _table(title, rows, parts | {"last two": ("overhead", "{:.1%}".format)})
+    sizes: _Columns = {name: (name, "{:.1f}".format) for name in ("requests", "tokens")}
+    return _table(title, rows, sizes | parts | {"last two": ("overhead", "{:.1%}".format)})
 
 
 def speed_tables(summary: dict[str, Any], with_profile: bool) -> str:
@@ -73,7 +74,7 @@ def scaling_tables(summary: dict[str, Any]) -> str:
     queue = {waiting: {"us": microseconds} for waiting, microseconds in summary["scheduler_us_by_waiting"].items()}
     return "\n\n".join(
         [
-            step_table("requests", summary["step_ms_by_requests"]),
+            step_table("batch", summary["step_ms_by_requests"]),
             step_table("context", summary["step_ms_by_context"]),
             _table("waiting requests", queue, {"scheduler, us a step": ("us", "{:.0f}".format)}),
         ]

@@ -38,11 +38,10 @@ async def run_rounds(
     # One at a time, the contenders alternate after every prompt. Under load, a turn is the whole set.
     turns = [[case] for case in cases] if concurrency == 1 else [cases]
     results = {name: [Round() for _ in range(num_rounds)] for name in contenders}
-    order = list(contenders)
     with tqdm(total=num_rounds * len(cases) * len(contenders), unit="answer") as bar:
         for number in range(num_rounds):
-            for turn in turns:
-                for name in order:
+            for index, turn in enumerate(turns):
+                for name in reversed(contenders) if (number + index) % 2 else contenders:
                     bar.set_description(f"Round {number + 1}, {name}")
                     contender, result = contenders[name], results[name][number]
                     before, started = contender.step_times(), time.perf_counter()
@@ -50,5 +49,4 @@ async def run_rounds(
                     result.wall_s += time.perf_counter() - started
                     result.step_times += contender.step_times() - before
                     bar.update(len(turn))
-                order.reverse()
     return results

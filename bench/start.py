@@ -32,7 +32,9 @@ with LLM(**options) as llm:
 
 
 def _pss_bytes(pid: int) -> int:
-    total, root = 0, psutil.Process(pid)
+    """With the pages that this process shares, which would otherwise take a part of the libraries' off the sum."""
+    own, root = psutil.Process().memory_full_info(), psutil.Process(pid)
+    total: int = getattr(own, "pss", own.uss) - own.uss
     for process in [root, *root.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
             memory = process.memory_full_info()

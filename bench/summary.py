@@ -1,6 +1,6 @@
 """Reduces the rounds to speeds and ratios."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from statistics import median
 from typing import Any
@@ -11,7 +11,6 @@ from .rounds import Round
 from .workload import Case
 
 Spread = dict[str, float]
-_Rate = Callable[[Sequence[Answer]], float | None]
 
 
 def spread(values: Iterable[float | None]) -> Spread | None:
@@ -23,33 +22,30 @@ def _per_second(num_tokens: int, seconds: float) -> float | None:
     return num_tokens / seconds if num_tokens > 0 and seconds else None
 
 
-_RATES: dict[str, _Rate] = {
-    "decode": lambda answers: _per_second(sum(a.num_tokens - 1 for a in answers), sum(a.decode_s for a in answers)),
-    "prefill": lambda answers: _per_second(
-        sum(a.num_prompt_tokens for a in answers), sum(a.first_token_s for a in answers)
-    ),
-}
-
-
 def _rates(rounds: list[Round], picked: list[int], one_at_a_time: bool) -> dict[str, list[float | None]]:
-    """Tokens/s of each kind in each round, over the picked cases."""
-    chosen = [[result.answers[index] for index in picked] for result in rounds]
-    rates = {kind: [rate(answers) for answers in chosen] for kind, rate in _RATES.items()}
-    rates["total"] = []
-    for result, answers in zip(rounds, chosen, strict=True):
-        # Requests that overlap share the wall time, so a task's total is then its part of the whole.
-        is_part = one_at_a_time and len(answers) < len(result.answers)
-        seconds = sum(a.first_token_s + a.decode_s for a in answers) if is_part else result.wall_s
-        rates["total"].append(_per_second(sum(a.num_tokens for a in answers), seconds))
+    """Tokens/s of each kind in each round, over the picked cases.
+
+    Requests that overlap wait for each other, so there is then no prefill speed, and no total for a part of them.
+    """
+    rates: dict[str, list[float | None]] = {"decode": [], "prefill": [], "total": []}
+    for result in rounds:
+        answers = [result.answers[index] for index in picked]
+        num_tokens, num_read = sum(a.num_tokens for a in answers), sum(a.num_prompt_tokens for a in answers)
+        decode_s, prefill_s = sum(a.decode_s for a in answers), sum(a.first_token_s for a in answers)
+        own_s = decode_s + prefill_s if one_at_a_time else 0
+        rates["decode"].append(_per_second(num_tokens - len(answers), decode_s))
+        rates["prefill"].append(_per_second(num_read, prefill_s) if one_at_a_time else None)
+        rates["total"].append(_per_second(num_tokens, result.wall_s if answers == result.answers else own_s))
     return rates
 
 
 def profile(times: StepTimes) -> dict[str, float] | None:
-    """The mean milliseconds of a decoding step, by where they go."""
+    """The mean decoding step: its milliseconds by where they go, its requests, and the tokens that it emits."""
     if not times.num_steps:
         return None
-    parts = {name.removesuffix("_s"): value for name, value in asdict(times).items() if name.endswith("_s")}
-    return {name: 1000 * value / times.num_steps for name, value in {**parts, "step": times.total_s}.items()}
+    totals = {name.removesuffix("_s"): 1000 * value for name, value in asdict(times).items() if name.endswith("_s")}
+    totals |= {"step": 1000 * times.total_s, "requests": times.num_sequences, "tokens": times.num_tokens}
+    return {name: total / times.num_steps for name, total in totals.items()}
 
 
 def summarize(

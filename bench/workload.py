@@ -10,7 +10,7 @@ from ..core.errors import ConfigError
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)  # a prompt given twice is two cases
 class Case:
     task: str
     prompt: str

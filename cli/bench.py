@@ -15,8 +15,12 @@ from .flags import add_option_flags, given_options, json_object, positive_int, w
 
 _Configurations = dict[str, dict[str, Any]]
 
-_SPEED_FLAGS = ("lora", "with_base", "ignore_eos", "transformers", "url", "url_model", "plot")
-_UNUSED_FLAGS = {"speed": (), "start": (*_SPEED_FLAGS, "profile"), "scaling": (*_SPEED_FLAGS, "prompts", "tasks")}
+_SPEED_FLAGS = ("concurrency", "lora", "with_base", "ignore_eos", "transformers", "url", "url_model", "plot")
+_UNUSED_FLAGS = {
+    "speed": (),
+    "scaling": (*_SPEED_FLAGS, "prompts", "tasks", "per_task", "max_tokens", "rounds"),
+    "start": (*_SPEED_FLAGS, "profile"),
+}
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
@@ -56,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, metavar="FILE", help="write every measurement here, as JSON")
     add("--plot", type=Path, metavar="FILE", help=f"draw the speeds here ({', '.join(_PLOT_TYPES)})")
     add_option_flags(parser)
+    parser.set_defaults(default_of=parser.get_default)
 
 
 def _configurations(args: argparse.Namespace) -> _Configurations:
@@ -89,10 +94,17 @@ def _wanted(args: argparse.Namespace, name: str) -> bool:
     return args.only is None or name in args.only
 
 
-def _check(args: argparse.Namespace, configurations: _Configurations) -> None:
+def _check(args: argparse.Namespace, configurations: _Configurations, cases: list[Case]) -> None:
     """Now, rather than after an hour of measuring."""
-    if unused := [name for name in _UNUSED_FLAGS[args.suite] if getattr(args, name)]:
+    if unused := [name for name in _UNUSED_FLAGS[args.suite] if getattr(args, name) != args.default_of(name)]:
         raise ConfigError(f"--suite {args.suite} does not use --{unused[0].replace('_', '-')}")
+    for flag, needed in (("--concurrency", args.concurrency), ("--lora", len(args.lora))):
+        if needed > len(cases):
+            raise ConfigError(
+                f"{flag} needs {needed} prompts, but there are {len(cases)}; see --per-task and --prompts"
+            )
+    if args.url_model and not args.url:
+        raise ConfigError("--url-model needs --url")
     if args.transformers and args.lora:
         raise ConfigError("--transformers runs the base model only, so it cannot be compared under --lora")
     if args.url and args.lora and (args.url_model is None or len(args.lora) > 1):
@@ -105,7 +117,10 @@ def _check(args: argparse.Namespace, configurations: _Configurations) -> None:
         raise ConfigError(f"--plot {args.plot} must end in one of {', '.join(_PLOT_TYPES)}")
     for path in filter(None, (args.output, args.plot)):
         try:
+            is_new = not path.exists()
             path.open("a").close()
+            if is_new:
+                path.unlink()
         except OSError as error:
             raise ConfigError(f"cannot write to {path}: {error.strerror}") from None
 
@@ -169,7 +184,7 @@ def _start(args: argparse.Namespace, configurations: _Configurations, cases: lis
 def run(args: argparse.Namespace) -> int:
     cases = read_cases(args.prompts or DEFAULT_PROMPTS, args.per_task, args.tasks)
     configurations = _configurations(args)
-    _check(args, configurations)
+    _check(args, configurations, cases)
     tables, content = {"speed": _speed, "scaling": _scaling, "start": _start}[args.suite](args, configurations, cases)
 
     from ..bench import report

@@ -170,11 +170,11 @@ class EngineOptions(Settings):
     """Short for speculative_config's prompt_lookup_max."""
 
     enforce_eager: bool = False
-    """Accepted for vLLM's sake: every step already runs eagerly."""
+    """Accepted for vLLM's sake: there are no CUDA graphs to turn off."""
     swap_space: float = Field(default=0, ge=0)
     """Accepted for vLLM's sake: a preempted request is recomputed, never swapped."""
     disable_custom_all_reduce: bool = False
-    """Accepted for vLLM's sake: there is one all-reduce."""
+    """Accepted for vLLM's sake: every all-reduce here gives the same sums."""
     use_v2_block_manager: bool = False
     """Accepted for vLLM's sake: there is one block manager."""
     trust_remote_code: bool = False

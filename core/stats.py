@@ -41,6 +41,8 @@ class StepTimes:
     """Where the time of some steps went, in seconds."""
 
     num_steps: int = 0
+    num_sequences: int = 0  # added up over the steps, like the tokens that they gained
+    num_tokens: int = 0
     draft_s: float = 0.0
     target_s: float = 0.0
     scheduler_s: float = 0.0

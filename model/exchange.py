@@ -49,7 +49,7 @@ def open_exchange(
     invitation, exchange = bytearray(_INVITATION.size), None
     with ExitStack() as stack:
         if rank == 0 and isinstance(kernels, NativeKernels):
-            with suppress(OSError):
+            with suppress(OSError, AttributeError):  # some builds of Python lack memfd_create
                 name = uuid.uuid4().hex
                 stack.callback(os.close, descriptor := os.memfd_create(name))
                 os.ftruncate(descriptor, num_bytes)

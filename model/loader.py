@@ -35,7 +35,7 @@ class Loader:
 
     def weight(self, *shards: Shard) -> Weight:
         parts = [self._read(f"{shard.module}.weight", shard.outputs, shard.inputs or ALL) for shard in shards]
-        return self.kernels.pack(parts[0] if len(parts) == 1 else torch.cat(parts), self._int8)
+        return self.kernels.pack(*parts, int8=self._int8)
 
     def linear(self, *shards: Shard, weight: Weight | None = None) -> Linear:
         """Fuses the shards into one matmul, whose outputs follow each other in order."""

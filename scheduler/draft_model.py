@@ -9,7 +9,7 @@ from .sequence import Entry, Plan, Sequence
 from .workers import Draft
 
 # Under this chance that a proposal stands whole, one more draft step is expected to cost more than it saves.
-_MIN_CONFIDENCE = 0.3
+_MIN_CONFIDENCE = 0.4
 
 
 class DraftModelProposer(Proposer):

@@ -71,7 +71,7 @@ class Engine:
                 only_decodes = all(entry.sequence.is_decoding for entry in plan.entries)
                 await self.step(plan)
                 if only_decodes:
-                    self._decode_times += self._meter.times()
+                    self._decode_times += self._meter.times(plan)
                 self._meter.lap()
                 await asyncio.sleep(0)  # lets requests in, even if no worker made this step wait
             self.scheduler.check_idle()

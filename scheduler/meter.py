@@ -5,6 +5,7 @@ import time
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef
 from ..core.stats import StepTimes
+from .sequence import Plan
 from .workers import Draft, Target
 
 
@@ -18,10 +19,12 @@ class Meter:
     def lap(self) -> None:
         self._started, self._waited_s, self._draft_s, self._target_s = time.perf_counter(), 0.0, 0.0, 0.0
 
-    def times(self) -> StepTimes:
-        """Since the last lap, as one step."""
+    def times(self, plan: Plan) -> StepTimes:
+        """Since the last lap, as the step of a plan that has been committed."""
         own_s = time.perf_counter() - self._started - self._waited_s
-        return StepTimes(1, self._draft_s, self._target_s, own_s, self._waited_s - self._draft_s - self._target_s)
+        messages_s = self._waited_s - self._draft_s - self._target_s
+        num_tokens = sum(len(entry.sequence.token_ids) - entry.end for entry in plan.entries)
+        return StepTimes(1, len(plan.entries), num_tokens, self._draft_s, self._target_s, own_s, messages_s)
 
     async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
         await self._target.load_adapter(slot, adapter)

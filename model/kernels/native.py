@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -67,12 +68,14 @@ class NativeKernels(Kernels):
             self._scratch = usual
         return _Recording(inputs, torch.frombuffer(tape, dtype=torch.int64), output)
 
-    def _lay_out(self, matrix: Tensor) -> Tensor:
-        out_features, in_features = matrix.shape
-        panel, group = self.library.panel_width, 2 if matrix.dtype is torch.bfloat16 else 1
+    def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
+        *starts, out_features = accumulate(map(len, parts), initial=0)
+        dtype, in_features = parts[0].dtype, parts[0].shape[1]
+        panel, group = self.library.panel_width, 2 if dtype is torch.bfloat16 else 1
         num_panels = (out_features + -out_features % self.library.stripe_width) // panel
-        packed = self.empty((num_panels, -(-in_features // group), panel, group), matrix.dtype)
-        self._call("pack_weight", matrix.contiguous(), packed, DTYPE_CODES[matrix.dtype], in_features, out_features)
+        packed = self.empty((num_panels, -(-in_features // group), panel, group), dtype)
+        for part, start in zip(parts, starts, strict=True):
+            self._call("pack_weight", part.contiguous(), packed, DTYPE_CODES[dtype], in_features, start, len(part))
         return packed
 
     def _gather(self, indices: Tensor, weight: Weight) -> Tensor:

@@ -58,16 +58,16 @@ class Kernels:
         """
         return function(*inputs)
 
-    def pack(self, matrix: Tensor, int8: bool = False) -> Weight:
-        """Copies an [out_features, in_features] matrix to the device."""
-        data, scales = quantize_int8(matrix) if int8 else (matrix, None)
-        out_features, in_features = matrix.shape
-        return Weight(
-            self._lay_out(data), out_features, in_features, None if scales is None else scales.to(self.device)
-        )
+    def pack(self, *parts: Tensor, int8: bool = False) -> Weight:
+        """Copies an [out_features, in_features] matrix to the device. It may come as several runs of outputs."""
+        scales = None
+        if int8:
+            parts, own_scales = zip(*map(quantize_int8, parts), strict=True)
+            scales = torch.cat(own_scales).to(self.device)
+        return Weight(self._lay_out(parts), sum(map(len, parts)), parts[0].shape[1], scales)
 
-    def _lay_out(self, matrix: Tensor) -> Tensor:
-        return matrix.to(self.device, copy=True, memory_format=torch.contiguous_format)
+    def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat(parts).to(self.device, memory_format=torch.contiguous_format)
 
     def embed(self, indices: Tensor, weight: Weight) -> Tensor:
         rows = self._gather(indices, weight).float()
@@ -83,8 +83,11 @@ class Kernels:
         tiles = F.pad(x, (0, 0, 0, -len(x) % height)).to(dtype).contiguous().split(height)
 
         def multiply(panel: Tensor) -> Tensor:
+            width = len(panel)
+            if width % 16:  # given very few outputs, a BLAS sums each row in an order that depends on its alignment
+                panel = F.pad(panel, (0, 0, 0, -width % 16))
             panel = panel.to(dtype)
-            return torch.cat([F.linear(tile, panel) for tile in tiles])[: len(x)]
+            return torch.cat([F.linear(tile, panel) for tile in tiles])[: len(x), :width].contiguous()
 
         panels = weight.data.split(max(64, _CPU_PANEL_ELEMENTS // weight.in_features)) if on_cpu else [weight.data]
         if len(panels) == 1:

@@ -418,8 +418,9 @@ def test_bench_measures_a_url(server, model, monkeypatch, tmp_path):
     monkeypatch.setenv("OUTRIDER_API_KEY", KEY)
     monkeypatch.setattr("outrider.api.frontend.Supervisor", local.LocalSupervisor)
     (tmp_path / "prompts").write_text(json.dumps({"prompt": words(PROMPT)}))
-    flags = f"--model {model} --url {server.url}/v1 --prompts {tmp_path}/prompts --max-tokens 9 --output {tmp_path}/out"
-    assert main(["bench", *flags.split()]) == 0
+    flags = f"--model {model} --url peer={server.url}/v1 --prompts {tmp_path}/prompts --output {tmp_path}/out"
+    assert main(["bench", "--max-tokens=9", *flags.split()]) == 0
     result = json.loads((tmp_path / "out").read_text())
-    assert result["summary"][f"{server.url}/v1"]["against"]["same_text"] == 1
-    assert result["rounds"][f"{server.url}/v1"][0]["answers"][0]["num_tokens"] == 9
+    assert result["summary"]["ratios"]["plain / peer"]["same_text"] == 1
+    [ours], [theirs] = (result["rounds"][name][0]["answers"] for name in ("plain", "peer"))
+    assert (theirs["num_tokens"], theirs["num_prompt_tokens"]) == (9, ours["num_prompt_tokens"])

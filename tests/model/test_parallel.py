@@ -1,22 +1,73 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
+import pytest
 import torch
 
-from outrider.model.kernels.reference import Kernels
+from outrider import EngineError
+from outrider.model.kernels.select import runnable_native_back_ends, select_kernels
 from outrider.model.parallel import Group, Rendezvous
 
+needs_native = pytest.mark.skipif(not runnable_native_back_ends(), reason="the processor has no AVX2")
 
-def test_the_sum_is_in_rank_order_and_uneven_shares_are_joined(tmp_path):
-    rendezvous = Rendezvous("127.0.0.1", tmp_path)
-    assert rendezvous.address.startswith(str(tmp_path))  # on loopback, no TCP store is involved
-    addends = [1e8, 1.0, -1e8, 3.0]  # in float32, most other orders keep the 1 or lose the 3
+
+def on_ranks(back_ends, folder, function):
+    rendezvous = Rendezvous("127.0.0.1", folder)
+    assert rendezvous.address.startswith(str(folder))  # on loopback, no TCP store is involved
 
     def run(rank):
-        group = Group(Kernels(torch.device("cpu"), 1), rank, 4, rendezvous.address)
-        columns = torch.arange(10.0)[None, group.share(10)]
-        return group.all_reduce(torch.full((5000,), addends[rank])), group.gather_columns(columns, 10)
+        kernels = select_kernels(torch.device("cpu"), torch.float32, 1, back_ends[rank]).kernels
+        return function(Group(kernels, rank, len(back_ends), rendezvous.address))
 
-    with ThreadPoolExecutor(4) as threads:
-        sums, gathered = zip(*threads.map(run, range(4)), strict=True)
+    with ThreadPoolExecutor(len(back_ends)) as threads:
+        return list(threads.map(run, range(len(back_ends))))
+
+
+@pytest.mark.parametrize(
+    ("back_ends", "shares_memory"),
+    [
+        pytest.param(["avx2"] * 4, True, marks=needs_native),
+        (["reference"] * 4, False),
+        (["avx2", "avx2", "reference", "avx2"], False),
+    ],
+)
+def test_the_sum_is_in_rank_order_and_uneven_shares_are_joined(tmp_path, back_ends, shares_memory):
+    addends = [1e8, 1.0, -1e8, 3.0]  # in float32, most other orders keep the 1 or lose the 3
+
+    def run(group):
+        assert group.reduces_in_kernels == shares_memory
+        columns = torch.arange(10.0)[None, group.share(10)]
+        return group.all_reduce(torch.full((5000,), addends[group.rank])), group.gather_columns(columns, 10)
+
+    sums, gathered = zip(*on_ranks(back_ends, tmp_path, run), strict=True)
     assert torch.cat(sums).unique().tolist() == [3.0]
     assert gathered[0].tolist() == [list(range(10))] and gathered[1:] == (None, None, None)
+
+
+@needs_native
+def test_many_sums_of_any_length_never_mix(tmp_path):
+    def run(group):
+        for length in [1, 2**16, 2**16 + 1, 200_001, *range(1, 300)]:
+            x = torch.arange(length) + float(length)
+            assert torch.equal(group.all_reduce(x * (group.rank + 1)), x * 6)
+
+    on_ranks(["avx2"] * 3, tmp_path, run)
+
+
+@needs_native
+def test_ranks_on_other_nodes_use_the_process_group(tmp_path, monkeypatch):
+    monkeypatch.setattr("outrider.model.exchange.os.getpid", os.getppid)  # where that number is another process
+    results = on_ranks(
+        ["avx2"] * 2, tmp_path, lambda group: (group.reduces_in_kernels, group.all_reduce(torch.ones(1)))
+    )
+    assert results == [(False, 2), (False, 2)]
+
+
+@needs_native
+def test_a_rank_that_never_comes_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr("outrider.model.parallel._TIMEOUT", timedelta(seconds=3))
+    present, _ = on_ranks(["avx2"] * 2, tmp_path, lambda group: group)
+    present.all_reduce(torch.ones(4))
+    with pytest.raises(EngineError, match="waiting for more than 3 s"):
+        present.check()

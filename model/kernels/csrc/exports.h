@@ -26,8 +26,10 @@ void for_each_row(Pool& pool, int64_t rows, int64_t width, const Body& body) {
   });
 }
 
-void pack_weight(Pool& pool, const void* from, void* to, int64_t dtype, int64_t in, int64_t out) {
-  with_weight_type(dtype, [&]<class W>(W*) { pack(pool, static_cast<const W*>(from), static_cast<W*>(to), in, out); });
+void pack_weight(Pool& pool, const void* from, void* to, int64_t dtype, int64_t in, int64_t first, int64_t count) {
+  with_weight_type(dtype, [&]<class W>(W*) {
+    pack(pool, static_cast<const W*>(from), static_cast<W*>(to), in, first, count);
+  });
 }
 
 void linear(Pool& pool, const float* x, const void* w, const float* scales, const float* bias, float* y, int64_t dtype,

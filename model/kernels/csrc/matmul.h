@@ -107,15 +107,16 @@ void matmul(Pool& pool, const float* x, const W* w, const float* scales, const f
   });
 }
 
-// Writes a row-major [out, in] matrix in the packed order, into zeroed memory.
+// Writes a row-major [count, in] matrix into zeroed memory, as the outputs of W from `first` on.
 template <class W>
-void pack(Pool& pool, const W* from, W* to, int64_t in, int64_t out) {
+void pack(Pool& pool, const W* from, W* to, int64_t in, int64_t first, int64_t count) {
   constexpr int kG = kGroup<W>;
-  const int64_t depth = round_up(in, kG), whole = in / kG * kG;
-  pool.run(ceil_div(out, kPanel), [&](int64_t p) {
-    const int64_t width = std::min<int64_t>(kPanel, out - p * kPanel);
-    const W* source = from + p * kPanel * in;
-    W* panel = to + p * kPanel * depth;
+  const int64_t depth = round_up(in, kG), whole = in / kG * kG, skipped = first / kPanel;
+  pool.run(ceil_div(first + count, kPanel) - skipped, [&](int64_t task) {
+    const int64_t start = (skipped + task) * kPanel;
+    const int64_t left = std::max(start, first), width = std::min(start + kPanel, first + count) - left;
+    const W* source = from + (left - first) * in;
+    W* panel = to + start * depth + (left - start) * kG;
     for (int64_t begin = 0; begin < whole; begin += 64)
       for (int64_t c = 0; c < width; ++c)
         for (int64_t k = begin; k < std::min(whole, begin + 64); k += kG)

@@ -10,16 +10,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider.model.kernels.native import NativeKernels
-from outrider.model.kernels.operands import LoraStack, Rows
+from outrider.model.kernels.noise import gumbel, noise_key
+from outrider.model.kernels.operands import NO_TOKEN, LoraStack, Rows
 from outrider.model.kernels.probe import find_fault
 from outrider.model.kernels.reference import Kernels
-from outrider.model.kernels.select import open_native, runnable_native_back_ends
+from outrider.model.kernels.select import BACK_ENDS, open_native, requested_back_end, runnable_native_back_ends
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
-NATIVE = runnable_native_back_ends()
-EMULATED = [pytest.param("emulated avx512", marks=pytest.mark.slow)] if NATIVE == ["avx2"] else []
+ALLOWED = BACK_ENDS[BACK_ENDS.index(requested_back_end()) :]
+NATIVE = [name for name in runnable_native_back_ends() if name in ALLOWED]
+EMULATED = (
+    [pytest.param("emulated avx512", marks=pytest.mark.slow)] if NATIVE == ["avx2"] and "avx512" in ALLOWED else []
+)
 
 
 @pytest.fixture(scope="module", params=[*NATIVE, *EMULATED, "reference"])
@@ -54,12 +58,13 @@ def assert_close(actual, expected):
 def test_linear_and_embed(kernels, rows, width, out, dtype, int8):
     # Inputs that bf16 holds exactly, since a back end may round them to it.
     x, matrix = normal(rows, width).bfloat16().float(), normal(out, width).to(dtype)
-    weight = kernels.pack(matrix, int8)
+    weight = kernels.pack(*matrix.split(out // 3 + 1), int8=int8)
     stored = kernels.embed(torch.arange(out), weight)
     allowed = matrix.float().abs().amax(1, keepdim=True) / 250 if int8 else 0
     assert ((stored - matrix).abs() <= allowed).all()
     y = kernels.linear(x, weight)
     assert_close(y, x.double() @ stored.double().T)
+    assert torch.equal(kernels.linear(x, weight, normal(out)), y + normal(out))
     for row in range(0, rows, 3):
         assert torch.equal(kernels.linear(x[row : row + 1], weight)[0], y[row])
 
@@ -72,6 +77,60 @@ def test_norm_and_activation(kernels, rows, width):
     assert torch.equal(x, total)
     gate = total * 40  # far enough out to overflow a careless exponential
     assert_close(kernels.silu_mul(torch.cat([gate, addend], dim=1)), F.silu(gate.double()) * addend)
+
+
+@given(rows=st.integers(1, 9), heads=st.integers(1, 5), head_dim=st.integers(1, 40))
+def test_norm_heads_leaves_the_rest_of_the_row(kernels, rows, heads, head_dim):
+    x, gains = normal(rows, heads + 2, head_dim), normal(heads, head_dim)
+    expected = torch.cat([F.rms_norm(x[:, :heads].double(), (head_dim,), eps=1e-5) * gains, x[:, heads:]], dim=1)
+    kernels.norm_heads(x.flatten(1), gains, 1e-5)
+    assert_close(x, expected)
+
+
+@given(width=st.integers(1, 3000), spread=st.sampled_from([0, 0.1, 3, 10, 1e4, 1e12]))
+def test_choose(kernels, width, spread):
+    scores = normal(12, width) * spread
+    scores[::2, 1::3] = -torch.inf
+    keys = [noise_key(width, 0, row) if row > 1 else None for row in range(12)]
+    noisy = torch.cat([scores[:2], scores[2:] + gumbel(torch.tensor(keys[2:]), width)])
+    token_ids, chances = zip(*kernels.choose(scores, keys), strict=True)
+    assert list(token_ids) == noisy.argmax(1).tolist()
+    assert chances == pytest.approx(noisy.softmax(1).amax(1).tolist(), abs=0.01)
+
+
+def test_choose_finds_a_winner_that_the_noise_lifts_from_far_behind(kernels):
+    key = noise_key(0, 0, 0)
+    noise = gumbel(torch.tensor([key]), 2**21)[0]
+    lucky, unlucky = int(noise.argmax()), int(noise.argmin())
+    scores = torch.full((1, len(noise)), -torch.inf)
+    scores[0, unlucky], scores[0, lucky] = noise[lucky] - noise[unlucky] - 0.01, 0
+    assert scores.max() > 16
+    assert kernels.choose(scores, [key])[0].token_id == lucky
+
+
+@pytest.mark.parametrize("key", [None, (1, 2)])
+@pytest.mark.parametrize("at", [0, 8, 20])
+def test_choose_gives_no_token_for_a_spoilt_row(kernels, at, key):
+    scores = normal(4, 21)
+    scores[0, at], scores[1, at], scores[2] = torch.nan, torch.inf, -torch.inf
+    assert [choice.token_id == NO_TOKEN for choice in kernels.choose(scores, [key] * 4)] == [True, True, True, False]
+
+
+def test_a_repeated_function_gives_the_same_bits_and_spoils_no_earlier_result(kernels):
+    weight, gain, calls = kernels.pack(normal(100, 50)), normal(50), []
+
+    def function(x):
+        calls.append(len(x))
+        for _ in range(3):
+            x = kernels.silu_mul(kernels.linear(kernels.rms_norm(x, gain, 1e-5), weight))
+        return x
+
+    inputs = [normal(9, 50)[start : start + rows] for start, rows in enumerate([3, 4, 3, 4, 3])]
+    expected = [function(x) for x in inputs]
+    calls.clear()
+    repeated = [kernels.repeat(function, function, x) for x in inputs]
+    assert all(map(torch.equal, repeated, expected)) and all(map(torch.equal, repeated, map(function, inputs)))
+    assert calls[:-5] == ([3, 4] if isinstance(kernels, NativeKernels) else [3, 4, 3, 4, 3])
 
 
 @given(width=st.integers(1, 100), out=st.integers(1, 150), lora_rank=st.integers(1, 9), dtype=DTYPES)
@@ -95,8 +154,8 @@ def test_lora(kernels, width, out, lora_rank, dtype):
     kv_heads=st.integers(1, 3),
     group=st.integers(1, 3),
     head_dim=st.sampled_from([2, 6, 24, 64, 80, 128]),
-    block_size=st.sampled_from([1, 5, 16]),
-    window=st.sampled_from([0, 1, 7]),
+    block_size=st.sampled_from([1, 5, 16, 27]),
+    window=st.sampled_from([0, 1, 3, 7]),
 )
 def test_attention(kernels, lengths, kv_heads, group, head_dim, block_size, window):
     heads, half = kv_heads * group, head_dim // 2
@@ -108,9 +167,22 @@ def test_attention(kernels, lengths, kv_heads, group, head_dim, block_size, wind
     rope = torch.stack([angles.cos(), angles.sin()], dim=1)
     y = kernels.attention(qkv.flatten(1).clone(), cache, rope, Rows(positions, sequences, tables), window)
 
+    cache.fill_(torch.nan)
+    for row in range(len(qkv)):  # decoding gives the prefill's bits
+        alone = Rows(positions[row : row + 1], sequences[row : row + 1], tables)
+        assert torch.equal(kernels.attention(qkv[row].view(1, -1).clone(), cache, rope, alone, window)[0], y[row])
+
     turned = torch.complex(qkv[..., :half], qkv[..., half:]) * torch.exp(1j * angles[positions, None])
     q, k, _ = torch.cat([turned.real, turned.imag], -1).double().transpose(0, 1).split([heads, kv_heads, kv_heads])
     distance = positions[:, None] - positions
     mask = (sequences[:, None] == sequences) & (distance >= 0) & (distance < (window or 99))
     v = qkv[:, -kv_heads:].double().transpose(0, 1)
     assert_close(y, F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1).flatten(1))
+
+
+def test_a_later_row_that_is_not_finite_spoils_no_earlier_one(kernels):
+    qkv, index = normal(5, 3 * 16), torch.arange(5)
+    qkv[3] = torch.inf
+    rows = Rows(index, index * 0, index[None, :1])
+    y = kernels.attention(qkv, torch.zeros(1, 1, 2, 16, 16), normal(5, 2, 8), rows, 0)
+    assert y.isfinite().all(dim=1).tolist() == [True, True, True, False, False]

@@ -1,0 +1,88 @@
+import json
+from unittest import mock
+
+import pytest
+from matplotlib.image import imread
+
+from outrider.cli.main import main
+from support import reference
+from support.local import LocalSupervisor, drafted_by
+from support.zoo import words
+
+ROWS = [{"task": task, "prompt": words([10 + i] * 20)} for i, task in enumerate("aabb")]
+
+
+@pytest.fixture
+def in_process():
+    with mock.patch("outrider.api.frontend.Supervisor", LocalSupervisor):
+        yield
+
+
+@pytest.fixture
+def bench(target, tmp_path):
+    def run(*flags, model=target):
+        assert main(["bench", "--model", str(model), "--output", str(tmp_path / "out.json"), *map(str, flags)]) == 0
+        result = json.loads((tmp_path / "out.json").read_text())
+        assert result["version"] == 1
+        return result
+
+    return run
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("\r\n\r\n".join(map(json.dumps, ROWS)), encoding="utf-16")
+    return ["--prompts", path, "--max-tokens", 9]
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_it_compares_like_with_like(bench, prompts, target, tmp_path, capsys, concurrency):
+    flags = ["--speculative-config", json.dumps(drafted_by(target, 3)), "--rounds", 2, "--concurrency", concurrency]
+    flags += ["--engine", "k1=" + json.dumps({"speculative_config": drafted_by(target, 1)}), "--transformers"]
+    flags += ["--ignore-eos"] * (concurrency - 1)
+    result = bench(*prompts, *flags, "--profile", "--plot", tmp_path / "plot.png")
+
+    assert result["cases"] == [ROWS[0], ROWS[2]]
+    for name in ("plain", "speculative", "k1", "transformers"):
+        answers = [answer for own in result["rounds"][name] for answer in own["answers"]]
+        assert [(answer["num_tokens"], answer["num_prompt_tokens"]) for answer in answers] == [(9, 22)] * 4
+    speeds, ratios, steps = (result["summary"][part] for part in ("speeds", "ratios", "step_ms"))
+    assert (speeds["plain"]["acceptance_rate"], speeds["speculative"]["by_task"]["b"]["acceptance_rate"]) == (None, 1)
+    assert ratios["speculative / plain"]["same_text"] == ratios["k1 / plain"]["same_text"] == 1
+    assert steps.keys() == {"plain", "speculative", "k1"} and steps["plain"]["draft"] == 0
+    assert all(part > 0 for part in steps["speculative"].values())
+    if concurrency == 1:  # two answers, each with 8 tokens after its first
+        assert [result["rounds"][name][0]["step_times"]["num_steps"] for name in steps] == [16, 4, 8]
+    printed = capsys.readouterr().out
+    assert "k1 / transformers" in printed and "messages, ms" in printed
+    assert imread(tmp_path / "plot.png").std() > 0
+
+
+@pytest.mark.usefixtures("in_process")
+def test_the_prompts_take_the_adapters_in_turn(bench, prompts, zoo, target):
+    adapters = [zoo.adapter(target), zoo.adapter(target, r=2)]
+    flags = ["--lora", *adapters, "--with-base", "--ignore-eos", "--per-task", 2, "--rounds", 1, "--concurrency", 4]
+    rounds = bench(*prompts, *flags)["rounds"]
+    for name, used in {"plain": adapters * 2, "base": [None] * 4}.items():
+        expected = [words(reference.greedy(target, [4, *[10 + i] * 20, 5], 9, own)) for i, own in enumerate(used)]
+        assert [answer["text"].strip() for answer in rounds[name][0]["answers"]] == expected
+
+
+@pytest.mark.usefixtures("in_process")
+def test_scaling_covers_batches_contexts_and_queues(bench, zoo):
+    model = zoo.model(max_position_embeddings=600)
+    summary = bench("--suite", "scaling", "--max-num-seqs", 64, model=model)["summary"]["plain"]
+    assert {name: list(map(int, sizes)) for name, sizes in summary.items()} == {
+        "step_ms_by_requests": [1, 2, 4, 8, 16, 32, 64],
+        "step_ms_by_context": [256, 512],
+        "scheduler_us_by_waiting": [10, 100, 1000, 10_000],
+    }
+    assert summary["step_ms_by_requests"]["64"]["requests"] == 64
+
+
+def test_start_counts_rays_processes(bench, prompts):
+    figures = bench("--suite", "start", "--rounds", 1, *prompts)["summary"]["plain"]
+    assert figures["first_token_s"]["median"] > 0
+    assert 0.5 < figures["beyond_weights_gb"]["median"] < figures["pss_gb"]["median"]
