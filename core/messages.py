@@ -66,6 +66,7 @@ class DraftItem:
     chunk: Chunk
     draw: Draw | None = None  # None when the draft only catches up
     max_tokens: int = 0
+    stop_before: frozenset[int] = frozenset()  # these end the answer, so guessing them gains nothing
 
 
 @dataclass(frozen=True, slots=True)

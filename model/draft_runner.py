@@ -19,6 +19,7 @@ class _Chain:
     chunk: Chunk  # what the draft reads next
     draw: Draw | None
     max_tokens: int
+    stop_before: frozenset[int]
     token_ids: list[int] = field(default_factory=list)
     confidence: float = 1.0
 
@@ -32,7 +33,7 @@ class DraftRunner:
     @torch.inference_mode()
     def propose(self, message: DraftBatch) -> DraftReply:
         started = time.perf_counter()
-        chains = [_Chain(item.chunk, item.draw, item.max_tokens) for item in message.items]
+        chains = [_Chain(item.chunk, item.draw, item.max_tokens, item.stop_before) for item in message.items]
         growing = chains
         while growing:
             growing = self._extend(growing, message.min_confidence)
@@ -58,7 +59,7 @@ class DraftRunner:
 
         growing = []
         for (chain, draw, _), (token_id, chance) in zip(drawing, choices, strict=True):
-            if token_id == NO_TOKEN:
+            if token_id == NO_TOKEN or token_id in chain.stop_before:
                 continue
             chain.token_ids.append(token_id)
             chain.confidence *= chance

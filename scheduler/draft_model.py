@@ -34,7 +34,7 @@ class DraftModelProposer(Proposer):
         return True
 
     async def propose(self, plan: Plan) -> None:
-        budget = self._config.max_num_batched_tokens
+        budget, adaptive = self._config.max_num_batched_tokens, self._config.speculation.adaptive
         items: dict[Entry, DraftItem] = {}
         for entry in plan.live_entries():
             sequence, table = entry.sequence, entry.sequence.draft
@@ -50,11 +50,13 @@ class DraftModelProposer(Proposer):
             # The draft reads every proposed token but the last.
             count = min(count, table.capacity - end + 1) if end == entry.end else 0
             table.grow(end + count - 1)
-            items[entry] = DraftItem(sequence.chunk(table, end), self._draw(sequence) if count else None, count)
+            draw, stopping = self._draw(sequence) if count else None, sequence.request.stopping
+            endings = stopping.end_token_ids | stopping.stop_token_ids if adaptive else frozenset()
+            items[entry] = DraftItem(sequence.chunk(table, end), draw, count, endings)
         if not items:
             return
 
-        min_confidence = _MIN_CONFIDENCE if self._config.speculation.adaptive else 0.0
+        min_confidence = _MIN_CONFIDENCE if adaptive else 0.0
         reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values()), min_confidence))
         if reply.tag != plan.tag:
             return

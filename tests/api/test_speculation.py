@@ -148,6 +148,16 @@ def test_an_adaptive_draft_stops_when_it_is_unsure(engine, zoo):
     assert llm.stats().speculation.acceptance_rate == 1
 
 
+def test_an_adaptive_draft_does_not_guess_past_the_end(engine, zoo):
+    model, prompt = zoo.model(initializer_range=0.5), prompt_ids(9)
+    text = reference.greedy(model, prompt, 20)
+    llm = engine(model, speculative_config=drafted_by(model, 8, adaptive=True))
+    for stop in set(text[1:]):
+        [output] = llm.generate([prompt], greedy(100, stop_token_ids=[stop]))
+        assert tokens([output]) == [text[: text.index(stop) + 1]]
+    assert llm.stats().speculation.system_efficiency == 1
+
+
 def test_an_int8_draft_mostly_agrees_with_itself_unquantized(engine, target):
     llm = engine(target, speculative_config=drafted_by(target, 1, quantization="int8"))
     llm.generate([prompt_ids(9, seed) for seed in range(8)], greedy(60))

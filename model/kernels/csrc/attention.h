@@ -89,7 +89,8 @@ struct Attention {
     };
     for (int64_t index = first_block; index < end_block; ++index)
       add_weighted_rows<kCount>({scores + index * block_size - origin, span}, {queries, d},
-                                Strided{block_of(row, kv_head, index), block_size}, d, block_size, next_after(index, 0));
+                                Strided{block_of(row, kv_head, index), block_size}, d, block_size,
+                                next_after(index, 0));
 
     float totals[kCount];
     for (int q = 0; q < kCount; ++q) totals[q] = soften(scores + q * span + begins[q] - origin, ends[q] - begins[q]);

@@ -1,6 +1,6 @@
 // The C interface that library.py calls. Activations are contiguous float32 rows.
 //
-// Each kernel takes its arguments as an array of 8-byte words, so that a list of calls is plain data and can be replayed.
+// Each kernel takes its arguments as an array of 8-byte words, so that a list of calls is data that can be replayed.
 #pragma once
 #include <utility>
 
@@ -34,7 +34,9 @@ void pack_weight(Pool& pool, const void* from, void* to, int64_t dtype, int64_t 
 
 void linear(Pool& pool, const float* x, const void* w, const float* scales, const float* bias, float* y, int64_t dtype,
             int64_t rows, int64_t in, int64_t out) {
-  with_weight_type(dtype, [&]<class W>(W*) { matmul(pool, x, static_cast<const W*>(w), scales, bias, y, rows, in, out); });
+  with_weight_type(dtype, [&]<class W>(W*) {
+    matmul(pool, x, static_cast<const W*>(w), scales, bias, y, rows, in, out);
+  });
 }
 
 // a is [slot][max_rank][in] and b is [slot][max_rank][out]. A row whose slot is negative has no adapter.
@@ -71,8 +73,8 @@ void rms_norm(Pool& pool, float* x, const float* addend, const float* weight, fl
 }
 
 // weights is [heads][head_dim], for the first heads of each row.
-void norm_heads(Pool& pool, float* x, const float* weights, int64_t rows, int64_t width, int64_t heads, int64_t head_dim,
-                double eps) {
+void norm_heads(Pool& pool, float* x, const float* weights, int64_t rows, int64_t width, int64_t heads,
+                int64_t head_dim, double eps) {
   for_each_row(pool, rows, width, [&](int64_t row) {
     float* v = x + row * width;
     for (int64_t at = 0; at < heads * head_dim; at += head_dim) normalize(v + at, weights + at, v + at, head_dim, eps);

@@ -19,7 +19,9 @@ constexpr int kGroup = std::is_same_v<W, bf16> ? 2 : 1;
 // later rows pass over weights that are in the cache already. It takes the panels in turn: several streams are faster.
 struct Ahead {
   const char* next;
-  int64_t panel_bytes, step, offset = 0;
+  int64_t panel_bytes;
+  int64_t step;  // in each panel, for a cache line of weights that a tile uses
+  int64_t offset = 0;
 
   void fetch() {
     __builtin_prefetch(next + offset);
@@ -32,18 +34,19 @@ struct Ahead {
 template <class W, int kRows, int kPanels>
 inline void tile(const Input<W>* x, const W* w, int64_t panel_size, int64_t depth, float* sums, Ahead& shared) {
   constexpr int kVecs = 2 * kPanels, kBytes = kPanels * kPanel * kGroup<W> * sizeof(W), kFetches = ceil_div(kBytes, 64);
-  Ahead ahead = shared;
+  Ahead ahead = shared;  // a copy can stay in registers
   ahead.step = shared.step * kBytes / (kFetches * 64);
+  const auto place = [&](int i) { return sums + i / kVecs * kStripe + i % kVecs * kLanes; };
   Vec acc[kRows][kVecs];
 #pragma GCC unroll 32
-  for (int i = 0; i < kRows * kVecs; ++i) acc[i / kVecs][i % kVecs] = load(sums + i / kVecs * kStripe + i % kVecs * kLanes);
+  for (int i = 0; i < kRows * kVecs; ++i) acc[i / kVecs][i % kVecs] = load(place(i));
   for (const W* end = w + depth * kPanel; w < end; w += kGroup<W> * kPanel, x += kGroup<W> * kRows) {
 #pragma GCC unroll 4
     for (int i = 0; i < kFetches; ++i) ahead.fetch();
     accumulate<W>(acc, x, [&](int v) { return w + v / 2 * panel_size + v % 2 * kLanes * kGroup<W>; });
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < kRows * kVecs; ++i) store(sums + i / kVecs * kStripe + i % kVecs * kLanes, acc[i / kVecs][i % kVecs]);
+  for (int i = 0; i < kRows * kVecs; ++i) store(place(i), acc[i / kVecs][i % kVecs]);
   shared.next = ahead.next;
 }
 
@@ -62,7 +65,7 @@ void matmul(Pool& pool, const float* x, const W* w, const float* scales, const f
   constexpr int kG = kGroup<W>;
   const int64_t depth = round_up(in, kG), tiles = ceil_div(rows, kMaxRows);
   const auto first_row = [&](int64_t t) { return t * rows / tiles; };
-  // One or two rows only wait for memory, and do best when they fetch just ahead. More need a block that stays in cache.
+  // One or two rows only wait for memory, and do best fetching just ahead. More need a block that stays in cache.
   const int64_t longest = rows > 2 ? 512 : 64 / sizeof(W);
   const int64_t block = round_up(ceil_div(depth, ceil_div(depth, longest)), kG);
 

@@ -32,7 +32,7 @@ class Pool {
     unfinished_ = count;
     const int64_t threads = shares_.size();
     for (int64_t i = 0; i < threads; ++i)
-      shares_[i].left = Range{static_cast<int32_t>(count * i / threads), static_cast<int32_t>(count * (i + 1) / threads)};
+      shares_[i].left = Range{int32_t(count * i / threads), int32_t(count * (i + 1) / threads)};
     announce();
     drain(0);
     for (int spins = 0; unfinished_ > 0; ++spins) {
