@@ -21,6 +21,7 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _LOWEST_TEMPERATURE = 0.01
+_MOST_CHARACTERS_PER_TOKEN = 8  # on average, in any real text
 # Each log-probability becomes a Python object in three processes, so a long text's whole vocabulary would exhaust them.
 _MANY_LOGPROBS, _MAX_LOGPROB_ENTRIES = 128, 2**22
 
@@ -102,8 +103,19 @@ class RequestBuilder:
             prompt_logprobs=params.prompt_logprobs,
             cache_salt=cache_salt,
             priority=int(priority),
+            adapter_name=lora_request.lora_name if lora_request else "",
+            prediction_ids=self._prediction_ids(params.prediction),
+            max_proposal=params.num_speculative_tokens,
         )
         return Prepared(request, text, lora_request)
+
+    def _prediction_ids(self, prediction: str | None) -> tuple[int, ...]:
+        """An answer may leave parts of its prediction out, so more than a context of it is kept."""
+        if not prediction:
+            return ()
+        most = 2 * self._max_model_len
+        token_ids = self.encode(prediction[: most * _MOST_CHARACTERS_PER_TOKEN], add_special_tokens=False)
+        return tuple(token_id for token_id in token_ids[:most] if token_id < self._vocab_size)
 
     def _check_logprobs(self, field: str, count: int | None, num_positions: int) -> None:
         each = self._vocab_size if count == -1 else min(count or 0, self._vocab_size)

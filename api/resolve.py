@@ -1,15 +1,18 @@
 """Resolves the options against the models' small files, so that most mistakes are found before Ray starts."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..core.config import EngineConfig, RunnerConfig
+from ..core.config import DraftConfig, DrafterLimits, EagleConfig, EngineConfig, MlpConfig, RunnerConfig
 from ..core.errors import ConfigError
 from ..core.model_spec import ModelSpec
-from ..core.options import EngineOptions
+from ..core.options import DEFAULT_SPECULATIVE_TOKENS, EngineOptions
 from ..model import hub
+from ..model.drafts import speculator_config
 from ..model.hf_config import read_spec
 from .chat import install_template
 from .generation_config import GenerationDefaults, read_generation_defaults
@@ -48,28 +51,47 @@ def resolve(options: EngineOptions, log_idle_options: bool = True) -> Resolved:
         install_template(tokenizer, options.chat_template)
     defaults = read_generation_defaults(folder, options.generation_config, tokenizer.eos_token_id)
 
-    draft = None
-    if options.speculation.method == "draft_model":
-        draft = _resolve_draft(options, target, tokenizer, tokenizer_folder)
-    return Resolved(EngineConfig(options, target, draft, tokenizer.backend_tokenizer.to_str()), tokenizer, defaults)
+    draft, drafter = None, None
+    if options.speculation.runs_draft:
+        draft, drafter = _resolve_draft(options, target, tokenizer, tokenizer_folder)
+    config = EngineConfig(options, target, draft, drafter, tokenizer.backend_tokenizer.to_str())
+    return Resolved(config, tokenizer, defaults)
 
 
 def _resolve_draft(
     options: EngineOptions, target: RunnerConfig, tokenizer: Any, tokenizer_folder: Path
-) -> RunnerConfig:
-    speculation = options.speculation
-    assert speculation.model is not None
-    source, folder = hub.resolve(speculation.model, speculation.revision)
-    spec = read_spec(folder, speculation.model)
-    if not has_tokenizer(folder):
-        logger.warning("The draft %s has no tokenizer, so it is assumed to share the target's", speculation.model)
-    elif folder != tokenizer_folder:
-        check_same_tokens(load_tokenizer(folder, speculation.model), tokenizer, speculation.model)
-    limits = {"the draft's limit": spec.max_positions, "the target's max_model_len": target.max_model_len}
-    max_model_len = _length("speculative_config's max_model_len", speculation.max_model_len, limits)
-    return RunnerConfig(
-        source, spec, _dtype(options, spec), max_model_len, options.block_size, speculation.quantization
-    )
+) -> tuple[DraftConfig, DrafterLimits]:
+    speculation, name = options.speculation, options.speculation.model
+    assert name is not None
+    source, folder = hub.resolve(name, speculation.revision)
+    method = speculator_config.recognize(folder, name, speculation.method)
+    given, quantization = speculation.num_speculative_tokens, speculation.quantization
+
+    def longest(own_limit: int) -> int:
+        limits = {"the draft's limit": own_limit, "the target's max_model_len": target.max_model_len}
+        return _length("speculative_config's max_model_len", speculation.max_model_len, limits)
+
+    if method == "mlp_speculator":
+        mlp = speculator_config.read_mlp(folder, name, target.spec)
+        count = _length(
+            "num_speculative_tokens", given, {f"the number of stages (n_predict) of {name}": mlp.num_stages}
+        )
+        limits = DrafterLimits(method, longest(target.spec.max_positions), count)
+        return MlpConfig(source, mlp, target.dtype, quantization), limits
+
+    if method == "eagle3":
+        spec, eagle = speculator_config.read_eagle(folder, name, target.spec)
+        make: Callable[..., RunnerConfig] = partial(EagleConfig, eagle=eagle, target_source=target.source)
+        dtype, given = target.dtype, given or eagle.num_tokens
+    else:
+        spec = read_spec(folder, name)
+        make, dtype = RunnerConfig, _dtype(options, spec)
+        if not has_tokenizer(folder):
+            logger.warning("The draft %s has no tokenizer, so it is assumed to share the target's", name)
+        elif folder != tokenizer_folder:
+            check_same_tokens(load_tokenizer(folder, name), tokenizer, name)
+    config = make(source, spec, dtype, longest(spec.max_positions), options.block_size, quantization)
+    return config, DrafterLimits(method, config.max_model_len, given or DEFAULT_SPECULATIVE_TOKENS)
 
 
 def _dtype(options: EngineOptions, spec: ModelSpec) -> str:

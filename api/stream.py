@@ -34,6 +34,7 @@ class Stream:
             lora_request=prepared.lora_request,
         )
         self.error: OutriderError | None = None
+        self.states: list[list[bytes]] = [[] for _ in samples]  # for each sample and token, if the request asked
         self._num_unfinished = request.n
 
     def _table(self, token_id: int, scores: TokenLogprobs) -> dict[int, Logprob]:
@@ -56,6 +57,7 @@ class Stream:
                 output.metrics.first_scheduled_time = max(output.metrics.arrival_time, now - update.running_s)
         sample.token_ids += update.token_ids
         sample.text += update.text
+        self.states[update.sample_index] += update.states
         if sample.logprobs is not None and sample.cumulative_logprob is not None:
             for token_id, scores in zip(update.token_ids, update.logprobs, strict=True):
                 sample.logprobs.append(self._table(token_id, scores))

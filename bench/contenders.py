@@ -1,22 +1,15 @@
-"""The things that a benchmark compares."""
+"""What a benchmark asks of the things that it compares, and those of them that are not Outrider's engine."""
 
 import asyncio
 import json
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import cycle
 from typing import Any, Protocol
 
 import aiohttp
 
-from ..api.chat import ChatOptions, render
-from ..api.llm import LLM
 from ..core.errors import OutriderError
-from ..core.lora_request import LoRARequest
-from ..core.sampling_params import SamplingParams
 from ..core.stats import SpeculationStats, StepTimes
 from .workload import Case, Limits
 
@@ -31,10 +24,15 @@ class Answer:
     decode_s: float  # from the first token to the last
     num_prompt_tokens: int
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
+    adapter: str = ""
 
 
 class Contender(Protocol):
     description: str
+
+    async def start_round(self) -> None:
+        """Forgets the answers of the last one."""
+        return
 
     async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
         """Greedily."""
@@ -42,40 +40,6 @@ class Contender(Protocol):
     def step_times(self) -> StepTimes:
         """Of all its decoding so far, if it can tell."""
         return StepTimes()
-
-
-class EngineContender(Contender):
-    """`LLM.generate`, called from one thread for each request in flight. The prompts take the adapters in turn."""
-
-    def __init__(self, llm: LLM, lora_paths: list[str], cases: list[Case], concurrency: int) -> None:
-        self._llm, self._threads, self._tokenizer = llm, ThreadPoolExecutor(concurrency), llm.get_tokenizer()
-        adapters = [LoRARequest(f"bench-{number}", number, path) for number, path in enumerate(lora_paths, 1)]
-        for adapter in adapters:
-            llm.add_lora(adapter)
-        self._adapter_of = dict(zip(cases, cycle(adapters), strict=False))
-        self.description = f"Outrider on {llm.info.device}, {llm.info.dtype}, {llm.info.kernels} kernels"
-
-    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
-        started = time.time()
-        text = render(self._tokenizer, case.messages, ChatOptions())
-        token_ids = self._tokenizer.encode(text, add_special_tokens=False)
-        prompt = {"prompt_token_ids": token_ids, "cache_salt": cache_salt}
-        params = SamplingParams(temperature=0, max_tokens=limits.max_tokens, ignore_eos=limits.ignore_eos)
-        generate = partial(self._llm.generate, prompt, params, use_tqdm=False, lora_request=self._adapter_of.get(case))
-        [output] = await asyncio.get_running_loop().run_in_executor(self._threads, generate)
-        [sample], first, last = output.outputs, output.metrics.first_token_time, output.metrics.last_token_time
-        assert first is not None and last is not None
-        return Answer(
-            sample.text,
-            len(sample.token_ids),
-            first - started,
-            last - first,
-            len(token_ids),
-            output.metrics.speculation,
-        )
-
-    def step_times(self) -> StepTimes:
-        return self._llm.stats().decode_times
 
 
 class UrlContender(Contender):
@@ -101,6 +65,8 @@ class UrlContender(Contender):
         body: dict[str, Any] = {"model": self._model, "messages": case.messages, "max_tokens": limits.max_tokens}
         body |= {"cache_salt": cache_salt, **({"ignore_eos": True} if limits.ignore_eos else {})}
         body |= {"temperature": 0, "repetition_penalty": 1, "stream": True, "stream_options": {"include_usage": True}}
+        if case.prediction is not None:
+            body["prediction"] = {"type": "content", "content": case.prediction}
         started, times, text, usage = time.perf_counter(), [], "", None
         async with session.post(f"{self._url}/chat/completions", json=body) as response:
             async for line in response.content:

@@ -53,6 +53,19 @@ def step_table(title: str, steps: dict[str, dict[str, float]]) -> str:
     return _table(title, rows, sizes | parts | {"last two": ("overhead", "{:.1%}".format)})
 
 
+def _acceptance_rows(acceptance: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    rows = {}
+    for name, own in acceptance.items():
+        for source, total in own["by_source"].items():
+            parts = {adapter: its[source] for adapter, its in own["by_adapter"].items() if source in its}
+            if len(own["by_adapter"]) == 1:
+                rows[", ".join(filter(None, (name, source, *parts)))] = total
+            else:
+                rows[f"{name}, {source}"] = total
+                rows |= {f"{name}, {source}, {adapter}": part for adapter, part in parts.items()}
+    return rows
+
+
 def speed_tables(summary: dict[str, Any], with_profile: bool) -> str:
     kinds = ("decode", "total", "prefill")
     speeds: _Columns = {f"{kind} tokens/s": (f"{kind}_tokens_per_s", _middle) for kind in kinds}
@@ -65,6 +78,9 @@ def speed_tables(summary: dict[str, Any], with_profile: bool) -> str:
         tables.append(
             _table("median (range)", summary["ratios"], ratios | {"same text": ("same_text", "{:.0%}".format)})
         )
+    if rows := _acceptance_rows(summary["acceptance"]):
+        counts: _Columns = {"proposed": ("num_draft_tokens", str), "accepted": ("num_accepted_tokens", str)}
+        tables.append(_table("source and adapter", rows, counts | {"acceptance": speeds["acceptance"]}))
     if with_profile:
         tables.append(step_table("mean decoding step", summary["step_ms"]))
     return "\n\n".join(tables)

@@ -40,6 +40,8 @@ async def run_rounds(
     results = {name: [Round() for _ in range(num_rounds)] for name in contenders}
     with tqdm(total=num_rounds * len(cases) * len(contenders), unit="answer") as bar:
         for number in range(num_rounds):
+            for contender in contenders.values():
+                await contender.start_round()
             for index, turn in enumerate(turns):
                 for name in reversed(contenders) if (number + index) % 2 else contenders:
                     bar.set_description(f"Round {number + 1}, {name}")

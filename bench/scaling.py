@@ -35,7 +35,7 @@ def _step_ms(llm: LLM, prompts: list[list[int]]) -> dict[str, float] | None:
 def _scheduler_us(num_waiting: int) -> float:
     """The real scheduler alone, with 8 requests running. Each ends after four steps, and is replaced."""
     speculation = SpeculativeConfig(method="none")
-    scheduler = Scheduler(SchedulerConfig(1024, 16, 512, 8, 2048, True, 0, speculation, 0), Proposer())
+    scheduler = Scheduler(SchedulerConfig(1024, 16, 512, 8, 2048, True, 0, speculation), Proposer())
     numbers, seconds = count(), []
 
     def arrive(how_many: int) -> None:

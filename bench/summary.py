@@ -48,6 +48,18 @@ def profile(times: StepTimes) -> dict[str, float] | None:
     return {name: total / times.num_steps for name, total in totals.items()}
 
 
+def acceptance(answers: list[Answer]) -> dict[str, Any]:
+    """Of proposed tokens: by source, and by adapter and source."""
+
+    def by_source(own: Iterable[Answer]) -> dict[str, Any]:
+        total = sum((answer.speculation for answer in own), SpeculationStats()).by_source
+        return {name: {**asdict(total[name]), "acceptance_rate": total[name].acceptance_rate} for name in sorted(total)}
+
+    adapters = sorted({answer.adapter for answer in answers})
+    by_adapter = {name: by_source(answer for answer in answers if answer.adapter == name) for name in adapters}
+    return {"by_source": by_source(answers), "by_adapter": by_adapter}
+
+
 def summarize(
     results: dict[str, list[Round]], cases: list[Case], pairs: list[tuple[str, str]], concurrency: int
 ) -> dict[str, Any]:
@@ -84,6 +96,7 @@ def summarize(
     return {
         "speeds": {name: with_tasks(speeds, name) for name in results},
         "ratios": {" / ".join(pair): with_tasks(ratios, pair) for pair in pairs},
+        "acceptance": {name: acceptance(answers_of(name, list(range(len(cases))))) for name in results},
         "step_ms": {
             name: parts
             for name, rounds in results.items()

@@ -1,11 +1,11 @@
 """The prompts of a benchmark."""
 
-import json
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import ConfigError
+from ..core.files import read_prompts
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
@@ -14,6 +14,7 @@ DEFAULT_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 class Case:
     task: str
     prompt: str
+    prediction: str | None = None
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -26,27 +27,32 @@ class Limits:
     ignore_eos: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Recollection:
+    """An earlier request, for a suffix memory to start from."""
+
+    case: Case
+    answer_ids: tuple[int, ...] | None  # None until an engine has written the answer
+
+
+def read_memory(path: Path) -> list[Recollection]:
+    recollections = []
+    for number, row in read_prompts(path).items():
+        ids = row.get("answer_ids")
+        if ids is not None and not (isinstance(ids, list) and all(type(token_id) is int for token_id in ids)):
+            raise ConfigError(f'{path}, line {number}: "answer_ids" must be a list of token ids')
+        recollections.append(Recollection(Case("memory", row["prompt"]), None if ids is None else tuple(ids)))
+    return recollections
+
+
 def read_cases(path: Path, per_task: int, tasks: list[str] | None = None) -> list[Case]:
-    """The first `per_task` prompts of each task, from JSON Lines with a "prompt" and optionally a "task"."""
-    try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"cannot read the prompts in {path}: {error}") from None
+    """The first `per_task` prompts of each task. A line may have a "task" and a "prediction"."""
     by_task: defaultdict[str, list[Case]] = defaultdict(list)
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except ValueError as error:
-            raise ConfigError(f"{path}, line {number}: not valid JSON: {error}") from None
-        if not isinstance(row, dict) or not isinstance(row.get("prompt"), str):
-            raise ConfigError(f'{path}, line {number}: needs an object with a "prompt" string')
-        task = str(row.get("task", "default"))
-        by_task[task].append(Case(task, row["prompt"]))
-    if not by_task:
-        raise ConfigError(f"{path} holds no prompts")
+    for number, row in read_prompts(path).items():
+        task, prediction = str(row.get("task", "default")), row.get("prediction")
+        if not isinstance(prediction, str | None):
+            raise ConfigError(f'{path}, line {number}: "prediction" must be a string')
+        by_task[task].append(Case(task, row["prompt"], prediction))
     if unknown := [task for task in tasks or () if task not in by_task]:
         raise ConfigError(f"{path} has no task {unknown[0]!r}; it has {', '.join(by_task)}")
     return [case for task in tasks or by_task for case in by_task[task][:per_task]]

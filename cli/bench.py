@@ -2,12 +2,13 @@
 
 import argparse
 import asyncio
+import re
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..bench.workload import DEFAULT_PROMPTS, Case, Limits, read_cases
+from ..bench.workload import DEFAULT_PROMPTS, Case, Limits, read_cases, read_memory
 from ..core.errors import ConfigError
 from ..core.options import FLAT_SPECULATIVE_OPTIONS, EngineOptions
 from ..core.settings import unknown_name
@@ -15,7 +16,18 @@ from .flags import add_option_flags, given_options, json_object, positive_int, w
 
 _Configurations = dict[str, dict[str, Any]]
 
-_SPEED_FLAGS = ("concurrency", "lora", "with_base", "ignore_eos", "transformers", "url", "url_model", "plot")
+_SPEED_FLAGS = (
+    "concurrency",
+    "lora",
+    "with_base",
+    "ignore_eos",
+    "transformers",
+    "url",
+    "url_model",
+    "plot",
+    "memory",
+    "limit",
+)
 _UNUSED_FLAGS = {
     "speed": (),
     "scaling": (*_SPEED_FLAGS, "prompts", "tasks", "per_task", "max_tokens", "rounds"),
@@ -29,6 +41,12 @@ def _named_options(text: str) -> tuple[str, dict[str, Any]]:
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=JSON")
     return name, json_object(options)
+
+
+def _named_limit(text: str) -> tuple[str, tuple[str, int]]:
+    if (match := re.fullmatch(r"([^=]+)=(.+):(\d+)", text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=ENGINE:K")
+    return match[1], (match[2], int(match[3]))
 
 
 def _named_url(text: str) -> tuple[str, str]:
@@ -51,6 +69,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--with-base", action="store_true", help='under --lora, also measure "base": plain, with no adapter')
     add("--engine", type=_named_options, action="append", default=[], metavar="NAME=JSON",
         help="also measure the engine with these options changed; may be repeated")  # fmt: skip
+    add("--limit", type=_named_limit, action="append", default=[], metavar="NAME=ENGINE:K",
+        help="also measure that engine with each request's num_speculative_tokens at K; may be repeated")  # fmt: skip
+    add("--memory", type=Path, metavar="FILE", help="prompts whose answers each suffix memory starts a round with")
     add("--transformers", action="store_true", help="also measure transformers' generate")
     add("--url", type=_named_url, action="append", default=[], metavar="[NAME=]URL",
         help="also measure an OpenAI-compatible server; may be repeated")  # fmt: skip
@@ -80,14 +101,20 @@ def _configurations(args: argparse.Namespace) -> _Configurations:
         engines.append(("speculative", given))
     engines += [(name, changed(changes)) for name, changes in args.engine]
     for _, options in engines:
-        EngineOptions(**options)
+        if _remembers(options) and args.suite == "speed":  # its requests share a salt
+            options["enable_prefix_caching"] = False
 
-    names = [name for name, _ in engines + args.url] + ["base"] * args.with_base + ["transformers"] * args.transformers
+    names = [name for name, _ in engines + args.url + args.limit]
+    names += ["base"] * args.with_base + ["transformers"] * args.transformers
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ConfigError(f"two contenders are named {repeated[0]!r}")
     if unknown := [name for name in args.only or () if name not in names]:
         raise ConfigError(unknown_name("contender", unknown[0], names))
     return {name: options for name, options in engines if _wanted(args, name)}
+
+
+def _remembers(options: dict[str, Any]) -> bool:
+    return EngineOptions(**options).speculation.remembers
 
 
 def _wanted(args: argparse.Namespace, name: str) -> bool:
@@ -103,6 +130,13 @@ def _check(args: argparse.Namespace, configurations: _Configurations, cases: lis
             raise ConfigError(
                 f"{flag} needs {needed} prompts, but there are {len(cases)}; see --per-task and --prompts"
             )
+    for name, (engine, _) in args.limit:
+        if engine not in configurations or _remembers(configurations[engine]):
+            raise ConfigError(f"--limit {name} needs a measured engine without a suffix memory, not {engine!r}")
+    if args.memory is not None and not any(map(_remembers, configurations.values())):
+        raise ConfigError("--memory needs an engine with a suffix memory")
+    if args.memory is not None and len(args.lora) > 1:
+        raise ConfigError("--memory holds one adapter's answers, but --lora names several")
     if args.url_model and not args.url:
         raise ConfigError("--url-model needs --url")
     if args.transformers and args.lora:
@@ -127,15 +161,25 @@ def _check(args: argparse.Namespace, configurations: _Configurations, cases: lis
 
 def _speed(args: argparse.Namespace, configurations: _Configurations, cases: list[Case]) -> tuple[str, dict[str, Any]]:
     from ..api.llm import LLM
-    from ..bench.contenders import Contender, EngineContender, TransformersContender, UrlContender
+    from ..bench.contenders import Contender, TransformersContender, UrlContender
+    from ..bench.engine_contender import EngineContender
     from ..bench.report import speed_tables
     from ..bench.rounds import run_rounds
     from ..bench.summary import summarize
 
     limits = Limits(args.max_tokens, args.ignore_eos)
+    memory = read_memory(args.memory) if args.memory else []
+    if repeated := {earlier.case.prompt for earlier in memory} & {case.prompt for case in cases}:
+        raise ConfigError(f"--memory holds {len(repeated)} of the prompts to be measured")
     with ExitStack() as stack:
         llms = {name: stack.enter_context(LLM(**options)) for name, options in configurations.items()}
         ours = {name: EngineContender(llm, args.lora, cases, args.concurrency) for name, llm in llms.items()}
+        for name, (engine, limit) in args.limit:
+            if _wanted(args, name):
+                ours[name] = EngineContender(llms[engine], args.lora, cases, args.concurrency, limit)
+        for name in (name for name, options in configurations.items() if _remembers(options)):
+            memory = ours[name].complete(memory, limits)
+            ours[name].start_rounds_from(memory)
         others: dict[str, Contender] = {n: UrlContender(url, args.url_model) for n, url in args.url if _wanted(args, n)}
         if args.with_base and _wanted(args, "base"):
             others["base"] = EngineContender(llms["plain"], [], cases, args.concurrency)

@@ -1,23 +1,18 @@
 """Reads `--config FILE.yaml`: a mapping from the flags' names to their values."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ..core.errors import ConfigError
+from ..core.files import read_text
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
         values, node = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text") from None
     except yaml.YAMLError as error:
         # Not the error's own text, which quotes the line, and the line may hold the API key.
         mark = getattr(error, "problem_mark", None)

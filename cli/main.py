@@ -6,14 +6,15 @@ import sys
 from collections.abc import Sequence
 
 from ..core.errors import ConfigError, OutriderError, RequestError
-from . import bench, generate, run_batch, serve
+from . import bench, generate, run_batch, serve, train
 from .flags import Parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="outrider", description="Speculative LLM inference on Ray.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in {"generate": generate, "serve": serve, "run-batch": run_batch, "bench": bench}.items():
+    modules = {"generate": generate, "serve": serve, "run-batch": run_batch, "bench": bench, "train": train}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

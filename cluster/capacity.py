@@ -1,8 +1,9 @@
 """Sizes the two KV pools from one memory budget, and checks that everything fits before anything is loaded."""
 
 import logging
+from math import prod
 
-from ..core.config import EngineConfig, RunnerConfig, SchedulerConfig
+from ..core.config import DraftConfig, EagleConfig, EngineConfig, MlpConfig, SchedulerConfig
 from ..core.errors import ConfigError
 from ..core.model_spec import DTYPE_BYTES
 
@@ -17,13 +18,18 @@ def _gib(num_bytes: float) -> str:
     return f"{num_bytes / 2**30:.3g} GiB"
 
 
-def block_bytes(model: RunnerConfig, world_size: int) -> int:
+def block_bytes(model: DraftConfig, world_size: int) -> int:
     """On one worker."""
+    if isinstance(model, MlpConfig):
+        return 0
     return model.spec.kv_bytes_per_token(model.dtype, world_size) * model.block_size
 
 
-def model_bytes(model: RunnerConfig, world_size: int) -> int:
+def model_bytes(model: DraftConfig, world_size: int) -> int:
     """Roughly, the weights and adapter slots on one worker."""
+    if isinstance(model, MlpConfig | EagleConfig):
+        shapes = model.spec.tensor_shapes() if isinstance(model, MlpConfig) else model.eagle.tensor_shapes(model.spec)
+        return sum(map(prod, shapes.values())) * DTYPE_BYTES[model.dtype]
     sides = sum(p.in_features + p.out_features for p in model.spec.projections().values())
     slots = model.max_loras * model.max_lora_rank * sides * DTYPE_BYTES[model.dtype]
     return model.spec.weight_bytes(model.dtype) // world_size + slots
@@ -72,5 +78,5 @@ def scheduler_config(config: EngineConfig, num_blocks: int, device: str) -> Sche
         enable_prefix_caching=options.enable_prefix_caching,
         max_loras=config.target.max_loras,
         speculation=options.speculation,
-        draft_max_model_len=config.draft.max_model_len if config.draft else 0,
+        drafter=config.drafter,
     )

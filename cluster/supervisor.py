@@ -14,9 +14,9 @@ from ..actors.draft import DraftActor
 from ..actors.scheduler import SchedulerActor, root_cause
 from ..actors.target import TargetActor
 from ..actors.worker import Loaded, Site
-from ..core.config import EngineConfig, EngineInfo, RunnerConfig, SchedulerConfig
+from ..core.config import DraftConfig, EngineConfig, EngineInfo, SchedulerConfig
 from ..core.errors import EngineError, OutriderError, first_line
-from ..core.requests import Request, Update
+from ..core.requests import Answered, Request, Update
 from ..core.stats import EngineStats
 from ..model.adapter import Adapter, SavedTable
 from ..model.hub import fetch_weights
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 class _Member:
     role: str
     actor: Any
-    model: RunnerConfig
+    model: DraftConfig  # which a target's is too
     world_size: int
 
 
@@ -67,7 +67,7 @@ class Supervisor:
             self._ranks = [
                 _Member(
                     f"target rank {rank}",
-                    self._spawn(stack, group, seat, TargetActor, config.target, self._device),
+                    self._spawn(stack, group, seat, TargetActor, self._device),
                     config.target,
                     len(layout.ranks),
                 )
@@ -75,7 +75,7 @@ class Supervisor:
             ]
             self._draft = None
             if config.draft is not None and layout.draft is not None:
-                actor = self._spawn(stack, group, layout.draft, DraftActor, config.draft, self._device)
+                actor = self._spawn(stack, group, layout.draft, DraftActor, self._device)
                 self._draft = _Member("the draft", actor, config.draft, 1)
             self._members = [*self._ranks, *([self._draft] if self._draft else [])]
 
@@ -151,13 +151,14 @@ class Supervisor:
         address = None
         if size > 1:
             [address] = _all_answers(self._ranks, [self._ranks[0].actor.open_rendezvous.remote()])
+        target, taps = self._config.target, self._config.tapped_layers
         calls = [
-            member.actor.load.remote(threads(sites[rank], False), fastest_kernels, rank, size, address)
+            member.actor.load.remote(target, threads(sites[rank], False), fastest_kernels, (rank, size, address), taps)
             for rank, member in enumerate(self._ranks)
         ]
         if self._draft is not None:
-            vocab_size = self._config.target.spec.vocab_size
-            calls.append(self._draft.actor.load.remote(threads(sites[-1], True), fastest_kernels, vocab_size))
+            draft, vocab_size = self._draft, target.spec.vocab_size
+            calls.append(draft.actor.load.remote(draft.model, threads(sites[-1], True), fastest_kernels, vocab_size))
         return _all_answers(self._members, calls)
 
     @staticmethod
@@ -183,6 +184,9 @@ class Supervisor:
     async def stats(self) -> EngineStats:
         stats: EngineStats = await self._answer(self._scheduler.stats.remote())
         return stats
+
+    async def reset_memory(self, answers: list[Answered]) -> None:
+        await self._answer(self._scheduler.reset_memory.remote(answers))
 
     async def has_table(self, table: SavedTable) -> bool:
         return bool(await self._answer(self._ranks[0].actor.has_table.remote(table)))

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from .model_spec import ModelSource, ModelSpec
-from .options import EngineOptions, SpeculativeConfig
+from .options import DEFAULT_SPECULATIVE_TOKENS, EngineOptions, SpeculativeConfig
+from .speculator_spec import EagleSpec, MlpSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,12 +19,46 @@ class RunnerConfig:
     max_lora_rank: int = 0
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EagleConfig(RunnerConfig):
+    """`spec` describes the speculator's own layers."""
+
+    eagle: EagleSpec
+    target_source: ModelSource  # for its embedding, if the speculator has none
+
+
+@dataclass(frozen=True, slots=True)
+class MlpConfig:
+    source: ModelSource
+    spec: MlpSpec
+    dtype: str
+    quantization: str
+
+
+DraftConfig = RunnerConfig | MlpConfig
+
+
+@dataclass(frozen=True, slots=True)
+class DrafterLimits:
+    """All that the scheduler knows of the model on the draft actor."""
+
+    method: str
+    max_model_len: int
+    max_tokens: int
+
+
 @dataclass(frozen=True, slots=True)
 class EngineConfig:
     options: EngineOptions
     target: RunnerConfig
-    draft: RunnerConfig | None
+    draft: DraftConfig | None
+    drafter: DrafterLimits | None
     tokenizer_json: str
+
+    @property
+    def tapped_layers(self) -> tuple[int, ...]:
+        """The target's layers whose inputs the speculator reads. Without any, it reads the head's input."""
+        return self.draft.eagle.tapped_layers if isinstance(self.draft, EagleConfig) else ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +71,13 @@ class SchedulerConfig:
     enable_prefix_caching: bool
     max_loras: int
     speculation: SpeculativeConfig
-    draft_max_model_len: int
+    drafter: DrafterLimits | None = None
+
+    @property
+    def max_proposal(self) -> int:
+        """A speculator with few stages does not hold back the lookups beside it."""
+        own = self.drafter.max_tokens if self.drafter else 0
+        return self.speculation.num_speculative_tokens or max(DEFAULT_SPECULATIVE_TOKENS, own)
 
 
 @dataclass(frozen=True, slots=True)

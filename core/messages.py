@@ -1,6 +1,8 @@
 """What crosses between the scheduler and the workers. Each message is whole: workers keep no request state."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,24 +64,45 @@ class StepTag:
 
 
 @dataclass(frozen=True, slots=True)
+class StateRows:
+    """Some of the hidden states that the target shared in one step."""
+
+    states: object  # a reference, which only the draft opens
+    rows: range
+
+
+@dataclass(frozen=True, slots=True)
 class DraftItem:
     chunk: Chunk
-    draw: Draw | None = None  # None when the draft only catches up
     max_tokens: int = 0
-    stop_before: frozenset[int] = frozenset()  # these end the answer, so guessing them gains nothing
+    states: tuple[StateRows, ...] = ()  # for a speculator: one row for each of the chunk's tokens
+    draw: Draw | None = None  # None when the draft only catches up
+    floors: tuple[float, ...] = ()  # it stops once it thinks its first i + 1 tokens less likely than floors[i]
+    stop_at: frozenset[int] = frozenset()  # these end the answer, so nothing follows them
 
 
 @dataclass(frozen=True, slots=True)
 class DraftBatch:
     tag: StepTag
     items: tuple[DraftItem, ...]
-    min_confidence: float  # a proposal ends once the draft thinks it less likely than this to be accepted whole
+
+    def with_states(self, swap: Callable[[Any], object]) -> "DraftBatch":
+        def swapped(item: DraftItem) -> DraftItem:
+            return replace(item, states=tuple(StateRows(swap(part.states), part.rows) for part in item.states))
+
+        return DraftBatch(self.tag, tuple(swapped(item) if item.states else item for item in self.items))
+
+
+@dataclass(frozen=True, slots=True)
+class Drafted:
+    token_ids: tuple[int, ...] = ()
+    chances: tuple[float, ...] = ()  # the draft's own belief in each
 
 
 @dataclass(frozen=True, slots=True)
 class DraftReply:
     tag: StepTag
-    proposals: tuple[tuple[int, ...], ...]
+    drafts: tuple[Drafted, ...]
     busy_s: float = 0.0  # how long the worker computed
 
 
@@ -99,6 +122,8 @@ class VerifyItem:
     draw: Draw | None = None  # None for a prefill chunk that is not the last
     adapter_slot: int | None = None
     scoring: PromptScoring | None = None
+    shares_states: bool = False  # with the speculator
+    returns_states: bool = False  # to the caller
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +147,9 @@ class Verdict:
     token_ids: tuple[int, ...] = ()  # the accepted tokens, then the recovered or bonus one
     logprobs: tuple[TokenLogprobs, ...] = ()
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()
+    states: tuple[bytes, ...] = ()  # if asked for: the float32 input of the head that chose each token
     error: str | None = None  # why no token could be chosen after token_ids
+    shared_rows: range | None = None  # of the reply's states
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,3 +157,4 @@ class VerifyReply:
     tag: StepTag
     verdicts: tuple[Verdict, ...]
     busy_s: float = 0.0
+    states: object = None  # [rows, width] float32 as rank 0 sends it, but only a reference in the scheduler

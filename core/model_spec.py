@@ -9,6 +9,8 @@ DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 
+Shapes = dict[str, tuple[int, ...]]  # by the tensor's name
+
 
 @dataclass(frozen=True, slots=True)
 class HubAccess:
@@ -93,9 +95,9 @@ class ModelSpec:
                 modules[f"model.layers.{layer}.block_sparse_moe.gate"] = Projection(self.num_experts, hidden)
         return modules
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+    def tensor_shapes(self) -> Shapes:
         """Every tensor that a checkpoint must hold."""
-        shapes: dict[str, tuple[int, ...]] = {
+        shapes: Shapes = {
             f"{EMBEDDING}.weight": (self.vocab_size, self.hidden_size),
             "model.norm.weight": (self.hidden_size,),
         }

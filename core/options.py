@@ -13,7 +13,10 @@ from .settings import Settings
 logger = logging.getLogger(__name__)
 
 MAX_SPECULATIVE_TOKENS = 128
-_METHODS = ("draft_model", "ngram", "none")
+DEFAULT_SPECULATIVE_TOKENS = 8
+DRAFT_METHODS = ("draft_model", "mlp_speculator", "eagle3")
+_LOOKUP_METHODS = ("ngram", "suffix")
+_METHODS = (*DRAFT_METHODS, *_LOOKUP_METHODS, "none")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 # vLLM's options from before speculative_config, and the keys that replaced them.
@@ -29,10 +32,6 @@ FLAT_SPECULATIVE_OPTIONS = {
 _WITHOUT_EFFECT = (
     "enforce_eager", "swap_space", "disable_custom_all_reduce", "use_v2_block_manager", "trust_remote_code",
 )  # fmt: skip
-_KEYS_OF_METHOD = {
-    "draft_model": ("model", "revision", "max_model_len", "quantization", "draft_sample_method"),
-    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
-}
 
 _NameOrPath = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
@@ -42,10 +41,10 @@ _NameOrPath = Annotated[
 class SpeculativeConfig(Settings):
     _kind: ClassVar[str] = "speculative_config key"
 
-    method: str = "draft_model"
+    method: str | None = None  # a named one runs alone
     model: _NameOrPath | None = None
     revision: str | None = None
-    num_speculative_tokens: int = Field(default=8, ge=1, le=MAX_SPECULATIVE_TOKENS)
+    num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_SPECULATIVE_TOKENS)
     adaptive: bool = True
     disable_by_batch_size: int | None = Field(default=None, ge=1)
     max_model_len: int | None = Field(default=None, ge=1)
@@ -54,8 +53,11 @@ class SpeculativeConfig(Settings):
     draft_sample_method: Literal["probabilistic", "greedy"] = "probabilistic"
     rejection_sample_method: Literal["standard"] = "standard"
     enforce_eager: bool = False
-    prompt_lookup_min: int = Field(default=5, ge=1)
-    prompt_lookup_max: int = Field(default=5, ge=1)
+    prompt_lookup_min: int | None = Field(default=None, ge=1)
+    prompt_lookup_max: int | None = Field(default=None, ge=1)
+    suffix_memory: bool = False
+    suffix_decoding_max_tree_depth: int = Field(default=24, ge=1, le=1024)
+    suffix_decoding_max_cached_requests: int = Field(default=10000, ge=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -86,15 +88,47 @@ class SpeculativeConfig(Settings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.method == "draft_model" and self.model is None:
-            raise ValueError('speculative_config needs a draft "model", or "method": "ngram" or "none"')
-        if self.method == "ngram" and self.model is not None:
-            raise ValueError(f"the ngram method runs no draft, but speculative_config names the model {self.model!r}")
-        if self.prompt_lookup_min > self.prompt_lookup_max:
+        if self.method in DRAFT_METHODS and self.model is None:
+            raise ValueError(f'the {self.method} method needs a draft "model" in speculative_config')
+        if self.method in _LOOKUP_METHODS and self.model is not None:
+            raise ValueError(
+                f"the {self.method} method runs no draft, but speculative_config names the model {self.model!r}"
+            )
+        if self.method == "suffix" and "suffix_memory" in self.model_fields_set and not self.suffix_memory:
+            raise ValueError("the suffix method is the memory, so suffix_memory cannot be false")
+        if (self.prompt_lookup_min or 0) > (self.prompt_lookup_max or 0):
             raise ValueError(
                 f"prompt_lookup_min={self.prompt_lookup_min} exceeds prompt_lookup_max={self.prompt_lookup_max}"
             )
         return self
+
+    @property
+    def runs_draft(self) -> bool:
+        return self.model is not None and self.method != "none"
+
+    @property
+    def remembers(self) -> bool:
+        return self.method == "suffix" or (self.suffix_memory and self.method != "none")
+
+    @property
+    def lookup_lengths(self) -> tuple[int, int] | None:
+        """Of the endings to look up in a request's own text; None for no lookup."""
+        if self.method == "ngram":
+            return self.prompt_lookup_min or 5, self.prompt_lookup_max or 5
+        # Weak matches are worth having only because the policy weighs them, so a fixed-length draft runs alone.
+        if self.method is None and (self.adaptive or self.model is None):
+            return self.prompt_lookup_min or 1, self.prompt_lookup_max or 8
+        return None
+
+    def idle_keys(self) -> list[str]:
+        """Those that were given and can change nothing."""
+        groups = [
+            (self.runs_draft, ("model", "revision", "max_model_len", "quantization", "draft_sample_method")),
+            (self.lookup_lengths is not None, ("prompt_lookup_min", "prompt_lookup_max")),
+            (self.remembers, ("suffix_decoding_max_tree_depth", "suffix_decoding_max_cached_requests")),
+            (self.remembers or not self.suffix_memory, ("suffix_memory",)),
+        ]
+        return [key for is_used, keys in groups if not is_used for key in keys if key in self.model_fields_set]
 
 
 class EngineOptions(Settings):
@@ -153,7 +187,7 @@ class EngineOptions(Settings):
     """The highest rank that an adapter may have."""
 
     speculative_config: SpeculativeConfig | None = None
-    """The proposer's settings, as a JSON object."""
+    """The proposers' settings, as a JSON object (default: lookup in each request's own text)."""
     speculative_model: _NameOrPath | None = None
     """Short for speculative_config's model; [ngram] means n-gram lookup."""
     num_speculative_tokens: int | None = None
@@ -219,14 +253,16 @@ class EngineOptions(Settings):
 
     @property
     def speculation(self) -> SpeculativeConfig:
-        return self.speculative_config or SpeculativeConfig(method="none")
+        return self.speculative_config or SpeculativeConfig()
 
     def log_idle_options(self) -> None:
         """Says which of the given options can change nothing here."""
         if idle := [name for name in _WITHOUT_EFFECT if name in self.model_fields_set]:
             logger.warning("These options have no effect in Outrider: %s", ", ".join(idle))
-        method, given = self.speculation.method, self.speculation.model_fields_set
-        if idle := [key for own, keys in _KEYS_OF_METHOD.items() if own != method for key in keys if key in given]:
-            logger.warning("The speculative method %s does not use %s", method, ", ".join(idle))
+        if idle := self.speculation.idle_keys():
+            method = self.speculation.method
+            logger.warning(
+                "The speculative %s does not use %s", f"method {method}" if method else "setup", ", ".join(idle)
+            )
         if (size := self.speculation.draft_tensor_parallel_size) > 1:
             logger.warning("draft_tensor_parallel_size=%d is accepted, but the draft runs on one device", size)

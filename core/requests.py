@@ -24,6 +24,10 @@ class Stopping:
     stop_strings: tuple[str, ...] = ()
     include_stop: bool = False
 
+    @property
+    def ending_ids(self) -> frozenset[int]:
+        return self.end_token_ids | self.stop_token_ids
+
 
 @dataclass(frozen=True, slots=True)
 class TextOptions:
@@ -45,6 +49,18 @@ class Request:
     adapter: AdapterRef | None = None
     cache_salt: str | None = None
     priority: int = 0
+    adapter_name: str = ""  # only for the counters
+    prediction_ids: tuple[int, ...] = ()
+    max_proposal: int | None = None
+    returns_states: bool = False  # for training a speculator
+
+    @property
+    def owner(self) -> tuple[str | None, str | None]:
+        """Requests share cached prefixes and remembered answers only if this is the same."""
+        return self.cache_salt, self.adapter.digest if self.adapter else None
+
+
+Answered = tuple[Request, tuple[int, ...]]  # with its output
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +80,7 @@ class Update:
     text: str = ""
     logprobs: tuple[TokenLogprobs, ...] = ()
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()
+    states: tuple[bytes, ...] = ()
     num_cached_tokens: int = 0
     running_s: float = 0.0  # since the sample's first step was planned
     finish: Finish | None = None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from .errors import OutriderError, RequestError
 from .settings import Settings
@@ -10,8 +10,17 @@ from .settings import Settings
 _Word = Annotated[str, Field(min_length=1)]
 
 
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _valid_text(text: str) -> str:
+    """A lone surrogate in a guess is only a wrong guess."""
+    return text.encode(errors="replace").decode()
+
+
 class SamplingParams(Settings):
-    """The fields, defaults and meanings are vLLM's. docs/sampling.md describes each."""
+    """The fields, defaults and meanings are vLLM's, but for the two on speculation. docs/sampling.md describes each."""
 
     _error: ClassVar[type[OutriderError]] = RequestError
     _kind: ClassVar[str] = "sampling parameter"
@@ -45,7 +54,26 @@ class SamplingParams(Settings):
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
 
+    prediction: str | None = None
+    num_speculative_tokens: int | None = Field(default=None, ge=0)
+
     extra_args: dict[str, Any] | None = None
+
+    @field_validator("prediction", mode="before")
+    @classmethod
+    def _read_prediction(cls, given: Any) -> Any:
+        """OpenAI's form holds a string, or a list of text parts."""
+        match given:
+            case str() | None:
+                return given and _valid_text(given)
+            case {"type": "content", "content": str(text)}:
+                return _valid_text(text)
+            case {"type": "content", "content": [*parts]} if all(map(_is_text_part, parts)):
+                return _valid_text("".join(part["text"] for part in parts))
+        raise RequestError(
+            'prediction must be a string, or {"type": "content", "content": a string or a list of text parts}',
+            "prediction",
+        )
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -4,6 +4,23 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
+PREDICTION = "prediction"  # the source's name
+
+
+@dataclass(frozen=True, slots=True)
+class SourceStats:
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0  # without what a stop cut off
+
+    def __add__(self, other: "SourceStats") -> "SourceStats":
+        return SourceStats(
+            self.num_draft_tokens + other.num_draft_tokens, self.num_accepted_tokens + other.num_accepted_tokens
+        )
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        return self.num_accepted_tokens / self.num_draft_tokens if self.num_draft_tokens else None
+
 
 @dataclass(frozen=True, slots=True)
 class SpeculationStats:
@@ -11,6 +28,15 @@ class SpeculationStats:
     num_draft_tokens: int = 0
     num_emitted_tokens: int = 0  # by those steps, with recovered and bonus tokens, and without what a stop cut off
     num_accepted_tokens_per_pos: tuple[int, ...] = ()
+    by_source: dict[str, SourceStats] = field(default_factory=dict, compare=False)
+
+    @staticmethod
+    def of_proposal(sources: tuple[str, ...], num_accepted: int, num_emitted: int) -> "SpeculationStats":
+        """`sources` names one for each proposed token."""
+        kept = sources[: min(num_accepted, num_emitted)]
+        by_source = {source: SourceStats(sources.count(source), kept.count(source)) for source in set(sources)}
+        by_position = (1,) * num_accepted + (0,) * (len(sources) - num_accepted)
+        return SpeculationStats(1, len(sources), num_emitted, by_position, by_source)
 
     def __add__(self, other: "SpeculationStats") -> "SpeculationStats":
         by_position = zip_longest(self.num_accepted_tokens_per_pos, other.num_accepted_tokens_per_pos, fillvalue=0)
@@ -19,7 +45,11 @@ class SpeculationStats:
             self.num_draft_tokens + other.num_draft_tokens,
             self.num_emitted_tokens + other.num_emitted_tokens,
             tuple(map(sum, by_position)),
+            self.by_source | {name: own + self.of_source(name) for name, own in other.by_source.items()},
         )
+
+    def of_source(self, source: str) -> SourceStats:
+        return self.by_source.get(source) or SourceStats()
 
     @property
     def num_accepted_tokens(self) -> int:
@@ -75,3 +105,4 @@ class EngineStats:
     num_running: int = 0
     num_waiting: int = 0
     kv_cache_usage: float = 0.0  # the share of the target's blocks that sequences hold
+    speculation_by_adapter: dict[str, SpeculationStats] = field(default_factory=dict)  # "" is the base model

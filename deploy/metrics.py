@@ -10,7 +10,7 @@ import ray.util.metrics
 from prometheus_client.parser import text_string_to_metric_families
 
 from ..api.outputs import RequestOutput
-from ..core.stats import EngineStats
+from ..core.stats import EngineStats, SpeculationStats
 
 _SECONDS = [round(m * 10.0**e, 3) for e in range(-3, 4) for m in (1, 2.5, 5)]
 _TOKENS = [m * 10**e for e in range(6) for m in (1, 2, 5)]
@@ -45,10 +45,14 @@ _COUNTERS = {
     "spec_decode_num_draft_tokens": "Proposed tokens verified.",
     "spec_decode_num_accepted_tokens": "Proposed tokens accepted.",
     "spec_decode_num_accepted_tokens_per_pos": "Proposed tokens accepted, by their position in the proposal.",
+    "spec_decode_source_draft_tokens": "Proposed tokens verified, by their source and their request's adapter.",
+    "spec_decode_source_accepted_tokens": "Proposed tokens accepted, by their source and their request's adapter.",
 }
 _OWN_LABELS = {
     "request_success": ("finished_reason",),
     "spec_decode_num_accepted_tokens_per_pos": ("position",),
+    "spec_decode_source_draft_tokens": ("source", "adapter"),
+    "spec_decode_source_accepted_tokens": ("source", "adapter"),
     "lora_requests_info": ("max_lora", "running_lora_adapters", "waiting_lora_adapters"),
 }
 
@@ -131,6 +135,8 @@ class Metrics:
         earlier = dict(enumerate(seen.speculation.num_accepted_tokens_per_pos))
         for at, total in enumerate(stats.speculation.num_accepted_tokens_per_pos):
             self._record("inc", "spec_decode_num_accepted_tokens_per_pos", total - earlier.get(at, 0), position=str(at))
+        for adapter, speculation in stats.speculation_by_adapter.items():
+            self._count_sources(adapter, speculation, seen.speculation_by_adapter.get(adapter, SpeculationStats()))
         for size in (Counter(stats.steps_by_size) - Counter(seen.steps_by_size)).elements():
             self._record("observe", "iteration_tokens_total", size)
 
@@ -142,6 +148,14 @@ class Metrics:
             lists = [",".join(sorted(set(names))) for names in (running_adapters, waiting_adapters)]
             labels = dict(zip(_OWN_LABELS["lora_requests_info"], [str(self._max_loras), *lists], strict=True))
             self._record("set", "lora_requests_info", time.time(), **labels)
+
+    def _count_sources(self, adapter: str, now: SpeculationStats, before: SpeculationStats) -> None:
+        for source, total in now.by_source.items() if now.num_drafts > before.num_drafts else ():
+            earlier, labels = before.of_source(source), {"source": source, "adapter": adapter}
+            proposed = total.num_draft_tokens - earlier.num_draft_tokens
+            accepted = total.num_accepted_tokens - earlier.num_accepted_tokens
+            self._record("inc", "spec_decode_source_draft_tokens", proposed, **labels)
+            self._record("inc", "spec_decode_source_accepted_tokens", accepted, **labels)
 
     def text(self) -> str:
         return prometheus.generate_latest(self._registry).decode()

@@ -19,6 +19,9 @@ class RowAdapters:
         return RowAdapters(self.slots[rows], self.in_use) if self.in_use else self
 
 
+NO_ADAPTERS = RowAdapters(torch.empty(0, dtype=torch.int64), frozenset())
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     token_ids: Tensor  # [num_rows] int64

@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..core.errors import ModelError, OutriderError, first_line, name_some
-from ..core.model_spec import HEAD, ModelSpec
+from ..core.model_spec import Shapes
 
 ALL = slice(None)
 
@@ -45,10 +45,12 @@ class Checkpoint:
         tensor: Tensor = self._mapped[name][index or ALL]
         return tensor
 
-    def check_fits(self, spec: ModelSpec, model_name: str) -> None:
-        wanted = spec.tensor_shapes()
-        if f"{HEAD}.weight" in self.shapes:  # a tied head may be stored all the same
-            wanted[f"{HEAD}.weight"] = (spec.vocab_size, spec.hidden_size)
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        self.shapes = {new_name(name): shape for name, shape in self.shapes.items()}
+        self._mapped = {new_name(name): tensor for name, tensor in self._mapped.items()}
+
+    def check_fits(self, required: Shapes, optional: Shapes, model_name: str) -> None:
+        wanted = optional | required
         # Older checkpoints store the rotary frequencies, which the config determines.
         found = {name for name in self.shapes if not name.endswith("rotary_emb.inv_freq")}
         misshapen = [
@@ -56,7 +58,7 @@ class Checkpoint:
             for name in found & wanted.keys()
             if self.shapes[name] != wanted[name]
         ]
-        faults = {"missing": wanted.keys() - found, "unexpected": found - wanted.keys(), "misshapen": misshapen}
+        faults = {"missing": required.keys() - found, "unexpected": found - wanted.keys(), "misshapen": misshapen}
         if listed := [f"{kind} tensors: {name_some(names)}" for kind, names in faults.items() if names]:
             raise ModelError(f"the weights of {model_name} do not fit its config; {'; '.join(listed)}")
 

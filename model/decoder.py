@@ -1,14 +1,18 @@
 """One decoder for Llama, Mistral, Mixtral, Qwen2 and Qwen3, as one rank of a group sees it."""
 
+from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from ..core.config import RunnerConfig
-from ..core.model_spec import EMBEDDING, HEAD
+from ..core.model_spec import EMBEDDING, HEAD, Shapes
 from .adapter import Adapter
 from .batch import Batch, RowAdapters
+from .checkpoint import Checkpoint
+from .hub import fetch_weights
 from .kernels.operands import Rows
 from .kernels.reference import Kernels
 from .layers import Layer
@@ -20,10 +24,21 @@ from .rope import rope_table
 _MAX_REPEATED_ROWS = 32  # beyond this, shapes rarely recur and Python's share of a step is small
 
 
+def empty_caches(config: RunnerConfig, kernels: Kernels, world_size: int, num_blocks: int) -> list[Tensor]:
+    spec = config.spec
+    shape = (num_blocks, max(1, spec.num_kv_heads // world_size), 2, config.block_size, spec.head_dim)
+    return [kernels.empty(shape, getattr(torch, config.dtype)) for _ in range(spec.num_layers)]
+
+
 class Decoder:
     def __init__(self, config: RunnerConfig, kernels: Kernels, group: Group) -> None:
         self.config, self.kernels, self.group = config, kernels, group
-        loader = Loader(config, kernels, group)
+        checkpoint = Checkpoint(fetch_weights(config.source))
+        stored_head: Shapes = {
+            f"{HEAD}.weight": (config.spec.vocab_size, config.spec.hidden_size)
+        }  # even if it is tied
+        checkpoint.check_fits(config.spec.tensor_shapes(), stored_head, config.source.name)
+        loader = Loader(config, kernels, group, checkpoint)
         self._vocab = group.share(config.spec.vocab_size)
         self._embedding = loader.weight(Shard(EMBEDDING, self._vocab))
         self._layers = [Layer(loader, layer) for layer in range(config.spec.num_layers)]
@@ -38,9 +53,7 @@ class Decoder:
         self._version = object()  # stands for what a recording depends on besides the batch
 
     def allocate_cache(self, num_blocks: int) -> None:
-        spec, dtype = self.config.spec, getattr(torch, self.config.dtype)
-        shape = (num_blocks, max(1, spec.num_kv_heads // self.group.size), 2, self.config.block_size, spec.head_dim)
-        self._caches = [self.kernels.empty(shape, dtype) for _ in self._layers]
+        self._caches = empty_caches(self.config, self.kernels, self.group.size, num_blocks)
         self._version = object()
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
@@ -50,27 +63,35 @@ class Decoder:
 
     def forward(self, batch: Batch) -> Tensor:
         """Caches every row's keys and values, and returns [num_rows, hidden_size] after the final norm."""
-        rows, in_use = batch.rows, batch.adapters.in_use
-        inputs = (self._embed(batch.token_ids), rows.positions, rows.sequences, rows.block_tables, batch.adapters.slots)
-        run = partial(self._run_layers, in_use)
-        if self._can_repeat and len(batch.token_ids) <= _MAX_REPEATED_ROWS:
-            hidden = self.kernels.repeat(run, (self._version, in_use), *inputs)
-        else:
-            hidden = run(*inputs)
-        self.group.check()
-        return hidden
+        return self.forward_tapped(batch, ())[0]
 
-    def _run_layers(
-        self, in_use: frozenset[int], residual: Tensor, positions: Tensor, owners: Tensor, tables: Tensor, slots: Tensor
-    ) -> Tensor:
+    def forward_tapped(self, batch: Batch, tapped_layers: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+        """Also returns the residual stream as it enters each of these layers."""
+        rows, in_use = batch.rows, batch.adapters.in_use
+        hidden, entering = self._embed(batch.token_ids), {}
+        # A recording has one output, so the layers run in stretches from one tap to the next.
+        for first, stop in pairwise(sorted({0, *tapped_layers, len(self._layers)})):
+            if first in tapped_layers:
+                entering[first] = hidden.clone()
+            inputs = (hidden, rows.positions, rows.sequences, rows.block_tables, batch.adapters.slots)
+            run = partial(self._run_layers, first, stop, in_use)
+            if self._can_repeat and len(batch.token_ids) <= _MAX_REPEATED_ROWS:
+                hidden = self.kernels.repeat(run, (self._version, first, stop, in_use), *inputs)
+            else:
+                hidden = run(*inputs)
+        self.group.check()
+        return hidden, [entering[layer] for layer in tapped_layers]
+
+    def _run_layers(self, first: int, stop: int, in_use: frozenset[int], residual: Tensor, *places: Tensor) -> Tensor:
         norm, all_reduce, eps = self.kernels.rms_norm, self.group.all_reduce, self.config.spec.norm_eps
-        rows, adapters, update = Rows(positions, owners, tables), RowAdapters(slots, in_use), None
-        for layer, cache in zip(self._layers, self._caches, strict=True):
+        rows, adapters, update = Rows(*places[:3]), RowAdapters(places[3], in_use), None
+        for layer, cache in zip(self._layers[first:stop], self._caches[first:stop], strict=True):
             x = norm(residual, layer.attention_norm, eps, update)
             update = all_reduce(layer.attention(x, rows, adapters, cache, self._rope))
             x = norm(residual, layer.mlp_norm, eps, update)
             update = all_reduce(layer.mlp(x, adapters))
-        return norm(residual, self._norm, eps, update)
+        normalized = norm(residual, self._norm, eps, update)  # which is also what adds the last update
+        return normalized if stop == len(self._layers) else residual
 
     def logits(self, hidden: Tensor, adapters: RowAdapters) -> Tensor | None:
         """[num_rows, vocab_size] on rank 0, and None on the others."""

@@ -1,71 +1,92 @@
-"""The draft model: catches up on each sequence, then guesses its next tokens, all within one call."""
+"""The draft: catches up on each sequence, then guesses its next tokens, all within one call."""
 
 import time
 from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 
-from ..core.messages import Chunk, DraftBatch, DraftReply, Draw
-from ..core.model_spec import shared_vocab_size
+from ..core.config import DraftConfig, EagleConfig, MlpConfig
+from ..core.messages import Chunk, DraftBatch, Drafted, DraftItem, DraftReply, Draw
 from . import sampler
 from .batch import flatten
-from .decoder import Decoder
+from .drafts.base import DraftModel
+from .drafts.eagle import Eagle
+from .drafts.language_model import LanguageModel
+from .drafts.mlp import MlpSpeculator
 from .kernels.operands import NO_TOKEN
+from .kernels.reference import Kernels
 
 
 @dataclass
 class _Chain:
+    item: DraftItem
     chunk: Chunk  # what the draft reads next
     draw: Draw | None
-    max_tokens: int
-    stop_before: frozenset[int]
     token_ids: list[int] = field(default_factory=list)
-    confidence: float = 1.0
+    chances: list[float] = field(default_factory=list)
+
+    def wants_another(self) -> bool:
+        item, count = self.item, len(self.token_ids)
+        if count == item.max_tokens or self.token_ids[-1] in item.stop_at:
+            return False
+        return count > len(item.floors) or prod(self.chances) >= item.floors[count - 1]
+
+
+def _load(config: DraftConfig, kernels: Kernels, target_vocab_size: int) -> DraftModel:
+    if isinstance(config, MlpConfig):
+        return MlpSpeculator(config, kernels)
+    if isinstance(config, EagleConfig):
+        return Eagle(config, kernels)
+    return LanguageModel(config, kernels, target_vocab_size)
 
 
 class DraftRunner:
-    def __init__(self, decoder: Decoder, target_vocab_size: int) -> None:
-        self.decoder = decoder
-        self._target_vocab_size = target_vocab_size
-        self._shared_vocab_size = shared_vocab_size(decoder.config.spec.vocab_size, target_vocab_size)
+    def __init__(self, config: DraftConfig, kernels: Kernels, target_vocab_size: int) -> None:
+        self.model, self._kernels = _load(config, kernels, target_vocab_size), kernels
 
     @torch.inference_mode()
     def propose(self, message: DraftBatch) -> DraftReply:
         started = time.perf_counter()
-        chains = [_Chain(item.chunk, item.draw, item.max_tokens, item.stop_before) for item in message.items]
-        growing = chains
+        growing = chains = [_Chain(item, item.chunk, item.draw) for item in message.items]
+        states, depth = self._target_states(message), 0
         while growing:
-            growing = self._extend(growing, message.min_confidence)
-        return DraftReply(message.tag, tuple(tuple(chain.token_ids) for chain in chains), time.perf_counter() - started)
+            growing, states = self._extend(growing, states, depth)
+            depth += 1
+        drafts = tuple(Drafted(tuple(chain.token_ids), tuple(chain.chances)) for chain in chains)
+        return DraftReply(message.tag, drafts, time.perf_counter() - started)
 
-    def _extend(self, chains: list[_Chain], min_confidence: float) -> list[_Chain]:
-        """Adds a token to each chain that wants one, and returns those that want another."""
-        batch = flatten([chain.chunk for chain in chains], self.decoder.kernels.device)
-        # A token that only the target has is read as token 0. That can cost a guess, but never changes the text.
-        batch.token_ids.masked_fill_(batch.token_ids >= self._shared_vocab_size, 0)
-        hidden = self.decoder.forward(batch)
+    def _target_states(self, message: DraftBatch) -> Tensor | None:
+        parts: list[Any] = [part for item in message.items for part in item.states]
+        if not parts:
+            return None
+        rows = np.concatenate([part.states[part.rows.start : part.rows.stop] for part in parts])
+        return torch.from_numpy(rows).to(self._kernels.device)
 
+    def _extend(self, chains: list[_Chain], states: Tensor | None, depth: int) -> tuple[list[_Chain], Tensor | None]:
+        """Adds a token to each chain that wants one. Returns those that want another, and a speculator's states."""
+        batch = flatten([chain.chunk for chain in chains], self._kernels.device)
+        hidden = self.model.forward(batch, states, depth)
         drawing = [(chain, chain.draw, end - 1) for chain, end in zip(chains, batch.ends, strict=True) if chain.draw]
         if not drawing:
-            return []
-        logits = self.decoder.logits(hidden[[row for _, _, row in drawing]], batch.adapters)
-        assert logits is not None
-        # Requests name tokens by the target's ids, so the logits take the target's width.
-        if missing := self._target_vocab_size - logits.shape[1]:
-            logits = F.pad(logits, (0, missing), value=-torch.inf).contiguous()
+            return [], None
+        logits = self.model.logits(hidden[[row for _, _, row in drawing]], depth)
         # A chance includes the noise, since it is the winner's margin there that the target must overturn.
-        choices = sampler.choose(logits, [draw for _, draw, _ in drawing], self.decoder.kernels)
+        choices = sampler.choose(logits, [draw for _, draw, _ in drawing], self._kernels)
 
-        growing = []
-        for (chain, draw, _), (token_id, chance) in zip(drawing, choices, strict=True):
-            if token_id == NO_TOKEN or token_id in chain.stop_before:
+        growing, rows = [], []
+        for (chain, draw, row), (token_id, chance) in zip(drawing, choices, strict=True):
+            if token_id == NO_TOKEN:
                 continue
             chain.token_ids.append(token_id)
-            chain.confidence *= chance
-            if len(chain.token_ids) < chain.max_tokens and chain.confidence >= min_confidence:
+            chain.chances.append(chance)
+            if chain.wants_another():
                 position = chain.chunk.start + len(chain.chunk.token_ids)
                 chain.chunk = replace(chain.chunk, token_ids=(token_id,), start=position)
                 chain.draw = draw.after(token_id)
                 growing.append(chain)
-        return growing
+                rows.append(row)
+        return growing, None if states is None else hidden[rows]

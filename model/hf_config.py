@@ -1,5 +1,6 @@
 """Turns a transformers config into a ModelSpec, and refuses what the decoder would get wrong."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,18 @@ _SIZES = (
 
 def read_spec(folder: Path, name: str) -> ModelSpec:
     raw = read_json(folder / "config.json")
+    return _read(raw, name, lambda: AutoConfig.from_pretrained(folder, trust_remote_code=False))
+
+
+def spec_of(raw: dict[str, Any], name: str) -> ModelSpec:
+    """From a config that stands inside another."""
+    return _read(raw, name, lambda: AutoConfig.for_model(**raw))
+
+
+def _read(raw: dict[str, Any], name: str, load: Callable[[], Any]) -> ModelSpec:
     try:
         _check_supported(raw)
-        # transformers knows each family's defaults, and the older spellings of its keys.
-        return _to_spec(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+        return _to_spec(load())  # transformers knows each family's defaults, and the older spellings of its keys
     except Exception as error:  # its validation has error types of its own
         raise ModelError(f"cannot run {name}: {' '.join(str(error).split())}") from None
 

@@ -3,23 +3,21 @@
 import torch
 from torch import Tensor
 
-from ..core.config import RunnerConfig
+from ..core.config import DraftConfig, RunnerConfig
 from ..core.errors import ModelError
 from .checkpoint import ALL, Checkpoint
-from .hub import fetch_weights
 from .kernels.operands import LoraStack, Weight
 from .kernels.reference import Kernels
 from .linear import Linear, LoraSlots, Shard
 from .parallel import Group
 
 
-class Loader:
-    def __init__(self, config: RunnerConfig, kernels: Kernels, group: Group) -> None:
-        self.config, self.spec, self.kernels, self.group = config, config.spec, kernels, group
+class WeightReader:
+    """Turns a checkpoint's tensors into the kernels' operands."""
+
+    def __init__(self, config: DraftConfig, kernels: Kernels, checkpoint: Checkpoint) -> None:
+        self.kernels, self.checkpoint, self._name = kernels, checkpoint, config.source.name
         self.dtype: torch.dtype = getattr(torch, config.dtype)
-        self.checkpoint = Checkpoint(fetch_weights(config.source))
-        self.checkpoint.check_fits(config.spec, config.source.name)
-        self.linears: list[Linear] = []
         self._int8 = config.quantization == "int8" or (
             config.quantization == "auto" and kernels.prefers_int8 and self.dtype.itemsize == 2
         )
@@ -27,7 +25,7 @@ class Loader:
     def _read(self, name: str, *index: slice) -> Tensor:
         tensor = self.checkpoint.read(name, *index)
         if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
-            raise ModelError(f"{name} of {self.config.source.name} is {tensor.dtype}; quantization is not supported")
+            raise ModelError(f"{name} of {self._name} is {tensor.dtype}; quantization is not supported")
         return tensor.to(self.dtype)
 
     def vector(self, name: str, part: slice = ALL) -> Tensor:
@@ -36,6 +34,16 @@ class Loader:
     def weight(self, *shards: Shard) -> Weight:
         parts = [self._read(f"{shard.module}.weight", shard.outputs, shard.inputs or ALL) for shard in shards]
         return self.kernels.pack(*parts, int8=self._int8)
+
+    def matrix(self, module: str) -> Weight:
+        return self.weight(Shard(module, ALL))
+
+
+class Loader(WeightReader):
+    def __init__(self, config: RunnerConfig, kernels: Kernels, group: Group, checkpoint: Checkpoint) -> None:
+        super().__init__(config, kernels, checkpoint)
+        self.config, self.spec, self.group = config, config.spec, group
+        self.linears: list[Linear] = []
 
     def linear(self, *shards: Shard, weight: Weight | None = None) -> Linear:
         """Fuses the shards into one matmul, whose outputs follow each other in order."""

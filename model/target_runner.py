@@ -1,6 +1,7 @@
 """One rank of the target: runs a step's rows, and on rank 0 decides which proposed tokens stand."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -27,11 +28,14 @@ class _Judgement:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    states: tuple[bytes, ...] = ()
+    shared_rows: range | None = None
     error: str | None = None
     is_open: bool = True  # false after the first token that differs from the proposal
 
     def verdict(self) -> Verdict:
-        return Verdict(tuple(self.token_ids), tuple(self.logprobs), tuple(self.prompt_logprobs), self.error)
+        logprobs = (tuple(self.logprobs), tuple(self.prompt_logprobs))
+        return Verdict(tuple(self.token_ids), *logprobs, self.states, self.error, self.shared_rows)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +64,8 @@ def _questions(item: VerifyItem, end: int, judgement: _Judgement) -> list[_Quest
 
 
 class TargetRunner:
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder = decoder
+    def __init__(self, decoder: Decoder, tapped_layers: tuple[int, ...] = ()) -> None:
+        self.decoder, self._tapped_layers = decoder, tapped_layers
         self._fingerprints: dict[tuple[str, torch.dtype], str] = {}
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
@@ -81,7 +85,8 @@ class TargetRunner:
         """The other ranks return None. What they compute depends on the message alone, never on a token chosen here."""
         started, items, device = time.perf_counter(), message.items, self.decoder.kernels.device
         batch = flatten([item.chunk for item in items], device, [item.adapter_slot for item in items])
-        hidden = self.decoder.forward(batch)
+        is_sharing = any(item.shares_states for item in items)
+        hidden, taps = self.decoder.forward_tapped(batch, self._tapped_layers if is_sharing else ())
 
         judgements = [_Judgement() for _ in items]
         questions = [q for parts in zip(items, batch.ends, judgements, strict=True) for q in _questions(*parts)]
@@ -93,8 +98,27 @@ class TargetRunner:
                 self._answer(asked, logits)
         if self.decoder.group.rank > 0:
             return None
+        shared = self._hand_over(items, batch.ends, judgements, hidden)
+        states = torch.cat([part[shared] for part in taps or [hidden]], dim=1).cpu().numpy() if shared else None
         verdicts = tuple(judgement.verdict() for judgement in judgements)
-        return VerifyReply(message.tag, verdicts, time.perf_counter() - started)
+        return VerifyReply(message.tag, verdicts, time.perf_counter() - started, states)
+
+    def _hand_over(
+        self, items: Sequence[VerifyItem], ends: list[int], judgements: list[_Judgement], hidden: Tensor
+    ) -> list[int]:
+        """Gives each judgement the states that its item asked for, and returns the rows to share."""
+        shared: list[int] = []
+        for item, end, judgement in zip(items, ends, judgements, strict=True):
+            choosing = end - item.num_proposed - 1  # the row of the last committed token
+            if item.returns_states:
+                rows = hidden[choosing : choosing + len(judgement.token_ids)]
+                judgement.states = tuple(row.tobytes() for row in rows.cpu().numpy())
+            if item.shares_states:
+                stop = choosing + max(1, len(judgement.token_ids))  # past the accepted tokens
+                start = end - len(item.chunk.token_ids) if self._tapped_layers else stop - 1
+                judgement.shared_rows = range(len(shared), len(shared) + stop - start)
+                shared += range(start, stop)
+        return shared
 
     def _answer(self, questions: list[_Question], logits: Tensor) -> None:
         drawn = [index for index, question in enumerate(questions) if question.draw is not None]

@@ -7,31 +7,22 @@ from dataclasses import replace
 from ..core.config import SchedulerConfig
 from ..core.errors import AdapterError, EngineError, first_line
 from ..core.messages import Verdict, VerifyBatch
-from ..core.requests import Finish, Request, Update
+from ..core.requests import Answered, Finish, Request, Update
 from ..core.stats import EngineStats, StepTimes
-from .draft_model import DraftModelProposer
 from .meter import Meter
-from .ngram import NgramProposer
 from .proposer import Proposer
 from .scheduler import Scheduler
 from .sequence import Entry, Plan
+from .speculation.policy import Policy
 from .text import Vocabulary
-from .workers import Draft, Target
-
-
-def _make_proposer(config: SchedulerConfig, draft: Draft | None) -> Proposer:
-    if draft is not None:
-        return DraftModelProposer(config, draft)
-    return NgramProposer(config.speculation) if config.speculation.method == "ngram" else Proposer()
 
 
 class Engine:
     """Lives on one event loop. Requests arrive and are cancelled while a step waits for the workers."""
 
-    def __init__(self, config: SchedulerConfig, target: Target, draft: Draft | None, tokenizer_json: str) -> None:
-        self._target = self._meter = Meter(target, draft)
-        self._decode_times = StepTimes()
-        self._proposer = _make_proposer(config, draft and self._meter)
+    def __init__(self, config: SchedulerConfig, workers: Meter, tokenizer_json: str) -> None:
+        self._workers, self._decode_times = workers, StepTimes()
+        self._proposer = Proposer() if config.speculation.method == "none" else Policy(config, workers.costs, workers)
         self.scheduler = Scheduler(config, self._proposer, Vocabulary(tokenizer_json))
         self._stepping: asyncio.Task[None] | None = None
         self._updates: list[Update] = []
@@ -52,7 +43,7 @@ class Engine:
                 continue
             assert slot is not None
             try:
-                await self._target.load_adapter(slot, request.adapter)
+                await self._workers.load_adapter(slot, request.adapter)
             except AdapterError as error:
                 self._publish(self.scheduler.end(request.request_id, Finish("error", error=str(error))))
             else:
@@ -61,18 +52,19 @@ class Engine:
     async def _verify(self, plan: Plan) -> dict[Entry, Verdict]:
         if not (entries := plan.live_entries()):
             return {}
-        reply = await self._target.verify(VerifyBatch(plan.tag, tuple(entry.verify_item() for entry in entries)))
+        reply = await self._workers.verify(VerifyBatch(plan.tag, tuple(entry.verify_item() for entry in entries)))
+        plan.states = reply.states
         return dict(zip(entries, reply.verdicts, strict=True)) if reply.tag == plan.tag else {}
 
     async def _run(self) -> None:
         try:
-            self._meter.lap()
+            self._workers.lap()
             while plan := self.scheduler.plan():
                 only_decodes = all(entry.sequence.is_decoding for entry in plan.entries)
                 await self.step(plan)
                 if only_decodes:
-                    self._decode_times += self._meter.times(plan)
-                self._meter.lap()
+                    self._decode_times += self._workers.times(plan)
+                self._workers.lap()
                 await asyncio.sleep(0)  # lets requests in, even if no worker made this step wait
             self.scheduler.check_idle()
         except Exception as error:
@@ -86,6 +78,9 @@ class Engine:
 
     def stats(self) -> EngineStats:
         return replace(self.scheduler.stats(), decode_times=self._decode_times)
+
+    def reset_memory(self, answers: Iterable[Answered]) -> None:
+        self._proposer.reset_memory(answers)
 
     def submit(self, requests: Iterable[Request]) -> None:
         for request in requests:

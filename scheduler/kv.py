@@ -68,8 +68,11 @@ class BlockPool:
 class BlockTable:
     """One sequence's blocks in one pool, and the cursor up to which they hold its committed tokens."""
 
-    def __init__(self, pool: BlockPool, token_ids: list[int], namespace: tuple[str | None, ...]) -> None:
-        self.pool = pool
+    def __init__(
+        self, pool: BlockPool, token_ids: list[int], namespace: tuple[str | None, ...], lookahead: int = 0
+    ) -> None:
+        """`lookahead` is how many of the tokens after a block its content depends on."""
+        self.pool, self._lookahead = pool, lookahead
         self.blocks: list[int] = []
         self.num_computed = 0  # below len(token_ids): the newest token has no KV yet
         self._token_ids = token_ids  # the sequence's own list, which only ever grows
@@ -87,20 +90,28 @@ class BlockTable:
     def _key(self, index: int) -> bytes:
         size = self.pool.block_size
         while (known := len(self._keys) - 1) <= index:
-            tokens = array("I", self._token_ids[known * size : (known + 1) * size])
+            tokens = array("I", self._token_ids[known * size : (known + 1) * size + self._lookahead])
             self._keys.append(hashlib.sha256(self._keys[-1] + tokens.tobytes()).digest())
         return self._keys[index + 1]
 
-    def open(self, read_cache: bool = True) -> bool:
-        """Takes blocks for all the tokens so far, cached ones first, or takes nothing if they do not fit."""
-        assert not self.blocks
-        pool, num_tokens = self.pool, len(self._token_ids)
-        hits: list[int] = []
+    def _hits(self, max_cached: int | None = None) -> list[int]:
         # The last token always runs, for its logits, so nothing is ever written into a shared block.
-        for index in range((num_tokens - 1) // pool.block_size if read_cache and pool.prefix_caching else 0):
-            if (block := pool.find(self._key(index))) is None:
+        most = len(self._token_ids) - 1 if max_cached is None else max_cached
+        hits = []
+        for index in range(most // self.pool.block_size if self.pool.prefix_caching else 0):
+            if (block := self.pool.find(self._key(index))) is None:
                 break
             hits.append(block)
+        return hits
+
+    def count_cached(self) -> int:
+        """How many tokens `open` would find in the cache."""
+        return len(self._hits()) * self.pool.block_size
+
+    def open(self, max_cached: int | None = None) -> bool:
+        """Takes blocks for all the tokens so far, cached ones first, or takes nothing if they do not fit."""
+        assert not self.blocks
+        pool, num_tokens, hits = self.pool, len(self._token_ids), self._hits(max_cached)
         if self._blocks_for(num_tokens) - sum(map(pool.is_held, hits)) > pool.num_free:
             return False
         for block in hits:

@@ -1,27 +1,30 @@
-"""Times the workers, and splits a step's time between them, the scheduler and the messages."""
+"""Times the workers: for the policy's costs, and to split a step's time between them, the scheduler and messages."""
 
 import time
+from collections.abc import Callable
 
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef
 from ..core.stats import StepTimes
 from .sequence import Plan
+from .speculation.costs import Costs
 from .workers import Draft, Target
 
 
 class Meter:
     """Stands in for both workers."""
 
-    def __init__(self, target: Target, draft: Draft | None) -> None:
-        self._target, self._draft = target, draft
+    def __init__(self, target: Target, draft: Draft | None, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._target, self._draft, self._clock = target, draft, clock
+        self.costs = Costs()
         self.lap()
 
     def lap(self) -> None:
-        self._started, self._waited_s, self._draft_s, self._target_s = time.perf_counter(), 0.0, 0.0, 0.0
+        self._started, self._waited_s, self._draft_s, self._target_s = self._clock(), 0.0, 0.0, 0.0
 
     def times(self, plan: Plan) -> StepTimes:
         """Since the last lap, as the step of a plan that has been committed."""
-        own_s = time.perf_counter() - self._started - self._waited_s
+        own_s = self._clock() - self._started - self._waited_s
         messages_s = self._waited_s - self._draft_s - self._target_s
         num_tokens = sum(len(entry.sequence.token_ids) - entry.end for entry in plan.entries)
         return StepTimes(1, len(plan.entries), num_tokens, self._draft_s, self._target_s, own_s, messages_s)
@@ -30,16 +33,23 @@ class Meter:
         await self._target.load_adapter(slot, adapter)
 
     async def verify(self, batch: VerifyBatch) -> VerifyReply:
-        sent = time.perf_counter()
+        sent = self._clock()
         reply = await self._target.verify(batch)
-        self._waited_s += time.perf_counter() - sent
+        seconds = self._clock() - sent
+        self._waited_s += seconds
         self._target_s += reply.busy_s
+        num_rows = sum(len(item.chunk.token_ids) for item in batch.items)
+        self.costs.target.add(num_rows, num_rows + sum(item.chunk.start for item in batch.items), seconds)
         return reply
 
     async def propose(self, batch: DraftBatch) -> DraftReply:
         assert self._draft is not None
-        sent = time.perf_counter()
+        sent = self._clock()
         reply = await self._draft.propose(batch)
-        self._waited_s += time.perf_counter() - sent
+        seconds = self._clock() - sent
+        self._waited_s += seconds
         self._draft_s += reply.busy_s
+        further = [max(0, len(drafted.token_ids) - 1) for drafted in reply.drafts]  # passes after the first
+        num_rows = sum(len(item.chunk.token_ids) for item in batch.items) + sum(further)
+        self.costs.draft.add(1 + max(further), num_rows, seconds)
         return reply

@@ -8,7 +8,7 @@ from functools import partial
 from operator import attrgetter
 
 from ..core.config import SchedulerConfig
-from ..core.messages import StepTag, Verdict
+from ..core.messages import StateRows, StepTag, Verdict
 from ..core.requests import Finish, Request, Update
 from ..core.stats import EngineStats, SpeculationStats
 from .kv import BlockPool, BlockTable
@@ -21,6 +21,7 @@ from .text import Detokenizer, Vocabulary
 # Steps for which later requests on loaded adapters may overtake one that finds every slot taken.
 SLOT_PATIENCE = 16
 _MAX_PASSED_OVER = 256  # keeps a step's cost independent of the queue's length
+_MAX_COUNTED_ADAPTERS = 2048
 _ORDER = attrgetter("order")
 
 
@@ -34,7 +35,8 @@ class Scheduler:
             prefix_caching=config.enable_prefix_caching,
         )
         self._target_pool = pool("target")
-        self._draft_pool = pool("draft") if config.speculation.method == "draft_model" else None
+        self._draft_method = config.drafter and config.drafter.method
+        self._draft_pool = pool("draft") if self._draft_method in ("draft_model", "eagle3") else None
         self.slots = AdapterSlots(config.max_loras)
 
         self._samples: dict[int, list[Sequence]] = {}  # the unfinished ones, by request id
@@ -58,16 +60,22 @@ class Scheduler:
         if request.text is not None:
             assert self._vocabulary is not None
             detokenizer = Detokenizer(self._vocabulary, token_ids, request.text)
-        digest = request.adapter.digest if request.adapter else None
         return Sequence(
             request,
             index,
             order=(request.priority, self._num_arrivals, index),
             token_ids=token_ids,
             ending=Ending(request.stopping, detokenizer),
-            target=BlockTable(self._target_pool, token_ids, (request.cache_salt, digest)),
-            draft=BlockTable(self._draft_pool, token_ids, (request.cache_salt,)) if self._draft_pool else None,
+            target=BlockTable(self._target_pool, token_ids, request.owner),
+            draft=self._draft_table(request, token_ids),
         )
+
+    def _draft_table(self, request: Request, token_ids: list[int]) -> BlockTable | None:
+        if self._draft_pool is None:
+            return None
+        if self._draft_method == "eagle3":  # its slots hold the target's states, each paired with the next token
+            return BlockTable(self._draft_pool, token_ids, request.owner, lookahead=1)
+        return BlockTable(self._draft_pool, token_ids, (request.cache_salt,))
 
     def _enqueue(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
@@ -125,6 +133,7 @@ class Scheduler:
     def _plan_proposals(self, plan: Plan, budget: int) -> int:
         """Proposals use only blocks that are free, so they never cause a preemption."""
         speculation = self._config.speculation
+        self._proposer.prepare(plan, max(1, len(self._running)))
         if speculation.disable_by_batch_size and len(self._running) >= speculation.disable_by_batch_size:
             return 0
         left = budget
@@ -132,7 +141,7 @@ class Scheduler:
             sequence = entry.sequence
             fair_share = -(-left // (len(plan.entries) - index))
             room = sequence.target.capacity - entry.end
-            if limit := min(speculation.num_speculative_tokens, sequence.max_proposal, fair_share, room):
+            if limit := min(self._config.max_proposal, sequence.max_proposal, fair_share, room):
                 entry.max_proposal = self._proposer.reserve(entry, limit)
                 sequence.target.grow(entry.end + entry.max_proposal)
                 left -= entry.max_proposal
@@ -140,6 +149,8 @@ class Scheduler:
 
     def _admit(self, plan: Plan, budget: int) -> None:
         index, draining = 0, False
+        next_in_line = self._waiting[: self._config.max_num_seqs - len(self._running)]
+        load = max(1, len(self._running) + sum(sequence.passed_over_at is None for sequence in next_in_line))
         while budget and index < min(len(self._waiting), _MAX_PASSED_OVER):
             if len(self._running) >= self._config.max_num_seqs:
                 return
@@ -152,7 +163,7 @@ class Scheduler:
                 draining = draining or self._num_plans - sequence.passed_over_at >= SLOT_PATIENCE
                 index += 1
                 continue
-            if not sequence.target.open(read_cache=not sequence.wants_scoring):
+            if not self._proposer.open(sequence, load):
                 return
             del self._waiting[index]
             insort(self._running, sequence, key=_ORDER)
@@ -178,6 +189,7 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
+        sequence.states = []
         tables = [table for table in (sequence.target, sequence.draft) if table is not None]
         releases: list[Callable[[], None]] = [partial(table.pool.release, table.detach()) for table in tables]
         if (adapter := sequence.request.adapter) is not None:
@@ -195,26 +207,26 @@ class Scheduler:
             if entry.is_live:
                 entry.sequence.flight = None
                 if entry in verdicts:
-                    updates += self._commit_entry(entry, verdicts[entry])
+                    updates += self._commit_entry(entry, verdicts[entry], plan.states)
             for release in self._deferred.pop(entry, ()):
                 release()
         self._stats.steps_by_size[sum(entry.end - entry.start + len(entry.proposal) for entry in verdicts)] += 1
         return updates
 
-    def _commit_entry(self, entry: Entry, verdict: Verdict) -> list[Update]:
+    def _commit_entry(self, entry: Entry, verdict: Verdict, states: object) -> list[Update]:
         sequence, request_id = entry.sequence, entry.sequence.request.request_id
         num_emitted = sequence.extend(verdict)
         num_accepted = max(0, len(verdict.token_ids) - 1)
         sequence.target.advance(entry.end + num_accepted)
-        self._proposer.observe(entry, num_accepted)
+        self._proposer.observe(entry, StateRows(states, verdict.shared_rows) if verdict.shared_rows else None)
 
         self._stats.num_generation_tokens += num_emitted
-        if proposed := len(entry.proposal):
-            step = SpeculationStats(1, proposed, num_emitted, (1,) * num_accepted + (0,) * (proposed - num_accepted))
-            sequence.speculation += step
-            self._stats.speculation += step
+        if entry.proposal:
+            self._count_proposal(sequence, SpeculationStats.of_proposal(entry.sources, num_accepted, num_emitted))
 
-        if num_emitted:
+        # EAGLE-3 reads the prompt a step after the target, and the other samples need the blocks of both.
+        is_early = sequence.draft and sequence.states and sequence.num_output == 1 and not sequence.ending.finish
+        if num_emitted and not is_early:
             self._enqueue(self._unforked.pop(sequence, ()))
         updates = [sequence.update(verdict, num_emitted)] if num_emitted or verdict.prompt_logprobs else []
         if sequence.ending.finish:
@@ -225,6 +237,14 @@ class Scheduler:
         elif verdict.error:
             updates += self.end(request_id, Finish("error", error=verdict.error))
         return updates
+
+    def _count_proposal(self, sequence: Sequence, step: SpeculationStats) -> None:
+        sequence.speculation += step
+        self._stats.speculation += step
+        by_adapter, name = self._stats.speculation_by_adapter, sequence.request.adapter_name
+        if name not in by_adapter and len(by_adapter) >= _MAX_COUNTED_ADAPTERS:
+            name = "(other)"
+        by_adapter[name] = by_adapter.get(name, SpeculationStats()) + step
 
     def new_epoch(self) -> None:
         """For workers that have been replaced: nothing on them survives, and no plan in flight counts."""
@@ -251,6 +271,7 @@ class Scheduler:
         return replace(
             self._stats,
             steps_by_size=self._stats.steps_by_size.copy(),
+            speculation_by_adapter=self._stats.speculation_by_adapter.copy(),
             num_running=len(self._running),
             num_waiting=len(self._waiting),
             kv_cache_usage=1 - self._target_pool.num_free / self._target_pool.num_blocks,

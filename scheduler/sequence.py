@@ -3,14 +3,15 @@
 import time
 from dataclasses import dataclass, field
 
-from ..core.messages import Chunk, Draw, PromptScoring, StepTag, Verdict, VerifyItem
+from ..core.messages import Chunk, Draw, PromptScoring, StateRows, StepTag, Verdict, VerifyItem
 from ..core.requests import Request, Update
 from ..core.stats import SpeculationStats
 from .kv import BlockTable
+from .speculation.chain import Link
 from .stops import Ending
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     request: Request
     sample_index: int
@@ -26,7 +27,7 @@ class Sequence:
     admitted_at: float = 0.0
     num_scored: int = 0  # prompt log-probabilities already sent
     passed_over_at: int | None = None  # the step at which it first found every adapter slot taken
-    lookup_length: int = 4
+    states: list[StateRows] = field(default_factory=list)  # the target's, which a speculator has yet to read
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
 
     @property
@@ -43,8 +44,18 @@ class Sequence:
 
     @property
     def max_proposal(self) -> int:
-        """The target adds a token of its own, so more than this could never be emitted."""
-        return self.request.stopping.max_tokens - self.num_output - 1
+        """The request's own limit, within what could still be emitted beside the target's own token."""
+        left, own = self.request.stopping.max_tokens - self.num_output - 1, self.request.max_proposal
+        return left if own is None else min(left, own)
+
+    @property
+    def max_cached(self) -> int:
+        """How many of its tokens may come from the prefix cache."""
+        return 0 if self.wants_scoring else len(self.token_ids) - 1
+
+    @property
+    def num_drafted(self) -> int:
+        return self.draft.num_computed if self.draft else 0
 
     @property
     def wants_scoring(self) -> bool:
@@ -90,6 +101,7 @@ class Sequence:
             text=self.ending.take_text(),
             logprobs=verdict.logprobs[:num_emitted],
             prompt_logprobs=verdict.prompt_logprobs,
+            states=verdict.states[:num_emitted],
             num_cached_tokens=self.num_cached_tokens or 0,
             running_s=time.monotonic() - self.admitted_at,
             finish=finish,
@@ -104,14 +116,22 @@ class Entry:
     sequence: Sequence
     start: int
     end: int  # the committed tokens before this position will have been through the target
+    may_propose: bool = False
     max_proposal: int = 0  # how many proposed tokens the target has room for
+    chain: list[Link] = field(default_factory=list)  # the guesses; the proposal is their first few
     proposal: tuple[int, ...] = ()
-    draft_end: int | None = None  # like `end`, if the draft model ran
+    draft_read: tuple[int, ...] | None = None  # from the draft's cursor on, if it ran
+    shares_states: bool = False
 
     @property
     def is_live(self) -> bool:
         """False once the sequence has been cancelled or preempted, which voids its proposal and its verdict."""
         return self.sequence.flight is self
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """Of each proposed token."""
+        return tuple(link.ruling.source for link in self.chain[: len(self.proposal)])
 
     def verify_item(self) -> VerifyItem:
         sequence = self.sequence
@@ -122,6 +142,8 @@ class Entry:
             draw=sequence.next_draw() if self.end == len(sequence.token_ids) else None,
             adapter_slot=sequence.adapter_slot,
             scoring=sequence.scoring(self.end),
+            shares_states=self.shares_states,
+            returns_states=sequence.request.returns_states,
         )
 
 
@@ -129,6 +151,7 @@ class Entry:
 class Plan:
     tag: StepTag
     entries: list[Entry] = field(default_factory=list)
+    states: object = None  # a reference to those that the target shared
 
     def live_entries(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.is_live]

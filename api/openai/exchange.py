@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
+from ...core.stats import PREDICTION, SourceStats
 from ..frontend import Frontend
 from ..outputs import RequestOutput
 from ..prompts import Prepared
@@ -44,12 +45,19 @@ class Exchange:
         outputs = self.outputs.values()
         prompt_tokens = sum(len(item.request.prompt_ids) for item in self.prepared)
         completion_tokens = sum(self._writer.num_tokens(sample) for output in outputs for sample in output.outputs)
-        return {
+        usage: dict[str, Any] = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
         }
+        if self._writer.body.prediction is not None:
+            predicted = sum((output.metrics.speculation.of_source(PREDICTION) for output in outputs), SourceStats())
+            usage["completion_tokens_details"] = {
+                "accepted_prediction_tokens": predicted.num_accepted_tokens,
+                "rejected_prediction_tokens": predicted.num_draft_tokens - predicted.num_accepted_tokens,
+            }
+        return usage
 
     def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return {"id": self.id, "object": kind, "created": self._created, "model": self.model, "choices": choices}

@@ -34,7 +34,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     ),
 }
 # Known fields that cannot change the answer. length_penalty matters only to beam search.
-_IGNORED = {"user", "store", "metadata", "service_tier", "parallel_tool_calls", "prediction", "length_penalty"}
+_IGNORED = {"user", "store", "metadata", "service_tier", "parallel_tool_calls", "length_penalty"}
 _BIAS_LIMIT = 100.0
 
 
@@ -84,6 +84,7 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
+    prediction: str | dict[str, Any] | None = None
 
     top_k: int | None = None
     min_p: float | None = None
@@ -103,6 +104,7 @@ class GenerationBody(Body):
     cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    num_speculative_tokens: int | None = None
 
     def sampling_fields(self) -> dict[str, Any]:
         given = self.model_fields_set & GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys()

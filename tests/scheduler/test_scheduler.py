@@ -1,4 +1,4 @@
-"""The real scheduler and draft proposer over a model made of integers, whose KV blocks hold the text they saw."""
+"""The real scheduler and policy over models made of integers, whose KV blocks hold the text they saw."""
 
 import asyncio
 import random
@@ -7,12 +7,13 @@ from collections import defaultdict
 
 import pytest
 
-from outrider.core.config import SchedulerConfig
-from outrider.core.messages import DraftReply, Sampling, Verdict
+from outrider.core.config import DrafterLimits, SchedulerConfig
+from outrider.core.messages import Drafted, DraftReply, Sampling, Verdict
 from outrider.core.options import SpeculativeConfig
 from outrider.core.requests import AdapterRef, Finish, Request, Stopping
-from outrider.scheduler.draft_model import DraftModelProposer
 from outrider.scheduler.scheduler import SLOT_PATIENCE, Scheduler
+from outrider.scheduler.speculation.costs import Costs
+from outrider.scheduler.speculation.policy import Policy
 
 ABORT = Finish("abort")
 
@@ -40,7 +41,7 @@ class Cache:
 
         text = self._slots[slot(start - 1)][0] if start else ()
         assert len(text) == start
-        assert all(self._slots[slot(p)] == (text[: p + 1], adapter) for p in range(start))
+        assert adapter == "guess" or all(self._slots[slot(p)] == (text[: p + 1], adapter) for p in range(start))
         for position, token in enumerate(token_ids, start):
             text += (token,)
             self._slots[slot(position)] = (text, adapter)
@@ -48,12 +49,15 @@ class Cache:
 
 
 class World:
-    def __init__(self, rng, k=3, **changes):
+    def __init__(self, rng, k=3, method="draft_model", adaptive=False, **changes):
         settings = {"num_blocks": 12, "block_size": 4, "max_model_len": 48, "max_num_seqs": 6, "max_loras": 1}
-        settings |= {"max_num_batched_tokens": 16, "enable_prefix_caching": True, "draft_max_model_len": 36, **changes}
-        speculation = SpeculativeConfig(model="draft", num_speculative_tokens=k, adaptive=False)
-        self.config, self.rng = SchedulerConfig(speculation=speculation, **settings), rng
-        self.proposer = DraftModelProposer(self.config, self)
+        settings |= {"max_num_batched_tokens": 16, "enable_prefix_caching": True, **changes}
+        speculation = SpeculativeConfig(
+            model="draft", num_speculative_tokens=k, adaptive=adaptive, suffix_memory=adaptive
+        )
+        self.config = SchedulerConfig(speculation=speculation, drafter=DrafterLimits(method, 36, k), **settings)
+        self.rng, self.method, self.costs = rng, method, Costs()
+        self.proposer = Policy(self.config, self.costs, self)
         self.scheduler = Scheduler(self.config, self.proposer)
         self.requests, self.outputs, self.finishes, self.flights = {}, defaultdict(list), {}, []
         self.accuracy, self.most_adapters = rng.random(), 0
@@ -71,19 +75,34 @@ class World:
         self.scheduler.add(request)
         return request.request_id
 
+    def read(self, item):
+        """The text that the draft has before it, and a function that makes it read one of its own guesses."""
+        chunk, table = item.chunk, item.chunk.block_table
+        if self.method == "draft_model":
+            text = self.draft.run(chunk.token_ids, chunk.start, table, None)
+            return text, lambda text, token: self.draft.run([token], len(text), table, None)
+        # A state is the text up to its position and the adapter.
+        states = [part.states[row] for part in item.states for row in part.rows]
+        assert [len(text) for text, _ in states] == [chunk.start + 1 + i for i in range(len(chunk.token_ids))]
+        (seen, adapter), newest = states[-1], chunk.token_ids[-1]
+        if self.method == "mlp_speculator":
+            return (*seen, newest), lambda text, token: (*text, token)
+        assert self.draft.run(chunk.token_ids, chunk.start, table, (seen[0], adapter)) == (*seen[1:], newest)
+        return (*seen, newest), lambda text, token: (seen[0], *self.draft.run([token], len(text) - 1, table, "guess"))
+
     async def propose(self, batch):
-        assert sum(len(item.chunk.token_ids) for item in batch.items) <= self.config.max_num_batched_tokens
-        proposals = []
+        if self.method == "draft_model":
+            assert sum(len(item.chunk.token_ids) for item in batch.items) <= self.config.max_num_batched_tokens
+        drafts = []
         for item in batch.items:
-            table, proposal = item.chunk.block_table, ()
-            text = self.draft.run(item.chunk.token_ids, item.chunk.start, table, None)
+            (text, read_guess), proposal = self.read(item), ()
             for index in range(self.rng.randint(1, item.max_tokens) if item.max_tokens else 0):
                 if index:
-                    text = self.draft.run(proposal[-1:], len(text), table, None)
+                    text = read_guess(text, proposal[-1])
                 proposal += (next_token(text, None) if self.rng.random() < self.accuracy else self.rng.randrange(3),)
-            assert len(text) <= self.config.draft_max_model_len
-            proposals.append(proposal)
-        return DraftReply(batch.tag, tuple(proposals))
+            assert len(text) <= self.config.drafter.max_model_len
+            drafts.append(Drafted(proposal, (self.accuracy,) * len(proposal)))
+        return DraftReply(batch.tag, tuple(drafts))
 
     def take_off(self):
         """Plans a step and sends it. The target runs it only when it lands."""
@@ -105,7 +124,7 @@ class World:
 
     def land(self):
         plan, items, cache, slots = self.flights.pop(0)
-        verdicts = {}
+        verdicts, plan.states = {}, []
         for entry, item in items.items():
             adapter, wanted = slots.get(item.adapter_slot), entry.sequence.request.adapter
             assert adapter == (wanted and wanted.digest)
@@ -115,7 +134,11 @@ class World:
                 emitted.append(next_token(text[:length], adapter))
                 if tuple(emitted[-1:]) != text[length : length + 1]:
                     break
-            verdicts[entry] = Verdict(tuple(emitted))
+            stop = entry.end + max(0, len(emitted) - 1)
+            shared = range(entry.start if self.method == "eagle3" else stop - 1, stop) if item.shares_states else ()
+            rows = range(len(plan.states), len(plan.states) + len(shared))
+            plan.states += [(text[: position + 1], adapter) for position in shared]
+            verdicts[entry] = Verdict(tuple(emitted), shared_rows=rows or None)
         self.record(self.scheduler.commit(plan, verdicts))
 
     def record(self, updates):
@@ -153,13 +176,15 @@ def _one_loop():
     World.loop.close()
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(240))
 def test_random_traffic_leaks_nothing_and_starves_no_one(seed):
     rng = random.Random(seed)
     block_size = rng.choice([1, 4, 8])
     world = World(
         rng,
         k=rng.choice([1, 3, 9]),
+        method=["draft_model", "mlp_speculator", "eagle3"][seed % 3],
+        adaptive=seed % 2 == 1,
         block_size=block_size,
         num_blocks=rng.choice([48, 64, 200]) // block_size,
         max_num_seqs=rng.choice([1, 3, 8]),
@@ -167,6 +192,8 @@ def test_random_traffic_leaks_nothing_and_starves_no_one(seed):
         max_loras=rng.choice([1, 2]),
         enable_prefix_caching=rng.random() < 0.8,
     )
+    world.costs.target.add(1, 0, 1.0)
+    world.costs.draft.add(1, 1, rng.choice([0.01, 0.3, 1.0]))  # from always worth it to worth a probe at most
     stems = [[rng.randrange(3) for _ in range(30)] for _ in range(2)]
     for _ in range(250):
         roll = rng.random()
@@ -176,6 +203,8 @@ def test_random_traffic_leaks_nothing_and_starves_no_one(seed):
                 "n": rng.choice([1, 1, 3]),
                 "priority": rng.choice([0, 0, 0, -1]),
                 "cache_salt": rng.choice([None, "s"]),
+                "prediction_ids": tuple(rng.choices(range(3), k=rng.choice([0, 0, 20]))),
+                "max_proposal": rng.choice([None, None, None, 0, 2]),
             }
             world.add(prompt, rng.randint(1, 48 - len(prompt)), rng.choice([None, None, "A", "B", "C"]), **settings)
         elif roll < 0.16 and world.requests:

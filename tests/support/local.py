@@ -4,6 +4,7 @@ import asyncio
 import copy
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -17,8 +18,22 @@ from outrider.model.kernels.select import requested_back_end, select_kernels
 from outrider.model.parallel import Group, Rendezvous
 from outrider.model.target_runner import TargetRunner
 from outrider.scheduler.engine import Engine
+from outrider.scheduler.meter import Meter
+
+from .clock import Clock
 
 SCRATCH = tempfile.TemporaryDirectory()
+
+
+def kernels_for(config, threads=1, back_end=None):
+    dtype = getattr(torch, config.dtype)
+    return select_kernels(torch.device("cpu"), dtype, threads, back_end or requested_back_end()).kernels
+
+
+def spoil(model):
+    """So that reading a slot that was never written shows."""
+    for cache in getattr(model, "_caches", ()):
+        cache.fill_(torch.nan)
 
 
 class Ranks:
@@ -29,12 +44,10 @@ class Ranks:
         rendezvous = Rendezvous("127.0.0.1", SCRATCH.name)
 
         def load(rank):
-            dtype = getattr(torch, config.dtype)
-            selection = select_kernels(torch.device("cpu"), dtype, threads, back_end or requested_back_end())
-            decoder = Decoder(config, selection.kernels, Group(selection.kernels, rank, size, rendezvous.address))
+            kernels = kernels_for(config, threads, back_end)
+            decoder = Decoder(config, kernels, Group(kernels, rank, size, rendezvous.address))
             decoder.allocate_cache(num_blocks)
-            for cache in decoder._caches:
-                cache.fill_(torch.nan)  # reading a slot that was never written spoils the result
+            spoil(decoder)
             return decoder
 
         self.decoders = list(self._threads.map(load, range(size)))
@@ -49,12 +62,14 @@ class LocalSupervisor:
     def __init__(self, config):
         planned = capacity.scheduler_config(config, capacity.count_blocks(config), "cpu")
         self.ranks = Ranks(config.target, config.options.tensor_parallel_size, planned.num_blocks)
-        self.runners = [TargetRunner(decoder) for decoder in self.ranks.decoders]
+        self.runners = [TargetRunner(decoder, config.tapped_layers) for decoder in self.ranks.decoders]
         self.draft = None
         if config.draft is not None:
-            [decoder] = Ranks(config.draft, 1, planned.num_blocks).decoders
-            self.draft = DraftRunner(decoder, config.target.spec.vocab_size)
-        self.engine = Engine(planned, self, self.draft and self, config.tokenizer_json)
+            self.draft = DraftRunner(config.draft, kernels_for(config.draft), config.target.spec.vocab_size)
+            self.draft.model.allocate_cache(planned.num_blocks)
+            spoil(getattr(self.draft.model, "_decoder", self.draft.model))
+        self.clock = Clock()
+        self.engine = Engine(planned, Meter(self, self.draft and self, self.clock), config.tokenizer_json)
         self.info = EngineInfo("cpu", config.target.dtype, self.ranks.decoders[0].kernels.name, planned.max_model_len)
         self.steps, self.drafts, self.adapter_loads = [], [], []
         self.before_verify = self.after_propose = None  # coroutine functions of the batch
@@ -70,14 +85,14 @@ class LocalSupervisor:
         replies = await asyncio.to_thread(self.ranks.run, lambda runner: runner.verify(batch), self.runners)
         assert replies[1:] == [None] * (len(replies) - 1)
         self.steps.append(list(zip(batch.items, replies[0].verdicts, strict=True)))
-        return replies[0]
+        return replace(replies[0], busy_s=self.clock.verify(batch))
 
     async def propose(self, batch):
         reply = self.draft.propose(batch)
-        self.drafts.append(list(zip(batch.items, reply.proposals, strict=True)))
+        self.drafts.append(list(zip(batch.items, [drafted.token_ids for drafted in reply.drafts], strict=True)))
         if self.after_propose:
             await self.after_propose(batch)
-        return reply
+        return replace(reply, busy_s=self.clock.propose(batch, reply))
 
     async def submit(self, requests):
         self.engine.submit(requests)
@@ -90,6 +105,9 @@ class LocalSupervisor:
 
     async def stats(self):
         return self.engine.stats()
+
+    async def reset_memory(self, answers):
+        self.engine.reset_memory(answers)
 
     async def has_table(self, table):
         return self.runners[0].has_table(table)

@@ -1,7 +1,14 @@
+from itertools import islice
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider.scheduler.ngram import look_up
+from outrider.scheduler.speculation import ngram
+from outrider.scheduler.speculation.opinion import spell
+
+
+def look_up(text, shortest, longest, count):
+    return tuple(opinion.token_id for opinion in islice(ngram.look_up(spell(text), shortest, longest), count))
 
 
 def slowly(text, shortest, longest, count):
@@ -17,8 +24,8 @@ def slowly(text, shortest, longest, count):
 
 @settings(max_examples=500)
 @given(
-    # The bytes of these ids also match across the boundaries between tokens.
-    text=st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=30),
+    # Python stores these characters in different widths, and one is a surrogate.
+    text=st.lists(st.sampled_from([0, 256, 0xD800, 65536]), min_size=1, max_size=30),
     shortest=st.integers(1, 4),
     extra=st.integers(0, 4),
     count=st.integers(1, 128),

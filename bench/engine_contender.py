@@ -1,0 +1,90 @@
+"""An Outrider engine in a benchmark."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+from ..api.chat import ChatOptions
+from ..api.llm import LLM
+from ..core.lora_request import LoRARequest
+from ..core.messages import Sampling
+from ..core.requests import AdapterRef, Request, Stopping
+from ..core.sampling_params import SamplingParams
+from ..core.stats import StepTimes
+from .contenders import Answer, Contender
+from .workload import Case, Limits, Recollection
+
+
+class EngineContender(Contender):
+    """`LLM.generate`, called from one thread for each request in flight. The prompts take the adapters in turn."""
+
+    def __init__(
+        self, llm: LLM, lora_paths: list[str], cases: list[Case], concurrency: int, max_proposal: int | None = None
+    ) -> None:
+        self._llm, self._threads, self._max_proposal = llm, ThreadPoolExecutor(concurrency), max_proposal
+        self._adapters = [LoRARequest(f"bench-{number}", number, path) for number, path in enumerate(lora_paths, 1)]
+        for adapter in self._adapters:
+            llm.add_lora(adapter)
+        self._adapter_of = dict(zip(cases, cycle(self._adapters), strict=False))
+        self._memory: list[Recollection] | None = None
+        self.description = f"Outrider on {llm.info.device}, {llm.info.dtype}, {llm.info.kernels} kernels"
+
+    def _prompt(self, case: Case) -> dict[str, Any]:
+        return self._llm._frontend.builder.chat_prompt(case.messages, ChatOptions())
+
+    def complete(self, memory: list[Recollection], limits: Limits) -> list[Recollection]:
+        """Writes the answers that the memory lacks."""
+        prompts = [self._prompt(earlier.case) for earlier in memory if earlier.answer_ids is None]
+        params, adapter = SamplingParams(temperature=0, max_tokens=limits.max_tokens), next(iter(self._adapters), None)
+        written = (tuple(o.outputs[0].token_ids) for o in self._llm.generate(prompts, params, lora_request=adapter))
+        return [
+            earlier if earlier.answer_ids is not None else Recollection(earlier.case, next(written))
+            for earlier in memory
+        ]
+
+    def start_rounds_from(self, memory: list[Recollection]) -> None:
+        """Its requests then share one salt, so that they find these answers and each other's."""
+        self._memory = memory
+        self.description += f", memory of {len(memory)} answers"
+
+    async def start_round(self) -> None:
+        if self._memory is not None:
+            await self._llm._frontend.ask(self._reset_memory(self._memory))
+
+    async def _reset_memory(self, memory: list[Recollection]) -> None:
+        frontend, answers = self._llm._frontend, []
+        digest = await frontend.adapters.load(self._adapters[0]) if self._adapters else None
+        for earlier in memory:
+            prompt_ids = tuple(self._prompt(earlier.case)["prompt_token_ids"])
+            request = Request(
+                0, prompt_ids, Sampling(), Stopping(1), adapter=AdapterRef(digest, None) if digest else None
+            )
+            answers.append((request, frontend.builder.checked_ids("answer_ids", earlier.answer_ids or ())))
+        await frontend.supervisor.reset_memory(answers)
+
+    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
+        started = time.time()
+        prompt = self._prompt(case) | {"cache_salt": cache_salt if self._memory is None else None}
+        params = SamplingParams(
+            temperature=0, **asdict(limits), prediction=case.prediction, num_speculative_tokens=self._max_proposal
+        )
+        generate = partial(self._llm.generate, prompt, params, use_tqdm=False, lora_request=self._adapter_of.get(case))
+        [output] = await asyncio.get_running_loop().run_in_executor(self._threads, generate)
+        [sample], first, last = output.outputs, output.metrics.first_token_time, output.metrics.last_token_time
+        assert first is not None and last is not None
+        return Answer(
+            sample.text,
+            len(sample.token_ids),
+            first - started,
+            last - first,
+            len(output.prompt_token_ids),
+            output.metrics.speculation,
+            str(output.lora_request.lora_path) if output.lora_request else "",
+        )
+
+    def step_times(self) -> StepTimes:
+        return self._llm.stats().decode_times

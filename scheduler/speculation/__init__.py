@@ -1,0 +1,1 @@
+"""The sources of guesses, and the one policy that chooses between them."""

@@ -1,0 +1,29 @@
+"""Time as a made-up machine would take it, so that the policy's choices never depend on the real one's speed."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Clock:
+    weights_s: float = 0.1  # a pass of the target, whose rows are free until their arithmetic takes longer
+    row_s: float = 0.015
+    call_s: float = 0.003
+    draft_pass_s: float = 0.005
+    draft_row_s: float = 0.0015
+    now: float = 0.0
+
+    def __call__(self):
+        return self.now
+
+    def _spend(self, busy_s):
+        self.now += self.call_s + busy_s
+        return busy_s
+
+    def verify(self, batch):
+        computing = self.row_s * sum(len(item.chunk.token_ids) for item in batch.items)
+        return self._spend(max(self.weights_s, computing) + 0.2 * min(self.weights_s, computing))
+
+    def propose(self, batch, reply):
+        further = [max(0, len(drafted.token_ids) - 1) for drafted in reply.drafts]
+        num_rows = sum(len(item.chunk.token_ids) for item in batch.items) + sum(further)
+        return self._spend((1 + max(further)) * self.draft_pass_s + num_rows * self.draft_row_s)

@@ -1,0 +1,83 @@
+"""Has the target answer the prompts, and keeps the hidden state that chose each token."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import aclosing, closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from ..api.chat import ChatOptions
+from ..api.frontend import Frontend
+from ..api.prompts import Prepared
+from ..api.resolve import Resolved
+from ..api.stream import Ticket
+from ..core.errors import ConfigError, RequestError
+from ..core.lora_request import LoRARequest
+from ..core.sampling_params import SamplingParams
+from ..core.train_options import TrainOptions
+from .workspace import Answer, Workspace
+
+
+def write_answers(options: TrainOptions, resolved: Resolved, prompts: dict[int, str], workspace: Workspace) -> None:
+    """`prompts` are by their line numbers. No engine starts if all have their answers."""
+    if not (missing := prompts.keys() - workspace.read_answers().keys()):
+        return
+    with closing(Frontend(resolved)) as frontend:
+        # In alphabetical order, prompts that start alike meet in the prefix cache.
+        order = sorted(missing, key=prompts.__getitem__)
+        prepared = {number: _prepare(frontend, options, number, prompts[number]) for number in order}
+        with tqdm(desc="Answering", unit="prompt", total=len(prompts), initial=len(prompts) - len(missing)) as bar:
+            asyncio.run(_answer_all(frontend, options, prepared, workspace, bar))
+
+
+def _prepare(frontend: Frontend, options: TrainOptions, number: int, prompt: str) -> Prepared:
+    params = SamplingParams(temperature=0, max_tokens=options.max_tokens, detokenize=False)
+    adapter = LoRARequest("train", 1, options.lora) if options.lora else None
+    try:
+        tokens = frontend.builder.chat_prompt([{"role": "user", "content": prompt}], ChatOptions())
+        prepared = frontend.builder.prepare(tokens, params, adapter, 0)
+    except RequestError as error:
+        raise ConfigError(f"{options.prompts}, line {number}: {error}") from None
+    return replace(prepared, request=replace(prepared.request, returns_states=True))
+
+
+async def _answer(frontend: Frontend, prepared: Prepared) -> Answer:
+    ticket = Ticket()
+    async with aclosing(frontend.outputs([prepared], ticket)) as outputs:
+        async for _ in outputs:
+            pass
+    [stream] = ticket.streams
+    token_ids = stream.output.outputs[0].token_ids
+    states = torch.frombuffer(bytearray().join(stream.states[0]), dtype=torch.float32)
+    return Answer(torch.tensor(token_ids), states.view(len(token_ids), -1).bfloat16())
+
+
+async def _answer_all(
+    frontend: Frontend, options: TrainOptions, prepared: dict[int, Prepared], workspace: Workspace, bar: "tqdm[Any]"
+) -> None:
+    unsaved: dict[int, Answer] = {}
+    saved_at = time.monotonic()
+
+    def save() -> None:
+        nonlocal saved_at
+        if unsaved:
+            workspace.add_answers(unsaved)
+        unsaved.clear()
+        saved_at = time.monotonic()
+
+    async def work(numbers: Iterator[int]) -> None:
+        for number in numbers:
+            unsaved[number] = await _answer(frontend, prepared[number])
+            bar.update()
+            if time.monotonic() - saved_at >= options.checkpoint_interval_s:
+                save()
+
+    numbers = iter(prepared)
+    try:
+        await asyncio.gather(*(work(numbers) for _ in range(options.max_num_seqs)))
+    finally:
+        save()

@@ -1,0 +1,28 @@
+"""Answers laid end to end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .workspace import Answer
+
+
+@dataclass(frozen=True, slots=True)
+class Corpus:
+    token_ids: Tensor  # [num_tokens]
+    states: Tensor  # [num_tokens, hidden_size]
+    num_left: Tensor  # [num_tokens]: how many follow in the same answer
+
+    @staticmethod
+    def of(answers: Sequence[Answer]) -> "Corpus":
+        return Corpus(
+            torch.cat([answer.token_ids for answer in answers]),
+            torch.cat([answer.states for answer in answers]),
+            torch.cat([torch.arange(len(answer.token_ids)).flip(0) for answer in answers]),
+        )
+
+    def windows(self, positions: Tensor, length: int) -> Tensor:
+        """[len(positions), length]: each position and those after it. Only the first 1 + num_left mean anything."""
+        return (positions[:, None] + torch.arange(length)).clamp(max=len(self.token_ids) - 1)

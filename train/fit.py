@@ -1,0 +1,94 @@
+"""The training loop. A step's randomness comes from its number, so a resumed run ends with the same weights."""
+
+import time
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..core.train_options import TrainOptions
+from .corpus import Corpus
+from .network import Network
+from .workspace import read_tensors, write_tensors
+
+_BATCH = 128
+_WARM_UP_STEPS = 20
+_RANDOM_CANDIDATES = 256  # stand in for the rest of the vocabulary, which would cost a hundred times as much
+_STAGE_DECAY = 0.7  # a stage counts only when those before it were right
+# The target's whole distribution teaches more than the one token that it chose, above all when flattened.
+_SOFT_SHARE, _SOFTENING = 0.7, 2.0
+_FREE_ROW_PACE = 10  # each is met rarely
+
+
+def _loss(network: Network, corpus: Corpus, positions: Tensor) -> Tensor:
+    spec, device = network.spec, network.gain.device
+    windows = corpus.windows(positions, spec.num_stages + 1)
+    tokens, states = corpus.token_ids[windows].to(device), corpus.states[windows].to(device, torch.float32)
+    others = torch.randint(spec.vocab_size, (_RANDOM_CANDIDATES,)).to(device)
+    candidates = torch.cat([network.common, tokens.flatten(), others]).unique()
+    chosen = F.one_hot(torch.searchsorted(candidates, tokens[:, 1:].contiguous()), len(candidates))
+    target_logits = states[:, 1:] @ network.outputs.rows[candidates].float().T
+    wanted = torch.lerp(chosen.float(), (target_logits / _SOFTENING).softmax(2), _SOFT_SHARE)
+    logits = torch.stack(list(network.stage_logits(states[:, 0], tokens[:, :-1], candidates)), dim=1)
+    stages = torch.arange(spec.num_stages)
+    weights = (_STAGE_DECAY**stages * (corpus.num_left[positions, None] > stages)).to(device)
+    return -((wanted * logits.log_softmax(2)).sum(2) * weights).sum(1).mean()
+
+
+def _optimizer(network: Network, learning_rate: float) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [layer.weight for layer in (network.first, network.later, network.into, network.out_of)], "pace": 1},
+        {"params": [network.free_inputs, network.free_outputs], "pace": _FREE_ROW_PACE},
+        {"params": [network.gain, network.shift], "pace": 1, "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, learning_rate, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+
+
+def _save(path: Path, network: Network, optimizer: torch.optim.Optimizer, num_steps: int) -> None:
+    tensors = {"num_steps": torch.tensor([num_steps])}
+    for name, parameter in network.named_parameters():
+        moments = optimizer.state[parameter]
+        tensors |= {name: parameter, f"{name}.mean": moments["exp_avg"], f"{name}.square": moments["exp_avg_sq"]}
+    write_tensors(path, tensors)
+
+
+@torch.no_grad()
+def _restore(path: Path, network: Network, optimizer: torch.optim.Optimizer) -> int:
+    saved = {name: tensor.to(network.gain.device, copy=True) for name, tensor in read_tensors(path).items()}
+    for name, parameter in network.named_parameters():
+        parameter.copy_(saved[name])
+        moments = {"exp_avg": saved[f"{name}.mean"], "exp_avg_sq": saved[f"{name}.square"]}
+        optimizer.state[parameter] = {"step": saved["num_steps"][0].float(), **moments}
+    return int(saved["num_steps"])
+
+
+def fit(network: Network, corpus: Corpus, options: TrainOptions, seed: int, checkpoint: Path) -> None:
+    optimizer = _optimizer(network, options.learning_rate)
+    done = _restore(checkpoint, network, optimizer) if checkpoint.exists() else 0
+    starts = corpus.num_left.nonzero()[:, 0]
+    steps_per_epoch = -(-len(starts) // _BATCH)
+    num_steps, saved_at = options.epochs * steps_per_epoch, time.monotonic()
+
+    @lru_cache(1)
+    def batches(epoch: int) -> tuple[Tensor, ...]:
+        order = torch.randperm(len(starts), generator=torch.Generator().manual_seed(seed - epoch))
+        return tuple(starts[order].split(_BATCH))
+
+    with tqdm(range(done, num_steps), "Training", num_steps, initial=done, unit="step") as bar:
+        for step in bar:
+            torch.manual_seed(seed + 1 + step)
+            for group in optimizer.param_groups:
+                group["lr"] = (
+                    options.learning_rate * group["pace"] * min((step + 1) / _WARM_UP_STEPS, 1 - step / num_steps)
+                )
+            loss = _loss(network, corpus, batches(step // steps_per_epoch)[step % steps_per_epoch])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            bar.set_postfix_str(f"loss {loss.item():.2f}", refresh=False)
+            if step + 1 == num_steps or time.monotonic() - saved_at >= options.checkpoint_interval_s:
+                _save(checkpoint, network, optimizer, step + 1)
+                saved_at = time.monotonic()

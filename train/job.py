@@ -1,0 +1,110 @@
+"""One run of `outrider train`: answer, fit, save, evaluate."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..api import storage
+from ..api.identity import digest, identify_model
+from ..api.resolve import Resolved, resolve
+from ..core.config import MlpConfig, RunnerConfig
+from ..core.errors import ConfigError, OutriderError
+from ..core.files import read_prompts
+from ..core.model_spec import EMBEDDING, HEAD, ModelSource
+from ..core.speculator_spec import MlpSpec
+from ..core.train_options import TrainOptions
+from ..model.adapter import read_adapter
+from ..model.checkpoint import Checkpoint
+from ..model.drafts.mlp import PREFIX
+from ..model.hub import fetch_weights
+from .answers import write_answers
+from .corpus import Corpus
+from .evaluate import Report, evaluate
+from .fit import fit
+from .network import Network
+from .workspace import FORMAT_VERSION, Answer, open_workspace, replacing, write_json, write_tensors
+
+_FIT_OPTIONS = {"held_out", "num_stages", "inner_size", "epochs", "learning_rate", "seed"}
+
+
+def _distinct_prompts(path: Path) -> dict[int, str]:
+    """By their line numbers. A repeated prompt could be both trained on and held out."""
+    first_line_of = {row["prompt"]: number for number, row in reversed(read_prompts(path).items())}
+    if len(first_line_of) < 2:
+        raise ConfigError(f"{path} needs at least two different prompts: one to train on, and one to hold out")
+    return dict(sorted((number, prompt) for prompt, number in first_line_of.items()))
+
+
+def _identify(options: TrainOptions, resolved: Resolved, prompts: dict[int, str]) -> dict[str, Any]:
+    adapter = None
+    if options.lora is not None:
+        with storage.adapter_folder(storage.absolute(options.lora)) as folder:
+            adapter = read_adapter(folder, resolved.config.target).digest
+    lengths = options.model_dump(include={"max_tokens", "max_model_len"})
+    return {"prompts": digest(json.dumps(prompts)), **identify_model(resolved), "lora": adapter, **lengths}
+
+
+def _split(prompts: dict[int, str], answers: dict[int, Answer], held_out: float) -> tuple[Corpus, Corpus]:
+    shuffled = [answers[number] for number in sorted(prompts, key=lambda number: digest(prompts[number]))]
+    usable = [answer for answer in shuffled if len(answer.token_ids) > 2]
+    if len(usable) < 2:
+        raise ConfigError(f"only {len(usable)} of the answers have more than two tokens, so there is nothing to learn")
+    count = min(max(1, round(held_out * len(usable))), len(usable) - 1)
+    return Corpus.of(usable[count:]), Corpus.of(usable[:count])
+
+
+def _tables(target: RunnerConfig) -> tuple[Tensor, Tensor]:
+    checkpoint = Checkpoint(fetch_weights(target.source))
+    embedding = checkpoint.read(f"{EMBEDDING}.weight")
+    return embedding, checkpoint.read(f"{HEAD}.weight") if f"{HEAD}.weight" in checkpoint.shapes else embedding
+
+
+def _save(network: Network, output: Path, dtype: str) -> None:
+    spec = network.spec
+    tensors = {PREFIX + name: tensor.to(getattr(torch, dtype)) for name, tensor in network.export().items()}
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise OutriderError("training diverged, so nothing was saved; lower learning_rate")
+    write_tensors(output / "model.safetensors", tensors)
+    config = {
+        "architectures": ["MLPSpeculatorPreTrainedModel"],
+        "model_type": "mlp_speculator",
+        "vocab_size": spec.vocab_size,
+        "emb_dim": spec.hidden_size,
+        "inner_dim": spec.inner_size,
+        "n_predict": spec.num_stages,
+        "top_k_tokens_per_head": [1] * spec.num_stages,
+        "n_candidates": 1,
+        "tie_weights": spec.is_tied,
+        "scale_input": spec.scales_input,
+        "torch_dtype": dtype,
+        "outrider_format_version": FORMAT_VERSION,
+    }
+    write_json(output / "config.json", config)
+
+
+def train(options: TrainOptions) -> Report:
+    prompts, resolved = _distinct_prompts(options.prompts), resolve(options)
+    target, output = resolved.config.target, options.output.expanduser().absolute()
+    with open_workspace(output, _identify(options, resolved, prompts)) as workspace:
+        write_answers(options, resolved, prompts, workspace)
+        answers = workspace.read_answers()
+        with replacing(workspace.folder / "answers.jsonl") as partial:
+            rows = ({"prompt": prompts[n], "answer_ids": answers[n].token_ids.tolist()} for n in prompts)
+            partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        training, held_out = _split(prompts, answers, options.held_out)
+
+        spec = MlpSpec(
+            target.spec.vocab_size, target.spec.hidden_size, options.inner_size, options.num_stages, True, True
+        )
+        seed = (options.seed or 0) % 2**62
+        torch.manual_seed(seed)
+        network = Network(spec, *_tables(target), training)
+        network.to("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
+        # Other settings start a fit of their own, on the same answers.
+        settings = digest(options.model_dump_json(include=_FIT_OPTIONS))[:12]
+        fit(network, training, options, seed, workspace.folder / f"fit-{settings}.safetensors")
+        _save(network, output, target.dtype)
+        return evaluate(MlpConfig(ModelSource(str(output)), spec, target.dtype, "auto"), held_out)

@@ -1,0 +1,110 @@
+"""The output folder. Beside the speculator, `training/` holds what a killed run needs to go on."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..core.errors import ConfigError, OutriderError, first_line
+from ..model.checkpoint import Checkpoint
+from ..model.hub import read_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    token_ids: Tensor  # [length]
+    states: Tensor  # [length, hidden_size] bfloat16: the input of the head that chose each token
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to. The file then appears whole, or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except Exception as error:  # safetensors has an error type of its own
+        raise OutriderError(f"cannot write {path}: {first_line(error)}") from error
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    with replacing(path) as partial:
+        save_file(
+            {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, {"format": "pt"}
+        )
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    checkpoint = Checkpoint([path], ConfigError)
+    return {name: checkpoint.read(name) for name in checkpoint.shapes}
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def read_answers(self) -> dict[int, Answer]:
+        """By the prompt's number."""
+        answers: dict[int, Answer] = {}
+        for path in self.folder.glob("answers-*.safetensors"):
+            shard = read_tensors(path)
+            lengths = shard["lengths"].tolist()
+            parts = map(Answer, shard["token_ids"].split(lengths), shard["states"].split(lengths))
+            answers |= dict(zip(shard["numbers"].tolist(), parts, strict=True))
+        return answers
+
+    def add_answers(self, answers: dict[int, Answer]) -> None:
+        shard = {
+            "numbers": torch.tensor(list(answers)),
+            "lengths": torch.tensor([len(answer.token_ids) for answer in answers.values()]),
+            "token_ids": torch.cat([answer.token_ids for answer in answers.values()]),
+            "states": torch.cat([answer.states for answer in answers.values()]),
+        }
+        write_tensors(self.folder / f"answers-{min(answers):06}.safetensors", shard)
+
+
+@contextmanager
+def open_workspace(output: Path, identity: dict[str, Any]) -> Iterator[Workspace]:
+    """`identity` is all that decides the answers. The folder is locked for as long as the context lasts."""
+    folder = output / "training"
+    with ExitStack() as stack:
+        try:
+            if not (folder / "lock").exists() and any(path != folder for path in output.rglob("*")):
+                raise ConfigError(f"{output} holds other files; name an empty or a new folder")
+            folder.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context((folder / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"another run is training in {output}") from None
+        except OSError as error:
+            raise ConfigError(f"cannot write to {output}: {error.strerror}") from None
+        if any(folder.glob("answers-*.safetensors")):
+            _check_same(read_json(folder / "state.json", ConfigError), identity, output)
+        else:
+            write_json(folder / "state.json", {"version": FORMAT_VERSION, "identity": identity})
+        yield Workspace(folder)
+
+
+def _check_same(state: dict[str, Any], identity: dict[str, Any], output: Path) -> None:
+    if state.get("version") != FORMAT_VERSION:
+        raise ConfigError(f"{output} has format version {state.get('version')!r}; this release reads {FORMAT_VERSION}")
+    if changed := [name for name, value in identity.items() if state.get("identity", {}).get(name) != value]:
+        raise ConfigError(
+            f"the answers in {output} were written with another value of: {', '.join(changed)}; name a new folder"
+        )
