@@ -67,7 +67,9 @@ class _RemoteDraft:
 class SchedulerActor:
     async def start(self, config: SchedulerConfig, ranks: list[Any], draft: Any, tokenizer_json: str) -> None:
         remote_draft = None if draft is None else _RemoteDraft(draft)
-        self._engine = Engine(config, Meter(_RemoteTarget(ranks), remote_draft), tokenizer_json)
+        workers = Meter(_RemoteTarget(ranks), remote_draft)
+        await workers.calibrate(config)
+        self._engine = Engine(config, workers, tokenizer_json)
 
     async def submit(self, requests: list[Request]) -> None:
         self._engine.submit(requests)

@@ -1,7 +1,8 @@
 """What crosses between the scheduler and the workers. Each message is whole: workers keep no request state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import inf, prod
 from typing import Any
 
 
@@ -72,25 +73,45 @@ class StateRows:
 
 
 @dataclass(frozen=True, slots=True)
+class Stakes:
+    """What it is worth, in seconds, to guess one more token for a sequence."""
+
+    worth: float  # if the tokens before it are accepted
+    prices: tuple[float, ...]  # of the second token, the third and so on, beside the pass that all sequences share
+    trust: float  # by which the draft's belief in each token is off
+
+    def gain(self, chances: Sequence[float]) -> float:
+        """Given the draft's belief in each of its tokens so far."""
+        return prod(min(1, chance * self.trust) for chance in chances) * self.worth - self.prices[len(chances) - 1]
+
+
+@dataclass(frozen=True, slots=True)
 class DraftItem:
     chunk: Chunk
     max_tokens: int = 0
     states: tuple[StateRows, ...] = ()  # for a speculator: one row for each of the chunk's tokens
     draw: Draw | None = None  # None when the draft only catches up
-    floors: tuple[float, ...] = ()  # it stops once it thinks its first i + 1 tokens less likely than floors[i]
+    stakes: Stakes | None = None  # without them, it guesses all the tokens
     stop_at: frozenset[int] = frozenset()  # these end the answer, so nothing follows them
+
+    def gain(self, token_ids: Sequence[int], chances: Sequence[float]) -> float:
+        """Of guessing one more token after these."""
+        if len(token_ids) == self.max_tokens or token_ids[-1] in self.stop_at:
+            return 0.0
+        return self.stakes.gain(chances) if self.stakes else inf
 
 
 @dataclass(frozen=True, slots=True)
 class DraftBatch:
     tag: StepTag
     items: tuple[DraftItem, ...]
+    pass_price: float = 0.0  # another pass runs only if the items' gains add up to more
 
     def with_states(self, swap: Callable[[Any], object]) -> "DraftBatch":
         def swapped(item: DraftItem) -> DraftItem:
             return replace(item, states=tuple(StateRows(swap(part.states), part.rows) for part in item.states))
 
-        return DraftBatch(self.tag, tuple(swapped(item) if item.states else item for item in self.items))
+        return replace(self, items=tuple(swapped(item) if item.states else item for item in self.items))
 
 
 @dataclass(frozen=True, slots=True)

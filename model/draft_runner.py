@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass, field, replace
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -28,12 +27,7 @@ class _Chain:
     draw: Draw | None
     token_ids: list[int] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)
-
-    def wants_another(self) -> bool:
-        item, count = self.item, len(self.token_ids)
-        if count == item.max_tokens or self.token_ids[-1] in item.stop_at:
-            return False
-        return count > len(item.floors) or prod(self.chances) >= item.floors[count - 1]
+    gain: float = 0.0  # of one more token
 
 
 def _load(config: DraftConfig, kernels: Kernels, target_vocab_size: int) -> DraftModel:
@@ -53,9 +47,11 @@ class DraftRunner:
         started = time.perf_counter()
         growing = chains = [_Chain(item, item.chunk, item.draw) for item in message.items]
         states, depth = self._target_states(message), 0
-        while growing:
+        while True:
             growing, states = self._extend(growing, states, depth)
             depth += 1
+            if sum(chain.gain for chain in growing) <= message.pass_price:
+                break
         drafts = tuple(Drafted(tuple(chain.token_ids), tuple(chain.chances)) for chain in chains)
         return DraftReply(message.tag, drafts, time.perf_counter() - started)
 
@@ -83,7 +79,8 @@ class DraftRunner:
                 continue
             chain.token_ids.append(token_id)
             chain.chances.append(chance)
-            if chain.wants_another():
+            chain.gain = chain.item.gain(chain.token_ids, chain.chances)
+            if chain.gain > 0:
                 position = chain.chunk.start + len(chain.chunk.token_ids)
                 chain.chunk = replace(chain.chunk, token_ids=(token_id,), start=position)
                 chain.draw = draw.after(token_id)

@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable
 
+from ..core.config import SchedulerConfig
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef
 from ..core.stats import StepTimes
 from .sequence import Plan
+from .speculation.calibration import calibrate
 from .speculation.costs import Costs
 from .workers import Draft, Target
 
@@ -18,6 +20,10 @@ class Meter:
         self._target, self._draft, self._clock = target, draft, clock
         self.costs = Costs()
         self.lap()
+
+    async def calibrate(self, config: SchedulerConfig) -> None:
+        """Before any request."""
+        await calibrate(self.costs, config, self._target, self._draft, self._clock)
 
     def lap(self) -> None:
         self._started, self._waited_s, self._draft_s, self._target_s = self._clock(), 0.0, 0.0, 0.0
@@ -38,8 +44,7 @@ class Meter:
         seconds = self._clock() - sent
         self._waited_s += seconds
         self._target_s += reply.busy_s
-        num_rows = sum(len(item.chunk.token_ids) for item in batch.items)
-        self.costs.target.add(num_rows, num_rows + sum(item.chunk.start for item in batch.items), seconds)
+        self.costs.target.add(self.costs.target.size(batch), seconds)
         return reply
 
     async def propose(self, batch: DraftBatch) -> DraftReply:
@@ -49,7 +54,5 @@ class Meter:
         seconds = self._clock() - sent
         self._waited_s += seconds
         self._draft_s += reply.busy_s
-        further = [max(0, len(drafted.token_ids) - 1) for drafted in reply.drafts]  # passes after the first
-        num_rows = sum(len(item.chunk.token_ids) for item in batch.items) + sum(further)
-        self.costs.draft.add(1 + max(further), num_rows, seconds)
+        self.costs.draft.add(self.costs.draft.size(batch, reply), seconds)
         return reply

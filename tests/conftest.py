@@ -45,6 +45,12 @@ def engine():
             local.check_idle(llm)
 
 
+@pytest.fixture
+def in_process(monkeypatch):
+    """Makes the commands start their engines in this process."""
+    monkeypatch.setattr("outrider.api.frontend.Supervisor", local.LocalSupervisor)
+
+
 @pytest.fixture(scope="module")
 def ray_cluster():
     """One private Ray for a module's engines."""

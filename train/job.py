@@ -88,7 +88,8 @@ def _save(network: Network, output: Path, dtype: str) -> None:
 def train(options: TrainOptions) -> Report:
     prompts, resolved = _distinct_prompts(options.prompts), resolve(options)
     target, output = resolved.config.target, options.output.expanduser().absolute()
-    with open_workspace(output, _identify(options, resolved, prompts)) as workspace:
+    identity = _identify(options, resolved, prompts)
+    with open_workspace(output, identity) as workspace:
         write_answers(options, resolved, prompts, workspace)
         answers = workspace.read_answers()
         with replacing(workspace.folder / "answers.jsonl") as partial:
@@ -104,7 +105,7 @@ def train(options: TrainOptions) -> Report:
         network = Network(spec, *_tables(target), training)
         network.to("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
         # Other settings start a fit of their own, on the same answers.
-        settings = digest(options.model_dump_json(include=_FIT_OPTIONS))[:12]
+        settings = digest(json.dumps(identity) + options.model_dump_json(include=_FIT_OPTIONS))[:12]
         fit(network, training, options, seed, workspace.folder / f"fit-{settings}.safetensors")
         _save(network, output, target.dtype)
         return evaluate(MlpConfig(ModelSource(str(output)), spec, target.dtype, "auto"), held_out)

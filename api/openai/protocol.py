@@ -4,8 +4,9 @@ import logging
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
+from ...core.errors import RequestError
 from ...core.sampling_params import SamplingParams
 from ..chat import ChatOptions
 from .errors import ApiError
@@ -38,9 +39,9 @@ _IGNORED = {"user", "store", "metadata", "service_tier", "parallel_tool_calls", 
 _BIAS_LIMIT = 100.0
 
 
-@lru_cache(256)  # once for each name, not once for each request
-def _note_unknown(name: str) -> None:
-    logger.warning("Ignoring the unknown request field %r", name)
+@lru_cache(256)  # not once for each request
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 class Body(BaseModel):
@@ -61,7 +62,7 @@ class Body(BaseModel):
                 if value not in _UNSUPPORTED[name]:
                     raise ApiError(400, f"{name} is not supported", name)
             elif name not in _IGNORED:
-                _note_unknown(name[:64])
+                _warn_once(f"Ignoring the unknown request field {name[:64]!r}")
 
 
 class StreamOptions(BaseModel):
@@ -84,7 +85,7 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
-    prediction: str | dict[str, Any] | None = None
+    prediction: str | None = None
 
     top_k: int | None = None
     min_p: float | None = None
@@ -105,6 +106,16 @@ class GenerationBody(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     num_speculative_tokens: int | None = None
+
+    @field_validator("prediction", mode="before")
+    @classmethod
+    def _read_prediction(cls, given: Any) -> str | None:
+        """It cannot change the answer, so one of an unknown shape costs only speed."""
+        try:
+            return SamplingParams(prediction=given).prediction
+        except RequestError as error:
+            _warn_once(f"Ignoring a request's prediction: {error}")
+            return None
 
     def sampling_fields(self) -> dict[str, Any]:
         given = self.model_fields_set & GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys()

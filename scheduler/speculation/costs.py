@@ -5,35 +5,49 @@ from math import log
 
 import numpy as np
 
+from ...core.messages import DraftBatch, DraftReply, VerifyBatch
+
 # Standard deviations of logarithms.
 _FIRST_DOUBT = 1.0  # about each coefficient, beside the others
 _NOISE = 0.1  # of one measurement
 _COMMON_DRIFT = 0.03  # of the machine's speed, from one step to the next
 _OWN_DRIFT = 0.01
 _OUTLIER = 2.5
+_SETTLING_ROUNDS = 8
+
+Size = tuple[float, ...]
 
 
 class _Fit:
     """Positive coefficients, in seconds, tracked by an extended Kalman filter on their logarithms."""
 
-    def __init__(self, *proportions: float) -> None:
-        self.coefficients = list(proportions)
-        self.is_measured = False
-        self._covariance = np.eye(len(proportions)) * _FIRST_DOUBT**2
+    def __init__(self, *first_guesses: float) -> None:
+        self._coefficients = list(first_guesses)
+        self._covariance = np.eye(len(first_guesses)) * _FIRST_DOUBT**2
 
-    def observe(self, parts: Sequence[float], seconds: float) -> None:
-        """`parts` splits the expected time between the coefficients."""
-        if not self.is_measured:  # the first measurement sets the unit
-            self.coefficients = [value * seconds / sum(parts) for value in self.coefficients]
-            self.is_measured = True
-            return
+    def _parts(self, size: Size) -> Sequence[float]:
+        """The expected time, split between the coefficients."""
+        raise NotImplementedError
+
+    def start_from(self, samples: Sequence[tuple[Size, float]]) -> None:
+        """The first guesses may be off by orders of magnitude, so the filter goes over these until it has settled."""
+        size, seconds = samples[0]
+        scale = seconds / sum(self._parts(size))
+        self._coefficients = [value * scale for value in self._coefficients]
+        for _ in range(_SETTLING_ROUNDS):
+            self._covariance = np.eye(len(self._coefficients)) * _FIRST_DOUBT**2
+            for size, seconds in samples:
+                self.add(size, seconds)
+
+    def add(self, size: Size, seconds: float) -> None:
         own_drift = _OWN_DRIFT**2 * (self._covariance.diagonal() < _FIRST_DOUBT**2)
         covariance = self._covariance + _COMMON_DRIFT**2 + np.diag(own_drift)
-        shares = np.array(parts) / sum(parts)
-        leverage, error = covariance @ shares, log(seconds / sum(parts))
+        parts = np.array(self._parts(size))
+        shares = parts / parts.sum()
+        leverage, error = covariance @ shares, log(seconds / parts.sum())
         # A stall counts as a noisier measurement, so that it cannot throw the fit far off.
-        variance = max(shares @ leverage + _NOISE**2, (error / _OUTLIER) ** 2)
-        self.coefficients = (self.coefficients * np.exp(leverage * error / variance)).tolist()
+        variance = max(shares @ leverage + _NOISE**2, (max(0, error) / _OUTLIER) ** 2)
+        self._coefficients = (self._coefficients * np.exp(leverage * error / variance)).tolist()
         self._covariance = covariance - np.outer(leverage, leverage) / variance
 
 
@@ -43,37 +57,39 @@ class TargetCost(_Fit):
     """
 
     def __init__(self) -> None:
-        super().__init__(7, 1, 0.0004)
+        super().__init__(0.1, 0.01, 5e-6)
 
-    def _parts(self, num_rows: int, context: int) -> tuple[float, float, float]:
-        weights, row, cached_token = self.coefficients
+    def _parts(self, size: Size) -> Sequence[float]:
+        (weights, row, cached_token), (num_rows, context) = self._coefficients, size
         reading, computing = weights**3, (row * num_rows) ** 3
         scale = (reading + computing) ** (-2 / 3)
         return reading * scale, computing * scale, cached_token * context
 
     def seconds(self, num_rows: int, context: int) -> float:
-        return sum(self._parts(num_rows, context))
+        return sum(self._parts((num_rows, context)))
 
-    def add(self, num_rows: int, context: int, seconds: float) -> None:
-        self.observe(self._parts(num_rows, context), seconds)
+    @staticmethod
+    def size(batch: VerifyBatch) -> Size:
+        num_rows = sum(len(item.chunk.token_ids) for item in batch.items)
+        return num_rows, num_rows + sum(item.chunk.start for item in batch.items)
 
 
 class DraftCost(_Fit):
     """A call, each pass over the weights, and each row."""
 
     def __init__(self) -> None:
-        super().__init__(2, 3, 1)
+        super().__init__(0.003, 0.005, 0.001)
 
-    def _parts(self, num_calls: float, num_passes: float, num_rows: float) -> tuple[float, float, float]:
-        call, one_pass, row = self.coefficients
-        return call * num_calls, one_pass * num_passes, row * num_rows
+    def _parts(self, size: Size) -> Sequence[float]:
+        return [price * count for price, count in zip(self._coefficients, size, strict=True)]
 
     def seconds(self, num_calls: float = 0, num_passes: float = 0, num_rows: float = 0) -> float:
-        """Nothing until it has been measured, so that it gets its turn."""
-        return sum(self._parts(num_calls, num_passes, num_rows)) if self.is_measured else 0.0
+        return sum(self._parts((num_calls, num_passes, num_rows)))
 
-    def add(self, num_passes: int, num_rows: int, seconds: float) -> None:
-        self.observe(self._parts(1, num_passes, num_rows), seconds)
+    @staticmethod
+    def size(batch: DraftBatch, reply: DraftReply) -> Size:
+        further = [max(0, len(drafted.token_ids) - 1) for drafted in reply.drafts]  # passes after the first
+        return 1, 1 + max(further), sum(len(item.chunk.token_ids) for item in batch.items) + sum(further)
 
 
 class Costs:

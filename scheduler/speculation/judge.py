@@ -5,7 +5,7 @@ record up to date at no cost to the target.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import exp
 
 from .opinion import Opinion
@@ -40,21 +40,32 @@ class Mean:
         return (self.total + self.prior_weight * prior) / (self.weight + self.prior_weight)
 
 
-@dataclass(slots=True)
 class Record:
     """What has been seen of the whole engine's requests, of one adapter's, or of one request."""
 
-    parent: "Record | None" = None
-    draft_hits: Mean = field(default_factory=lambda: Mean(0.99, 4))
-    lengths: Mean = field(default_factory=lambda: Mean(0.9, 1))  # of finished answers
-    corrections: dict[Hashable, _Correction] = field(default_factory=dict)
+    def __init__(self, parent: "Record | None" = None, decay: float = 0.99, prior_weight: float = 16) -> None:
+        self._parent = parent
+        self._hits, self._claims = Mean(decay, prior_weight), Mean(decay, prior_weight)  # of the draft's guesses
+        self._corrections: dict[Hashable, _Correction] = {}
+        self.lengths = Mean(0.9, 1)  # of finished answers
+        self.probed_at = 0  # as a count of all probes
 
     def correction(self, key: Hashable, variance: float) -> _Correction:
-        return self.corrections.get(key) or self.corrections.setdefault(key, _Correction(variance, variance))
+        return self._corrections.get(key) or self._corrections.setdefault(key, _Correction(variance, variance))
+
+    def add_draft(self, is_right: bool, claimed_chance: float) -> None:
+        self._hits.add(is_right)
+        self._claims.add(claimed_chance)
+        if self._parent is not None:
+            self._parent.add_draft(is_right, claimed_chance)
 
     @property
     def draft_acceptance(self) -> float:
-        return self.draft_hits.given(self.parent.draft_acceptance if self.parent else _FIRST_ACCEPTANCE)
+        return self._hits.given(self._parent.draft_acceptance if self._parent else _FIRST_ACCEPTANCE)
+
+    @property
+    def draft_confidence(self) -> float:
+        return self._claims.given(self._parent.draft_confidence if self._parent else _FIRST_ACCEPTANCE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +87,7 @@ class Judge:
 
     def __init__(self, adapter: Record, draft_source: str | None) -> None:
         self.adapter, self._draft_source = adapter, draft_source
-        self.own = Record(adapter, draft_hits=Mean(0.95, 8))
+        self.own = Record(adapter, decay=0.95, prior_weight=8)
 
     def _corrections(self, opinion: Opinion, company: Hashable) -> tuple[_Correction, ...]:
         source, correction = opinion.source, self.adapter.correction
@@ -112,7 +123,5 @@ class Judge:
                 correction.mean += gain * (is_right - chance)
                 regained = _DRIFT * (correction.first_variance - correction.variance)
                 correction.variance += regained - gain * slope * correction.variance
-            record = self.own if opinion.source == self._draft_source else None
-            while record is not None:
-                record.draft_hits.add(is_right)
-                record = record.parent
+            if opinion.source == self._draft_source:
+                self.own.add_draft(is_right, 1 / (1 + exp(-opinion.log_odds)))

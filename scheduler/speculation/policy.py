@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
 from ...core.config import SchedulerConfig
-from ...core.messages import DraftBatch, Drafted, DraftItem, StateRows
+from ...core.messages import DraftBatch, Drafted, DraftItem, Stakes, StateRows
 from ...core.requests import Answered
 from ..proposer import Proposer
 from ..sequence import Entry, Plan, Sequence
@@ -20,7 +20,9 @@ from .prices import Prices
 from .sources import Sources
 
 PROBE_SHARE = 0.01  # of the decoding time, for trying a draft that does not seem to pay
-_HOPED_ACCEPTANCE = 0.9  # there is no probe at a load under which even this would not pay
+# Under a load at which even this acceptance would not pay, probes are that much rarer, and only check the costs.
+_HOPED_ACCEPTANCE, _HOPELESS_WAIT = 0.9, 20
+_GUESSES_AFTER_READING = 3
 _SURE = 0.8  # a looked-up token this likely is not worth a draft's step; the draft goes on after it
 
 
@@ -30,7 +32,7 @@ class _Order:
 
     lead: tuple[int, ...] = ()
     count: int = 0
-    floors: tuple[float, ...] = ()
+    stakes: Stakes | None = None
 
 
 class Policy(Proposer):
@@ -43,7 +45,7 @@ class Policy(Proposer):
         self._sources = Sources(config.speculation, config.drafter.method if config.drafter else None)
         self._prices = Prices(costs, 1, 1, 0, 1)
         self._gained, self._spent = Mean(0.95, 1), Mean(0.95, 1)  # tokens and time, over a plain step's
-        self._probe_credit = 0.0
+        self._probe_credit, self._num_probes = 0.0, 0
 
     def _price(self, num_sequences: int, num_rows: int, context: int) -> Prices:
         speedup = max(1.0, self._gained.given(1) / self._spent.given(1))
@@ -52,6 +54,8 @@ class Policy(Proposer):
     def open(self, sequence: Sequence, load: int) -> bool:
         drafter = self._drafter
         if drafter is None or not drafter.fits(sequence):
+            return super().open(sequence, load)
+        if self._adaptive and sequence.request.prediction_ids and drafter.can_join_later:  # it may never be needed
             return super().open(sequence, load)
         prices = self._price(load, load, load * len(sequence.token_ids))
         count = min(drafter.limits.max_tokens, sequence.max_proposal)
@@ -67,7 +71,8 @@ class Policy(Proposer):
     def reserve(self, entry: Entry, limit: int) -> int:
         """Lookups are so cheap that they run now, and take room in the step only for what they have found."""
         entry.may_propose, entry.max_proposal = True, limit
-        self._weave(entry)
+        if not self._adaptive or self._prices.pays(1.0, 0):
+            self._weave(entry)
         if self._order(entry, self._prices.num_sequences).count:
             return limit
         return len(self._worth_checking(entry))
@@ -104,9 +109,9 @@ class Policy(Proposer):
         count = room - len(lead)
         if not self._draft_pays(sequence, entry.chain, len(lead), count, self._prices, sharers):
             return _Order()
-        acceptance = self._sources.of(sequence).judge.own.draft_acceptance
-        floors = self._prices.floors(lead[-1].reach if lead else 1.0, len(lead), count, acceptance, sharers)
-        return _Order(tuple(link.ruling.token_id for link in lead), count, floors)
+        record = self._sources.of(sequence).judge.own
+        stakes = self._prices.stakes(lead[-1].reach if lead else 1.0, len(lead), count, record, sharers)
+        return _Order(tuple(link.ruling.token_id for link in lead), count, stakes)
 
     def _draft_pays(
         self, sequence: Sequence, chain: list[Link], lead: int, count: int, prices: Prices, sharers: int
@@ -114,19 +119,28 @@ class Policy(Proposer):
         """What the draft has yet to read, such as the prompt, must be earned back before the answer ends."""
         assert self._drafter is not None
         guesser = self._sources.of(sequence)
-        acceptance = guesser.judge.own.draft_acceptance
-        if not (gain := prices.draft_gain(chain, lead, count, acceptance, sharers)):
+        gain = prices.draft_gain(chain, lead, count, guesser.judge.own.draft_acceptance, sharers)
+        if gain.seconds <= 0:
             return False
-        num_steps = guesser.expected_tokens(sequence) * prices.speedup * max(1 - acceptance, 1 / (count + 1))
-        return gain * max(1, num_steps) > prices.draft.seconds(num_rows=self._drafter.backlog(sequence))
+        num_steps = max(1, guesser.expected_tokens(sequence) * prices.speedup / gain.tokens)
+        return gain.seconds * num_steps > prices.draft.seconds(num_rows=self._drafter.backlog(sequence))
 
     def _take_probe(self, sequence: Sequence, prices: Prices) -> bool:
         assert self._drafter is not None
-        if self._probe_credit < prices.draft.seconds(1, 1, self._drafter.backlog(sequence) + 1):
+        one_guess, reading = (
+            prices.draft.seconds(1, 1, 1),
+            prices.draft.seconds(num_rows=self._drafter.backlog(sequence)),
+        )
+        # Once the draft has caught up, a few more guesses cost little and tell much more than one.
+        spare = _GUESSES_AFTER_READING * one_guess if reading > one_guess else 0.0
+        if self._probe_credit < (cost := reading + one_guess + spare):
             return False
-        if not prices.draft_gain([], 0, 1, _HOPED_ACCEPTANCE, prices.num_sequences):
+        is_hopeless = prices.draft_gain([], 0, 1, _HOPED_ACCEPTANCE, prices.num_sequences).seconds <= 0
+        if is_hopeless and self._probe_credit < _HOPELESS_WAIT * cost:
             return False
-        self._probe_credit = 0.0
+        self._probe_credit = min(self._probe_credit - reading - one_guess, _GUESSES_AFTER_READING * one_guess)
+        self._num_probes += 1
+        self._sources.of(sequence).judge.adapter.probed_at = self._num_probes
         return True
 
     async def propose(self, plan: Plan) -> None:
@@ -156,10 +170,15 @@ class Policy(Proposer):
         idle = [entry for entry in entries if self._adaptive and entry.may_propose and entry not in orders]
         self._probe_credit += PROBE_SHARE * self._prices.plain_step * len(idle) / self._prices.num_sequences
         if able := [entry for entry in idle if self._drafter.room(entry.sequence) > 0]:
-            cheapest = min(able, key=lambda entry: len(entry.sequence.token_ids) - entry.sequence.num_drafted)
-            if self._take_probe(cheapest.sequence, self._prices):
-                orders[cheapest] = _Order(count=1)
+            probed = min(able, key=self._probe_turn)
+            if self._take_probe(probed.sequence, self._prices):
+                orders[probed] = _Order(count=1)
         return orders
+
+    def _probe_turn(self, entry: Entry) -> tuple[int, int]:
+        """The adapters take turns, each with the sequence of which the draft has least to read."""
+        sequence = entry.sequence
+        return self._sources.of(sequence).judge.adapter.probed_at, len(sequence.token_ids) - sequence.num_drafted
 
     def _items(self, entries: list[Entry], orders: dict[Entry, _Order]) -> dict[Entry, DraftItem]:
         assert self._drafter is not None
@@ -178,7 +197,7 @@ class Policy(Proposer):
                 if self._config.speculation.draft_sample_method == "greedy":
                     draw = replace(draw, sampling=replace(draw.sampling, temperature=0.0))
                 endings = sequence.request.stopping.ending_ids if self._adaptive else frozenset()
-                item = replace(item, draw=draw, floors=order.floors, stop_at=endings)
+                item = replace(item, draw=draw, stakes=order.stakes, stop_at=endings)
             items[entry] = item
         return items
 
@@ -188,7 +207,8 @@ class Policy(Proposer):
         orders = self._orders(entries)
         if not (items := self._items(entries, orders)):
             return 0.0
-        reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values())))
+        pass_price = self._costs.draft.seconds(num_passes=1)
+        reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values()), pass_price))
         if reply.tag != plan.tag:
             return 0.0
         drafts: dict[Entry, Drafted] = dict(zip(items, reply.drafts, strict=True))

@@ -15,6 +15,7 @@ class Prediction:
         # After the prompt's end, so that an answer which starts as predicted has a long match at once.
         self._text = prompt[-LONGEST_MATCH:] + predicted
         self._start = self._place = len(self._text) - len(predicted)
+        self._followed: tuple[str, int | None] = "", None
 
     def _find(self, text: str) -> int | None:
         """Where the text's longest ending ends: the first such place from the present one, or else the last before."""
@@ -30,10 +31,13 @@ class Prediction:
 
     def follow(self, text: str) -> None:
         """Moves the place after the answer has grown. It tells apart passages that the prediction repeats."""
-        if (end := self._find(text)) is not None and match_length(text, self._text, end) >= _FIRM_MATCH:
+        end = self._find(text)
+        self._followed = text, end
+        if end is not None and match_length(text, self._text, end) >= _FIRM_MATCH:
             self._place = end
 
     def look_up(self, text: str) -> Iterator[Opinion]:
-        if (end := self._find(text)) is None:
+        followed, end = self._followed
+        if (end := end if text is followed else self._find(text)) is None:
             return iter(())
         return copy(PREDICTION, self._text[end:], match_length(text, self._text, end), first_log_odds=-0.6)

@@ -1,11 +1,19 @@
 """Weighs the time that guesses should save against the time that they take, for one step. All amounts are seconds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from ...core.messages import Stakes
 from .chain import Link
 from .costs import Costs
+from .judge import Record
 
 _INDEPENDENCE = 0.5  # of a draft's mistakes from a lookup's
+
+
+class Gain(NamedTuple):
+    seconds: float
+    tokens: float  # that the step would then emit
 
 
 class Prices:
@@ -22,32 +30,42 @@ class Prices:
             self._steps[num_proposed] = self._target.seconds(self._num_rows + num_proposed, self._context)
         return self._steps[num_proposed]
 
-    def row(self, index: int, sharers: int = 1) -> float:
-        """Verifying the token at this index of a proposal, if that many sequences propose as much."""
-        return (self.step((index + 1) * sharers) - self.step(index * sharers)) / sharers
+    def row(self, index: int) -> float:
+        """Verifying one more token, after that many."""
+        return self.step(index + 1) - self.step(index)
 
     def pays(self, reach: float, index: int) -> bool:
         return reach * self.token > self.row(index)
 
-    def draft_token(self, sharers: int) -> float:
-        return self.draft.seconds(num_passes=1 / sharers, num_rows=1)
+    def _depths(self, lead: int, count: int, acceptance: float, sharers: int) -> Iterator[tuple[int, float, float]]:
+        """Each index that the draft may guess, with the prices of verifying and of guessing it.
 
-    def draft_gain(self, chain: Sequence[Link], lead: int, count: int, acceptance: float, sharers: int) -> float:
-        """What the draft would save beyond the lookups' `chain`, by guessing up to `count` tokens after its `lead`."""
-        reach = chain[lead - 1].reach if lead else 1.0
-        total, best = -self.draft.seconds(num_calls=1 / sharers, num_rows=lead), 0.0
+        The other sequences fill the step and share the draft's passes, but fewer of them at each depth.
+        """
+        others, their_rows = sharers - 1.0, 0.0
         for index in range(lead, lead + count):
-            chance, looked_up = (chain[index].ruling.chance, chain[index].reach) if index < len(chain) else (0.0, 0.0)
-            lower, higher = sorted((chance, acceptance))
-            reach *= higher + _INDEPENDENCE * lower * (1 - higher)
-            row = self.row(index, sharers)
-            if reach * self.token <= row:
-                break
-            total += reach * self.token - max(row, looked_up * self.token) - self.draft_token(sharers)
-            best = max(best, total)
-        return best
+            their_rows += others * acceptance
+            yield index, self.row(index + int(their_rows)), self.draft.seconds(num_passes=1 / (1 + others), num_rows=1)
+            others *= acceptance
 
-    def floors(self, reach: float, lead: int, count: int, acceptance: float, sharers: int) -> tuple[float, ...]:
-        """How sure the draft must be of its first token, of its first two and so on, for one more to pay."""
-        worth, drafting = reach * acceptance * self.token, self.draft_token(sharers)
-        return tuple((drafting + self.row(index, sharers)) / worth for index in range(lead + 1, lead + count))
+    def draft_gain(self, chain: Sequence[Link], lead: int, count: int, acceptance: float, sharers: int) -> Gain:
+        """What the draft would save beyond the lookups' `chain`, by guessing up to `count` tokens after its `lead`."""
+        start = chain[lead - 1].reach if lead else 1.0
+        seconds, tokens = -self.draft.seconds(num_calls=1 / sharers, num_rows=lead), 1.0 + lead * start
+        # The draft will say how sure it is before a row is spent. Take it to be half the time surer than usual.
+        for own in (acceptance * (2 - acceptance), acceptance**2):
+            reach = start
+            for index, row, drafting in self._depths(lead, count, acceptance, sharers):
+                chance, found = (chain[index].ruling.chance, chain[index].reach) if index < len(chain) else (0.0, 0.0)
+                lower, higher = sorted((chance, own if index == lead else acceptance))
+                reach *= higher + _INDEPENDENCE * lower * (1 - higher)
+                saved = max(row, reach * self.token) - max(row, found * self.token) - drafting
+                if saved <= 0 and index > lead:
+                    break
+                seconds, tokens = seconds + saved / 2, tokens + reach / 2
+        return Gain(seconds, tokens)
+
+    def stakes(self, reach: float, lead: int, count: int, record: Record, sharers: int) -> Stakes:
+        acceptance, drafting = record.draft_acceptance, self.draft.seconds(num_rows=1)
+        prices = tuple(row + drafting for _, row, _ in self._depths(lead, count, acceptance, sharers))
+        return Stakes(reach * acceptance * self.token, prices[1:], acceptance / record.draft_confidence)

@@ -1,21 +1,14 @@
 import json
-from unittest import mock
 
 import pytest
 from matplotlib.image import imread
 
 from outrider.cli.main import main
 from support import reference
-from support.local import LocalSupervisor, drafted_by
+from support.local import drafted_by
 from support.zoo import words
 
 ROWS = [{"task": task, "prompt": words([10 + i] * 20)} for i, task in enumerate("aabb")]
-
-
-@pytest.fixture
-def in_process():
-    with mock.patch("outrider.api.frontend.Supervisor", LocalSupervisor):
-        yield
 
 
 @pytest.fixture
@@ -41,20 +34,21 @@ def prompts(tmp_path):
 def test_it_compares_like_with_like(bench, prompts, target, tmp_path, capsys, concurrency):
     flags = ["--speculative-config", json.dumps(drafted_by(target, 3)), "--rounds", 2, "--concurrency", concurrency]
     flags += ["--engine", "k1=" + json.dumps({"speculative_config": drafted_by(target, 1)}), "--transformers"]
+    flags += ["--limit", "also-k1=speculative:1"]
     flags += ["--ignore-eos"] * (concurrency - 1)
     result = bench(*prompts, *flags, "--profile", "--plot", tmp_path / "plot.png")
 
-    assert result["cases"] == [ROWS[0], ROWS[2]]
+    assert result["cases"] == [{**row, "prediction": None} for row in (ROWS[0], ROWS[2])]
     for name in ("plain", "speculative", "k1", "transformers"):
         answers = [answer for own in result["rounds"][name] for answer in own["answers"]]
         assert [(answer["num_tokens"], answer["num_prompt_tokens"]) for answer in answers] == [(9, 22)] * 4
     speeds, ratios, steps = (result["summary"][part] for part in ("speeds", "ratios", "step_ms"))
     assert (speeds["plain"]["acceptance_rate"], speeds["speculative"]["by_task"]["b"]["acceptance_rate"]) == (None, 1)
     assert ratios["speculative / plain"]["same_text"] == ratios["k1 / plain"]["same_text"] == 1
-    assert steps.keys() == {"plain", "speculative", "k1"} and steps["plain"]["draft"] == 0
-    assert all(part > 0 for part in steps["speculative"].values())
+    assert steps.keys() == {"plain", "speculative", "k1", "also-k1"} and steps["plain"]["draft"] == 0
+    assert all(steps["speculative"][part] > 0 for part in ("draft", "target", "messages"))
     if concurrency == 1:  # two answers, each with 8 tokens after its first
-        assert [result["rounds"][name][0]["step_times"]["num_steps"] for name in steps] == [16, 4, 8]
+        assert [result["rounds"][name][0]["step_times"]["num_steps"] for name in steps] == [16, 4, 8, 8]
     printed = capsys.readouterr().out
     assert "k1 / transformers" in printed and "messages, ms" in printed
     assert imread(tmp_path / "plot.png").std() > 0
@@ -68,6 +62,29 @@ def test_the_prompts_take_the_adapters_in_turn(bench, prompts, zoo, target):
     for name, used in {"plain": adapters * 2, "base": [None] * 4}.items():
         expected = [words(reference.greedy(target, [4, *[10 + i] * 20, 5], 9, own)) for i, own in enumerate(used)]
         assert [answer["text"].strip() for answer in rounds[name][0]["answers"]] == expected
+
+
+@pytest.mark.usefixtures("in_process")
+def test_each_round_starts_from_the_given_memory_and_acceptance_is_by_source(bench, zoo, target, tmp_path, capsys):
+    adapter = zoo.adapter(target)
+    text = reference.greedy(target, [4, 10, 5], 9, adapter)
+    lines = {"prompts": [{"prompt": "w10", "prediction": words(text[:4])}], "memory": [{"prompt": "w11"}]}
+    lines["memory"].append({"prompt": "w12", "answer_ids": text[3:7]})
+    flags = ["--lora", adapter, "--max-tokens", 9, "--ignore-eos", "--limit", "control=plain:0"]
+    for name, rows in lines.items():
+        (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
+        flags += [f"--{name}", tmp_path / name]
+    config = {"method": "suffix", "adaptive": False, "num_speculative_tokens": 3}
+    result = bench(*flags, "--speculative-config", json.dumps(config))
+
+    first, *later = (own["answers"][0]["speculation"]["by_source"] for own in result["rounds"]["speculative"])
+    assert {name: own["num_accepted_tokens"] for name, own in first.items()} == {"prediction": 3, "suffix": 2}
+    assert [own["suffix"]["num_accepted_tokens"] for own in later] == [2, 2]  # not the whole of the last round's answer
+    assert (
+        result["summary"]["acceptance"]["speculative"]["by_adapter"][str(adapter)]["suffix"]["num_accepted_tokens"] == 6
+    )
+    printed = capsys.readouterr().out
+    assert f"speculative, prediction, {adapter}" in printed and "control / plain" in printed
 
 
 @pytest.mark.usefixtures("in_process")

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from outrider import LLM, AsyncLLM, ConfigError, EngineError, LoRARequest, ModelError
 from support import reference
 from support.local import drafted_by, greedy, last, ngram, tokens
+from support.speculators import save_eagle
 from support.zoo import ALL_LINEAR, ATTENTION, prompt_ids
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -69,6 +70,20 @@ def test_two_engines_at_once_with_ranks_a_draft_and_adapters(zoo, target):
 
         first.close()
         assert tokens([asyncio.run(last(second.generate(PROMPT, greedy(4))))]) == [reference.greedy(other, PROMPT, 4)]
+
+
+def test_a_speculator_gets_the_states_from_rank_0_and_the_scheduler_no_tensors(target, tmp_path, engine):
+    config = drafted_by(save_eagle(tmp_path, target), 3, method="eagle3")
+    prompts, params = [PROMPT, prompt_ids(40)], greedy(24, allowed_token_ids=[10, 11, 12])
+    options = {"tensor_parallel_size": 2, "max_num_seqs": 4, "max_num_batched_tokens": 24, "speculative_config": config}
+    with LLM(target, **options) as llm:
+        outputs = llm.generate(prompts, params)
+        [scheduler] = actors()["SchedulerActor"]
+        assert not any("libtorch" in region.path for region in scheduler.memory_maps())
+    in_process = engine(target, **options).generate(prompts, params)
+    assert tokens(outputs) == tokens(in_process)
+    assert [o.metrics.speculation for o in outputs] == [o.metrics.speculation for o in in_process]
+    assert 0 < outputs[0].metrics.speculation.acceptance_rate < 1
 
 
 def test_a_dead_rank_ends_open_requests_with_an_error(zoo):

@@ -20,7 +20,8 @@ from outrider.core.options import EngineOptions
         ({"speculative_config": "ngram"}, "speculative_config='ngram'"),
         ({"speculative_config": {"method": "medusa", "model": "m"}}, "method 'medusa' is not supported"),
         ({"speculative_config": {"modle": "m"}}, "speculative_config key 'modle'; did you mean 'model'"),
-        ({"speculative_config": {"num_speculative_tokens": 3}}, 'needs a draft "model"'),
+        ({"speculative_config": {"method": "eagle3"}}, 'needs a draft "model"'),
+        ({"speculative_config": {"method": "suffix", "suffix_memory": False}}, "cannot be false"),
         ({"speculative_config": {"method": "ngram", "model": "m"}}, "runs no draft"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 129}}, "num_speculative_tokens=129"),
         ({"speculative_config": {"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 2}}, "exceeds"),
@@ -47,7 +48,7 @@ def test_older_spellings():
 
 
 def test_options_without_effect_are_logged(caplog):
-    speculation = {"model": "d", "prompt_lookup_min": 2, "draft_tensor_parallel_size": 2}
+    speculation = {"method": "draft_model", "model": "d", "prompt_lookup_min": 2, "draft_tensor_parallel_size": 2}
     EngineOptions(model="m", swap_space=0, tensor_parallel_size=2, speculative_config=speculation).log_idle_options()
     assert "no effect in Outrider: swap_space" in caplog.text and "the draft runs on one device" in caplog.text
     assert "draft_model does not use prompt_lookup_min" in caplog.text

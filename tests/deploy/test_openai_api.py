@@ -228,6 +228,7 @@ def test_the_key_guards_all_but_health_and_metrics(server):
         ("completions", {"logprobs": 21}, 400, "logprobs"),
         ("completions", {"min_tokens": 17}, 400, "min_tokens"),
         ("completions", {"suffix": "w5"}, 400, "suffix"),
+        ("completions", {"num_speculative_tokens": -1}, 400, "num_speculative_tokens"),
         ("completions", {"best_of": 3}, 400, "best_of"),
         ("completions", {"use_beam_search": True}, 400, "use_beam_search"),
         ("completions", {"guided_regex": "w5"}, 400, "guided_regex"),
@@ -407,6 +408,29 @@ def test_metrics_have_vllms_names_and_count_a_request(server, llm):
     assert set(re.findall(r"vllm:\w+", dashboard)) <= {sample.name for sample in server.samples()}
 
 
+def test_a_prediction_is_counted_in_the_usage_and_in_the_metrics_by_adapter(server):
+    settings = {"model": "tuned", "messages": HELLO, "temperature": 0, "max_tokens": 30, "logit_bias": {"2": -100}}
+    create = server.client.chat.completions.create
+    plain = create(**settings, extra_body={"num_speculative_tokens": 0})
+    text = plain.choices[0].message.content.split()
+    parts = [{"type": "text", "text": " ".join(part) + " "} for part in (text[:14], ["w7", "w7"], text[16:])]
+    prediction = {"type": "content", "content": parts}
+    whole = create(**settings, prediction=prediction)
+    assert whole.choices[0].message.content.split() == text and plain.usage.completion_tokens_details is None
+    counts = whole.usage.completion_tokens_details
+    assert counts.accepted_prediction_tokens > 12 and counts.rejected_prediction_tokens > 0
+    assert whole.usage.completion_tokens == 30
+
+    labels = {"source": "prediction", "adapter": "tuned"}
+    accepted, proposed = (
+        server.metric(f"spec_decode_source_{n}_tokens_total", **labels) for n in ("accepted", "draft")
+    )
+    assert (accepted, proposed - accepted) == (counts.accepted_prediction_tokens, counts.rejected_prediction_tokens)
+    assert create(**settings, prediction={"type": "other"}).choices[0].message.content.split() == text
+    *_, last = create(**settings, prediction=prediction, stream=True, stream_options={"include_usage": True})
+    assert last.usage.completion_tokens_details.accepted_prediction_tokens > 12
+
+
 def test_metrics_are_mirrored_into_rays(server):
     server.complete(PROMPT, 4)
     exporter = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}"
@@ -414,9 +438,9 @@ def test_metrics_are_mirrored_into_rays(server):
     assert eventually(lambda: "ray_vllm_generation_tokens_total{" in requests.get(exporter, headers=headers).text)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_bench_measures_a_url(server, model, monkeypatch, tmp_path):
     monkeypatch.setenv("OUTRIDER_API_KEY", KEY)
-    monkeypatch.setattr("outrider.api.frontend.Supervisor", local.LocalSupervisor)
     (tmp_path / "prompts").write_text(json.dumps({"prompt": words(PROMPT)}))
     flags = f"--model {model} --url peer={server.url}/v1 --prompts {tmp_path}/prompts --output {tmp_path}/out"
     assert main(["bench", "--max-tokens=9", *flags.split()]) == 0

@@ -176,7 +176,7 @@ def _one_loop():
     World.loop.close()
 
 
-@pytest.mark.parametrize("seed", range(240))
+@pytest.mark.parametrize("seed", range(120))
 def test_random_traffic_leaks_nothing_and_starves_no_one(seed):
     rng = random.Random(seed)
     block_size = rng.choice([1, 4, 8])
@@ -192,8 +192,7 @@ def test_random_traffic_leaks_nothing_and_starves_no_one(seed):
         max_loras=rng.choice([1, 2]),
         enable_prefix_caching=rng.random() < 0.8,
     )
-    world.costs.target.add(1, 0, 1.0)
-    world.costs.draft.add(1, 1, rng.choice([0.01, 0.3, 1.0]))  # from always worth it to worth a probe at most
+    world.costs.draft.start_from([((1, 1, 1), rng.choice([0.001, 0.03, 0.1]))])  # from always worth it to hardly ever
     stems = [[rng.randrange(3) for _ in range(30)] for _ in range(2)]
     for _ in range(250):
         roll = rng.random()

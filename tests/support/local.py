@@ -69,10 +69,15 @@ class LocalSupervisor:
             self.draft.model.allocate_cache(planned.num_blocks)
             spoil(getattr(self.draft.model, "_decoder", self.draft.model))
         self.clock = Clock()
-        self.engine = Engine(planned, Meter(self, self.draft and self, self.clock), config.tokenizer_json)
+        workers = Meter(self, self.draft and self, self.clock)
+        self.engine = Engine(planned, workers, config.tokenizer_json)
         self.info = EngineInfo("cpu", config.target.dtype, self.ranks.decoders[0].kernels.name, planned.max_model_len)
         self.steps, self.drafts, self.adapter_loads = [], [], []
         self.before_verify = self.after_propose = None  # coroutine functions of the batch
+        with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop
+            thread.submit(asyncio.run, workers.calibrate(planned)).result()
+        self.steps.clear()
+        self.drafts.clear()
 
     async def load_adapter(self, slot, adapter):
         self.adapter_loads.append((slot, adapter.digest))
