@@ -3,8 +3,10 @@ VENV ?= .venv
 PROMPT ?= Explain in a short paragraph why the sky is blue.
 
 BIN := $(abspath $(VENV))/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 SOURCES := pyproject.toml constraints.txt $(wildcard model/kernels/csrc/*)
+# Ray lowers its workers' priority, so the tests beside them must not have a higher one.
+PYTEST := nice -n 15 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 KERNEL_TESTS := tests/model/kernels/test_kernels.py tests/api/test_same_text.py tests/api/test_reference_text.py
 
 .PHONY: demo test test-all lint
@@ -13,12 +15,12 @@ demo: $(VENV)/.installed
 	$(BIN)/outrider generate "$(PROMPT)"
 
 test: lint
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: lint
-	$(BIN)/pytest
-	OUTRIDER_KERNELS=avx2 $(BIN)/pytest $(KERNEL_TESTS)
-	OUTRIDER_KERNELS=reference $(BIN)/pytest $(KERNEL_TESTS)
+	$(PYTEST)
+	OUTRIDER_KERNELS=avx2 $(PYTEST) $(KERNEL_TESTS)
+	OUTRIDER_KERNELS=reference $(PYTEST) $(KERNEL_TESTS)
 
 # mypy cannot see that this folder is the package `outrider`, so it runs beside a link with that name.
 lint: $(VENV)/.installed-dev

@@ -12,6 +12,7 @@ from .opinion import Opinion
 
 _DRIFT = 0.002  # of a correction's first variance, regained at each use, so that old lessons fade
 _MAX_LOG_ODDS = 8.0
+_DISSENT = 2.0  # off a lookup's log-odds where the draft, which has read the same text, guesses otherwise
 _FIRST_ACCEPTANCE = 0.7  # of a draft that has not been tried
 
 
@@ -100,12 +101,13 @@ class Judge:
 
     def rule(self, opinions: Sequence[Opinion]) -> Ruling:
         guessed = [opinion.token_id for opinion in opinions]
-        has_draft = any(opinion.source == self._draft_source for opinion in opinions)
+        drafted = next((opinion.token_id for opinion in opinions if opinion.source == self._draft_source), None)
         weighed, odds = [], dict.fromkeys(guessed, 0.0)
         for opinion in opinions:
             token_id = opinion.token_id
-            corrections = self._corrections(opinion, (guessed.count(token_id) > 1, has_draft))
-            own = exp(min(_MAX_LOG_ODDS, opinion.log_odds + sum(correction.mean for correction in corrections)))
+            corrections = self._corrections(opinion, (guessed.count(token_id) > 1, drafted is None))
+            log_odds = opinion.log_odds + sum(correction.mean for correction in corrections)
+            own = exp(min(_MAX_LOG_ODDS, log_odds if drafted in (None, token_id) else log_odds - _DISSENT))
             odds[token_id] += own * (1 + odds[token_id])  # sources that agree are wrong only if each is
             weighed.append((opinion, corrections))
         total, best = 1 + sum(odds.values()), max(odds, key=odds.__getitem__)

@@ -23,7 +23,7 @@ PROBE_SHARE = 0.01  # of the decoding time, for trying a draft that does not see
 # Under a load at which even this acceptance would not pay, probes are that much rarer, and only check the costs.
 _HOPED_ACCEPTANCE, _HOPELESS_WAIT = 0.9, 20
 _GUESSES_AFTER_READING = 3
-_SURE = 0.8  # a looked-up token this likely is not worth a draft's step; the draft goes on after it
+_SURE = 0.9  # a looked-up token this likely is not worth a draft's step; the draft goes on after it
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +54,6 @@ class Policy(Proposer):
     def open(self, sequence: Sequence, load: int) -> bool:
         drafter = self._drafter
         if drafter is None or not drafter.fits(sequence):
-            return super().open(sequence, load)
-        if self._adaptive and sequence.request.prediction_ids and drafter.can_join_later:  # it may never be needed
             return super().open(sequence, load)
         prices = self._price(load, load, load * len(sequence.token_ids))
         count = min(drafter.limits.max_tokens, sequence.max_proposal)
@@ -119,6 +117,9 @@ class Policy(Proposer):
         """What the draft has yet to read, such as the prompt, must be earned back before the answer ends."""
         assert self._drafter is not None
         guesser = self._sources.of(sequence)
+        is_covered = guesser.prediction is not None and guesser.prediction.is_promising(guesser.text)
+        if is_covered and self._drafter.takes_lead and not sequence.num_drafted:  # its prompt may never need reading
+            return False
         gain = prices.draft_gain(chain, lead, count, guesser.judge.own.draft_acceptance, sharers)
         if gain.seconds <= 0:
             return False

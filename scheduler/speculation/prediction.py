@@ -8,6 +8,7 @@ from .opinion import Opinion
 
 _ENDINGS = (1, 2, 3, 4, 6, 8, 12, 16, LONGEST_MATCH)
 _FIRM_MATCH = 6  # a shorter one may be chance, and does not move the place
+_PATIENCE = 12  # tokens of the answer without a firm match
 
 
 class Prediction:
@@ -16,6 +17,7 @@ class Prediction:
         self._text = prompt[-LONGEST_MATCH:] + predicted
         self._start = self._place = len(self._text) - len(predicted)
         self._followed: tuple[str, int | None] = "", None
+        self._matched_at = len(prompt)
 
     def _find(self, text: str) -> int | None:
         """Where the text's longest ending ends: the first such place from the present one, or else the last before."""
@@ -34,7 +36,11 @@ class Prediction:
         end = self._find(text)
         self._followed = text, end
         if end is not None and match_length(text, self._text, end) >= _FIRM_MATCH:
-            self._place = end
+            self._place, self._matched_at = end, len(text)
+
+    def is_promising(self, text: str) -> bool:
+        """Whether it may well cover the rest of the answer."""
+        return len(self._text) - self._start >= LONGEST_MATCH and len(text) - self._matched_at < _PATIENCE
 
     def look_up(self, text: str) -> Iterator[Opinion]:
         followed, end = self._followed

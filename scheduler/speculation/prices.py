@@ -8,7 +8,7 @@ from .chain import Link
 from .costs import Costs
 from .judge import Record
 
-_INDEPENDENCE = 0.5  # of a draft's mistakes from a lookup's
+_INDEPENDENCE = 0.75  # of a draft's mistakes from a lookup's
 
 
 class Gain(NamedTuple):

@@ -96,7 +96,7 @@ def test_speculation_resumes_when_the_batch_shrinks(engine, target):
 def test_lookup_and_no_speculation(engine, target, config):
     llm = engine(target, speculative_config=config)
     assert tokens(llm.generate(PROMPTS[:6], greedy(66))) == [reference.greedy(target, p, 66) for p in PROMPTS[:6]]
-    assert bool(inside(llm).proposal_lengths()) == (config is not None and config["method"] == "ngram")
+    assert bool(inside(llm).proposal_lengths()) == (config != {"method": "none"})
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -22,7 +22,7 @@ def test_seeded_penalised_text_is_the_same_under_every_schedule(engine, zoo, dty
     params = [sampled(i, top_p=0.95, top_k=40, logprobs=1, **PENALISED) for i in range(6)]
 
     def run(**options):
-        llm = engine(model, dtype=dtype, enable_lora=True, **options)
+        llm = engine(model, dtype=dtype, enable_lora=True, **{"speculative_config": {"method": "none"}, **options})
         outputs = [o.outputs[0] for o in llm.generate(PROMPTS, params, lora_request=loras)]
         return llm, [(output.token_ids, output.text, output.logprobs) for output in outputs]
 

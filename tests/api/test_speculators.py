@@ -321,3 +321,15 @@ def test_a_method_that_does_not_fit_the_checkpoint_is_refused(engine, target, tm
     folder = SAVE[found](tmp_path, target) if found in SAVE else target
     with pytest.raises(ModelError, match=f"method is {named}.* method {found}"):
         engine(target, speculative_config=speculating(named, folder))
+
+
+def test_a_vllm_program_with_an_mlp_speculator_runs_unchanged(engine, zoo, tmp_path):
+    model = zoo.model(max_position_embeddings=4096)
+    config = {"method": "mlp_speculator", "model": str(save_mlp(tmp_path, model))}
+    config |= {"draft_tensor_parallel_size": 1, "num_speculative_tokens": 2}
+    options = {"enforce_eager": True, "max_model_len": 3000, "gpu_memory_utilization": 0.9, "tensor_parallel_size": 1}
+    llm = engine(model, speculative_config=config, **options)
+    [output] = llm.generate(["1+1= "], SamplingParams(temperature=0, max_tokens=20))
+    text = output.outputs[0].token_ids
+    assert text == reference.greedy(model, output.prompt_token_ids, 20)[: len(text)]
+    assert max(len(guesses) for call in inside(llm).drafts for _, guesses in call) in (1, 2)

@@ -90,7 +90,7 @@ def test_each_round_starts_from_the_given_memory_and_acceptance_is_by_source(ben
 @pytest.mark.usefixtures("in_process")
 def test_scaling_covers_batches_contexts_and_queues(bench, zoo):
     model = zoo.model(max_position_embeddings=600)
-    summary = bench("--suite", "scaling", "--max-num-seqs", 64, model=model)["summary"]["plain"]
+    summary = bench("--suite", "scaling", "--max-num-seqs", 64, "--only", "plain", model=model)["summary"]["plain"]
     assert {name: list(map(int, sizes)) for name, sizes in summary.items()} == {
         "step_ms_by_requests": [1, 2, 4, 8, 16, 32, 64],
         "step_ms_by_context": [256, 512],
@@ -100,6 +100,6 @@ def test_scaling_covers_batches_contexts_and_queues(bench, zoo):
 
 
 def test_start_counts_rays_processes(bench, prompts):
-    figures = bench("--suite", "start", "--rounds", 1, *prompts)["summary"]["plain"]
+    figures = bench("--suite", "start", "--rounds", 1, "--only", "plain", *prompts)["summary"]["plain"]
     assert figures["first_token_s"]["median"] > 0
     assert 0.5 < figures["beyond_weights_gb"]["median"] < figures["pss_gb"]["median"]

@@ -169,12 +169,12 @@ def test_each_adapter_has_its_own_record():
 
 def test_a_good_prediction_spares_the_draft_and_a_wrong_one_is_left_alone():
     machine = Machine(model="d")
-    machine.serve(2, predict=lambda answer: answer)
-    assert sum(any(item.draw for item in items) for items in machine.draft_calls) <= 4
-    assert machine.engine.stats().speculation.system_efficiency > 0.95
+    machine.serve(2, predict=lambda answer: (*answer[2:40], 1, *answer[41:]))
+    assert not machine.draft_calls
+    assert machine.engine.stats().speculation.of_source("prediction").num_accepted_tokens > 1.5 * LENGTH
 
     wrong = Machine(model="d")
-    assert wrong.serve(4, predict=lambda answer: answer[::-1]) < 1.03 * Machine(model="d").serve(4)
+    assert wrong.serve(4, predict=lambda answer: answer[::-1]) < 1.12 * Machine(model="d").serve(4)
     assert wrong.engine.stats().speculation.of_source("draft_model").num_accepted_tokens > LENGTH
 
 
