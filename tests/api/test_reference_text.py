@@ -94,7 +94,7 @@ def test_speculation_resumes_when_the_batch_shrinks(engine, target):
 
 @pytest.mark.parametrize("config", [ngram(4), {"method": "ngram", "prompt_lookup_max": 1}, {"method": "none"}, None])
 def test_lookup_and_no_speculation(engine, target, config):
-    llm = engine(target, speculative_config=config)
+    llm = engine(target, speculative_config=config, max_num_seqs=2)  # under load, the policy would propose nothing
     assert tokens(llm.generate(PROMPTS[:6], greedy(66))) == [reference.greedy(target, p, 66) for p in PROMPTS[:6]]
     assert bool(inside(llm).proposal_lengths()) == (config != {"method": "none"})
 

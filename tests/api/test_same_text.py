@@ -39,7 +39,7 @@ def test_seeded_penalised_text_is_the_same_under_every_schedule(engine, zoo, dty
         {"speculative_config": drafted_by(draft, 4), **small_pool},
         {"speculative_config": drafted_by(draft, 3, draft_sample_method="greedy")},
         {"speculative_config": drafted_by(zoo.small_draft(), 2)},
-        {"speculative_config": {"model": str(draft), "quantization": "int8"}},
+        {"speculative_config": {"model": str(draft), "quantization": "int8"}, "max_num_seqs": 2},
     ]:
         llm, results = run(**options)
         assert results == expected, options

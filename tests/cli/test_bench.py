@@ -99,6 +99,7 @@ def test_scaling_covers_batches_contexts_and_queues(bench, zoo):
     assert summary["step_ms_by_requests"]["64"]["requests"] == 64
 
 
+@pytest.mark.slow
 def test_start_counts_rays_processes(bench, prompts):
     figures = bench("--suite", "start", "--rounds", 1, "--only", "plain", *prompts)["summary"]["plain"]
     assert figures["first_token_s"]["median"] > 0

@@ -29,7 +29,7 @@ def test_generate_as_a_user_runs_it(zoo, target, tmp_path):
         ("generate", "required: PROMPT"),
         ("genrate", "invalid choice"),
         ("bench --rounds 0", "not a positive integer"),
-        ("bench --prompts /no/such/file", "cannot read the prompts"),
+        ("bench --prompts /no/such/file", "cannot read /no/such/file"),
         ("bench --tasks poetry", "no task 'poetry'"),
         ("bench --output /no/such/file", "cannot write"),
         ("bench --plot speeds.txt", "must end in one of .png"),

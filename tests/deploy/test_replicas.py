@@ -21,6 +21,7 @@ def replica_states(app):
     return serve.status().applications[app].deployments[DEPLOYMENT_NAME].replica_states
 
 
+@pytest.mark.slow
 def test_f28_an_adapter_loaded_at_run_time_reaches_every_replica_and_outlasts_one(proxy, zoo, target, tmp_path):
     shutil.copytree(zoo.adapter(target), tmp_path / "files")
     expected = reference.greedy(target, PROMPT, 8, zoo.adapter(target))

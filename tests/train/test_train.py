@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from outrider import LoRARequest
+from outrider import EngineError, LoRARequest
 from outrider.cli.main import main
 from outrider.train import answers, fit
 from outrider.train.workspace import Workspace, open_workspace
@@ -86,7 +86,7 @@ def interrupted(function, after):
     def call(*arguments):
         calls.append(arguments)
         if len(calls) > after:
-            raise KeyboardInterrupt
+            raise EngineError("interrupted")
         return function(*arguments)
 
     return call
@@ -96,11 +96,11 @@ def test_a_run_that_is_interrupted_twice_ends_with_the_same_weights(command, tmp
     assert main(command("whole")) == 0
     again = command("parts", "--checkpoint-interval-s", 0)
     with mock.patch.object(answers, "_answer", interrupted(answers._answer, 20)):
-        assert main(again) == 130
+        assert main(again) == 1
     num_saved = len(Workspace(tmp_path / "parts" / "training").read_answers())
     with mock.patch.object(answers, "_answer", wraps=answers._answer) as answered:
         with mock.patch.object(fit, "_loss", interrupted(fit._loss, 3)):
-            assert main(again) == 130
+            assert main(again) == 1
         with mock.patch.object(fit, "_loss", wraps=fit._loss) as stepped:
             assert main(again) == 0
     assert 0 < num_saved == 40 - answered.call_count

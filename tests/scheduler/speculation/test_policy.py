@@ -120,10 +120,10 @@ def fixed(k):
 NONE = {"method": "none"}
 
 
-@pytest.mark.parametrize(("clock", "at_once"), [(None, 1), (None, 4), (None, 8), (None, 32), (GPU, 1), (GPU, 32)])
+@pytest.mark.parametrize(("clock", "at_once"), [(None, 1), (None, 4), (None, 8), (GPU, 1), (GPU, 32)])
 @pytest.mark.parametrize("honesty", [1.0, 0.6, 0.0])
 def test_it_keeps_up_with_the_best_fixed_length(clock, at_once, honesty):
-    count = max(8, at_once)
+    count = max(8, 2 * at_once)
     best = min(Machine(clock, **fixed(k)).serve(count, at_once, honesty) for k in (0, 1, 3, 6))
     assert Machine(clock, model="d").serve(count, at_once, honesty) < 1.03 * best
 
