@@ -16,12 +16,15 @@ from support import reference
 from support.serving import KEY, eventually, free_port, serve_command
 from support.zoo import ATTENTION, prompt_ids
 
+# On real clocks, the policy may rightly find that no guess pays for a tiny model.
+FIXED = '--speculative-config {"adaptive":false}'
+
 
 def test_an_older_command_line_with_a_draft_and_an_adapter(zoo, target, tmp_path):
     adapter, log = zoo.adapter(target), tmp_path / "log"
     arguments = f"""--model {target} --disable-custom-all-reduce --swap-space 0 --gpu-memory-utilization 0.9
         --enable-lora --lora-modules sql-lora={adapter} --speculative_model {zoo.blurred(target)}
-        --num_speculative_tokens 3"""
+        --num_speculative_tokens 3 {FIXED}"""
     body = {"prompt": "San Francisco is a", "max_tokens": 32, "top_k": 1, "top_p": 1.0, "temperature": 1.0}
     tokenizer = transformers.AutoTokenizer.from_pretrained(target)
     with serve_command(arguments.split(), log) as server:
@@ -55,7 +58,8 @@ def test_an_older_command_line_for_mixtral_on_8_ranks(zoo, tmp_path):
     arguments = f"""--host 127.0.0.1 --model {model} --api-key {KEY} --tensor-parallel-size 8 --served-model-name base
         --tokenizer {zoo.copy(model)} --max-model-len 32000 --max-num-batched-tokens 32000 --enforce-eager --enable-lora
         --max-loras 4 --lora-modules summary={adapter} --disable-log-requests --speculative-model [ngram]
-        --num-speculative-tokens 128 --ngram-prompt-lookup-max 8 --ngram-prompt-lookup-min 8 --use-v2-block-manager"""
+        --num-speculative-tokens 128 --ngram-prompt-lookup-max 8 --ngram-prompt-lookup-min 8 --use-v2-block-manager
+        {FIXED}"""
     prompt = prompt_ids(11)
     with serve_command(arguments.split(), log) as server, ThreadPoolExecutor() as threads:
         answers = threads.map(lambda name: server.complete(prompt, 24, model=name), ["base", "summary"])

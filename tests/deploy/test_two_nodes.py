@@ -70,7 +70,7 @@ def test_a_batch_with_target_and_draft_on_different_nodes(zoo, target, tmp_path,
     (tmp_path / "in").write_text(batches.as_text([batches.completion(0, 20), batches.completion(1, 20, model="a")]))
     flags = f"-i {tmp_path}/in -o {tmp_path}/out --model {target} --speculative-model {zoo.blurred(target)} -tp 2"
     flags += f" --lora-modules a={zoo.adapter(target)} " + " ".join(f"--{k}={v}" for k, v in LOGICAL.items())
-    assert main(["run-batch", *flags.split()]) == 0
+    assert main(["run-batch", *flags.split(), "--speculative-config", '{"adaptive": false}']) == 0
 
     expected = [reference.greedy(target, prompt_ids(5, i), 20, a) for i, a in enumerate((None, zoo.adapter(target)))]
     assert list(batches.token_ids((tmp_path / "out").read_text()).values()) == expected
