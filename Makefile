@@ -9,7 +9,7 @@ SOURCES := pyproject.toml constraints.txt $(wildcard model/kernels/csrc/*)
 PYTEST := nice -n 15 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 KERNEL_TESTS := tests/model/kernels/test_kernels.py tests/api/test_same_text.py tests/api/test_reference_text.py
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-gpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outrider generate "$(PROMPT)"
@@ -21,6 +21,12 @@ test-all: lint
 	$(PYTEST)
 	OUTRIDER_KERNELS=avx2 $(PYTEST) $(KERNEL_TESTS)
 	OUTRIDER_KERNELS=reference $(PYTEST) $(KERNEL_TESTS)
+
+# It installs nothing, and uses the torch and Triton that $(PYTHON) has. Without Ray, the last part is skipped.
+test-gpu:
+	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/outrider" && \
+		export PYTHONPATH="$$link$${PYTHONPATH:+:$$PYTHONPATH}" OUTRIDER_TEST_DEVICE=cuda && \
+		$(PYTHON) -m outrider doctor --device cuda && $(PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu
 
 # mypy cannot see that this folder is the package `outrider`, so it runs beside a link with that name.
 lint: $(VENV)/.installed-dev

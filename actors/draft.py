@@ -1,20 +1,31 @@
 """The draft model or speculator, on one device."""
 
-from ..core.config import DraftConfig
+from ..core.config import DraftConfig, StepLimits
 from ..core.messages import DraftBatch, DraftReply
-from .worker import Loaded, Worker
+from ..core.wire import Wire
+from .channel import Invitation
+from .worker import KernelChoice, Loaded, Worker
 
 
 class DraftActor(Worker):
-    def load(self, config: DraftConfig, threads: int, fastest_kernels: str, target_vocab_size: int) -> Loaded:
+    def load(self, config: DraftConfig, choice: KernelChoice, target_vocab_size: int) -> Loaded:
         from ..model.draft_runner import DraftRunner
 
-        kernels, loaded = self._select_kernels(config.dtype, threads, fastest_kernels)
+        kernels, loaded = self._select_kernels(config.dtype, choice)
         self._runner = DraftRunner(config, kernels, target_vocab_size)
         return loaded
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._runner.model.allocate_cache(num_blocks)
+    def profile(self, limits: StepLimits) -> int:
+        from ..model.profiling import draft_working_bytes
+
+        return draft_working_bytes(self._runner, limits)
+
+    def allocate_cache(self, num_blocks: int, limits: StepLimits) -> None:
+        self._runner.allocate_cache(num_blocks)
+
+    def open_channel(self, max_sequences: int) -> Invitation:
+        wire = Wire(DraftBatch, max_sequences)
+        return self._invite(lambda message: self._runner.propose(wire.unpack(message)))
 
     def propose(self, batch: DraftBatch, *states: object) -> DraftReply:
         """The batch names the target's states by their places among the further arguments."""

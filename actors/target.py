@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from ..core.config import RunnerConfig
+from ..core.config import RunnerConfig, StepLimits
 from ..core.messages import VerifyBatch, VerifyReply
-from .worker import Loaded, Worker
+from ..core.wire import Wire
+from .channel import Invitation
+from .worker import KernelChoice, Loaded, Worker
 
 if TYPE_CHECKING:
     from ..model.adapter import Adapter, SavedTable
@@ -24,25 +26,35 @@ class TargetActor(Worker):
         self._rendezvous = Rendezvous(ray.util.get_node_ip_address(), node.get_session_dir_path())
         return self._rendezvous.address
 
-    def load(
-        self,
-        config: RunnerConfig,
-        threads: int,
-        fastest_kernels: str,
-        place: tuple[int, int, "Address | None"],
-        tapped_layers: tuple[int, ...],
-    ) -> Loaded:
-        """`place` is the rank, the group's size and where it meets."""
-        from ..model.decoder import Decoder
-        from ..model.parallel import Group
-        from ..model.target_runner import TargetRunner
-
-        kernels, loaded = self._select_kernels(config.dtype, threads, fastest_kernels)
-        self._runner = TargetRunner(Decoder(config, kernels, Group(kernels, *place)), tapped_layers)
+    def choose_kernels(self, dtype: str, choice: KernelChoice) -> Loaded:
+        self._kernels, loaded = self._select_kernels(dtype, choice)
         return loaded
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._runner.decoder.allocate_cache(num_blocks)
+    def join(self, rank: int, size: int, address: "Address | None") -> None:
+        from ..model.parallel import Group
+
+        self._group = Group(self._kernels, rank, size, address)
+
+    def load(self, config: RunnerConfig, tapped_layers: tuple[int, ...]) -> None:
+        from ..model.decoder import Decoder
+        from ..model.target_runner import TargetRunner
+
+        self._runner = TargetRunner(Decoder(config, self._kernels, self._group), tapped_layers)
+
+    def profile(self, limits: StepLimits) -> int:
+        from ..model.profiling import target_working_bytes
+
+        return target_working_bytes(self._runner, limits)
+
+    def allocate_cache(self, num_blocks: int, limits: StepLimits) -> None:
+        from ..model.profiling import capture_target_graphs
+
+        self._runner.allocate_cache(num_blocks)
+        capture_target_graphs(self._runner, limits)
+
+    def open_channel(self, max_sequences: int) -> Invitation:
+        wire = Wire(VerifyBatch, max_sequences)
+        return self._invite(lambda message: self._runner.verify(wire.unpack(message)))
 
     def has_table(self, table: "SavedTable") -> bool:
         return self._runner.has_table(table)

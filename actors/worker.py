@@ -1,13 +1,17 @@
-"""What the target's ranks and the draft have in common: a node, a device and its kernels."""
+"""What the target's ranks and the draft have in common: a node, a device, its kernels, and a channel."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 import ray
 
-from ..core.errors import ConfigError
+from .channel import Invitation, answer_calls, invite
 
 if TYPE_CHECKING:
+    from ..model.host import DeviceFacts
     from ..model.kernels.reference import Kernels
 
 
@@ -15,8 +19,14 @@ if TYPE_CHECKING:
 class Site:
     node_id: str
     address: str
-    cores: int
-    available_bytes: int  # on the device that the worker computes on
+    gpu_id: str | None  # the one that Ray gave it, as CUDA_VISIBLE_DEVICES names it
+
+
+@dataclass(frozen=True, slots=True)
+class KernelChoice:
+    threads: int
+    fastest: str
+    batch_invariant: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,26 +37,40 @@ class Loaded:
 
 class Worker:
     def __init__(self, device_type: str) -> None:
-        self._device_type = device_type  # Ray shows each worker only its own GPU
+        self._device = device_type
 
-    def site(self, gpu_memory_utilization: float) -> Site:
-        import torch
+    def site(self) -> Site:
+        context = ray.get_runtime_context()
+        gpu_id = next(iter(context.get_accelerator_ids().get("GPU", [])), None)
+        return Site(context.get_node_id(), ray.util.get_node_ip_address(), gpu_id)
 
+    def show_gpus(self, gpu_ids: list[str]) -> None:
+        """Before CUDA starts. Ray shows a worker only its own GPU, but NCCL checks its paths only to those it sees."""
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # some releases order its all-gather by GPU instead of by rank
+        if self._device != "cpu":
+            self._device = f"cuda:{gpu_ids.index(self.site().gpu_id or '')}"
+
+    def device_facts(self, gpu_memory_utilization: float) -> "DeviceFacts":
         from ..model import host
 
-        if self._device_type == "cpu":
-            available = host.available_host_bytes()
-        elif torch.cuda.is_available():
-            available = host.available_gpu_bytes(gpu_memory_utilization)
-        else:
-            raise ConfigError(f"torch {torch.__version__} cannot use a GPU; install a CUDA build, or set device='cpu'")
-        node_id = ray.get_runtime_context().get_node_id()
-        return Site(node_id, ray.util.get_node_ip_address(), host.usable_cores(), available)
+        return host.device_facts(host.use_device(self._device), gpu_memory_utilization)
 
-    def _select_kernels(self, dtype: str, threads: int, fastest_kernels: str) -> tuple["Kernels", Loaded]:
+    def _select_kernels(self, dtype: str, choice: KernelChoice) -> tuple["Kernels", Loaded]:
         import torch
 
+        from ..model.host import use_device
         from ..model.kernels.select import select_kernels
 
-        selection = select_kernels(torch.device(self._device_type), getattr(torch, dtype), threads, fastest_kernels)
-        return selection.kernels, Loaded(selection.kernels.name, selection.warnings)
+        device = use_device(self._device)
+        chosen = select_kernels(device, getattr(torch, dtype), choice.threads, choice.fastest, choice.batch_invariant)
+        return chosen.kernels, Loaded(chosen.kernels.name, chosen.warnings)
+
+    def _invite(self, answer: Callable[[bytes], object]) -> Invitation:
+        from ..model.host import use_device
+
+        def serve(connection: Connection) -> None:
+            use_device(self._device)
+            answer_calls(connection, answer)
+
+        return invite(ray.util.get_node_ip_address(), serve)

@@ -42,6 +42,7 @@ def resolve(options: EngineOptions, log_idle_options: bool = True) -> Resolved:
         options.block_size,
         max_loras=options.max_loras if options.enable_lora else 0,
         max_lora_rank=options.max_lora_rank,
+        enforce_eager=options.enforce_eager,
     )
 
     tokenizer_name = options.tokenizer or options.model
@@ -66,6 +67,7 @@ def _resolve_draft(
     source, folder = hub.resolve(name, speculation.revision)
     method = speculator_config.recognize(folder, name, speculation.method)
     given, quantization = speculation.num_speculative_tokens, speculation.quantization
+    is_eager = options.enforce_eager or speculation.enforce_eager
 
     def longest(own_limit: int) -> int:
         limits = {"the draft's limit": own_limit, "the target's max_model_len": target.max_model_len}
@@ -77,7 +79,7 @@ def _resolve_draft(
             "num_speculative_tokens", given, {f"the number of stages (n_predict) of {name}": mlp.num_stages}
         )
         limits = DrafterLimits(method, longest(target.spec.max_positions), count)
-        return MlpConfig(source, mlp, target.dtype, quantization), limits
+        return MlpConfig(source, mlp, target.dtype, quantization, is_eager), limits
 
     if method == "eagle3":
         spec, eagle = speculator_config.read_eagle(folder, name, target.spec)
@@ -90,7 +92,8 @@ def _resolve_draft(
             logger.warning("The draft %s has no tokenizer, so it is assumed to share the target's", name)
         elif folder != tokenizer_folder:
             check_same_tokens(load_tokenizer(folder, name), tokenizer, name)
-    config = make(source, spec, dtype, longest(spec.max_positions), options.block_size, quantization)
+    length = longest(spec.max_positions)
+    config = make(source, spec, dtype, length, options.block_size, quantization, enforce_eager=is_eager)
     return config, DrafterLimits(method, config.max_model_len, given or DEFAULT_SPECULATIVE_TOKENS)
 
 

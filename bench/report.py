@@ -48,7 +48,10 @@ def _table(title: str, rows: dict[str, dict[str, Any]], columns: _Columns) -> st
 
 def step_table(title: str, steps: dict[str, dict[str, float]]) -> str:
     rows = {name: {**ms, "overhead": (ms["scheduler"] + ms["messages"]) / ms["step"]} for name, ms in steps.items()}
-    parts: _Columns = {f"{p}, ms": (p, "{:.1f}".format) for p in ("step", "draft", "target", "scheduler", "messages")}
+    names = ["step", "draft", "target", "scheduler", "messages"]
+    if any(ms["overlapped"] for ms in steps.values()):
+        names.insert(3, "overlapped")
+    parts: _Columns = {f"{name}, ms": (name, "{:.2f}".format) for name in names}
     sizes: _Columns = {name: (name, "{:.1f}".format) for name in ("requests", "tokens")}
     return _table(title, rows, sizes | parts | {"last two": ("overhead", "{:.1%}".format)})
 

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Sequence
 
 from ..core.errors import ConfigError, OutriderError, RequestError
-from . import bench, generate, run_batch, serve, train
+from . import bench, doctor, generate, run_batch, serve, train
 from .flags import Parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="outrider", description="Speculative LLM inference on Ray.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    modules = {"generate": generate, "serve": serve, "run-batch": run_batch, "bench": bench, "train": train}
-    for name, module in modules.items():
+    for module in (generate, serve, run_batch, bench, train, doctor):
+        name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

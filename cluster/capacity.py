@@ -1,9 +1,11 @@
 """Sizes the two KV pools from one memory budget, and checks that everything fits before anything is loaded."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 
-from ..core.config import DraftConfig, EagleConfig, EngineConfig, MlpConfig, SchedulerConfig
+from ..core.config import DraftConfig, EagleConfig, EngineConfig, MlpConfig, SchedulerConfig, StepLimits
 from ..core.errors import ConfigError
 from ..core.model_spec import DTYPE_BYTES
 
@@ -11,7 +13,17 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_CPU_KV_BYTES = 4 * 2**30
 _DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 2048}
-GPU_WORKING_BYTES = 2**30  # left free for activations, logits and NCCL's buffers
+_MAX_GPU_BLOCKS = 2**20  # a tiny model on a large card would otherwise swamp the scheduler's lists
+
+
+@dataclass(frozen=True, slots=True)
+class GpuLoad:
+    """One GPU after the profiling pass, with the sums over the workers on it."""
+
+    where: str
+    available_bytes: int  # under gpu_memory_utilization, beside the weights, the adapter slots and NCCL's buffers
+    working_bytes: int  # for the largest step and the graphs
+    block_bytes: int
 
 
 def _gib(num_bytes: float) -> str:
@@ -43,21 +55,54 @@ def check_fits(where: str, weights: int, kv: int, available: int) -> None:
         )
 
 
-def count_blocks(config: EngineConfig, gpu_budget: int | None = None) -> int:
-    """Blocks in each pool. The budget covers all ranks on CPU, and one rank on GPUs; either way also the draft."""
+def _asked_blocks(config: EngineConfig, num_ranks: int) -> tuple[int | None, int]:
+    """The blocks that the options ask for, if they do, and the bytes of one on that many ranks and the draft."""
     options = config.options
-    if options.num_gpu_blocks_override is not None:
-        return options.num_gpu_blocks_override
-    size = options.tensor_parallel_size
-    pair = block_bytes(config.target, size) * (size if gpu_budget is None else 1)
+    pair = block_bytes(config.target, options.tensor_parallel_size) * num_ranks
     pair += block_bytes(config.draft, 1) if config.draft else 0
-    if options.kv_cache_memory_bytes is not None:
-        return options.kv_cache_memory_bytes // pair
+    if options.num_gpu_blocks_override is None and options.kv_cache_memory_bytes is not None:
+        return options.kv_cache_memory_bytes // pair, pair
+    return options.num_gpu_blocks_override, pair
+
+
+def count_blocks(config: EngineConfig) -> int:
+    """Blocks in each pool on CPU, where one budget covers all ranks and the draft."""
+    options = config.options
+    asked, pair = _asked_blocks(config, options.tensor_parallel_size)
     ever_needed = options.max_num_seqs * -(-config.target.max_model_len // options.block_size)
-    return min(_DEFAULT_CPU_KV_BYTES // pair, ever_needed) if gpu_budget is None else max(0, gpu_budget) // pair
+    return min(_DEFAULT_CPU_KV_BYTES // pair, ever_needed) if asked is None else asked
 
 
-def scheduler_config(config: EngineConfig, num_blocks: int, device: str) -> SchedulerConfig:
+def count_gpu_blocks(config: EngineConfig, gpus: Sequence[GpuLoad]) -> int:
+    """Blocks in each pool: as many as the fullest GPU can hold."""
+    count, _ = _asked_blocks(config, 1)
+    if count is None:
+        fitting = [(gpu.available_bytes - gpu.working_bytes) // gpu.block_bytes for gpu in gpus if gpu.block_bytes]
+        count = max(1, min(_MAX_GPU_BLOCKS, *fitting))
+    for gpu in gpus:
+        if gpu.working_bytes + count * gpu.block_bytes > gpu.available_bytes:
+            raise ConfigError(
+                f"too little memory on {gpu.where}: gpu_memory_utilization={config.options.gpu_memory_utilization:g} "
+                f"leaves {_gib(gpu.available_bytes)} beside the weights, but the largest step and the graphs need "
+                f"{_gib(gpu.working_bytes)} and the KV pools {_gib(count * gpu.block_bytes)}; raise it, lower "
+                f"max_num_batched_tokens, max_num_seqs or kv_cache_memory_bytes, or set enforce_eager"
+            )
+    return count
+
+
+def step_limits(config: EngineConfig, device: str) -> StepLimits:
+    options, drafter = config.options, config.drafter
+    return StepLimits(
+        num_tokens=options.max_num_batched_tokens or _DEFAULT_STEP_TOKENS[device],
+        num_sequences=options.max_num_seqs,
+        draft_tokens=drafter.max_tokens if drafter else 0,
+        shares_states=drafter is not None and drafter.method != "draft_model",
+    )
+
+
+def scheduler_config(
+    config: EngineConfig, num_blocks: int, device: str, draft_has_device: bool = False
+) -> SchedulerConfig:
     options, max_model_len = config.options, config.target.max_model_len
     if (capacity := num_blocks * options.block_size) < max_model_len:
         if options.max_model_len is not None or capacity < 2:
@@ -74,9 +119,10 @@ def scheduler_config(config: EngineConfig, num_blocks: int, device: str) -> Sche
         block_size=options.block_size,
         max_model_len=max_model_len,
         max_num_seqs=options.max_num_seqs,
-        max_num_batched_tokens=options.max_num_batched_tokens or _DEFAULT_STEP_TOKENS[device],
+        max_num_batched_tokens=step_limits(config, device).num_tokens,
         enable_prefix_caching=options.enable_prefix_caching,
         max_loras=config.target.max_loras,
         speculation=options.speculation,
         drafter=config.drafter,
+        draft_has_device=draft_has_device,
     )

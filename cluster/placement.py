@@ -15,6 +15,11 @@ from ..core.options import EngineOptions
 
 # Ray's CPUs are only bookkeeping. A token share lets many ranks, and several engines, start on a small machine.
 _NOMINAL_CPUS = 0.1
+_TYPE_SHARE = 0.001  # a node has 1 of the resource that names its GPUs, and Ray itself asks for this much
+
+
+def _type_resource(gpu_type: str) -> str:
+    return f"accelerator_type:{gpu_type}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +27,7 @@ class Seat:
     bundle: int
     cpus: float
     gpus: float = 0.0
+    gpu_type: str | None = None
 
     def actor_options(self, group: PlacementGroup) -> dict[str, Any]:
         strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=self.bundle)
@@ -34,12 +40,17 @@ class Layout:
     ranks: tuple[Seat, ...]
     draft: Seat | None
 
+    @property
+    def is_draft_apart(self) -> bool:
+        return self.draft is not None and self.draft.bundle != self.ranks[0].bundle
+
     def bundles(self) -> list[dict[str, float]]:
         seats = [self.scheduler, *self.ranks, *([self.draft] if self.draft else [])]
         bundles = []
         for index in range(max(seat.bundle for seat in seats) + 1):
             inside = [seat for seat in seats if seat.bundle == index]
             totals = {"CPU": sum(seat.cpus for seat in inside), "GPU": sum(seat.gpus for seat in inside)}
+            totals |= {_type_resource(seat.gpu_type): _TYPE_SHARE for seat in inside if seat.gpu_type}
             bundles.append({name: round(total, 4) for name, total in totals.items() if total})
         return bundles
 
@@ -51,7 +62,8 @@ def node_resources() -> dict[str, dict[str, float]]:
 def choose_device(options: EngineOptions, nodes: list[dict[str, float]]) -> str:
     if options.device != "auto":
         return options.device
-    return "cuda" if any(node.get("GPU") for node in nodes) else "cpu"
+    is_asked_for = options.accelerator_type or options.wants_another_gpu_type
+    return "cuda" if is_asked_for or any(node.get("GPU") for node in nodes) else "cpu"
 
 
 def lay_out(
@@ -59,14 +71,20 @@ def lay_out(
 ) -> Layout:
     size, cpus = options.tensor_parallel_size, options.cpus_per_rank or _NOMINAL_CPUS
     gpus = int(device == "cuda") if options.gpus_per_rank is None else options.gpus_per_rank
-    fit_one_node = any(node.get("CPU", 0) >= size * cpus and node.get("GPU", 0) >= size * gpus for node in nodes)
-    ranks = [Seat(0 if fit_one_node else rank, cpus, gpus) for rank in range(size)]
-    has_spare_gpu = gpus and free_gpus >= size + 1
+    gpu_type, draft_type = options.accelerator_type, options.speculation.accelerator_type
+    if not gpus and (gpu_type or options.wants_another_gpu_type):
+        raise ConfigError(f"accelerator_type={gpu_type or draft_type!r} names a kind of GPU, but device is 'cpu'")
+    suitable = [node for node in nodes if gpu_type is None or _type_resource(gpu_type) in node]
+    fit_one_node = any(node.get("CPU", 0) >= size * cpus and node.get("GPU", 0) >= size * gpus for node in suitable)
+    ranks = [Seat(0 if fit_one_node else rank, cpus, gpus, gpu_type) for rank in range(size)]
+    if draft_type is not None:
+        free_gpus = min(free_gpus, sum(node.get("GPU", 0) for node in nodes if _type_resource(draft_type) in node))
+    has_spare_gpu = options.wants_another_gpu_type or (gpus and free_gpus >= size + 1)
     draft = None
     if has_draft and (options.draft_placement == "separate" or (options.draft_placement == "auto" and has_spare_gpu)):
-        draft = Seat(ranks[-1].bundle + 1, cpus, gpus)
+        draft = Seat(ranks[-1].bundle + 1, cpus, gpus, draft_type)
     elif has_draft:  # it computes while the ranks wait, so it needs no CPU of its own
-        ranks[0], draft = Seat(0, cpus, gpus / 2), Seat(0, 0.0, gpus / 2)
+        ranks[0], draft = Seat(0, cpus, gpus / 2, gpu_type), Seat(0, 0.0, gpus / 2)
     return Layout(Seat(0, 0.0), tuple(ranks), draft)
 
 

@@ -6,6 +6,8 @@ from .model_spec import ModelSource, ModelSpec
 from .options import DEFAULT_SPECULATIVE_TOKENS, EngineOptions, SpeculativeConfig
 from .speculator_spec import EagleSpec, MlpSpec
 
+STEP_TIMEOUT_S = 600.0  # long enough for the slowest rank's share of a large step on a busy CPU
+
 
 @dataclass(frozen=True, slots=True)
 class RunnerConfig:
@@ -17,6 +19,7 @@ class RunnerConfig:
     quantization: str = "none"
     max_loras: int = 0
     max_lora_rank: int = 0
+    enforce_eager: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +36,7 @@ class MlpConfig:
     spec: MlpSpec
     dtype: str
     quantization: str
+    enforce_eager: bool = False
 
 
 DraftConfig = RunnerConfig | MlpConfig
@@ -72,12 +76,23 @@ class SchedulerConfig:
     max_loras: int
     speculation: SpeculativeConfig
     drafter: DrafterLimits | None = None
+    draft_has_device: bool = False  # of its own, so that it can compute while the target does
 
     @property
     def max_proposal(self) -> int:
         """A speculator with few stages does not hold back the lookups beside it."""
         own = self.drafter.max_tokens if self.drafter else 0
         return self.speculation.num_speculative_tokens or max(DEFAULT_SPECULATIVE_TOKENS, own)
+
+
+@dataclass(frozen=True, slots=True)
+class StepLimits:
+    """The most that one message can ask of a worker."""
+
+    num_tokens: int
+    num_sequences: int
+    draft_tokens: int  # 0 without a draft
+    shares_states: bool
 
 
 @dataclass(frozen=True, slots=True)

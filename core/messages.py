@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from math import inf, prod
 from typing import Any
 
@@ -56,6 +57,7 @@ class Chunk:
     token_ids: tuple[int, ...]
     start: int  # the first token's position; all before it are in the KV blocks
     block_table: tuple[int, ...]
+    sequence_id: int = 0  # lets a channel leave out what it sent for this sequence before
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,9 +81,13 @@ class Stakes:
     worth: float  # if the tokens before it are accepted
     prices: tuple[float, ...]  # of the second token, the third and so on, beside the pass that all sequences share
     trust: float  # by which the draft's belief in each token is off
+    usual_chance: float  # the draft's mean belief
+    num_given: int = 0  # leading guesses that count as right, since nothing is staked on them
 
     def gain(self, chances: Sequence[float]) -> float:
         """Given the draft's belief in each of its tokens so far."""
+        if not (chances := chances[self.num_given :]):
+            return inf
         return prod(min(1, chance * self.trust) for chance in chances) * self.worth - self.prices[len(chances) - 1]
 
 
@@ -100,12 +106,22 @@ class DraftItem:
             return 0.0
         return self.stakes.gain(chances) if self.stakes else inf
 
+    def expected_gain(self, num_tokens: int) -> float:
+        """The same after that many tokens, before any of them is known."""
+        if num_tokens >= self.max_tokens:
+            return 0.0
+        return max(0.0, self.stakes.gain([self.stakes.usual_chance] * num_tokens)) if self.stakes else inf
+
 
 @dataclass(frozen=True, slots=True)
 class DraftBatch:
     tag: StepTag
     items: tuple[DraftItem, ...]
     pass_price: float = 0.0  # another pass runs only if the items' gains add up to more
+
+    def expected_passes(self) -> int:
+        """For a draft that must decide before the first."""
+        return next(n for n in count(1) if sum(item.expected_gain(n) for item in self.items) <= self.pass_price)
 
     def with_states(self, swap: Callable[[Any], object]) -> "DraftBatch":
         def swapped(item: DraftItem) -> DraftItem:
@@ -125,6 +141,7 @@ class DraftReply:
     tag: StepTag
     drafts: tuple[Drafted, ...]
     busy_s: float = 0.0  # how long the worker computed
+    has_captured: bool = False  # a graph, which happens once, so this call's time says nothing of the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,4 +195,5 @@ class VerifyReply:
     tag: StepTag
     verdicts: tuple[Verdict, ...]
     busy_s: float = 0.0
-    states: object = None  # [rows, width] float32 as rank 0 sends it, but only a reference in the scheduler
+    states: object = None  # [rows, width] float32 as rank 0 sends it, but unopened in the scheduler
+    has_captured: bool = False

@@ -29,9 +29,7 @@ FLAT_SPECULATIVE_OPTIONS = {
     "ngram_prompt_lookup_min": "prompt_lookup_min",
     "ngram_prompt_lookup_max": "prompt_lookup_max",
 }
-_WITHOUT_EFFECT = (
-    "enforce_eager", "swap_space", "disable_custom_all_reduce", "use_v2_block_manager", "trust_remote_code",
-)  # fmt: skip
+_WITHOUT_EFFECT = ("swap_space", "disable_custom_all_reduce", "use_v2_block_manager", "trust_remote_code")
 
 _NameOrPath = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
@@ -53,6 +51,8 @@ class SpeculativeConfig(Settings):
     draft_sample_method: Literal["probabilistic", "greedy"] = "probabilistic"
     rejection_sample_method: Literal["standard"] = "standard"
     enforce_eager: bool = False
+    accelerator_type: str | None = Field(default=None, min_length=1)
+    overlap: bool | Literal["auto"] = "auto"
     prompt_lookup_min: int | None = Field(default=None, ge=1)
     prompt_lookup_max: int | None = Field(default=None, ge=1)
     suffix_memory: bool = False
@@ -124,6 +124,7 @@ class SpeculativeConfig(Settings):
         """Those that were given and can change nothing."""
         groups = [
             (self.runs_draft, ("model", "revision", "max_model_len", "quantization", "draft_sample_method")),
+            (self.runs_draft, ("enforce_eager", "accelerator_type", "overlap")),
             (self.lookup_lengths is not None, ("prompt_lookup_min", "prompt_lookup_max")),
             (self.remembers, ("suffix_decoding_max_tree_depth", "suffix_decoding_max_cached_requests")),
             (self.remembers or not self.suffix_memory, ("suffix_memory",)),
@@ -150,6 +151,10 @@ class EngineOptions(Settings):
     """Seeds the generator that gives a seed to each request without one."""
     max_model_len: int | None = Field(default=None, ge=2)
     """The most tokens of prompt and output together (default: the model's limit, or what the KV pool holds)."""
+    enforce_eager: bool = False
+    """On GPUs, run without CUDA graphs."""
+    batch_invariant: bool = True
+    """On GPUs, keep the text independent of the batch. Off, cuBLAS and NCCL's own all-reduce are used."""
 
     tensor_parallel_size: int = Field(default=1, ge=1)
     """How many ranks share the target."""
@@ -157,6 +162,8 @@ class EngineOptions(Settings):
     """CPUs that each target rank reserves and computes on (default: reserve 0.1, and use the whole node)."""
     gpus_per_rank: int | None = Field(default=None, ge=0, le=1)
     """GPUs that each target rank reserves (default: 1 on cuda). With device=cpu, 1 tries out a GPU placement."""
+    accelerator_type: str | None = Field(default=None, min_length=1)
+    """The target's kind of GPU, as Ray names it, such as A100. speculative_config has the same key for the draft."""
     draft_placement: Literal["auto", "separate", "shared"] = "auto"
     """Whether the draft has a device of its own, or shares rank 0's (auto: its own, if a GPU is left over)."""
     placement_timeout_s: float = Field(default=120.0, gt=0)
@@ -203,12 +210,10 @@ class EngineOptions(Settings):
     ngram_prompt_lookup_max: int | None = None
     """Short for speculative_config's prompt_lookup_max."""
 
-    enforce_eager: bool = False
-    """Accepted for vLLM's sake: there are no CUDA graphs to turn off."""
     swap_space: float = Field(default=0, ge=0)
     """Accepted for vLLM's sake: a preempted request is recomputed, never swapped."""
     disable_custom_all_reduce: bool = False
-    """Accepted for vLLM's sake: every all-reduce here gives the same sums."""
+    """Accepted for vLLM's sake: see batch_invariant."""
     use_v2_block_manager: bool = False
     """Accepted for vLLM's sake: there is one block manager."""
     trust_remote_code: bool = False
@@ -244,6 +249,11 @@ class EngineOptions(Settings):
             raise ValueError(f"max_cpu_loras={self.max_cpu_loras} is below max_loras={self.max_loras}")
         if self.gpus_per_rank == 0 and self.device != "cpu":
             raise ValueError("gpus_per_rank=0 needs device='cpu'")
+        if self.draft_placement == "shared" and self.wants_another_gpu_type:
+            raise ValueError(
+                f"draft_placement='shared' puts the draft on the target's GPU, but the draft's accelerator_type is "
+                f"{self.speculation.accelerator_type!r} and the target's is {self.accelerator_type!r}"
+            )
         draft_size = self.speculation.draft_tensor_parallel_size
         if draft_size not in (1, self.tensor_parallel_size):
             raise ValueError(
@@ -254,6 +264,10 @@ class EngineOptions(Settings):
     @property
     def speculation(self) -> SpeculativeConfig:
         return self.speculative_config or SpeculativeConfig()
+
+    @property
+    def wants_another_gpu_type(self) -> bool:
+        return self.speculation.runs_draft and self.speculation.accelerator_type not in (None, self.accelerator_type)
 
     def log_idle_options(self) -> None:
         """Says which of the given options can change nothing here."""

@@ -77,6 +77,7 @@ class StepTimes:
     target_s: float = 0.0
     scheduler_s: float = 0.0
     messages_s: float = 0.0  # waiting for a worker, less the time that it computed
+    overlapped_s: float = 0.0  # waiting for both workers, which the others therefore count twice
 
     def __add__(self, other: "StepTimes") -> "StepTimes":
         return StepTimes(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
@@ -86,7 +87,7 @@ class StepTimes:
 
     @property
     def total_s(self) -> float:
-        return self.draft_s + self.target_s + self.scheduler_s + self.messages_s
+        return self.draft_s + self.target_s + self.scheduler_s + self.messages_s - self.overlapped_s
 
 
 @dataclass(slots=True)

@@ -6,8 +6,8 @@ COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheels /source
 
 FROM python:3.11-slim
-# KubeRay's probes run bash, wget and grep.
-RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's probes run bash, wget and grep. Triton builds its bindings with a C compiler when it first runs.
+RUN apt-get update && apt-get install --yes --no-install-recommends wget gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY constraints.txt /tmp/
 COPY --from=build /wheels /tmp/wheels
 RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "$(ls /tmp/wheels/*.whl)[s3]"

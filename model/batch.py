@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.messages import Chunk
-from .kernels.operands import Rows
+from .kernels.operands import PADDING, Rows
+from .kernels.reference import Kernels
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,23 +32,28 @@ class Batch:
     ends: list[int]  # for each chunk, the row after its last
 
 
-def flatten(chunks: Sequence[Chunk], device: torch.device, slots: Sequence[int | None] | None = None) -> Batch:
+def flatten(
+    chunks: Sequence[Chunk], kernels: Kernels, slots: Sequence[int | None] | None = None, min_rows: int = 0
+) -> Batch:
     token_ids: list[int] = []
     positions: list[int] = []
     sequences: list[int] = []
     ends = []
+    # Few widths, so that a recorded step fits many later ones.
+    width = max(32, 1 << max(len(chunk.block_table) for chunk in chunks).bit_length())
+    tables = np.zeros((len(chunks), width), np.int64)
     for index, chunk in enumerate(chunks):
         token_ids += chunk.token_ids
         positions += range(chunk.start, chunk.start + len(chunk.token_ids))
         sequences += [index] * len(chunk.token_ids)
         ends.append(len(token_ids))
-    # Few widths, so that a recorded step fits many later ones.
-    width = max(32, 1 << max(len(chunk.block_table) for chunk in chunks).bit_length())
-    tables = [chunk.block_table + (0,) * (width - len(chunk.block_table)) for chunk in chunks]
+        tables[index, : len(chunk.block_table)] = chunk.block_table
     chunk_slots = [-1 if slot is None else slot for slot in slots or [None] * len(chunks)]
 
-    ids, at, own, row_slots = torch.tensor(
-        [token_ids, positions, sequences, [chunk_slots[index] for index in sequences]], device=device
+    columns = (token_ids, positions, sequences, [chunk_slots[index] for index in sequences])
+    missing = min_rows - len(token_ids)
+    padded = [column + [filler] * missing for column, filler in zip(columns, (0, PADDING, 0, -1), strict=True)]
+    ids, at, own, row_slots = kernels.upload(padded)
+    return Batch(
+        ids, Rows(at, own, kernels.upload(tables)), RowAdapters(row_slots, frozenset(chunk_slots) - {-1}), ends
     )
-    adapters = RowAdapters(row_slots, frozenset(chunk_slots) - {-1})
-    return Batch(ids, Rows(at, own, torch.tensor(tables, device=device)), adapters, ends)

@@ -1,8 +1,9 @@
 """One decoder for Llama, Mistral, Mixtral, Qwen2 and Qwen3, as one rank of a group sees it."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
+from operator import or_
 
 import torch
 from torch import Tensor
@@ -34,9 +35,8 @@ class Decoder:
     def __init__(self, config: RunnerConfig, kernels: Kernels, group: Group) -> None:
         self.config, self.kernels, self.group = config, kernels, group
         checkpoint = Checkpoint(fetch_weights(config.source))
-        stored_head: Shapes = {
-            f"{HEAD}.weight": (config.spec.vocab_size, config.spec.hidden_size)
-        }  # even if it is tied
+        # A checkpoint may store its head even if that is tied.
+        stored_head: Shapes = {f"{HEAD}.weight": (config.spec.vocab_size, config.spec.hidden_size)}
         checkpoint.check_fits(config.spec.tensor_shapes(), stored_head, config.source.name)
         loader = Loader(config, kernels, group, checkpoint)
         self._vocab = group.share(config.spec.vocab_size)
@@ -45,21 +45,26 @@ class Decoder:
         self._norm = loader.vector("model.norm.weight")
         has_head = f"{HEAD}.weight" in loader.checkpoint.shapes
         self._head = loader.linear(Shard(HEAD, self._vocab), weight=None if has_head else self._embedding)
-        self._linears = loader.linears
+        self._loras = loader.loras
+        self._filled: dict[int, int] = {}  # for each slot, a bit for each of these
         self._rope = rope_table(config.spec, config.max_model_len).to(kernels.device)
         self._caches: list[Tensor] = []
         # Routing to experts, and the process group's all-reduce, are torch code, which no recording would hold.
         self._can_repeat = not config.spec.num_experts and group.reduces_in_kernels
-        self._version = object()  # stands for what a recording depends on besides the batch
+        self._version = object()  # stands for the caches, whose addresses a recording holds
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._caches = empty_caches(self.config, self.kernels, self.group.size, num_blocks)
         self._version = object()
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        for linear in self._linears:
-            linear.load_adapter(slot, adapter.modules)
-        self._version = object()
+        for lora in self._loras:
+            lora.load(slot, adapter.modules.get(lora.shard.module))
+        self._filled[slot] = sum(1 << index for index, lora in enumerate(self._loras) if slot in lora.filled)
+
+    def adapted_modules(self, adapters: RowAdapters) -> int:
+        """Two batches run the same kernels if this is the same: which adapter a row has, only the device knows."""
+        return reduce(or_, (self._filled.get(slot, 0) for slot in adapters.in_use), 0)
 
     def forward(self, batch: Batch) -> Tensor:
         """Caches every row's keys and values, and returns [num_rows, hidden_size] after the final norm."""
@@ -76,7 +81,8 @@ class Decoder:
             inputs = (hidden, rows.positions, rows.sequences, rows.block_tables, batch.adapters.slots)
             run = partial(self._run_layers, first, stop, in_use)
             if self._can_repeat and len(batch.token_ids) <= _MAX_REPEATED_ROWS:
-                hidden = self.kernels.repeat(run, (self._version, first, stop, in_use), *inputs)
+                key = (self._version, first, stop, self.adapted_modules(batch.adapters))
+                hidden = self.kernels.repeat(run, key, *inputs)
             else:
                 hidden = run(*inputs)
         self.group.check()
@@ -89,7 +95,7 @@ class Decoder:
             x = norm(residual, layer.attention_norm, eps, update)
             update = all_reduce(layer.attention(x, rows, adapters, cache, self._rope))
             x = norm(residual, layer.mlp_norm, eps, update)
-            update = all_reduce(layer.mlp(x, adapters))
+            update = all_reduce(layer.mlp(x, rows, adapters))
         normalized = norm(residual, self._norm, eps, update)  # which is also what adds the last update
         return normalized if stop == len(self._layers) else residual
 

@@ -2,20 +2,23 @@
 
 import time
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.config import DraftConfig, EagleConfig, MlpConfig
 from ..core.messages import Chunk, DraftBatch, Drafted, DraftItem, DraftReply, Draw
-from . import sampler
-from .batch import flatten
+from . import draft_loop, sampler
+from .batch import Batch
 from .drafts.base import DraftModel
 from .drafts.eagle import Eagle
 from .drafts.language_model import LanguageModel
 from .drafts.mlp import MlpSpeculator
+from .graphs import Graphs
 from .kernels.operands import NO_TOKEN
 from .kernels.reference import Kernels
 
@@ -41,35 +44,54 @@ def _load(config: DraftConfig, kernels: Kernels, target_vocab_size: int) -> Draf
 class DraftRunner:
     def __init__(self, config: DraftConfig, kernels: Kernels, target_vocab_size: int) -> None:
         self.model, self._kernels = _load(config, kernels, target_vocab_size), kernels
+        self.config, self.graphs = config, Graphs(kernels, config)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self.graphs.clear()
+        self.model.allocate_cache(num_blocks)
 
     @torch.inference_mode()
     def propose(self, message: DraftBatch) -> DraftReply:
-        started = time.perf_counter()
-        growing = chains = [_Chain(item, item.chunk, item.draw) for item in message.items]
-        states, depth = self._target_states(message), 0
-        while True:
-            growing, states = self._extend(growing, states, depth)
-            depth += 1
-            if sum(chain.gain for chain in growing) <= message.pass_price:
-                break
-        drafts = tuple(Drafted(tuple(chain.token_ids), tuple(chain.chances)) for chain in chains)
-        return DraftReply(message.tag, drafts, time.perf_counter() - started)
+        started, num_captures, states = time.perf_counter(), self.graphs.num_captures, self._target_states(message)
+        if draft_loop.fits(message, self.graphs):
+            batch, padded = self._flatten([item.chunk for item in message.items], states)
+            drafts = draft_loop.run(message, batch, padded, self.model, self._kernels, self.graphs)
+        else:
+            drafts = self._pass_by_pass(message, states)
+        return DraftReply(message.tag, drafts, time.perf_counter() - started, self.graphs.num_captures > num_captures)
 
     def _target_states(self, message: DraftBatch) -> Tensor | None:
         parts: list[Any] = [part for item in message.items for part in item.states]
         if not parts:
             return None
         rows = np.concatenate([part.states[part.rows.start : part.rows.stop] for part in parts])
-        return torch.from_numpy(rows).to(self._kernels.device)
+        return self._kernels.upload(rows, np.float32)
+
+    def _flatten(self, chunks: list[Chunk], states: Tensor | None) -> tuple[Batch, list[Tensor]]:
+        """Any states are padded like the batch."""
+        batch = self.graphs.flatten(chunks)
+        return batch, [] if states is None else [F.pad(states, (0, 0, 0, len(batch.token_ids) - len(states)))]
+
+    def _pass_by_pass(self, message: DraftBatch, states: Tensor | None) -> tuple[Drafted, ...]:
+        growing = chains = [_Chain(item, item.chunk, item.draw) for item in message.items]
+        for depth in count():
+            growing, states = self._extend(growing, states, depth)
+            if sum(chain.gain for chain in growing) <= message.pass_price:
+                break
+        return tuple(Drafted(tuple(chain.token_ids), tuple(chain.chances)) for chain in chains)
 
     def _extend(self, chains: list[_Chain], states: Tensor | None, depth: int) -> tuple[list[_Chain], Tensor | None]:
         """Adds a token to each chain that wants one. Returns those that want another, and a speculator's states."""
-        batch = flatten([chain.chunk for chain in chains], self._kernels.device)
-        hidden = self.model.forward(batch, states, depth)
+
+        def forward(batch: Batch, states: Tensor | None = None) -> list[Tensor]:
+            return [self.model.forward(batch, states, depth)]
+
+        batch, padded = self._flatten([chain.chunk for chain in chains], states)
+        [hidden] = self.graphs.run(depth if padded else 0, forward, batch, *padded)  # only a speculator heeds the depth
         drawing = [(chain, chain.draw, end - 1) for chain, end in zip(chains, batch.ends, strict=True) if chain.draw]
         if not drawing:
             return [], None
-        logits = self.model.logits(hidden[[row for _, _, row in drawing]], depth)
+        logits = self.model.logits(hidden[self._kernels.upload([row for _, _, row in drawing])], depth)
         # A chance includes the noise, since it is the winner's margin there that the target must overturn.
         choices = sampler.choose(logits, [draw for _, draw, _ in drawing], self._kernels)
 
@@ -86,4 +108,4 @@ class DraftRunner:
                 chain.draw = draw.after(token_id)
                 growing.append(chain)
                 rows.append(row)
-        return growing, None if states is None else hidden[rows]
+        return growing, None if states is None else hidden[self._kernels.upload(rows)]

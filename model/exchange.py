@@ -39,7 +39,7 @@ class Exchange:
 
 
 def open_exchange(
-    kernels: Kernels, rank: int, size: int, all_gather: Callable[[Tensor], list[Tensor]], timeout_s: float
+    kernels: Kernels, rank: int, size: int, all_gather: Callable[[Tensor], Tensor], timeout_s: float
 ) -> Exchange | None:
     """Every rank calls it. Either all get an exchange, or none does.
 

@@ -1,12 +1,29 @@
 """What the machine and the device under a worker can offer."""
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 
+from ..core.errors import ConfigError, first_line
+
 _CGROUP = Path("/sys/fs/cgroup")
+BFLOAT16_CAPABILITY = (8, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceFacts:
+    name: str
+    cores: int
+    available_bytes: int
+    capability: tuple[int, int] | None = None  # a GPU's
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.capability is None or self.capability >= BFLOAT16_CAPABILITY
 
 
 def usable_cores() -> int:
@@ -31,7 +48,40 @@ def available_host_bytes() -> int:
         return available
 
 
-def available_gpu_bytes(utilization: float) -> int:
+def use_device(name: str) -> torch.device:
+    """Makes it the calling thread's current device, on which Triton launches and graphs are captured."""
+    device = torch.device(name)
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise ConfigError(f"torch {torch.__version__} cannot use a GPU; install a CUDA build, or set device='cpu'")
+        torch.cuda.set_device(device.index or 0)
+    return device
+
+
+def device_facts(device: torch.device, gpu_memory_utilization: float = 1.0) -> DeviceFacts:
+    """On a GPU, what every process holds counts against the share that may be used."""
+    if device.type == "cpu":
+        return DeviceFacts(processor_facts().get("model name", "CPU"), usable_cores(), available_host_bytes())
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return int(total * utilization) - (total - free)
+    free, total = torch.cuda.mem_get_info(device)
+    available = int(total * gpu_memory_utilization) - (total - free)
+    return DeviceFacts(
+        torch.cuda.get_device_name(device), usable_cores(), available, torch.cuda.get_device_capability(device)
+    )
+
+
+def peak_gpu_bytes(work: Callable[[], object]) -> int:
+    """The most that torch held during the work, beyond what it held before."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    try:
+        work()
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            f"too little GPU memory for the largest step; lower max_num_batched_tokens or max_num_seqs. "
+            f"{first_line(error)}"
+        ) from None
+    peak = torch.cuda.max_memory_reserved() - before
+    torch.cuda.synchronize()
+    return peak

@@ -32,14 +32,17 @@ class Attention:
         return self._output(self._kernels.attention(qkv, cache, rope, rows, self._window), adapters)
 
 
-class Mlp:
-    def __init__(self, loader: Loader, gate: str, up: str, down: str) -> None:
-        inner = loader.group.share(loader.spec.intermediate_size)
-        self._kernels = loader.kernels
-        self._gate_up = loader.linear(Shard(gate, inner), Shard(up, inner))
-        self._down = loader.linear(Shard(down, slice(0, loader.spec.hidden_size), inputs=inner))
+def _mlp_shards(loader: Loader, gate: str, up: str, down: str) -> tuple[list[Shard], list[Shard]]:
+    inner = loader.group.share(loader.spec.intermediate_size)
+    return [Shard(gate, inner), Shard(up, inner)], [Shard(down, slice(0, loader.spec.hidden_size), inputs=inner)]
 
-    def __call__(self, x: Tensor, adapters: RowAdapters) -> Tensor:
+
+class Mlp:
+    def __init__(self, loader: Loader, layer: int) -> None:
+        gate_up, down = _mlp_shards(loader, *loader.spec.mlp_modules(layer)[0])
+        self._kernels, self._gate_up, self._down = loader.kernels, loader.linear(*gate_up), loader.linear(*down)
+
+    def __call__(self, x: Tensor, rows: Rows, adapters: RowAdapters) -> Tensor:
         return self._down(self._kernels.silu_mul(self._gate_up(x, adapters)), adapters)
 
 
@@ -48,21 +51,16 @@ class Experts:
 
     def __init__(self, loader: Loader, layer: int) -> None:
         spec = loader.spec
-        self._per_token = spec.experts_per_token
+        self._kernels, self._per_token = loader.kernels, spec.experts_per_token
         self._router = loader.linear(Shard(f"model.layers.{layer}.block_sparse_moe.gate", slice(0, spec.num_experts)))
-        self._experts = [Mlp(loader, *modules) for modules in spec.mlp_modules(layer)]
+        gate_up, down = zip(*(_mlp_shards(loader, *modules) for modules in spec.mlp_modules(layer)), strict=True)
+        self._gate_up, self._down = loader.expert_linear(gate_up), loader.expert_linear(down)
 
-    def __call__(self, x: Tensor, adapters: RowAdapters) -> Tensor:
-        # A stable sort, because topk may break a tie differently in another batch.
-        scores, chosen = self._router(x, adapters).sort(dim=1, descending=True, stable=True)
-        weights = (scores[:, : self._per_token] - scores[:, :1]).exp()
-        weights /= tree_sum(weights)[:, None]
-        y = torch.zeros_like(x)
-        for index, expert in enumerate(self._experts):
-            rows, places = (chosen[:, : self._per_token] == index).nonzero(as_tuple=True)
-            if len(rows):
-                y[rows] += expert(x[rows], adapters.select(rows)) * weights[rows, places, None]
-        return y
+    def __call__(self, x: Tensor, rows: Rows, adapters: RowAdapters) -> Tensor:
+        routing = self._kernels.route(self._router(x, adapters), self._per_token, rows)
+        pairs = x[:, None].expand(-1, self._per_token, -1).flatten(0, 1)
+        y = self._down(self._kernels.silu_mul(self._gate_up(pairs, routing, adapters)), routing, adapters)
+        return tree_sum(y.view(*routing.weights.shape, -1) * routing.weights[..., None], dim=1)
 
 
 class Layer:
@@ -70,6 +68,4 @@ class Layer:
         self.attention_norm = loader.vector(f"model.layers.{layer}.input_layernorm.weight")
         self.attention = Attention(loader, layer)
         self.mlp_norm = loader.vector(f"model.layers.{layer}.post_attention_layernorm.weight")
-        self.mlp = (
-            Experts(loader, layer) if loader.spec.num_experts else Mlp(loader, *loader.spec.mlp_modules(layer)[0])
-        )
+        self.mlp = Experts(loader, layer) if loader.spec.num_experts else Mlp(loader, layer)

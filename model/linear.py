@@ -1,6 +1,6 @@
 """A rank's slice of one or more projections that share an input, with the adapter slots over each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from .adapter import LoraMatrices
 from .batch import RowAdapters
 from .checkpoint import ALL
-from .kernels.operands import LoraStack, Weight
+from .kernels.operands import LoraStack, Routing, Weight
 from .kernels.reference import Kernels
 
 
@@ -42,6 +42,9 @@ class LoraSlots:
         stack.ranks[slot], stack.scales[slot] = lora_rank, matrices.scale
         self.filled.add(slot)
 
+    def is_used(self, adapters: RowAdapters) -> bool:
+        return not self.filled.isdisjoint(adapters.in_use)
+
 
 class Linear:
     def __init__(self, kernels: Kernels, weight: Weight, bias: Tensor | None, loras: Sequence[LoraSlots]) -> None:
@@ -50,10 +53,23 @@ class Linear:
     def __call__(self, x: Tensor, adapters: RowAdapters) -> Tensor:
         y = self._kernels.linear(x, self._weight, self._bias)
         for lora in self._loras:
-            if not lora.filled.isdisjoint(adapters.in_use):
+            if lora.is_used(adapters):
                 self._kernels.add_lora(y, lora.first_column, x, lora.stack, adapters.slots)
         return y
 
-    def load_adapter(self, slot: int, modules: Mapping[str, LoraMatrices]) -> None:
-        for lora in self._loras:
-            lora.load(slot, modules.get(lora.shard.module))
+
+class ExpertLinear:
+    """The same projections of every expert. Its rows are the routing's pairs."""
+
+    def __init__(self, kernels: Kernels, weights: Sequence[Weight], loras: Sequence[Sequence[LoraSlots]]) -> None:
+        self._kernels, self._weights, self._loras = kernels, weights, loras
+
+    def __call__(self, x: Tensor, routing: Routing, adapters: RowAdapters) -> Tensor:
+        y = self._kernels.expert_linear(x, self._weights, routing)
+        for expert, loras in enumerate(self._loras):
+            if used := [lora for lora in loras if lora.is_used(adapters)]:
+                slots = adapters.slots[:, None].expand_as(routing.weights).flatten()
+                slots = slots.masked_fill(routing.experts != expert, -1)
+                for lora in used:
+                    self._kernels.add_lora(y, lora.first_column, x, lora.stack, slots)
+        return y

@@ -1,5 +1,7 @@
 """Builds one rank's layers from a checkpoint, reading only that rank's slices."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from ..core.errors import ModelError
 from .checkpoint import ALL, Checkpoint
 from .kernels.operands import LoraStack, Weight
 from .kernels.reference import Kernels
-from .linear import Linear, LoraSlots, Shard
+from .linear import ExpertLinear, Linear, LoraSlots, Shard
 from .parallel import Group
 
 
@@ -31,9 +33,11 @@ class WeightReader:
     def vector(self, name: str, part: slice = ALL) -> Tensor:
         return self._read(name, part).to(self.kernels.device, torch.float32, copy=True)
 
+    def _parts(self, shards: Sequence[Shard]) -> list[Tensor]:
+        return [self._read(f"{shard.module}.weight", shard.outputs, shard.inputs or ALL) for shard in shards]
+
     def weight(self, *shards: Shard) -> Weight:
-        parts = [self._read(f"{shard.module}.weight", shard.outputs, shard.inputs or ALL) for shard in shards]
-        return self.kernels.pack(*parts, int8=self._int8)
+        return self.kernels.pack(*self._parts(shards), int8=self._int8)
 
     def matrix(self, module: str) -> Weight:
         return self.weight(Shard(module, ALL))
@@ -43,7 +47,7 @@ class Loader(WeightReader):
     def __init__(self, config: RunnerConfig, kernels: Kernels, group: Group, checkpoint: Checkpoint) -> None:
         super().__init__(config, kernels, checkpoint)
         self.config, self.spec, self.group = config, config.spec, group
-        self.linears: list[Linear] = []
+        self.loras: list[LoraSlots] = []
 
     def linear(self, *shards: Shard, weight: Weight | None = None) -> Linear:
         """Fuses the shards into one matmul, whose outputs follow each other in order."""
@@ -52,13 +56,20 @@ class Loader(WeightReader):
         # Partial sums are added up, so only one of them may include the bias.
         if f"{shards[0].module}.bias" in self.checkpoint.shapes and (shards[0].inputs is None or self.group.rank == 0):
             bias = torch.cat([self.vector(f"{shard.module}.bias", shard.outputs) for shard in shards])
+        return Linear(self.kernels, weight, bias, self._slots(shards, weight.in_features))
+
+    def expert_linear(self, experts: Sequence[Sequence[Shard]]) -> ExpertLinear:
+        weights = self.kernels.pack_experts(map(self._parts, experts), self._int8)
+        return ExpertLinear(self.kernels, weights, [self._slots(shards, weights[0].in_features) for shards in experts])
+
+    def _slots(self, shards: Sequence[Shard], in_features: int) -> list[LoraSlots]:
         loras, column = [], 0
         for shard in shards if self.config.max_loras else ():
             width = shard.outputs.stop - shard.outputs.start
-            loras.append(LoraSlots(shard, column, self._empty_stack(weight.in_features, width)))
+            loras.append(LoraSlots(shard, column, self._empty_stack(in_features, width)))
             column += width
-        self.linears.append(Linear(self.kernels, weight, bias, loras))
-        return self.linears[-1]
+        self.loras += loras
+        return loras
 
     def _empty_stack(self, in_features: int, out_features: int) -> LoraStack:
         slots, lora_rank, device = self.config.max_loras, self.config.max_lora_rank, self.kernels.device

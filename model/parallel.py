@@ -4,17 +4,20 @@ import os
 import socket
 import uuid
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.config import STEP_TIMEOUT_S
+from ..core.errors import EngineError
 from .exchange import open_exchange
 from .kernels.reference import Kernels
 
-# Long enough for the slowest rank's share of a large step on a busy CPU.
-_TIMEOUT = timedelta(minutes=10)
+_TIMEOUT = timedelta(seconds=STEP_TIMEOUT_S)
+_MAX_GATHERED = 2**18  # numbers; beyond this, an all-reduce is bound by its traffic and not by its rounds
 
 Address = str | tuple[str, int]  # a file, or a host and port
 
@@ -42,25 +45,42 @@ def _open_store(address: Address) -> dist.Store:
     return dist.FileStore(address, -1)
 
 
+def _join(device: torch.device, address: Address, rank: int, size: int) -> Any:
+    if device.type == "cpu":
+        return dist.ProcessGroupGloo(_open_store(address), rank, size, _TIMEOUT)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = _TIMEOUT
+    return dist.ProcessGroupNCCL(_open_store(address), rank, size, options)
+
+
+def _sum_in_order(parts: Tensor) -> Tensor:
+    total, *others = parts.unbind()
+    for part in others:
+        total += part
+    return total
+
+
 class Group:
     """A group of its own rather than torch's global one, so that a process may take part in several."""
 
     def __init__(self, kernels: Kernels, rank: int = 0, size: int = 1, address: Address | None = None) -> None:
         self.rank, self.size = rank, size
-        self._exchange = None
+        self._exchange, self._keeps_order = None, kernels.is_batch_invariant
         if size > 1:
             assert address is not None
-            on_cpu = kernels.device.type == "cpu"
-            back_end = getattr(dist, "ProcessGroupGloo" if on_cpu else "ProcessGroupNCCL")
-            self._group = back_end(_open_store(address), rank, size, _TIMEOUT)
-            if on_cpu:
+            self._group = _join(kernels.device, address, rank, size)
+            # NCCL connects at its first collective, and some releases have mixed up the parts of an all-gather.
+            if (order := self._all_gather(kernels.upload([rank])).flatten().tolist()) != list(range(size)):
+                raise EngineError(f"the ranks' first all-gather came back in the order {order}")
+            if kernels.device.type == "cpu":
                 self._exchange = open_exchange(kernels, rank, size, self._all_gather, _TIMEOUT.total_seconds())
         self.reduces_in_kernels = size == 1 or self._exchange is not None
 
-    def _all_gather(self, x: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(x) for _ in range(self.size)]
-        self._group.allgather([parts], [x]).wait()
-        return parts
+    def _all_gather(self, x: Tensor) -> Tensor:
+        """[size, *x.shape]. With NCCL, `wait` holds up the device's queue and not the host."""
+        parts = x.new_empty(self.size * x.numel())
+        self._group._allgather_base(parts, x.flatten()).wait()
+        return parts.view(self.size, *x.shape)
 
     def share(self, total: int, rank: int | None = None) -> slice:
         """A rank's part of range(total). Parts differ in length by one at most."""
@@ -78,10 +98,15 @@ class Group:
             return x
         if self._exchange is not None:
             return self._exchange.all_reduce(x)
-        total, *others = self._all_gather(x)
-        for part in others:
-            total += part
-        return total
+        if not self._keeps_order:
+            self._group.allreduce([x]).wait()
+            return x
+        if x.numel() <= _MAX_GATHERED or self.size == 2 or x.numel() % self.size:
+            return _sum_in_order(self._all_gather(x))
+        # Each rank sums one slice. The additions are the same, and the traffic no longer grows with the group.
+        slices = x.new_empty(x.numel())
+        self._group.alltoall_base(slices, x.flatten(), [], []).wait()
+        return self._all_gather(_sum_in_order(slices.view(self.size, -1))).view_as(x)
 
     def check(self) -> None:
         """Raises if an all-reduce has given up waiting for a rank."""

@@ -1,11 +1,14 @@
 """Chooses tokens: the argmax of the processed logits over the temperature, plus the shared noise.
 
 Draft and target both choose this way, so a guess is right exactly when it equals the target's token. Probabilities are
-summed as integers, which gives the same total in any order.
+summed as integers, which gives the same total in any order. With a queued back end, nothing here waits for the device
+but the reading of a result.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,30 +25,48 @@ def _weights(logits: Tensor, peak: Tensor) -> Tensor:
     return ((logits - peak).exp() * _UNIT).long()
 
 
-def _restrict(row: Tensor, draw: Draw) -> None:
+def has_edits(draw: Draw) -> bool:
+    """Whether its settings single out any tokens."""
+    sampling = draw.sampling
+    is_held = draw.output_position < sampling.min_tokens
+    return bool(sampling.reads_output or sampling.allowed_token_ids or sampling.logit_bias or is_held)
+
+
+def has_cuts(sampling: Sampling) -> bool:
+    return bool(sampling.temperature and (sampling.min_p or sampling.top_k > 0 or sampling.top_p < 1))
+
+
+def key_of(draw: Draw, ahead: int = 0) -> tuple[int, int] | None:
+    sampling = draw.sampling
+    return noise_key(sampling.seed, draw.sample_index, draw.output_position + ahead) if sampling.temperature else None
+
+
+def _restrict(row: Tensor, draw: Draw, kernels: Kernels) -> None:
     sampling, output = draw.sampling, draw.output_ids
     if sampling.allowed_token_ids:
-        allowed = torch.tensor(sampling.allowed_token_ids, device=row.device)
+        allowed = kernels.upload(sampling.allowed_token_ids)
         kept = row[allowed]
-        row.fill_(-torch.inf)[allowed] = kept
+        row.fill_(-torch.inf).index_copy_(0, allowed, kept)
     banned = [word[-1] for word in sampling.bad_words if len(word) == 1 or output[1 - len(word) :] == word[:-1]]
     if draw.output_position < sampling.min_tokens:
         banned += sampling.held_token_ids
     if banned:
-        row[torch.tensor(banned, device=row.device)] = -torch.inf
+        row.index_fill_(0, kernels.upload(banned), -torch.inf)
 
 
-def _bias(row: Tensor, draw: Draw) -> None:
+def _bias(row: Tensor, draw: Draw, kernels: Kernels) -> None:
     sampling = draw.sampling
     if sampling.logit_bias:
         token_ids, biases = zip(*sampling.logit_bias, strict=True)
-        row[torch.tensor(token_ids, device=row.device)] += row.new_tensor(biases)
+        biased = kernels.upload(token_ids)
+        row.index_copy_(0, biased, row[biased] + kernels.upload(biases, np.float32))
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.tensor(list({*draw.prompt_ids, *draw.output_ids}), device=row.device)
-        row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
+        seen = kernels.upload(list({*draw.prompt_ids, *draw.output_ids}))
+        own = row[seen]
+        row.index_copy_(0, seen, torch.where(own > 0, own / penalty, own * penalty))
     if draw.output_ids and (sampling.presence_penalty or sampling.frequency_penalty):
-        seen, counts = torch.tensor(draw.output_ids, device=row.device).unique(return_counts=True)
-        row[seen] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+        seen, counts = kernels.upload(list(zip(*Counter(draw.output_ids).items(), strict=True)))
+        row.index_copy_(0, seen, row[seen] - (counts * sampling.frequency_penalty + sampling.presence_penalty))
 
 
 def _truncate(row: Tensor, sampling: Sampling) -> None:
@@ -67,24 +88,50 @@ def _truncate(row: Tensor, sampling: Sampling) -> None:
                 return
 
 
+def shaping(samplings: Sequence[Sampling], kernels: Kernels) -> Tensor:
+    """[num_rows, 4] float64, for `shape`. A greedy row is left as it is."""
+    rows = [(s.temperature, s.min_p, s.top_k, s.top_p) if s.temperature else (1, 0, 0, 1) for s in samplings]
+    return kernels.upload(rows, np.float64)
+
+
+def shape(logits: Tensor, settings: Tensor, with_cuts: bool) -> None:
+    """The temperature and `_truncate` for all rows at once, by the same operations whatever the rows hold."""
+    temperature, min_p, top_k, top_p = settings[:, :, None].unbind(1)
+    logits /= temperature.float()
+    if not with_cuts:
+        return
+    width, peak = logits.shape[1], logits.amax(dim=1, keepdim=True)
+    logits.masked_fill_((logits - peak).exp() < min_p.float(), -torch.inf)
+    best = logits.sort(dim=1, descending=True).values
+    floor = best.gather(1, top_k.masked_fill(top_k <= 0, width).clamp(max=width).long() - 1)
+    sums = _weights(best.masked_fill(best < floor, -torch.inf), peak).cumsum(1).double()
+    num_short = (sums < top_p * sums[:, -1:]).sum(dim=1, keepdim=True).clamp(max=width - 1)
+    logits.masked_fill_(logits < torch.where(top_p < 1, best.gather(1, num_short), floor), -torch.inf)
+
+
 def choose(logits: Tensor, draws: Sequence[Draw], kernels: Kernels) -> list[Choice]:
     """One token for each row. It overwrites the logits."""
-    keys: list[tuple[int, int] | None] = []
-    for row, draw in zip(logits, draws, strict=True):
-        sampling = draw.sampling
-        _restrict(row, draw)
-        _bias(row, draw)
-        if sampling.temperature:
-            row /= sampling.temperature
-            _truncate(row, sampling)
-        keys.append(noise_key(sampling.seed, draw.sample_index, draw.output_position) if sampling.temperature else None)
-    return kernels.choose(logits, keys)
+    for index, draw in enumerate(draws):
+        if has_edits(draw):
+            _restrict(logits[index], draw, kernels)
+            _bias(logits[index], draw, kernels)
+    samplings = [draw.sampling for draw in draws]
+    if not kernels.is_queued:
+        for index, sampling in enumerate(samplings):
+            if sampling.temperature:
+                _truncate(logits[index].div_(sampling.temperature), sampling)
+    elif any(sampling.temperature for sampling in samplings):
+        shape(logits, shaping(samplings, kernels), any(map(has_cuts, samplings)))
+    return kernels.choose(logits, [key_of(draw) for draw in draws]) if draws else []
 
 
-def token_logprobs(logits: Tensor, token_id: int, num_top: int) -> TokenLogprobs:
-    """From one row of raw logits. A negative num_top asks for the whole vocabulary."""
-    peak = logits.max()
-    logprobs = logits - peak - (_weights(logits, peak).sum().double() / _UNIT).log().float()
-    top = logprobs.topk(len(logits) if num_top < 0 else min(num_top, len(logits)))
-    rank = int((logprobs > logprobs[token_id]).sum()) + 1
-    return TokenLogprobs(float(logprobs[token_id]), rank, tuple(top.indices.tolist()), tuple(top.values.tolist()))
+def token_logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> list[TokenLogprobs]:
+    """From rows of raw logits. A negative num_top asks for the whole vocabulary."""
+    peak, width = logits.amax(dim=1, keepdim=True), logits.shape[1]
+    logprobs = logits - peak - (_weights(logits, peak).sum(dim=1, keepdim=True).double() / _UNIT).log().float()
+    own, top = logprobs.gather(1, token_ids[:, None]), logprobs.topk(width if num_top < 0 else min(num_top, width))
+    fields = (own[:, 0], (logprobs > own).sum(dim=1) + 1, top.indices, top.values)
+    return [
+        TokenLogprobs(logprob, rank, tuple(top_ids), tuple(top_logprobs))
+        for logprob, rank, top_ids, top_logprobs in zip(*(field.tolist() for field in fields), strict=True)
+    ]

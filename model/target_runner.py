@@ -1,6 +1,7 @@
 """One rank of the target: runs a step's rows, and on rank 0 decides which proposed tokens stand."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,13 +12,14 @@ from ..core.messages import Draw, TokenLogprobs, Verdict, VerifyBatch, VerifyIte
 from ..core.model_spec import EMBEDDING
 from . import sampler
 from .adapter import Adapter, SavedTable
-from .batch import flatten
+from .batch import Batch
 from .checkpoint import Checkpoint, fingerprint
 from .decoder import Decoder
+from .graphs import Graphs
 from .hub import fetch_weights
 from .kernels.operands import NO_TOKEN
 
-_LOGIT_ROWS = 128  # rows of the whole vocabulary that exist at once
+LOGIT_ROWS = 128  # rows of the whole vocabulary that exist at once
 _NO_TOKEN = "no token can be chosen: the sampling settings allow none, or the logits are not finite"
 
 
@@ -48,6 +50,18 @@ class _Question:
     follower: int | None  # the proposed or prompt token after this row; None at the bonus position
     num_top: int | None
 
+    def take(self, token_id: int) -> int | None:
+        """Adds the target's choice to the verdict, and returns it, unless the verdict ends before it."""
+        judgement = self.judgement
+        if not judgement.is_open:
+            return None
+        judgement.is_open = token_id == self.follower  # the whole acceptance rule
+        if token_id == NO_TOKEN:
+            judgement.error = _NO_TOKEN
+            return None
+        judgement.token_ids.append(token_id)
+        return token_id
+
 
 def _questions(item: VerifyItem, end: int, judgement: _Judgement) -> list[_Question]:
     questions = []
@@ -67,6 +81,11 @@ class TargetRunner:
     def __init__(self, decoder: Decoder, tapped_layers: tuple[int, ...] = ()) -> None:
         self.decoder, self._tapped_layers = decoder, tapped_layers
         self._fingerprints: dict[tuple[str, torch.dtype], str] = {}
+        self.graphs = Graphs(decoder.kernels, decoder.config)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self.graphs.clear()
+        self.decoder.allocate_cache(num_blocks)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         self.decoder.load_adapter(slot, adapter)
@@ -83,25 +102,33 @@ class TargetRunner:
     @torch.inference_mode()
     def verify(self, message: VerifyBatch) -> VerifyReply | None:
         """The other ranks return None. What they compute depends on the message alone, never on a token chosen here."""
-        started, items, device = time.perf_counter(), message.items, self.decoder.kernels.device
-        batch = flatten([item.chunk for item in items], device, [item.adapter_slot for item in items])
-        is_sharing = any(item.shares_states for item in items)
-        hidden, taps = self.decoder.forward_tapped(batch, self._tapped_layers if is_sharing else ())
+        started, items, upload = time.perf_counter(), message.items, self.decoder.kernels.upload
+        num_captures = self.graphs.num_captures
+        batch = self.graphs.flatten([item.chunk for item in items], [item.adapter_slot for item in items])
+        hidden, *taps = self._forward(batch, self._tapped_layers if any(i.shares_states for i in items) else ())
 
         judgements = [_Judgement() for _ in items]
         questions = [q for parts in zip(items, batch.ends, judgements, strict=True) for q in _questions(*parts)]
-        for start in range(0, len(questions), _LOGIT_ROWS):
-            asked = questions[start : start + _LOGIT_ROWS]
-            rows = torch.tensor([question.row for question in asked], device=device)
+        for start in range(0, len(questions), LOGIT_ROWS):
+            asked = questions[start : start + LOGIT_ROWS]
+            rows = upload([question.row for question in asked])
             logits = self.decoder.logits(hidden[rows], batch.adapters.select(rows))
             if logits is not None:
                 self._answer(asked, logits)
         if self.decoder.group.rank > 0:
             return None
         shared = self._hand_over(items, batch.ends, judgements, hidden)
-        states = torch.cat([part[shared] for part in taps or [hidden]], dim=1).cpu().numpy() if shared else None
+        states = torch.cat([part[upload(shared)] for part in taps or [hidden]], 1).cpu().numpy() if shared else None
         verdicts = tuple(judgement.verdict() for judgement in judgements)
-        return VerifyReply(message.tag, verdicts, time.perf_counter() - started, states)
+        has_captured = self.graphs.num_captures > num_captures
+        return VerifyReply(message.tag, verdicts, time.perf_counter() - started, states, has_captured)
+
+    def _forward(self, batch: Batch, tapped_layers: tuple[int, ...]) -> Sequence[Tensor]:
+        def run(batch: Batch) -> list[Tensor]:
+            hidden, taps = self.decoder.forward_tapped(batch, tapped_layers)
+            return [hidden, *taps]
+
+        return self.graphs.run((tapped_layers, self.decoder.adapted_modules(batch.adapters)), run, batch)
 
     def _hand_over(
         self, items: Sequence[VerifyItem], ends: list[int], judgements: list[_Judgement], hidden: Tensor
@@ -121,23 +148,18 @@ class TargetRunner:
         return shared
 
     def _answer(self, questions: list[_Question], logits: Tensor) -> None:
+        kernels = self.decoder.kernels
         drawn = [index for index, question in enumerate(questions) if question.draw is not None]
         draws = [question.draw for question in questions if question.draw is not None]
-        choices = iter(sampler.choose(logits[drawn], draws, self.decoder.kernels))
+        is_raw_needed = any(question.num_top is not None for question in questions)
+        choices = iter(sampler.choose(logits[kernels.upload(drawn)] if is_raw_needed else logits, draws, kernels))
+        to_score: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # questions and tokens, by num_top
         for index, question in enumerate(questions):
-            judgement = question.judgement
-            if question.draw is None:
-                assert question.follower is not None and question.num_top is not None
-                scored = sampler.token_logprobs(logits[index], question.follower, question.num_top)
-                judgement.prompt_logprobs.append(scored)
-                continue
-            token_id = next(choices).token_id
-            if not judgement.is_open:
-                continue
-            judgement.is_open = token_id == question.follower  # the whole acceptance rule
-            if token_id == NO_TOKEN:
-                judgement.error = _NO_TOKEN
-                continue
-            judgement.token_ids.append(token_id)
-            if question.num_top is not None:
-                judgement.logprobs.append(sampler.token_logprobs(logits[index], token_id, question.num_top))
+            token_id = question.follower if question.draw is None else question.take(next(choices).token_id)
+            if token_id is not None and question.num_top is not None:
+                to_score[question.num_top].append((index, token_id))
+        for num_top, pairs in to_score.items():
+            rows, token_ids = kernels.upload(pairs).T
+            for (index, _), scored in zip(pairs, sampler.token_logprobs(logits[rows], token_ids, num_top), strict=True):
+                question = questions[index]
+                (question.judgement.logprobs if question.draw else question.judgement.prompt_logprobs).append(scored)

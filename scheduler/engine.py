@@ -20,10 +20,10 @@ from .text import Vocabulary
 class Engine:
     """Lives on one event loop. Requests arrive and are cancelled while a step waits for the workers."""
 
-    def __init__(self, config: SchedulerConfig, workers: Meter, tokenizer_json: str) -> None:
+    def __init__(self, config: SchedulerConfig, workers: Meter, tokenizer_json: str | None) -> None:
         self._workers, self._decode_times = workers, StepTimes()
         self._proposer = Proposer() if config.speculation.method == "none" else Policy(config, workers.costs, workers)
-        self.scheduler = Scheduler(config, self._proposer, Vocabulary(tokenizer_json))
+        self.scheduler = Scheduler(config, self._proposer, Vocabulary(tokenizer_json) if tokenizer_json else None)
         self._stepping: asyncio.Task[None] | None = None
         self._updates: list[Update] = []
         self._has_news = asyncio.Event()
@@ -32,7 +32,8 @@ class Engine:
     async def step(self, plan: Plan) -> None:
         await self._load_adapters(plan)
         await self._proposer.propose(plan)  # never sees an adapter
-        verdicts = await self._verify(plan)  # each request's adapter applies here
+        verifying, beside = self._verify(plan), self._proposer.beside(plan)  # each request's adapter applies here
+        verdicts = await verifying if beside is None else (await asyncio.gather(verifying, beside))[0]
         self._publish(self.scheduler.commit(plan, verdicts))
 
     async def _load_adapters(self, plan: Plan) -> None:
@@ -56,15 +57,37 @@ class Engine:
         plan.states = reply.states
         return dict(zip(entries, reply.verdicts, strict=True)) if reply.tag == plan.tag else {}
 
+    async def _timed_step(self, plan: Plan) -> None:
+        only_decodes = all(entry.sequence.is_decoding for entry in plan.entries)
+        await self.step(plan)
+        if only_decodes:
+            self._decode_times += self._workers.times(plan)
+        self._workers.lap()
+
+    async def _alternate(self) -> None:
+        """Keeps two halves in flight for as long as that pays, and returns once both have landed."""
+        flights: set[asyncio.Task[None]] = set()
+        try:
+            while True:
+                while len(flights) < 2 and self.scheduler.wants_halves() and (plan := self.scheduler.plan(True)):
+                    flights.add(asyncio.create_task(self._timed_step(plan)))
+                if not flights:
+                    return
+                landed, flights = await asyncio.wait(flights, return_when=asyncio.FIRST_COMPLETED)
+                for flight in landed:
+                    flight.result()
+        finally:
+            for flight in flights:
+                flight.cancel()
+
     async def _run(self) -> None:
         try:
             self._workers.lap()
-            while plan := self.scheduler.plan():
-                only_decodes = all(entry.sequence.is_decoding for entry in plan.entries)
-                await self.step(plan)
-                if only_decodes:
-                    self._decode_times += self._workers.times(plan)
-                self._workers.lap()
+            while True:
+                await self._alternate()
+                if (plan := self.scheduler.plan()) is None:
+                    break
+                await self._timed_step(plan)
                 await asyncio.sleep(0)  # lets requests in, even if no worker made this step wait
             self.scheduler.check_idle()
         except Exception as error:

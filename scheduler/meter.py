@@ -1,5 +1,6 @@
 """Times the workers: for the policy's costs, and to split a step's time between them, the scheduler and messages."""
 
+import asyncio
 import time
 from collections.abc import Callable
 
@@ -14,45 +15,68 @@ from .workers import Draft, Target
 
 
 class Meter:
-    """Stands in for both workers."""
+    """Stands in for both workers. Each gets one call at a time, so that no call's time includes a queue."""
 
     def __init__(self, target: Target, draft: Draft | None, clock: Callable[[], float] = time.perf_counter) -> None:
         self._target, self._draft, self._clock = target, draft, clock
+        self._target_turn, self._draft_turn = asyncio.Lock(), asyncio.Lock()
         self.costs = Costs()
-        self.lap()
+        self._num_calls, self._ticked = 0, clock()
+        self._overlapped_s = 0.0  # with both calls open, since the start
+        self._idle_s = self._draft_s = self._target_s = self._messages_s = self._overlapped_before_s = 0.0
 
     async def calibrate(self, config: SchedulerConfig) -> None:
         """Before any request."""
         await calibrate(self.costs, config, self._target, self._draft, self._clock)
 
+    def _tick(self, calls_opened: int = 0) -> float:
+        now = self._clock()
+        if self._num_calls == 0:
+            self._idle_s += now - self._ticked
+        elif self._num_calls == 2:
+            self._overlapped_s += now - self._ticked
+        self._num_calls, self._ticked = self._num_calls + calls_opened, now
+        return now
+
     def lap(self) -> None:
-        self._started, self._waited_s, self._draft_s, self._target_s = self._clock(), 0.0, 0.0, 0.0
+        self._tick()
+        self._idle_s = self._draft_s = self._target_s = self._messages_s = 0.0
+        self._overlapped_before_s = self._overlapped_s
 
     def times(self, plan: Plan) -> StepTimes:
         """Since the last lap, as the step of a plan that has been committed."""
-        own_s = self._clock() - self._started - self._waited_s
-        messages_s = self._waited_s - self._draft_s - self._target_s
+        self._tick()
         num_tokens = sum(len(entry.sequence.token_ids) - entry.end for entry in plan.entries)
-        return StepTimes(1, len(plan.entries), num_tokens, self._draft_s, self._target_s, own_s, messages_s)
+        parts = (self._draft_s, self._target_s, self._idle_s, self._messages_s)
+        return StepTimes(1, len(plan.entries), num_tokens, *parts, self._overlapped_s - self._overlapped_before_s)
 
     async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
-        await self._target.load_adapter(slot, adapter)
+        async with self._target_turn:
+            await self._target.load_adapter(slot, adapter)
 
     async def verify(self, batch: VerifyBatch) -> VerifyReply:
-        sent = self._clock()
-        reply = await self._target.verify(batch)
-        seconds = self._clock() - sent
-        self._waited_s += seconds
+        async with self._target_turn:
+            sent, overlapped_s = self._tick(1), self._overlapped_s
+            try:
+                reply = await self._target.verify(batch)
+            finally:
+                seconds = self._tick(-1) - sent
         self._target_s += reply.busy_s
-        self.costs.target.add(self.costs.target.size(batch), seconds)
+        self._messages_s += seconds - reply.busy_s
+        if not reply.has_captured:
+            self.costs.target.add(self.costs.target.size(batch, self._overlapped_s - overlapped_s), seconds)
         return reply
 
     async def propose(self, batch: DraftBatch) -> DraftReply:
         assert self._draft is not None
-        sent = self._clock()
-        reply = await self._draft.propose(batch)
-        seconds = self._clock() - sent
-        self._waited_s += seconds
+        async with self._draft_turn:
+            sent = self._tick(1)
+            try:
+                reply = await self._draft.propose(batch)
+            finally:
+                seconds = self._tick(-1) - sent
         self._draft_s += reply.busy_s
-        self.costs.draft.add(self.costs.draft.size(batch, reply), seconds)
+        self._messages_s += seconds - reply.busy_s
+        if not reply.has_captured:
+            self.costs.draft.add(self.costs.draft.size(batch, reply), seconds)
         return reply

@@ -1,6 +1,6 @@
 """What the scheduler asks of a source of guesses. This base class guesses nothing, which is the method "none"."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 
 from ..core.messages import StateRows
 from ..core.requests import Answered
@@ -8,12 +8,16 @@ from .sequence import Entry, Plan, Sequence
 
 
 class Proposer:
+    def wants_halves(self, running: Iterable[Sequence]) -> bool:
+        """Whether two plans should be in flight, so that one is drafted while the other is verified."""
+        return False
+
     def open(self, sequence: Sequence, load: int) -> bool:
         """Takes the blocks of a sequence that is being admitted, if they fit. `load` sequences will soon be running."""
         return sequence.target.open(sequence.max_cached)
 
-    def prepare(self, plan: Plan, load: int) -> None:
-        """Called for each step, once the plan holds its decoding sequences. `load` sequences are running."""
+    def prepare(self, plan: Plan) -> None:
+        """Called for each step, once the plan holds its decoding sequences."""
 
     def reserve(self, entry: Entry, limit: int) -> int:
         """While a step is planned: for how many proposed tokens, up to `limit`, the target should keep room."""
@@ -21,6 +25,10 @@ class Proposer:
 
     async def propose(self, plan: Plan) -> None:
         """Sets each live entry's proposal, within the room reserved for it."""
+
+    def beside(self, plan: Plan) -> Awaitable[object] | None:
+        """Any work to do while the target verifies. The plan lands when both are done."""
+        return None
 
     def observe(self, entry: Entry, states: StateRows | None) -> None:
         """Called once the entry's verdict has been committed to its sequence."""

@@ -95,11 +95,16 @@ class Scheduler:
             updates.append(sequence.update(Verdict(), 0))
         return updates
 
-    def plan(self) -> Plan | None:
+    def wants_halves(self) -> bool:
+        return self._proposer.wants_halves(self._running)
+
+    def plan(self, is_half: bool = False) -> Plan | None:
         """Decoding comes first, then proposals, then prompts. Sequences in another plan in flight are left out."""
-        plan = Plan(StepTag(self._epoch, self._num_plans))
+        plan = Plan(StepTag(self._epoch, self._num_plans), is_half)
         budget = self._config.max_num_batched_tokens
-        budget -= self._plan_decodes(plan, budget)
+        share = -(-sum(sequence.is_decoding for sequence in self._running) // 2) if is_half else budget
+        budget -= self._plan_decodes(plan, min(share, budget))
+        plan.load = max(1, -(-len(self._running) // (1 + is_half)))
         prefilling = [s for s in self._running if s.flight is None and not s.is_decoding]
         may_admit = self._waiting and len(self._running) < self._config.max_num_seqs
         budget -= self._plan_proposals(plan, budget // 2 if prefilling or may_admit else budget)
@@ -133,7 +138,7 @@ class Scheduler:
     def _plan_proposals(self, plan: Plan, budget: int) -> int:
         """Proposals use only blocks that are free, so they never cause a preemption."""
         speculation = self._config.speculation
-        self._proposer.prepare(plan, max(1, len(self._running)))
+        self._proposer.prepare(plan)
         if speculation.disable_by_batch_size and len(self._running) >= speculation.disable_by_batch_size:
             return 0
         left = budget

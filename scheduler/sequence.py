@@ -3,11 +3,12 @@
 import time
 from dataclasses import dataclass, field
 
-from ..core.messages import Chunk, Draw, PromptScoring, StateRows, StepTag, Verdict, VerifyItem
+from ..core.messages import Chunk, DraftItem, Draw, PromptScoring, StateRows, StepTag, Verdict, VerifyItem
 from ..core.requests import Request, Update
 from ..core.stats import SpeculationStats
 from .kv import BlockTable
 from .speculation.chain import Link
+from .speculation.opinion import Lookup
 from .stops import Ending
 
 
@@ -44,8 +45,11 @@ class Sequence:
 
     @property
     def max_proposal(self) -> int:
-        """The request's own limit, within what could still be emitted beside the target's own token."""
-        left, own = self.request.stopping.max_tokens - self.num_output - 1, self.request.max_proposal
+        return self.max_proposal_after(0)
+
+    def max_proposal_after(self, num_tokens: int) -> int:
+        """The request's own limit, within what could then still be emitted beside the target's own token."""
+        left, own = self.request.stopping.max_tokens - self.num_output - num_tokens - 1, self.request.max_proposal
         return left if own is None else min(left, own)
 
     @property
@@ -70,8 +74,12 @@ class Sequence:
             sampling, self.sample_index, self.num_output, prompt_ids if sampling.reads_prompt else (), output_ids
         )
 
-    def chunk(self, table: BlockTable, end: int) -> Chunk:
-        return Chunk(tuple(self.token_ids[table.num_computed : end]), table.num_computed, tuple(table.blocks))
+    def piece(self, table: BlockTable, token_ids: tuple[int, ...], start: int) -> Chunk:
+        return Chunk(token_ids, start, tuple(table.blocks), id(self))
+
+    def chunk(self, table: BlockTable, end: int, guesses: tuple[int, ...] = ()) -> Chunk:
+        """From the table's cursor on."""
+        return self.piece(table, (*self.token_ids[table.num_computed : end], *guesses), table.num_computed)
 
     def scoring(self, end: int) -> PromptScoring | None:
         """The prompt tokens that rows before `end` predict, less those scored before a preemption."""
@@ -117,10 +125,12 @@ class Entry:
     start: int
     end: int  # the committed tokens before this position will have been through the target
     may_propose: bool = False
+    wants_draft: bool = False
     max_proposal: int = 0  # how many proposed tokens the target has room for
     chain: list[Link] = field(default_factory=list)  # the guesses; the proposal is their first few
     proposal: tuple[int, ...] = ()
     draft_read: tuple[int, ...] | None = None  # from the draft's cursor on, if it ran
+    ahead: Lookup | None = None  # what the draft guessed past the proposal, during its verification
     shares_states: bool = False
 
     @property
@@ -133,11 +143,15 @@ class Entry:
         """Of each proposed token."""
         return tuple(link.ruling.source for link in self.chain[: len(self.proposal)])
 
+    def note_read(self, chunk: Chunk, guesses: tuple[int, ...]) -> None:
+        """A second call in a step overwrites the first one's reading from its own start on."""
+        kept = (self.draft_read or ())[: chunk.start - self.sequence.num_drafted]
+        self.draft_read = kept + chunk.token_ids + guesses
+
     def verify_item(self) -> VerifyItem:
         sequence = self.sequence
-        committed = sequence.chunk(sequence.target, self.end)
         return VerifyItem(
-            chunk=Chunk(committed.token_ids + self.proposal, committed.start, committed.block_table),
+            chunk=sequence.chunk(sequence.target, self.end, self.proposal),
             num_proposed=len(self.proposal),
             draw=sequence.next_draw() if self.end == len(sequence.token_ids) else None,
             adapter_slot=sequence.adapter_slot,
@@ -150,7 +164,10 @@ class Entry:
 @dataclass(eq=False, slots=True)
 class Plan:
     tag: StepTag
+    is_half: bool = False  # of the batch, in flight beside a plan for the other half
+    load: int = 1  # how many sequences such a step holds, once they all decode
     entries: list[Entry] = field(default_factory=list)
+    readings: dict[Entry, DraftItem] = field(default_factory=dict)  # the draft's, put off until the target computes
     states: object = None  # a reference to those that the target shared
 
     def live_entries(self) -> list[Entry]:

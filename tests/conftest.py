@@ -1,23 +1,14 @@
-import os
-import sys
 from pathlib import Path
 
 import pytest
 
-os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-os.environ["RAY_ADDRESS"] = "local"  # never the developer's own cluster
+import support.environment  # noqa: F401
 
-from hypothesis import settings
-
+# isort: split
 from outrider import LLM
 from outrider.cluster.connection import connected
 from support import local
 from support.zoo import Zoo
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)

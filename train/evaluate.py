@@ -36,7 +36,7 @@ def _run_lengths(config: MlpConfig, corpus: Corpus) -> list[int]:
         hits = []
         for stage in range(config.spec.num_stages):
             states = speculator.forward(
-                flatten([Chunk(tuple(tokens[:, stage].tolist()), 0, ())], kernels.device), states, stage
+                flatten([Chunk(tuple(tokens[:, stage].tolist()), 0, ())], kernels), states, stage
             )
             hits.append(speculator.logits(states, stage).argmax(1) == tokens[:, stage + 1])
         runs += torch.stack(hits).cumprod(0).sum(0).tolist()

@@ -32,5 +32,6 @@ def identify(options: BatchOptions, resolved: Resolved, input_digest: str) -> di
         "max_model_len": options.max_model_len,
         "served_model_name": options.base_names,
         "lora_modules": sorted(module.name for module in options.lora_modules),
+        "batch_invariant": None if options.batch_invariant else False,  # None also stands for a state without the key
         **options.model_dump(include={"seed", "tensor_parallel_size", "lora_root", "max_lora_rank", "max_logprobs"}),
     }

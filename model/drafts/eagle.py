@@ -89,7 +89,7 @@ class Eagle:
         for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
             x = self._normalize(residual, layer.attention_norm) if index else torch.cat([token, state], dim=1)
             residual = residual + layer.attention(x, batch.rows, NO_ADAPTERS, cache, self._rope)
-            residual = residual + layer.mlp(self._normalize(residual, layer.mlp_norm), NO_ADAPTERS)
+            residual = residual + layer.mlp(self._normalize(residual, layer.mlp_norm), batch.rows, NO_ADAPTERS)
         return self._normalize(residual, self._norm) if eagle.norm_output else residual
 
     def logits(self, hidden: Tensor, depth: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .library import DTYPE_CODES, Library
 from .memory import Arena, Scratch
-from .operands import Choice, LoraStack, Rows, Weight
+from .operands import NO_NOISE, Choice, LoraStack, Rows, Weight
 from .reference import Kernels
 
 _MAX_RECORDINGS = 128
@@ -126,6 +126,6 @@ class NativeKernels(Kernels):
         return y
 
     def choose(self, scores: Tensor, keys: Sequence[tuple[int, int] | None]) -> list[Choice]:
-        words, choices = np.array([key or (-1, -1) for key in keys], np.int64), np.empty(len(keys), _CHOICE)
+        words, choices = np.array([key or NO_NOISE for key in keys], np.int64), np.empty(len(keys), _CHOICE)
         self._call("choose", _rows(scores), words.ctypes.data, choices.ctypes.data, *scores.shape)
         return [Choice(*choice) for choice in choices.tolist()]

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 NO_TOKEN = -1
+PADDING = -1
+NO_NOISE = (-1, -1)  # in place of a key
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,11 +32,21 @@ class LoraStack:
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """Where each row of a flat batch stands. All are int64."""
+    """Where each row of a flat batch stands. All are int64, and a sequence's rows follow each other."""
 
-    positions: Tensor  # [num_rows]
+    positions: Tensor  # [num_rows]; PADDING for a row that a queued back end is to skip
     sequences: Tensor  # [num_rows], an index into block_tables
     block_tables: Tensor  # [num_sequences, widest table]
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """A pair is a row with one of the experts that it chose. The pairs of a row follow each other."""
+
+    weights: Tensor  # [num_rows, experts_per_token] float32
+    experts: Tensor  # [num_pairs] int64; the number of experts for a padding row
+    order: Tensor  # [num_pairs], sorted by expert
+    starts: Tensor  # [num_experts + 1], of each expert's stretch of `order`
 
 
 class Choice(NamedTuple):

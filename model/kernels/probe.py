@@ -1,45 +1,40 @@
-"""A start-up check, on this very processor, that a back end is right and batch-invariant."""
+"""A check, on this very device, that a back end is right and batch-invariant. It runs at each start."""
 
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from .noise import noise_key
 from .operands import LoraStack, Rows
 from .reference import Kernels
 
-_NUM_ROWS = 29
+_CPU_ROWS = 29
+_QUEUED_ROWS = 70  # more than a tile of rows or of keys, so that the whole batch takes the other route through a kernel
 # One of each tile height up to 6, and a batch of several tiles.
-_SUBSETS = [
-    slice(0, 1),
-    slice(28, 29),
-    slice(3, 5),
-    slice(5, 8),
-    slice(8, 12),
-    slice(12, 17),
-    slice(0, 6),
-    slice(4, 28),
-]
+_CPU_SUBSETS = [(0, 1), (28, 29), (3, 5), (5, 8), (8, 12), (12, 17), (0, 6), (4, 28)]
+_QUEUED_SUBSETS = [(0, 1), (69, 70), (61, 67)]
 
 _Case = Callable[[Kernels, slice], Tensor]
 
 
-def _cases(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, _Case]]:
+def _cases(device: torch.device, dtype: torch.dtype, num_rows: int) -> Iterator[tuple[str, _Case]]:
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device)
 
     width = 1100  # more than one block of the matmul's depth, and no multiple of a vector
-    x, gain, matrix = normal(_NUM_ROWS, width), normal(width), (normal(150, width) * width**-0.5).to(dtype)
-    yield "matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(matrix))
+    x, gain, matrix = normal(num_rows, width), normal(width), (normal(150, width) * width**-0.5).to(dtype)
+    yield "matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(matrix), gain[:150])
     yield "int8 matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(matrix, int8=True))
     yield "norm", lambda kernels, rows: kernels.rms_norm(x[rows], gain, 1e-5)
     yield "activation", lambda kernels, rows: kernels.silu_mul(x[rows])
 
-    index = torch.arange(_NUM_ROWS, device=device)
+    index = torch.arange(num_rows, device=device)
     ranks = torch.full((2,), 4, device=device)
-    stack = LoraStack((normal(2, 4, width) * width**-0.5).to(dtype), normal(2, 4, 75).to(dtype), ranks, normal(2))
+    a, b = (normal(2, 4, width) * width**-0.5).to(dtype), normal(2, 4, 75).to(dtype)
+    stack = LoraStack(a, b, ranks, normal(2).tanh() / 2)
 
     def lora(kernels: Kernels, rows: slice) -> Tensor:
         y = x[rows].clone()
@@ -48,26 +43,46 @@ def _cases(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, _Cas
 
     yield "LoRA", lora
 
-    qkv, rope, table = normal(_NUM_ROWS, 8 * 24), normal(_NUM_ROWS, 2, 12).tanh(), index[None, :4].flip(1)
+    qkv, rope = normal(num_rows, 8 * 24), normal(num_rows, 2, 12).tanh()
+    table = index[None, : -(-num_rows // 8)].flip(1)
+
+    def places(rows: slice) -> Rows:
+        return Rows(index[rows], index[rows] * 0, table)
 
     def attention(kernels: Kernels, rows: slice) -> Tensor:
-        cache = torch.zeros(4, 2, 2, 8, 24, dtype=dtype, device=device)
+        cache = torch.zeros(table.shape[1], 2, 2, 8, 24, dtype=dtype, device=device)
         for part in (slice(0, rows.start + 1), rows):  # the earlier positions first, to fill the cache
-            y = kernels.attention(qkv[part].clone(), cache, rope, Rows(index[part], index[part] * 0, table), 0)
+            y = kernels.attention(qkv[part].clone(), cache, rope, places(part), 0)
         return y
 
     yield "attention", attention
 
+    def experts(kernels: Kernels, rows: slice) -> Tensor:
+        weights, routing = kernels.pack_experts(zip(matrix.split(50))), kernels.route(x[rows, :3], 2, places(rows))
+        return kernels.expert_linear(x[rows].repeat_interleave(2, dim=0), weights, routing).view(-1, 100)
+
+    yield "experts", experts
+
+    scores, keys = normal(num_rows, 2100), [noise_key(0, 0, row) if row % 3 else None for row in range(num_rows)]
+    yield "sampling", lambda kernels, rows: torch.tensor(kernels.choose(scores[rows], keys[rows]))[:, 0]
+
+
+def check(kernels: Kernels, dtype: torch.dtype) -> Iterator[tuple[str, str | None]]:
+    """Each kernel's name, and what is wrong with it if anything is."""
+    reference = Kernels(kernels.device, threads=1)
+    num_rows, subsets = (_QUEUED_ROWS, _QUEUED_SUBSETS) if kernels.is_queued else (_CPU_ROWS, _CPU_SUBSETS)
+    parts = [slice(*ends) for ends in subsets] if kernels.is_batch_invariant else []
+    for name, run in _cases(kernels.device, dtype, num_rows):
+        together, expected = (run(own, slice(0, num_rows)) for own in (kernels, reference))
+        # Loose enough for a back end that rounds its inputs to bf16, and far tighter than any wrong index.
+        if not torch.allclose(together, expected, atol=0.03, rtol=0 if name == "sampling" else 0.01):
+            yield name, "disagrees with the reference"
+        elif not all(torch.equal(run(kernels, rows), together[rows]) for rows in parts):
+            yield name, "gives a row another result in another batch"
+        else:
+            yield name, None
+
 
 def find_fault(kernels: Kernels, dtype: torch.dtype) -> str | None:
     """Describes the first kernel that fails, if any does."""
-    reference = Kernels(kernels.device, threads=1)
-    everything = slice(0, _NUM_ROWS)
-    for name, run in _cases(kernels.device, dtype):
-        together = run(kernels, everything)
-        # Loose enough for a back end that rounds its inputs to bf16, and far tighter than any wrong index.
-        if not torch.allclose(together, run(reference, everything), atol=0.03, rtol=0.01):
-            return f"{name} disagrees with the reference"
-        if not all(torch.equal(run(kernels, rows), together[rows]) for rows in _SUBSETS):
-            return f"{name} gives a row another result in another batch"
-    return None
+    return next((f"{name} {fault}" for name, fault in check(kernels, dtype) if fault), None)

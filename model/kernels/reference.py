@@ -5,15 +5,18 @@ the thread count. torch's reductions choose their order by shape, so sums here a
 and the one library reduction, the matmul, only ever sees one shape for a given weight.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from . import noise
-from .operands import NO_TOKEN, Choice, LoraStack, Rows, Weight
+from .operands import NO_NOISE, NO_TOKEN, Choice, LoraStack, Routing, Rows, Weight
 
 _CPU_TILE_ROWS = 16
 _GPU_TILE_ROWS = 64
@@ -40,6 +43,8 @@ def quantize_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
 class Kernels:
     name = "reference"
     prefers_int8 = False  # whether int8 weights run faster than 16-bit ones
+    is_queued = False  # whether its kernels never wait for the device, and skip padding, so that a graph can hold them
+    is_batch_invariant = True
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
@@ -50,6 +55,12 @@ class Kernels:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory that lasts as long as the model. On CPU, a page is taken only once it has been written."""
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
+        tensor = torch.from_numpy(np.asarray(values, dtype))
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True)  # any other copy waits for the work before it
 
     def repeat(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
         """function(*inputs), which a back end may record, and replay for the same key and shapes.
@@ -97,6 +108,29 @@ class Kernels:
         y = y if weight.scales is None else y * weight.scales
         return y if bias is None else y + bias
 
+    def pack_experts(self, experts: Iterable[Sequence[Tensor]], int8: bool = False) -> list[Weight]:
+        """Takes the parts of each expert's matrix. Only `expert_linear` knows what the list holds."""
+        return [self.pack(*parts, int8=int8) for parts in experts]
+
+    def route(self, scores: Tensor, experts_per_token: int, rows: Rows) -> Routing:
+        num_experts = scores.shape[1]
+        # A stable sort, because topk may break a tie differently in another batch.
+        best, chosen = (part[:, :experts_per_token] for part in scores.sort(dim=1, descending=True, stable=True))
+        weights = (best - best[:, :1]).exp()
+        experts = chosen.masked_fill(rows.positions[:, None] < 0, num_experts).flatten()
+        ordered, order = experts.sort(stable=True)
+        starts = torch.searchsorted(ordered, torch.arange(num_experts + 1, device=self.device))
+        return Routing(weights / tree_sum(weights)[:, None], experts, order, starts)
+
+    def expert_linear(self, x: Tensor, weights: Sequence[Weight], routing: Routing) -> Tensor:
+        """x has a row for each pair."""
+        y = x.new_empty(len(x), weights[0].out_features)
+        for weight, (start, stop) in zip(weights, pairwise(routing.starts.tolist()), strict=True):
+            if stop > start:
+                pairs = routing.order[start:stop]
+                y[pairs] = self.linear(x[pairs], weight)
+        return y
+
     def add_lora(self, y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
         """Adds each row's own adapter to its columns of y. A negative slot means none."""
         _, max_rank, width = stack.b.shape
@@ -143,16 +177,20 @@ class Kernels:
         bands = zip(queries.split(band), rows.positions.split(band), rows.sequences.split(band), strict=True)
         return torch.cat([_attend(q, cache, at, rows.block_tables[own], window) for q, at, own in bands])
 
+    def argmax(self, scores: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """The fields of each row's `Choice`, left on the device. keys: [num_rows, 2]"""
+        noisy = (keys[:, 0] >= 0).nonzero()[:, 0]
+        if len(noisy):
+            scores = scores.clone()
+            for part in noisy.split(8):  # a few rows at a time, since the noise passes through float64
+                scores[part] += noise.gumbel(keys[part], scores.shape[1])
+        best, token_ids = scores.max(dim=1)
+        return token_ids.masked_fill(~best.isfinite(), NO_TOKEN), 1 / (scores - best[:, None]).exp_().sum(dim=1)
+
     def choose(self, scores: Tensor, keys: Sequence[tuple[int, int] | None]) -> list[Choice]:
         """Each row's argmax, after adding the noise of its key if it has one. The lowest id wins a tie."""
-        noisy = [row for row, key in enumerate(keys) if key]
-        scores = scores.clone() if noisy else scores
-        for start in range(0, len(noisy), 8):  # a few rows at a time, since the noise passes through float64
-            part = noisy[start : start + 8]
-            scores[part] += noise.gumbel(torch.tensor([keys[row] for row in part], device=self.device), scores.shape[1])
-        best, token_ids = scores.max(dim=1)
-        chances = 1 / (scores - best[:, None]).exp_().sum(dim=1)
-        return list(map(Choice, token_ids.masked_fill(~best.isfinite(), NO_TOKEN).tolist(), chances.tolist()))
+        token_ids, chances = self.argmax(scores, self.upload([key or NO_NOISE for key in keys]))
+        return [Choice(int(token_id), chance) for token_id, chance in torch.stack([token_ids, chances], 1).tolist()]
 
 
 def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -32,8 +32,8 @@ class _Fit:
     def start_from(self, samples: Sequence[tuple[Size, float]]) -> None:
         """The first guesses may be off by orders of magnitude, so the filter goes over these until it has settled."""
         size, seconds = samples[0]
-        scale = seconds / sum(self._parts(size))
-        self._coefficients = [value * scale for value in self._coefficients]
+        scale = seconds / sum(parts := self._parts(size))
+        self._coefficients = [old * scale if part else old for old, part in zip(self._coefficients, parts, strict=True)]
         for _ in range(_SETTLING_ROUNDS):
             self._covariance = np.eye(len(self._coefficients)) * _FIRST_DOUBT**2
             for size, seconds in samples:
@@ -53,25 +53,30 @@ class _Fit:
 
 class TargetCost(_Fit):
     """Reading the weights overlaps with the rows' arithmetic, so a step costs about the larger of the two. Each
-    sequence's keys and values are read on top of that.
+    sequence's keys and values are read on top of that, and a draft that computes meanwhile may slow it down.
     """
 
     def __init__(self) -> None:
-        super().__init__(0.1, 0.01, 5e-6)
+        super().__init__(0.1, 0.01, 5e-6, 0.05)
+
+    @property
+    def contention(self) -> float:
+        """The seconds that a step loses for each second in which the draft computes beside it."""
+        return self._coefficients[3]
 
     def _parts(self, size: Size) -> Sequence[float]:
-        (weights, row, cached_token), (num_rows, context) = self._coefficients, size
+        (weights, row, cached_token, contention), (num_rows, context, overlapped_s) = self._coefficients, size
         reading, computing = weights**3, (row * num_rows) ** 3
         scale = (reading + computing) ** (-2 / 3)
-        return reading * scale, computing * scale, cached_token * context
+        return reading * scale, computing * scale, cached_token * context, contention * overlapped_s
 
-    def seconds(self, num_rows: int, context: int) -> float:
-        return sum(self._parts((num_rows, context)))
+    def seconds(self, num_rows: float, context: float) -> float:
+        return sum(self._parts((num_rows, context, 0)))
 
     @staticmethod
-    def size(batch: VerifyBatch) -> Size:
+    def size(batch: VerifyBatch, overlapped_s: float = 0.0) -> Size:
         num_rows = sum(len(item.chunk.token_ids) for item in batch.items)
-        return num_rows, num_rows + sum(item.chunk.start for item in batch.items)
+        return num_rows, num_rows + sum(item.chunk.start for item in batch.items), overlapped_s
 
 
 class DraftCost(_Fit):
@@ -84,7 +89,8 @@ class DraftCost(_Fit):
         return [price * count for price, count in zip(self._coefficients, size, strict=True)]
 
     def seconds(self, num_calls: float = 0, num_passes: float = 0, num_rows: float = 0) -> float:
-        return sum(self._parts((num_calls, num_passes, num_rows)))
+        call, one_pass, row = self._coefficients
+        return call * num_calls + one_pass * num_passes + row * num_rows
 
     @staticmethod
     def size(batch: DraftBatch, reply: DraftReply) -> Size:

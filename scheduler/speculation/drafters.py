@@ -1,11 +1,16 @@
 """What the scheduler keeps for each kind of draft: its cursor, and the target's states that it has yet to read."""
 
-from dataclasses import replace
+from collections.abc import Iterable
 from itertools import takewhile
+from operator import eq
 
 from ...core.config import DrafterLimits
 from ...core.messages import Chunk, DraftItem, StateRows
 from ..sequence import Entry, Sequence
+
+
+def _count_agreeing(read: Iterable[int], text: Iterable[int]) -> int:
+    return sum(takewhile(bool, map(eq, read, text)))
 
 
 class Drafter:
@@ -49,7 +54,7 @@ class MlpDrafter(Drafter):
 
     def item(self, entry: Entry, lead: tuple[int, ...], count: int, budget: int) -> DraftItem | None:
         sequence = entry.sequence
-        chunk = Chunk((sequence.token_ids[-1],), entry.start - 1, ())
+        chunk = Chunk((sequence.token_ids[-1],), entry.start - 1, (), id(sequence))
         return DraftItem(chunk, count, tuple(sequence.states)) if count else None
 
     def wants_states(self, sequence: Sequence) -> bool:
@@ -105,15 +110,27 @@ class ModelDrafter(_CachingDrafter):
         chunk = sequence.chunk(table, end)
         if end < entry.end or room <= len(lead) or len(chunk.token_ids) + len(lead) > budget:
             return DraftItem(chunk)
-        return DraftItem(replace(chunk, token_ids=chunk.token_ids + lead), room - len(lead))
+        return DraftItem(sequence.chunk(table, end, lead) if lead else chunk, room - len(lead))
+
+    def item_ahead(self, entry: Entry, count: int, budget: int) -> DraftItem | None:
+        """Reads the rest of the proposal, and guesses the bonus token and up to `count` more."""
+        sequence, table, length = entry.sequence, entry.sequence.draft, len(entry.proposal) + 1
+        assert table is not None
+        left = self.limits.max_model_len - len(sequence.token_ids) - length
+        if (count := min(count, left, sequence.max_proposal_after(length))) < 1 or not table.blocks:
+            return None
+        text = (*sequence.token_ids[table.num_computed :], *entry.proposal)
+        known = _count_agreeing(entry.draft_read or (), text[:-1])
+        if len(text) - known > budget or (room := self._make_room(sequence, length + count) or 0) <= length:
+            return None
+        return DraftItem(sequence.piece(table, text[known:], table.num_computed + known), room - length + 1)
 
     def observe(self, entry: Entry, states: StateRows | None) -> None:
         sequence, table = entry.sequence, entry.sequence.draft
         assert table is not None
         if entry.draft_read is not None:
-            actual = sequence.token_ids[table.num_computed :]
-            agreed = takewhile(lambda pair: pair[0] == pair[1], zip(entry.draft_read, actual, strict=False))
-            table.advance(table.num_computed + len(list(agreed)))
+            cursor = table.num_computed
+            table.advance(cursor + _count_agreeing(entry.draft_read, sequence.token_ids[cursor:]))
         if not self.fits(sequence):
             self._let_go(sequence)
 
@@ -143,7 +160,7 @@ class EagleDrafter(_CachingDrafter):
         if (room := self._make_room(sequence, count)) is None:
             self._let_go(sequence)
             return None
-        chunk = Chunk(tuple(sequence.token_ids[start + 1 : end + 1]), start, tuple(table.blocks))
+        chunk = sequence.piece(table, tuple(sequence.token_ids[start + 1 : end + 1]), start)
         return DraftItem(chunk, room, tuple(sequence.states))
 
     def wants_states(self, sequence: Sequence) -> bool:

@@ -1,7 +1,7 @@
 """For each sequence and step: which sources guess, and how many of their tokens the target checks."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
@@ -13,16 +13,14 @@ from ..sequence import Entry, Plan, Sequence
 from ..workers import Draft
 from .chain import Link, as_lookup, weave
 from .costs import Costs
-from .drafters import DRAFTERS
+from .drafters import DRAFTERS, ModelDrafter
 from .judge import Mean
 from .opinion import Lookup, spell
+from .overlap import Overlap
 from .prices import Prices
+from .probes import Probes
 from .sources import Sources
 
-PROBE_SHARE = 0.01  # of the decoding time, for trying a draft that does not seem to pay
-# Under a load at which even this acceptance would not pay, probes are that much rarer, and only check the costs.
-_HOPED_ACCEPTANCE, _HOPELESS_WAIT = 0.9, 20
-_GUESSES_AFTER_READING = 3
 _SURE = 0.9  # a looked-up token this likely is not worth a draft's step; the draft goes on after it
 
 
@@ -35,6 +33,9 @@ class _Order:
     stakes: Stakes | None = None
 
 
+_NO_ORDER = _Order()
+
+
 class Policy(Proposer):
     """With `adaptive` off, costs are left out: the draft always runs, and every guess is proposed."""
 
@@ -43,13 +44,19 @@ class Policy(Proposer):
         self._adaptive = config.speculation.adaptive
         self._drafter = DRAFTERS[config.drafter.method](config.drafter) if config.drafter else None
         self._sources = Sources(config.speculation, config.drafter.method if config.drafter else None)
-        self._prices = Prices(costs, 1, 1, 0, 1)
+        self._overlap, self._probes = Overlap(config, costs), Probes()
         self._gained, self._spent = Mean(0.95, 1), Mean(0.95, 1)  # tokens and time, over a plain step's
-        self._probe_credit, self._num_probes = 0.0, 0
+        self._planning = self._price(1, 1, 0)  # for the plan that is being made
 
-    def _price(self, num_sequences: int, num_rows: int, context: int) -> Prices:
+    def _price(self, num_sequences: int, num_rows: int, context: int, is_half: bool = False) -> Prices:
         speedup = max(1.0, self._gained.given(1) / self._spent.given(1))
-        return Prices(self._costs, num_sequences, num_rows, context, speedup)
+        return Prices(self._costs, num_sequences, num_rows, context, speedup, self._overlap.exposure if is_half else 1)
+
+    def wants_halves(self, running: Iterable[Sequence]) -> bool:
+        if not self._overlap.is_allowed:
+            return False
+        contexts = [len(sequence.token_ids) for sequence in running if sequence.is_decoding]
+        return self._overlap.halves(contexts, self._sources.everyone.draft_acceptance)
 
     def open(self, sequence: Sequence, load: int) -> bool:
         drafter = self._drafter
@@ -63,53 +70,54 @@ class Policy(Proposer):
             return drafter.open(sequence)
         return super().open(sequence, load)
 
-    def prepare(self, plan: Plan, load: int) -> None:
-        self._prices = self._price(load, load, sum(entry.end for entry in plan.entries))
+    def prepare(self, plan: Plan) -> None:
+        self._planning = self._price(plan.load, plan.load, sum(entry.end for entry in plan.entries), plan.is_half)
 
     def reserve(self, entry: Entry, limit: int) -> int:
         """Lookups are so cheap that they run now, and take room in the step only for what they have found."""
+        prices, ahead = self._planning, self._sources.of(entry.sequence).ahead
         entry.may_propose, entry.max_proposal = True, limit
-        if not self._adaptive or self._prices.pays(1.0, 0):
-            self._weave(entry)
-        if self._order(entry, self._prices.num_sequences).count:
-            return limit
-        return len(self._worth_checking(entry))
+        if not self._adaptive or prices.pays(1.0, 0):
+            self._weave(entry, prices, ahead)
+        entry.wants_draft = ahead is None and self._lead(entry, prices, prices.num_sequences) is not None
+        return limit if entry.wants_draft else len(self._worth_checking(entry, prices))
 
-    def _weave(self, entry: Entry, *drafts: Lookup) -> None:
+    def _weave(self, entry: Entry, prices: Prices, drafted: Lookup | None) -> None:
         """The chain ends with the first token that is not worth proposing, which is still scored for free."""
         guesser, entry.chain = self._sources.of(entry.sequence), []
-        links = weave(guesser.text, [*guesser.lookups, *drafts], guesser.judge)
+        links = weave(guesser.text, [*guesser.lookups, drafted] if drafted else guesser.lookups, guesser.judge)
         for index, link in enumerate(islice(links, entry.max_proposal + 1)):
             entry.chain.append(link)
-            if not self._is_worth_checking(entry, index, link):
+            if not self._is_worth_checking(entry, prices, index):
                 break
 
-    def _is_worth_checking(self, entry: Entry, index: int, link: Link) -> bool:
+    def _is_worth_checking(self, entry: Entry, prices: Prices, index: int) -> bool:
         """The target's own token comes free, so one that ends the answer is never worth a row."""
         if index >= entry.max_proposal or not self._adaptive:
             return index < entry.max_proposal
-        is_ending = link.ruling.token_id in entry.sequence.request.stopping.ending_ids
-        return not is_ending and self._prices.pays(link.reach, index)
+        link = entry.chain[index]
+        return prices.pays(link.reach, index) and link.ruling.token_id not in entry.sequence.request.stopping.ending_ids
 
-    def _worth_checking(self, entry: Entry) -> list[Link]:
+    def _worth_checking(self, entry: Entry, prices: Prices) -> list[Link]:
         chain = entry.chain
-        return chain if chain and self._is_worth_checking(entry, len(chain) - 1, chain[-1]) else chain[:-1]
+        return chain if chain and self._is_worth_checking(entry, prices, len(chain) - 1) else chain[:-1]
 
-    def _order(self, entry: Entry, sharers: int) -> _Order:
-        """`sharers` is how many sequences split the cost of the call and of each pass."""
-        drafter, sequence = self._drafter, entry.sequence
-        if drafter is None or (room := min(entry.max_proposal, drafter.room(sequence))) < 1:
-            return _Order()
+    def _room(self, entry: Entry) -> int:
+        return min(entry.max_proposal, self._drafter.room(entry.sequence)) if self._drafter else 0
+
+    def _lead(self, entry: Entry, prices: Prices, sharers: int) -> list[Link] | None:
+        """The sure links from which the draft should go on; None if it should not run.
+
+        `sharers` is how many sequences split the cost of the call and of each pass.
+        """
+        if self._drafter is None or (room := self._room(entry)) < 1:
+            return None
         if not self._adaptive:
-            return _Order(count=room)
-        links = self._worth_checking(entry) if drafter.takes_lead else []
+            return []
+        links = self._worth_checking(entry, prices) if self._drafter.takes_lead else []
         lead = list(takewhile(lambda link: link.ruling.chance >= _SURE, links))
-        count = room - len(lead)
-        if not self._draft_pays(sequence, entry.chain, len(lead), count, self._prices, sharers):
-            return _Order()
-        record = self._sources.of(sequence).judge.own
-        stakes = self._prices.stakes(lead[-1].reach if lead else 1.0, len(lead), count, record, sharers)
-        return _Order(tuple(link.ruling.token_id for link in lead), count, stakes)
+        pays = self._draft_pays(entry.sequence, entry.chain, len(lead), room - len(lead), prices, sharers)
+        return lead if pays else None
 
     def _draft_pays(
         self, sequence: Sequence, chain: list[Link], lead: int, count: int, prices: Prices, sharers: int
@@ -124,55 +132,44 @@ class Policy(Proposer):
         if gain.seconds <= 0:
             return False
         num_steps = max(1, guesser.expected_tokens(sequence) * prices.speedup / gain.tokens)
-        return gain.seconds * num_steps > prices.draft.seconds(num_rows=self._drafter.backlog(sequence))
+        return gain.seconds * num_steps > prices.drafting(num_rows=self._drafter.backlog(sequence))
 
     def _take_probe(self, sequence: Sequence, prices: Prices) -> bool:
         assert self._drafter is not None
-        one_guess, reading = (
-            prices.draft.seconds(1, 1, 1),
-            prices.draft.seconds(num_rows=self._drafter.backlog(sequence)),
-        )
-        # Once the draft has caught up, a few more guesses cost little and tell much more than one.
-        spare = _GUESSES_AFTER_READING * one_guess if reading > one_guess else 0.0
-        if self._probe_credit < (cost := reading + one_guess + spare):
-            return False
-        is_hopeless = prices.draft_gain([], 0, 1, _HOPED_ACCEPTANCE, prices.num_sequences).seconds <= 0
-        if is_hopeless and self._probe_credit < _HOPELESS_WAIT * cost:
-            return False
-        self._probe_credit = min(self._probe_credit - reading - one_guess, _GUESSES_AFTER_READING * one_guess)
-        self._num_probes += 1
-        self._sources.of(sequence).judge.adapter.probed_at = self._num_probes
-        return True
+        return self._probes.take(prices, self._drafter.backlog(sequence), self._sources.of(sequence).judge.adapter)
 
     async def propose(self, plan: Plan) -> None:
         entries = plan.live_entries()
         num_rows = sum(entry.end - entry.start for entry in entries)
-        load, context = self._prices.num_sequences, sum(entry.end for entry in entries)
-        self._prices = self._price(load, max(load, num_rows), context)
-        draft_s = await self._run_draft(plan, entries) if self._drafter else 0.0
+        prices = self._price(plan.load, max(plan.load, num_rows), sum(entry.end for entry in entries), plan.is_half)
+        draft_s = await self._run_draft(plan, entries, prices) if self._drafter else 0.0
 
-        links = [(link, entry) for entry in plan.live_entries() for link in self._worth_checking(entry)]
+        links = [(link, entry) for entry in plan.live_entries() for link in self._worth_checking(entry, prices)]
         if self._adaptive:  # rows get dearer as the step grows, so the likeliest tokens of the whole batch go first
             links.sort(key=lambda pair: -pair[0].reach)
-            del links[
-                next((i for i, (link, _) in enumerate(links) if not self._prices.pays(link.reach, i)), len(links)) :
-            ]
+            too_dear = (index for index, (link, _) in enumerate(links) if not prices.pays(link.reach, index))
+            links = links[: next(too_dear, None)]
         for entry, count in Counter(entry for _, entry in links).items():
             entry.proposal = tuple(link.ruling.token_id for link in entry.chain[:count])
 
         if entries and all(entry.sequence.is_decoding for entry in entries):
             self._gained.add(1 + sum(link.reach for link, _ in links) / len(entries))
-            self._spent.add((self._prices.step(len(links)) + draft_s) / self._prices.plain_step)
+            self._spent.add((prices.step(len(links)) + draft_s) / prices.plain_step)
 
-    def _orders(self, entries: list[Entry]) -> dict[Entry, _Order]:
+    def _orders(self, entries: list[Entry], prices: Prices) -> dict[Entry, _Order]:
         assert self._drafter is not None
-        wanting = [entry for entry in entries if self._order(entry, self._prices.num_sequences).count]
-        orders = {entry: order for entry in wanting if (order := self._order(entry, len(wanting))).count}
+        wanting, orders = [entry for entry in entries if entry.wants_draft], {}
+        for entry in wanting:
+            if (lead := self._lead(entry, prices, len(wanting))) is not None:
+                count, record = self._room(entry) - len(lead), self._sources.of(entry.sequence).judge.own
+                stakes = prices.stakes(lead, count, record, len(wanting)) if self._adaptive else None
+                orders[entry] = _Order(tuple(link.ruling.token_id for link in lead), count, stakes)
         idle = [entry for entry in entries if self._adaptive and entry.may_propose and entry not in orders]
-        self._probe_credit += PROBE_SHARE * self._prices.plain_step * len(idle) / self._prices.num_sequences
+        idle = [entry for entry in idle if self._sources.of(entry.sequence).ahead is None]
+        self._probes.earn(prices, len(idle))
         if able := [entry for entry in idle if self._drafter.room(entry.sequence) > 0]:
             probed = min(able, key=self._probe_turn)
-            if self._take_probe(probed.sequence, self._prices):
+            if self._take_probe(probed.sequence, prices):
                 orders[probed] = _Order(count=1)
         return orders
 
@@ -181,45 +178,81 @@ class Policy(Proposer):
         sequence = entry.sequence
         return self._sources.of(sequence).judge.adapter.probed_at, len(sequence.token_ids) - sequence.num_drafted
 
+    def _with_draw(self, item: DraftItem, sequence: Sequence, order: _Order) -> DraftItem:
+        draw = sequence.next_draw()
+        for token_id in order.lead:
+            draw = draw.after(token_id)
+        if self._config.speculation.draft_sample_method == "greedy":
+            draw = replace(draw, sampling=replace(draw.sampling, temperature=0.0))
+        endings = sequence.request.stopping.ending_ids if self._adaptive else frozenset()
+        return DraftItem(item.chunk, item.max_tokens, item.states, draw, order.stakes, endings)
+
     def _items(self, entries: list[Entry], orders: dict[Entry, _Order]) -> dict[Entry, DraftItem]:
         assert self._drafter is not None
         budget, items = self._config.max_num_batched_tokens, {}
         for entry in entries:
-            sequence, order = entry.sequence, orders.get(entry, _Order())
+            order = orders.get(entry, _NO_ORDER)
             item = self._drafter.item(entry, order.lead, order.count, budget)
-            entry.shares_states = self._drafter.wants_states(sequence)
-            if item is None:
-                continue
-            budget -= len(item.chunk.token_ids)
-            if item.max_tokens:
-                draw = sequence.next_draw()
-                for token_id in order.lead:
-                    draw = draw.after(token_id)
-                if self._config.speculation.draft_sample_method == "greedy":
-                    draw = replace(draw, sampling=replace(draw.sampling, temperature=0.0))
-                endings = sequence.request.stopping.ending_ids if self._adaptive else frozenset()
-                item = replace(item, draw=draw, stakes=order.stakes, stop_at=endings)
-            items[entry] = item
+            entry.shares_states = self._drafter.wants_states(entry.sequence)
+            if item is not None:
+                budget -= len(item.chunk.token_ids)
+                items[entry] = self._with_draw(item, entry.sequence, order) if item.max_tokens else item
         return items
 
-    async def _run_draft(self, plan: Plan, entries: list[Entry]) -> float:
-        """Weaves the draft's guesses into the chains, and returns what guessing them should have cost."""
-        assert self._drafter is not None
-        orders = self._orders(entries)
-        if not (items := self._items(entries, orders)):
-            return 0.0
-        pass_price = self._costs.draft.seconds(num_passes=1)
+    async def _call(self, plan: Plan, items: dict[Entry, DraftItem], pass_price: float) -> dict[Entry, Drafted]:
+        """Returns the guesses of those entries that still count."""
         reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values()), pass_price))
         if reply.tag != plan.tag:
-            return 0.0
-        drafts: dict[Entry, Drafted] = dict(zip(items, reply.drafts, strict=True))
+            return {}
+        drafts = dict(zip(items, reply.drafts, strict=True))
         for entry, drafted in drafts.items():
-            entry.draft_read = items[entry].chunk.token_ids + drafted.token_ids[:-1]
-            if drafted.token_ids and entry.is_live:
-                read = self._sources.of(entry.sequence).text + spell(orders[entry].lead)
-                self._weave(entry, as_lookup(self._drafter.limits.method, read, drafted))
-        lengths = [len(drafted.token_ids) for drafted in reply.drafts]
-        return self._costs.draft.seconds(1, max(lengths), sum(lengths))
+            entry.note_read(items[entry].chunk, drafted.token_ids[:-1])
+        return {entry: drafted for entry, drafted in drafts.items() if drafted.token_ids and entry.is_live}
+
+    def _as_lookup(self, sequence: Sequence, lead: tuple[int, ...], drafted: Drafted) -> Lookup:
+        assert self._drafter is not None
+        return as_lookup(self._drafter.limits.method, self._sources.of(sequence).text + spell(lead), drafted)
+
+    async def _run_draft(self, plan: Plan, entries: list[Entry], prices: Prices) -> float:
+        """Weaves the draft's guesses into the chains, and returns what guessing them should have cost."""
+        orders = self._orders(entries, prices)
+        items = self._items(entries, orders)
+        if not plan.is_half and self._overlap.hides_reading:
+            plan.readings = {entry: item for entry, item in items.items() if not item.max_tokens}
+            items = {entry: item for entry, item in items.items() if item.max_tokens}
+        if not items:
+            return 0.0
+        drafts = await self._call(plan, items, prices.drafting(num_passes=1))
+        for entry, drafted in drafts.items():
+            self._weave(entry, prices, self._as_lookup(entry.sequence, orders[entry].lead, drafted))
+        lengths = [len(drafted.token_ids) for drafted in drafts.values()]
+        if plan.load == 1 and lengths:
+            self._overlap.passes.add(lengths[0])
+        return prices.drafting(1, max(lengths, default=0), sum(lengths))
+
+    def beside(self, plan: Plan) -> Awaitable[object] | None:
+        if plan.readings:
+            return self._call(plan, plan.readings, 0.0)
+        if not self._overlap.is_allowed or plan.is_half or len(plan.entries) > 1:
+            return None
+        [entry] = plan.entries
+        is_drafted = entry.wants_draft or self._sources.of(entry.sequence).ahead is not None
+        return self._draft_ahead(plan, entry) if is_drafted else None
+
+    async def _draft_ahead(self, plan: Plan, entry: Entry) -> None:
+        """Guesses the bonus token and those after it, as if the whole proposal had been accepted."""
+        if not (entry.is_live and isinstance(self._drafter, ModelDrafter)):  # a speculator needs the target's states
+            return
+        sequence, length, prices = entry.sequence, len(entry.proposal), self._price(1, 1, entry.end)
+        record, reaches = self._sources.of(sequence).judge.own, [1.0, *(link.reach for link in entry.chain)]
+        hit_chance = reaches[length + 1] if len(entry.chain) > length else reaches[length] * record.draft_acceptance
+        count = self._overlap.count_ahead(hit_chance, prices.step(length))
+        if (item := self._drafter.item_ahead(entry, count, self._config.max_num_batched_tokens)) is None:
+            return
+        stakes = replace(prices.stakes([], count, record, 1), num_given=1) if self._adaptive else None
+        items = {entry: self._with_draw(item, sequence, _Order(entry.proposal, count, stakes))}
+        if drafts := await self._call(plan, items, self._costs.target.contention * prices.drafting(num_passes=1)):
+            entry.ahead = self._as_lookup(sequence, entry.proposal, drafts[entry])
 
     def reset_memory(self, answers: Iterable[Answered]) -> None:
         self._sources.reset_memory(answers)
@@ -229,6 +262,6 @@ class Policy(Proposer):
         judge = self._sources.of(sequence).judge
         for link, token_id in zip(entry.chain, sequence.token_ids[entry.end :], strict=False):
             judge.learn(link.ruling, token_id)
-        self._sources.follow(sequence)
+        self._sources.follow(sequence, entry.ahead)
         if self._drafter is not None:
             self._drafter.observe(entry, states)

@@ -17,9 +17,14 @@ class Gain(NamedTuple):
 
 
 class Prices:
-    def __init__(self, costs: Costs, num_sequences: int, num_rows: int, context: int, speedup: float) -> None:
-        """`num_rows` is the step's size without proposals, and `speedup` what speculation has lately gained."""
-        self._target, self.draft, self._num_rows, self._context = costs.target, costs.draft, num_rows, context
+    def __init__(
+        self, costs: Costs, num_sequences: int, num_rows: int, context: int, speedup: float, exposure: float
+    ) -> None:
+        """`num_rows` is the step's size without proposals, `speedup` what speculation has lately gained, and
+        `exposure` the share of the draft's time that holds the target up.
+        """
+        self._target, self._draft, self._exposure = costs.target, costs.draft, exposure
+        self._num_rows, self._context = num_rows, context
         self.num_sequences, self.speedup = num_sequences, speedup
         self.plain_step = costs.target.seconds(num_sequences, context)
         self.token = self.plain_step / num_sequences / speedup  # what an accepted token saves later
@@ -29,6 +34,9 @@ class Prices:
         if num_proposed not in self._steps:
             self._steps[num_proposed] = self._target.seconds(self._num_rows + num_proposed, self._context)
         return self._steps[num_proposed]
+
+    def drafting(self, num_calls: float = 0, num_passes: float = 0, num_rows: float = 0) -> float:
+        return self._exposure * self._draft.seconds(num_calls, num_passes, num_rows)
 
     def row(self, index: int) -> float:
         """Verifying one more token, after that many."""
@@ -45,13 +53,13 @@ class Prices:
         others, their_rows = sharers - 1.0, 0.0
         for index in range(lead, lead + count):
             their_rows += others * acceptance
-            yield index, self.row(index + int(their_rows)), self.draft.seconds(num_passes=1 / (1 + others), num_rows=1)
+            yield index, self.row(index + int(their_rows)), self.drafting(num_passes=1 / (1 + others), num_rows=1)
             others *= acceptance
 
     def draft_gain(self, chain: Sequence[Link], lead: int, count: int, acceptance: float, sharers: int) -> Gain:
         """What the draft would save beyond the lookups' `chain`, by guessing up to `count` tokens after its `lead`."""
         start = chain[lead - 1].reach if lead else 1.0
-        seconds, tokens = -self.draft.seconds(num_calls=1 / sharers, num_rows=lead), 1.0 + lead * start
+        seconds, tokens = -self.drafting(num_calls=1 / sharers, num_rows=lead), 1.0 + lead * start
         # The draft will say how sure it is before a row is spent. Take it to be half the time surer than usual.
         for own in (acceptance * (2 - acceptance), acceptance**2):
             reach = start
@@ -65,7 +73,8 @@ class Prices:
                 seconds, tokens = seconds + saved / 2, tokens + reach / 2
         return Gain(seconds, tokens)
 
-    def stakes(self, reach: float, lead: int, count: int, record: Record, sharers: int) -> Stakes:
-        acceptance, drafting = record.draft_acceptance, self.draft.seconds(num_rows=1)
-        prices = tuple(row + drafting for _, row, _ in self._depths(lead, count, acceptance, sharers))
-        return Stakes(reach * acceptance * self.token, prices[1:], acceptance / record.draft_confidence)
+    def stakes(self, lead: Sequence[Link], count: int, record: Record, sharers: int) -> Stakes:
+        acceptance, confidence, drafting = record.draft_acceptance, record.draft_confidence, self.drafting(num_rows=1)
+        prices = tuple(row + drafting for _, row, _ in self._depths(len(lead), count, acceptance, sharers))
+        worth = (lead[-1].reach if lead else 1.0) * acceptance * self.token
+        return Stakes(worth, prices[1:], acceptance / confidence, confidence)

@@ -27,6 +27,7 @@ class Guesser:
     lookups: list[Lookup]
     prediction: Prediction | None
     judge: Judge
+    ahead: Lookup | None = None  # the draft's guesses, if it went ahead during the last step and was right to
 
     def expected_tokens(self, sequence: Sequence) -> float:
         """How many more it will write. One that has outrun its adapter's usual answers should go on for a while."""
@@ -39,7 +40,7 @@ class Sources:
         self._config, self._draft_source = config, draft_source
         self._memory: SuffixMemory | None = None
         self.reset_memory(())
-        self._everyone = Record()
+        self.everyone = Record()
         self._records: OrderedDict[str | None, Record] = OrderedDict()  # by digest, least recently used first
         self._guessers: WeakKeyDictionary[Sequence, Guesser] = WeakKeyDictionary()
 
@@ -66,16 +67,17 @@ class Sources:
             lookups.append(partial(ngram.look_up, shortest=lengths[0], longest=lengths[1]))
 
         digest = request.adapter.digest if request.adapter else None
-        record = self._records.setdefault(digest, Record(self._everyone))
+        record = self._records.setdefault(digest, Record(self.everyone))
         self._records.move_to_end(digest)
         if len(self._records) > _MAX_RECORDS:
             self._records.popitem(last=False)
         return Guesser(spell(sequence.token_ids), lookups, prediction, Judge(record, self._draft_source))
 
-    def follow(self, sequence: Sequence) -> None:
+    def follow(self, sequence: Sequence, ahead: Lookup | None) -> None:
         """Takes in the sequence's new tokens."""
         guesser = self.of(sequence)
         guesser.text += spell(sequence.token_ids[len(guesser.text) :])
+        guesser.ahead = ahead if ahead and any(ahead(guesser.text)) else None
         if guesser.prediction is not None:
             guesser.prediction.follow(guesser.text)
         if sequence.ending.finish:

@@ -12,6 +12,7 @@ from ray.util.placement_group import placement_group_table
 from safetensors.torch import load_file, save_file
 
 from outrider import LLM, AsyncLLM, ConfigError, EngineError, LoRARequest, ModelError
+from outrider.cluster.supervisor import Supervisor
 from support import reference
 from support.local import drafted_by, greedy, last, ngram, tokens
 from support.speculators import save_eagle
@@ -47,7 +48,7 @@ def _everything_is_given_back(ray_cluster):
 
 def test_two_engines_at_once_with_ranks_a_draft_and_adapters(zoo, target):
     adapter, other = zoo.adapter(target, 2, r=16, modules=(*ALL_LINEAR, "lm_head")), zoo.model("qwen3")
-    config = drafted_by(zoo.blurred(target), 3)
+    config = drafted_by(zoo.blurred(target), 3, overlap=True)
     with (
         LLM(target, tensor_parallel_size=2, enable_lora=True, max_num_seqs=4, speculative_config=config) as first,
         AsyncLLM(other, max_num_seqs=4, speculative_config=ngram(3)) as second,
@@ -66,16 +67,17 @@ def test_two_engines_at_once_with_ranks_a_draft_and_adapters(zoo, target):
         outputs = first.generate([PROMPT] * 2, greedy(24), lora_request=[None, LoRARequest("a", 1, adapter)])
         assert tokens(outputs) == [reference.greedy(target, PROMPT, 24, a) for a in (None, adapter)]
         assert tokens([streamed.result()]) == [reference.greedy(other, PROMPT, 60)]
-        assert 0 < first.stats().speculation.acceptance_rate < 1
+        assert 0 < first.stats().speculation.acceptance_rate < 1 and first.stats().decode_times.overlapped_s > 0
 
         first.close()
         assert tokens([asyncio.run(last(second.generate(PROMPT, greedy(4))))]) == [reference.greedy(other, PROMPT, 4)]
 
 
 def test_a_speculator_gets_the_states_from_rank_0_and_the_scheduler_no_tensors(target, tmp_path, engine):
+    """The first step has so many that they go as a Ray object, and the later ones' go over the channels."""
     config = drafted_by(save_eagle(tmp_path, target), 3, method="eagle3")
-    prompts, params = [PROMPT, prompt_ids(40)], greedy(24, allowed_token_ids=[10, 11, 12])
-    options = {"tensor_parallel_size": 2, "max_num_seqs": 4, "max_num_batched_tokens": 24, "speculative_config": config}
+    prompts, params = [PROMPT, prompt_ids(90)], greedy(24, allowed_token_ids=[10, 11, 12])
+    options = {"tensor_parallel_size": 2, "max_num_seqs": 4, "max_num_batched_tokens": 72, "speculative_config": config}
     with LLM(target, **options) as llm:
         outputs = llm.generate(prompts, params)
         [scheduler] = actors()["SchedulerActor"]
@@ -97,6 +99,44 @@ def test_a_dead_rank_ends_open_requests_with_an_error(zoo):
 
     with AsyncLLM(zoo.model(max_position_embeddings=8192), max_num_seqs=1) as llm:
         asyncio.run(main())
+
+
+@pytest.mark.slow
+def test_a_dead_scheduler_ends_open_requests_with_an_error(zoo):
+    async def main():
+        stream = llm.generate(PROMPT, greedy(8000))
+        await anext(stream)
+        [scheduler] = actors()["SchedulerActor"]
+        scheduler.kill()
+        with pytest.raises(EngineError, match="the engine has stopped: the scheduler failed"):
+            await last(stream)
+
+    with AsyncLLM(zoo.model(max_position_embeddings=8192), max_num_seqs=1) as llm:
+        asyncio.run(main())
+
+
+@pytest.mark.slow
+def test_where_no_channel_can_be_opened_ray_calls_are_used(target, monkeypatch, caplog):
+    def refused(*_):
+        raise OSError("refused")
+
+    def wall_in(_):
+        from outrider.actors import remote
+
+        remote.accept = refused
+
+    def spawn(*arguments):
+        actor = original(*arguments)
+        ray.get(actor.__ray_call__.remote(wall_in))
+        return actor
+
+    original = Supervisor._spawn
+    monkeypatch.setattr(Supervisor, "_spawn", staticmethod(spawn))
+    monkeypatch.setattr("outrider.cluster.supervisor.accept", refused)
+    with LLM(target, max_num_seqs=1, speculative_config=drafted_by(target, 2)) as llm:
+        assert tokens(llm.generate([PROMPT], greedy(9))) == [reference.greedy(target, PROMPT, 9)]
+        assert llm.stats().speculation.acceptance_rate == 1
+    assert caplog.text.count("slower Ray calls") == 3
 
 
 def test_a_workers_own_error_ends_start_up_and_names_its_node(zoo, target):

@@ -10,14 +10,15 @@ from ray import serve
 from ray.cluster_utils import Cluster
 from ray.util.placement_group import placement_group_table
 
-from outrider import LLM
+from outrider import LLM, ConfigError
 from outrider.cli.main import main
 from outrider.cluster.connection import private_ray_settings
+from outrider.cluster.placement import node_resources
 from outrider.core.service_options import ServerOptions
 from outrider.deploy.batch import job
 from outrider.deploy.serve import bind
 from support import batches, reference
-from support.local import drafted_by, greedy, tokens
+from support.local import drafted_by, greedy, inside, tokens
 from support.serving import deployed, eventually, running_serve
 from support.zoo import prompt_ids
 
@@ -33,8 +34,8 @@ def cluster():
             patch.setenv(name, value)
         cluster = Cluster()
         try:
-            cluster.add_node(num_cpus=2, num_gpus=2, include_dashboard=False)
-            cluster.add_node(num_cpus=1, num_gpus=1)
+            cluster.add_node(num_cpus=2, num_gpus=2, resources={"accelerator_type:Big": 1}, include_dashboard=False)
+            cluster.add_node(num_cpus=1, num_gpus=1, resources={"accelerator_type:Small": 1})
             ray.init(cluster.address)
             yield cluster
         finally:
@@ -63,7 +64,7 @@ def test_a_batch_with_target_and_draft_on_different_nodes(zoo, target, tmp_path,
     async def watched(options, frontends, *rest):
         await answer_all(options, frontends, *rest)
         [frontend] = frontends
-        seen["nodes"] = [site.node_id for site in frontend.supervisor._sites()]
+        seen["nodes"] = [member.site.node_id for member in frontend.supervisor.crew.members]
         seen["stats"] = await frontend.ask(frontend.stats())
 
     monkeypatch.setattr(job, "_answer_all", watched)
@@ -76,6 +77,34 @@ def test_a_batch_with_target_and_draft_on_different_nodes(zoo, target, tmp_path,
     assert list(batches.token_ids((tmp_path / "out").read_text()).values()) == expected
     first_rank, second_rank, draft = seen["nodes"]
     assert first_rank == second_rank != draft and seen["stats"].speculation.num_accepted_tokens > 0
+
+
+def gpu_of(member):
+    return member.site.node_id, member.site.gpu_id
+
+
+def visible_gpus(member):
+    return ray.get(member.actor.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]))
+
+
+def test_a_shared_draft_gets_rank_0s_gpu_and_the_ranks_see_each_others(target):
+    options = {**LOGICAL, "draft_placement": "shared", "tensor_parallel_size": 2}
+    with LLM(target, speculative_config=drafted_by(target, 2), **options) as llm:
+        first, second, draft = inside(llm).crew.members
+        assert gpu_of(draft) == gpu_of(first) != gpu_of(second)
+        assert visible_gpus(first) == visible_gpus(second) == f"{first.site.gpu_id},{second.site.gpu_id}"
+        assert visible_gpus(draft) == first.site.gpu_id
+
+
+@pytest.mark.slow
+def test_target_and_draft_get_their_own_kinds_of_gpu(target):
+    options, speculation = {**LOGICAL, "draft_placement": "auto"}, drafted_by(target, 2, accelerator_type="Big")
+    with LLM(target, accelerator_type="Small", speculative_config=speculation, **options) as llm:
+        rank, draft = (node_resources()[member.site.node_id] for member in inside(llm).crew.members)
+        assert "accelerator_type:Small" in rank and "accelerator_type:Big" in draft
+        assert tokens(llm.generate([PROMPT], greedy(8))) == [reference.greedy(target, PROMPT, 8)]
+    with pytest.raises(ConfigError, match=r"accelerator_type:H100 missing"):
+        LLM(target, accelerator_type="H100", placement_timeout_s=1, **options)
 
 
 @pytest.mark.slow

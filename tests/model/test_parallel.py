@@ -45,6 +45,23 @@ def test_the_sum_is_in_rank_order_and_uneven_shares_are_joined(tmp_path, back_en
     assert gathered[0].tolist() == [list(range(10))] and gathered[1:] == (None, None, None)
 
 
+def test_a_large_sum_in_slices_has_the_same_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr("outrider.model.parallel._MAX_GATHERED", 100)
+    parts = torch.randn(3, 30, 7, generator=torch.Generator().manual_seed(0))
+    for total in on_ranks(["reference"] * 3, tmp_path, lambda group: group.all_reduce(parts[group.rank].clone())):
+        assert torch.equal(total, parts[0] + parts[1] + parts[2])
+
+
+def test_without_batch_invariance_the_librarys_all_reduce_is_used(tmp_path, monkeypatch):
+    monkeypatch.setattr("outrider.model.kernels.reference.Kernels.is_batch_invariant", False)
+
+    def run(group):
+        group._all_gather = None
+        return group.all_reduce(torch.tensor([group.rank + 1.0])).item()
+
+    assert on_ranks(["reference"] * 3, tmp_path, run) == [6] * 3
+
+
 @needs_native
 def test_many_sums_of_any_length_never_mix(tmp_path):
     def run(group):

@@ -49,11 +49,11 @@ class Cache:
 
 
 class World:
-    def __init__(self, rng, k=3, method="draft_model", adaptive=False, **changes):
+    def __init__(self, rng, k=3, method="draft_model", adaptive=False, overlap=False, **changes):
         settings = {"num_blocks": 12, "block_size": 4, "max_model_len": 48, "max_num_seqs": 6, "max_loras": 1}
         settings |= {"max_num_batched_tokens": 16, "enable_prefix_caching": True, **changes}
         speculation = SpeculativeConfig(
-            model="draft", num_speculative_tokens=k, adaptive=adaptive, suffix_memory=adaptive
+            model="draft", num_speculative_tokens=k, adaptive=adaptive, suffix_memory=adaptive, overlap=overlap
         )
         self.config = SchedulerConfig(speculation=speculation, drafter=DrafterLimits(method, 36, k), **settings)
         self.rng, self.method, self.costs = rng, method, Costs()
@@ -106,7 +106,7 @@ class World:
 
     def take_off(self):
         """Plans a step and sends it. The target runs it only when it lands."""
-        if (plan := self.scheduler.plan()) is None:
+        if (plan := self.scheduler.plan(self.scheduler.wants_halves())) is None:
             return False
         for entry in plan.entries:
             adapter = entry.sequence.request.adapter
@@ -115,6 +115,8 @@ class World:
                 self.scheduler.slots.mark_loaded(adapter.digest)
         self.loop.run_until_complete(self.proposer.propose(plan))
         items = {entry: entry.verify_item() for entry in plan.entries}
+        if beside := self.proposer.beside(plan):
+            self.loop.run_until_complete(beside)
         assert sum(len(item.chunk.token_ids) for item in items.values()) <= self.config.max_num_batched_tokens
         assert len(items) <= self.config.max_num_seqs
         adapters = {entry.sequence.request.adapter for entry in items} - {None}
@@ -185,6 +187,7 @@ def test_random_traffic_leaks_nothing_and_starves_no_one(seed):
         k=rng.choice([1, 3, 9]),
         method=["draft_model", "mlp_speculator", "eagle3"][seed % 3],
         adaptive=seed % 2 == 1,
+        overlap=seed % 5 < 2,
         block_size=block_size,
         num_blocks=rng.choice([48, 64, 200]) // block_size,
         max_num_seqs=rng.choice([1, 3, 8]),

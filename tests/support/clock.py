@@ -10,6 +10,7 @@ class Clock:
     call_s: float = 0.003
     draft_pass_s: float = 0.005
     draft_row_s: float = 0.0015
+    cached_token_s: float = 0.0
     now: float = 0.0
 
     def __call__(self):
@@ -21,7 +22,8 @@ class Clock:
 
     def verify(self, batch):
         computing = self.row_s * sum(len(item.chunk.token_ids) for item in batch.items)
-        return self._spend(max(self.weights_s, computing) + 0.2 * min(self.weights_s, computing))
+        attending = self.cached_token_s * sum(item.chunk.start for item in batch.items)
+        return self._spend(max(self.weights_s, computing) + 0.2 * min(self.weights_s, computing) + attending)
 
     def propose(self, batch, reply):
         further = [max(0, len(drafted.token_ids) - 1) for drafted in reply.drafts]

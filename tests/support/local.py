@@ -66,7 +66,7 @@ class LocalSupervisor:
         self.draft = None
         if config.draft is not None:
             self.draft = DraftRunner(config.draft, kernels_for(config.draft), config.target.spec.vocab_size)
-            self.draft.model.allocate_cache(planned.num_blocks)
+            self.draft.allocate_cache(planned.num_blocks)
             spoil(getattr(self.draft.model, "_decoder", self.draft.model))
         self.clock = Clock()
         workers = Meter(self, self.draft and self, self.clock)

@@ -180,6 +180,20 @@ def test_attention(kernels, lengths, kv_heads, group, head_dim, block_size, wind
     assert_close(y, F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1).flatten(1))
 
 
+@given(rows=st.integers(1, 9), per_token=st.integers(1, 3))
+def test_experts(kernels, rows, per_token):
+    x, scores, matrices, index = (
+        normal(rows * per_token, 20).bfloat16().float(),
+        normal(rows, 4),
+        normal(4, 30, 20),
+        torch.arange(rows),
+    )
+    routing, best = kernels.route(scores, per_token, Rows(index, index, index)), scores.topk(per_token)
+    assert_close(routing.weights, best.values.softmax(1))
+    y = kernels.expert_linear(x, kernels.pack_experts(zip(matrices)), routing)
+    assert_close(y, (matrices[best.indices.flatten()].double() @ x.double()[..., None])[..., 0])
+
+
 def test_a_later_row_that_is_not_finite_spoils_no_earlier_one(kernels):
     qkv, index = normal(5, 3 * 16), torch.arange(5)
     qkv[3] = torch.inf

@@ -1,5 +1,7 @@
 """Choosing a back end, and falling back out loud."""
 
+import sys
+
 import pytest
 import torch
 
@@ -47,6 +49,22 @@ def test_on_another_processor_it_says_so(monkeypatch):
     monkeypatch.setattr(select, "_processor_flags", lambda: {"neon"})
     name, warnings = choose()
     assert name == "reference" and "processor with AVX2" in warnings
+
+
+def test_without_triton_it_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert list(select.candidates(torch.device("cuda"), torch.float16, 1, "avx512")) == ["triton"]
+    selection = select.select_kernels(torch.device("cpu"), torch.float16, 1, "triton")
+    assert selection.kernels.name != "triton"
+    assert selection.warnings[0].startswith("The triton kernels are not used") and "CUDA build" in selection.warnings[0]
+
+
+def test_the_interpreter_is_refused_bfloat16():
+    pytest.importorskip("triton")
+    assert (
+        "cannot multiply in bfloat16"
+        in select.select_kernels(torch.device("cpu"), torch.bfloat16, 1, "triton").warnings[0]
+    )
 
 
 def test_a_misspelt_back_end_is_refused(monkeypatch):

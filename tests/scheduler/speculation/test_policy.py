@@ -1,116 +1,11 @@
-"""The real step loop and policy, over scripted workers on a made-up clock."""
+"""The policy's choices, on simulated workers."""
 
-import asyncio
 import random
-from unittest import mock
 
 import pytest
 
-from outrider.core.config import DrafterLimits, SchedulerConfig
-from outrider.core.messages import Drafted, DraftReply, Sampling, Verdict, VerifyReply
-from outrider.core.options import SpeculativeConfig
-from outrider.core.requests import AdapterRef, Request, Stopping
-from outrider.scheduler.engine import Engine
-from outrider.scheduler.meter import Meter
 from outrider.scheduler.speculation.costs import TargetCost
-from support.clock import Clock
-
-VOCAB, END, PROMPT, LENGTH = 5000, 0, 60, 80
-GPU = {"weights_s": 0.006, "row_s": 0.00003, "call_s": 0.0005, "draft_pass_s": 0.0004, "draft_row_s": 0.000003}
-
-
-class Script:
-    """A request's answer, and at each position a guess with the draft's own belief in it. The seed names the script."""
-
-    def __init__(self, seed, honesty, modesty=1.0):
-        rng = random.Random(seed)
-        self.prompt = tuple(rng.randrange(1, VOCAB) for _ in range(PROMPT))
-        self.answer = (*(rng.randrange(1, VOCAB) for _ in range(LENGTH - 1)), END)
-        self.beliefs = [rng.choice([0.25, 0.5, 0.9, 0.98]) for _ in self.answer]
-        self.guesses = [
-            t if rng.random() < p * honesty else VOCAB for t, p in zip(self.answer, self.beliefs, strict=True)
-        ]
-        self.beliefs = [belief * modesty for belief in self.beliefs]
-
-
-class Machine:
-    def __init__(self, clock=None, drafter="draft_model", **speculation):
-        self.clock, self.scripts, self.draft_calls = Clock(**clock or {}), [Script(-1, 1)], []
-        config = SpeculativeConfig(**speculation)
-        limits = DrafterLimits(drafter, 512, config.num_speculative_tokens or 8) if config.runs_draft else None
-        with mock.patch("outrider.scheduler.engine.Vocabulary"):
-            planned = SchedulerConfig(2048, 16, 512, 64, 512, True, 2, config, limits)
-            self.engine = Engine(planned, workers := Meter(self, self, self.clock), "")
-        asyncio.run(workers.calibrate(planned))
-
-    async def load_adapter(self, slot, adapter):
-        pass
-
-    async def verify(self, batch):
-        verdicts = []
-        for item in batch.items:
-            proposal, emitted = item.chunk.token_ids[len(item.chunk.token_ids) - item.num_proposed :], []
-            for token_id in (
-                self.scripts[item.draw.sampling.seed].answer[item.draw.output_position :] if item.draw else ()
-            ):
-                emitted.append(token_id)
-                if (token_id,) != proposal[len(emitted) - 1 : len(emitted)]:
-                    break
-            verdicts.append(Verdict(tuple(emitted), shared_rows=range(1) if item.shares_states else None))
-        return VerifyReply(batch.tag, tuple(verdicts), self.clock.verify(batch))
-
-    def _draft(self, item, count):
-        script, start = self.scripts[item.draw.sampling.seed], item.draw.output_position
-        return Drafted(tuple(script.guesses[start : start + count]), tuple(script.beliefs[start : start + count]))
-
-    async def propose(self, batch):
-        self.draft_calls.append(batch.items)
-        drafts, growing = [Drafted()] * len(batch.items), {i: item for i, item in enumerate(batch.items) if item.draw}
-        for count in range(1, 9):
-            gains = {}
-            for index, item in growing.items():
-                drafts[index] = drafted = self._draft(item, count)
-                gains[index] = item.gain(drafted.token_ids, drafted.chances) if drafted.token_ids else 0
-            growing = {index: item for index, item in growing.items() if gains[index] > 0}
-            if sum(gains[index] for index in growing) <= batch.pass_price:
-                break
-        reply = DraftReply(batch.tag, tuple(drafts))
-        self.clock.propose(batch, reply)
-        return reply
-
-    def serve(self, count, at_once=1, honesty=1.0, modesty=1.0, adapter=None, predict=None, **settings):
-        """Returns the made-up seconds that it took."""
-
-        def arrive():
-            number = len(self.scripts)
-            self.scripts.append(script := Script(number, honesty, modesty))
-            request = Request(
-                *(number, script.prompt, Sampling(seed=number), Stopping(200, end_token_ids=frozenset([END]))),
-                adapter=adapter and AdapterRef(adapter, None),
-                adapter_name=adapter or "",
-                prediction_ids=predict(script.answer) if predict else (),
-                **settings,
-            )
-            scheduler.add(request)
-
-        async def run():
-            for _ in range(count):
-                while len(scheduler._samples) == at_once:
-                    await self.engine.step(scheduler.plan())
-                arrive()
-            while plan := scheduler.plan():
-                await self.engine.step(plan)
-            scheduler.check_idle()
-
-        scheduler = self.engine.scheduler
-        started = self.clock.now
-        self.draft_calls.clear()
-        asyncio.run(run())
-        return self.clock.now - started
-
-    @property
-    def num_drafted_rows(self):
-        return sum(len(item.chunk.token_ids) for items in self.draft_calls for item in items)
+from support.machine import GPU, LENGTH, PROMPT, Machine
 
 
 def fixed(k):
@@ -196,10 +91,10 @@ def test_a_request_can_lower_its_limit(limit):
 @pytest.mark.parametrize(("weights", "row"), [(0.14, 0.024), (0.006, 0.00003)])
 def test_costs_are_learnt_through_noise_and_stalls(weights, row):
     rng, cost = random.Random(0), TargetCost()
-    cost.start_from([((1, 1), weights)])
+    cost.start_from([((1, 1, 0), weights)])
     for step in range(300):
         rows = rng.choice([80, 300, 512]) if step % 30 == 0 else rng.randint(1, 5)
         seconds = (weights**3 + (row * rows) ** 3) ** (1 / 3) * rng.lognormvariate(0, 0.1)
-        cost.add((rows, 200 + rows), seconds * (20 if step % 70 == 69 else 1))
+        cost.add((rows, 200 + rows, 0), seconds * (20 if step % 70 == 69 else 1))
     assert cost.seconds(1, 200) == pytest.approx(weights, rel=0.15)
     assert cost.seconds(1000, 1000) == pytest.approx(row * 1000, rel=0.3)

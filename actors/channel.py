@@ -1,0 +1,143 @@
+"""A direct line between two processes, for the calls that every step makes. A Ray call takes some twenty times longer.
+
+It is one TCP connection of `multiprocessing`'s. The key that opens it travels through Ray, and the port closes once the
+invited caller has come in.
+"""
+
+import asyncio
+import logging
+import os
+import pickle
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any
+
+from ..core.errors import EngineError, first_line
+
+logger = logging.getLogger(__name__)
+
+_HANDSHAKE_S, _OPEN_S = 10, 120
+# A node that vanishes closes no connection. These make that an error after half a minute, where the system has them.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
+
+
+@dataclass(frozen=True, slots=True)
+class Invitation:
+    host: str
+    port: int
+    key: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class _Failure:
+    reason: str
+
+
+def _shake_hands(peer: socket.socket, key: bytes, *steps: Callable[[Any, bytes], None]) -> Connection:
+    with peer:
+        peer.setblocking(True)
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in {"TCP_NODELAY": 1, **_KEEP_ALIVE}.items():
+            if hasattr(socket, name):
+                peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _HANDSHAKE_S, 0))
+        connection = Connection(peer.dup().detach())
+        try:
+            for step in steps:
+                step(connection, key)
+        except BaseException:
+            connection.close()
+            raise
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
+        return connection
+
+
+def invite(host: str, serve: Callable[[Connection], object]) -> Invitation:
+    """`serve` runs on a thread of its own, once the holder of the invitation has connected."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.settimeout(_OPEN_S)
+    invitation = Invitation(host, listener.getsockname()[1], secrets.token_bytes(32))
+
+    def admit() -> None:
+        connection = None
+        with listener, suppress(OSError):  # no one came, so the calls go through Ray
+            while connection is None:
+                peer, _ = listener.accept()
+                with suppress(OSError, EOFError, AuthenticationError):
+                    connection = _shake_hands(peer, invitation.key, deliver_challenge, answer_challenge)
+        if connection is not None:
+            serve(connection)
+
+    threading.Thread(target=admit, name="outrider-channel", daemon=True).start()
+    return invitation
+
+
+def answer_calls(connection: Connection, answer: Callable[[bytes], object]) -> None:
+    with connection, suppress(EOFError, OSError):  # the caller has gone
+        while True:
+            message = connection.recv_bytes()
+            try:
+                reply = answer(message)
+            except Exception as error:
+                logger.exception("A step failed")
+                reply = _Failure(first_line(error))
+            connection.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+
+
+async def _receive(connection: Connection) -> bytes:
+    loop = asyncio.get_running_loop()
+    arrived = loop.create_future()
+    loop.add_reader(descriptor := connection.fileno(), lambda: None if arrived.done() else arrived.set_result(None))
+    try:
+        await arrived
+    finally:
+        loop.remove_reader(descriptor)
+    os.set_blocking(descriptor, True)  # uvloop, which Ray's actors use, turns that off
+    return connection.recv_bytes()
+
+
+async def answer_calls_async(connection: Connection, answer: Callable[[], Awaitable[object]]) -> None:
+    with connection, suppress(EOFError, OSError):
+        while True:
+            await _receive(connection)
+            try:
+                reply = await answer()
+            except EngineError as error:
+                reply = _Failure(str(error))
+            connection.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+
+
+class Channel:
+    """The calling end. It takes one call at a time."""
+
+    def __init__(self, connection: Connection, role: str, blame: str) -> None:
+        self._connection, self._role, self._blame = connection, role, blame
+
+    async def call(self, message: bytes = b"") -> Any:
+        try:
+            self._connection.send_bytes(message)
+            reply = pickle.loads(await _receive(self._connection))
+        except (EOFError, OSError) as error:
+            raise EngineError(f"{self._role} failed: its process has ended, or its node cannot be reached") from error
+        if isinstance(reply, _Failure):
+            raise EngineError(self._blame + reply.reason)
+        return reply
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def accept(invitation: Invitation, role: str, blame: str = "") -> Channel:
+    """`blame` goes before the other end's own errors. Raises OSError if that end cannot be reached."""
+    peer = socket.create_connection((invitation.host, invitation.port), _HANDSHAKE_S)
+    try:
+        return Channel(_shake_hands(peer, invitation.key, answer_challenge, deliver_challenge), role, blame)
+    except (EOFError, AuthenticationError) as error:
+        raise OSError(f"the handshake failed: {first_line(error)}") from error

@@ -1,0 +1,75 @@
+"""The real step loop and runners in this process, on one device."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+from ..core.config import DraftConfig, RunnerConfig, SchedulerConfig
+from ..core.errors import EngineError
+from ..core.messages import DraftBatch, DraftReply, TokenLogprobs, VerifyBatch, VerifyReply
+from ..core.requests import AdapterRef, Request
+from ..core.stats import SpeculationStats
+from ..model.adapter import Adapter
+from ..model.decoder import Decoder
+from ..model.draft_runner import DraftRunner
+from ..model.kernels.reference import Kernels
+from ..model.parallel import Group
+from ..model.target_runner import TargetRunner
+from ..scheduler.engine import Engine
+from ..scheduler.meter import Meter
+
+
+@dataclass(slots=True)
+class Answer:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
+
+
+class LocalWorkers:
+    """An `AdapterRef` holds the adapter itself."""
+
+    def __init__(
+        self, kernels: Kernels, target: RunnerConfig, draft: DraftConfig | None = None, taps: tuple[int, ...] = ()
+    ) -> None:
+        self.target = TargetRunner(Decoder(target, kernels, Group(kernels)), taps)
+        self.draft = DraftRunner(draft, kernels, target.spec.vocab_size) if draft else None
+
+    async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
+        self.target.load_adapter(slot, cast(Adapter, adapter.weights))
+
+    async def verify(self, batch: VerifyBatch) -> VerifyReply:
+        reply = self.target.verify(batch)
+        assert reply is not None
+        return reply
+
+    async def propose(self, batch: DraftBatch) -> DraftReply:
+        assert self.draft is not None
+        return self.draft.propose(batch)
+
+    def generate(self, config: SchedulerConfig, requests: Sequence[Request]) -> list[Answer]:
+        """Each call starts from empty caches."""
+        self.target.allocate_cache(config.num_blocks)
+        if self.draft is not None:
+            self.draft.allocate_cache(config.num_blocks)
+        return asyncio.run(self._generate(config, requests))
+
+    async def _generate(self, config: SchedulerConfig, requests: Sequence[Request]) -> list[Answer]:
+        workers = Meter(self, self)
+        await workers.calibrate(config)
+        engine, answers, num_open = Engine(config, workers, None), defaultdict[int, Answer](Answer), len(requests)
+        engine.submit(requests)
+        while num_open:
+            for update in await engine.next_updates():
+                if update.finish and update.finish.error:
+                    raise EngineError(update.finish.error)
+                answer = answers[update.request_id]
+                answer.token_ids += update.token_ids
+                answer.logprobs += update.logprobs
+                answer.prompt_logprobs += update.prompt_logprobs
+                answer.speculation = update.speculation or answer.speculation
+                num_open -= update.finish is not None
+        return [answers[request.request_id] for request in requests]

@@ -1,0 +1,70 @@
+"""How fast the kernels read their operands in a decoding step, beside a bare pass over memory."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from ..model.kernels.noise import noise_key
+from ..model.kernels.operands import LoraStack, Rows
+from ..model.kernels.reference import Kernels
+
+_WIDTH, _HEADS, _KV_HEADS, _HEAD_DIM = 4096, 32, 8, 128  # of an 8B model
+_BLOCK_SIZE, _CONTEXT, _LORA_RANK, _VOCAB = 16, 2048, 64, 128_256
+_ROUNDS = 5
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The best of a few rounds. On a GPU each round queues several calls, so that starting one hides behind another."""
+    repeats, times = 8 if device.type == "cuda" else 1, []
+    for _ in range(_ROUNDS):
+        started = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - started) / repeats)
+    return min(times)
+
+
+def bandwidth(device: torch.device, threads: int, num_bytes: int) -> float:
+    """Bytes a second."""
+    data = torch.ones(num_bytes // 4, device=device)
+    if device.type == "cuda":
+        return num_bytes / _seconds(data.sum, device)
+    with ThreadPoolExecutor(threads) as pool:
+        return num_bytes / _seconds(lambda: list(pool.map(torch.sum, data.chunk(threads))), device)
+
+
+def kernel_speeds(kernels: Kernels, dtype: torch.dtype, num_bytes: int) -> Iterator[tuple[str, float]]:
+    """Bytes a second, over operands of about that size, which should be far more than any cache holds."""
+    device = kernels.device
+
+    def filled(*shape: int) -> torch.Tensor:
+        return kernels.empty(shape, dtype).fill_(0.01)
+
+    def rows(count: int, width: int) -> torch.Tensor:
+        return torch.randn(count, width, device=device)
+
+    matrix = torch.full((_WIDTH, _WIDTH), 0.01, dtype=dtype)
+    weights = [kernels.pack(matrix) for _ in range(max(1, num_bytes // matrix.nbytes))]
+    for x in (rows(1, _WIDTH), rows(4, _WIDTH)):
+        seconds = _seconds(lambda x=x: [kernels.linear(x, weight) for weight in weights], device)  # type: ignore[misc]
+        yield f"matmul, {len(x)} row{'s' * (len(x) > 1)}", len(weights) * matrix.nbytes / seconds
+
+    count = max(1, num_bytes // (2 * _KV_HEADS * _CONTEXT * _HEAD_DIM * dtype.itemsize))
+    cache = filled(count * _CONTEXT // _BLOCK_SIZE, _KV_HEADS, 2, _BLOCK_SIZE, _HEAD_DIM)
+    index, tables = torch.arange(count, device=device), torch.arange(len(cache), device=device).view(count, -1)
+    places, qkv = Rows(index * 0 + _CONTEXT - 1, index, tables), rows(count, (_HEADS + 2 * _KV_HEADS) * _HEAD_DIM)
+    rope = torch.full((_CONTEXT, 2, _HEAD_DIM // 2), 0.5**0.5, device=device)
+    yield "attention", cache.nbytes / _seconds(lambda: kernels.attention(qkv, cache, rope, places, 0), device)
+
+    count = max(1, num_bytes // 4 // (2 * _LORA_RANK * _WIDTH * dtype.itemsize))  # adapters, each with one row
+    slots, (a, b) = torch.arange(count, device=device), (filled(count, _LORA_RANK, _WIDTH) for _ in "ab")
+    stack, x, y = LoraStack(a, b, slots * 0 + _LORA_RANK, slots * 0.0), rows(count, _WIDTH), rows(count, _WIDTH)
+    yield "LoRA", 2 * a.nbytes / _seconds(lambda: kernels.add_lora(y, 0, x, stack, slots), device)
+
+    scores = 3 * rows(max(1, num_bytes // 16 // (4 * _VOCAB)), _VOCAB)
+    keys = [noise_key(0, 0, row) for row in range(len(scores))]
+    yield "sampling", scores.nbytes / _seconds(lambda: kernels.choose(scores, keys), device)

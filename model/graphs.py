@@ -1,0 +1,101 @@
+"""CUDA graphs. A pass is padded to one of a few sizes, captured once over fixed buffers, and then replayed."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..core.config import DraftConfig, MlpConfig
+from ..core.messages import Chunk
+from .batch import Batch, RowAdapters, flatten
+from .kernels.operands import Rows
+from .kernels.reference import Kernels
+
+# Few sizes do, because the matmul takes 64 rows at a time and attention skips padding. Larger passes run eagerly.
+SIZES = (8, 16, 32, 64, 128, 192, 256, 384, 512)
+MAX_GRAPHS = 96
+
+Pass = Callable[..., Sequence[Tensor]]
+
+
+class Recorder:
+    """All its graphs share one pool of memory, so a replay spoils the others' outputs."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, function: Callable[[], Sequence[Tensor]]) -> tuple[Callable[[], None], Sequence[Tensor]]:
+        """Returns how to replay it, and the outputs that a replay fills."""
+        graph = torch.cuda.CUDAGraph()
+        # In the default mode, a CUDA call on any other thread, such as NCCL's watchdog, would end the capture.
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            outputs = function()
+        return graph.replay, outputs
+
+
+def new_recorder(kernels: Kernels) -> Recorder | None:
+    return Recorder() if kernels.is_queued and kernels.device.type == "cuda" else None
+
+
+@dataclass(frozen=True, slots=True)
+class _Graph:
+    inputs: list[Tensor]
+    replay: Callable[[], None]
+    outputs: Sequence[Tensor]
+
+
+class Graphs:
+    """Where there are no graphs, it pads nothing and simply runs each pass."""
+
+    def __init__(self, kernels: Kernels, config: DraftConfig) -> None:
+        self._kernels, self._recorder = kernels, None if config.enforce_eager else new_recorder(kernels)
+        self._graphs: dict[Hashable, _Graph] = {}  # least recently used first
+        self.num_captures = 0
+        width = 1 if isinstance(config, MlpConfig) else -(-config.max_model_len // config.block_size)
+        # One table at its widest serves every graph. A step writes only the corner that it reads.
+        self._tables = torch.zeros(SIZES[-1] if self._recorder else 0, width, dtype=torch.int64, device=kernels.device)
+
+    def clear(self) -> None:
+        self._graphs.clear()
+        if self._recorder is not None:  # a pool cannot be used again once its last graph has gone
+            self._recorder = new_recorder(self._kernels)
+
+    def holds(self, num_rows: int) -> bool:
+        return self._recorder is not None and num_rows <= SIZES[-1]
+
+    def padded(self, num_rows: int) -> int:
+        return next(size for size in SIZES if size >= num_rows) if self.holds(num_rows) else num_rows
+
+    def flatten(self, chunks: Sequence[Chunk], slots: Sequence[int | None] | None = None) -> Batch:
+        return flatten(chunks, self._kernels, slots, self.padded(sum(len(chunk.token_ids) for chunk in chunks)))
+
+    def run(self, key: Hashable, function: Pass, batch: Batch, *extras: Tensor) -> Sequence[Tensor]:
+        """function(batch, *extras), whose outputs last until the next run.
+
+        The key and the tensors' shapes must settle all that the function does on the host.
+        """
+        if not self.holds(len(batch.token_ids)):
+            return function(batch, *extras)
+        tables = batch.rows.block_tables[:, : self._tables.shape[1]]
+        self._tables[: len(tables), : tables.shape[1]] = tables
+        given = [batch.token_ids, batch.rows.positions, batch.rows.sequences, batch.adapters.slots, *extras]
+        key = (key, *(tensor.shape for tensor in given))
+        graph = self._graphs.pop(key) if key in self._graphs else self._capture(function, batch, given)
+        self._graphs[key] = graph
+        if len(self._graphs) > MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        for own, tensor in zip(graph.inputs, given, strict=True):
+            own.copy_(tensor)
+        graph.replay()
+        return graph.outputs
+
+    def _capture(self, function: Pass, batch: Batch, given: list[Tensor]) -> _Graph:
+        assert self._recorder is not None
+        token_ids, positions, sequences, slots, *extras = inputs = [tensor.clone() for tensor in given]
+        fixed = Batch(
+            token_ids, Rows(positions, sequences, self._tables), RowAdapters(slots, batch.adapters.in_use), []
+        )
+        function(fixed, *extras)  # kernels compile at their first launch, which a capture does not allow
+        self.num_captures += 1
+        return _Graph(inputs, *self._recorder.capture(lambda: function(fixed, *extras)))

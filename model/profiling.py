@@ -1,0 +1,85 @@
+"""Made-up steps at a GPU worker's start: the largest, to see what memory they take, and one for each graph."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..core.config import DraftConfig, EagleConfig, MlpConfig, StepLimits
+from ..core.messages import Chunk, DraftBatch, DraftItem, Draw, Sampling, StateRows, StepTag, VerifyBatch, VerifyItem
+from . import host
+from .draft_runner import DraftRunner
+from .graphs import SIZES
+from .target_runner import LOGIT_ROWS, TargetRunner
+
+_TAG = StepTag(-1, 0)
+_DEAREST_DRAW = Draw(Sampling(temperature=1.0, top_p=0.9, logprobs=1), 0, 0)
+# The largest graph's working memory is measured, and the others share it. This is for their nodes, inputs and outputs.
+OTHER_GRAPHS_BYTES = 2**29
+
+
+def _chunks(num_tokens: int, num_sequences: int, longest: int, block_size: int) -> list[Chunk]:
+    """They all write into the pool's first blocks."""
+    count = max(min(num_sequences, num_tokens), -(-num_tokens // longest))
+    lengths = [(num_tokens + index) // count for index in range(count)]
+    return [Chunk((0,) * length, 0, tuple(range(-(-longest // block_size)))) for length in lengths]
+
+
+def _verify(runner: TargetRunner, num_tokens: int, longest: int, limits: StepLimits) -> None:
+    chunks = _chunks(num_tokens, limits.num_sequences, longest, runner.decoder.config.block_size)
+    items = [
+        VerifyItem(chunk, min(len(chunk.token_ids) - 1, LOGIT_ROWS // len(chunks)), _DEAREST_DRAW,
+                   shares_states=limits.shares_states)
+        for chunk in chunks
+    ]  # fmt: skip
+    runner.verify(VerifyBatch(_TAG, tuple(items)))
+
+
+def _state_width(config: DraftConfig) -> int:
+    if isinstance(config, EagleConfig):
+        return config.eagle.target_hidden_size * len(config.eagle.tapped_layers)
+    return config.spec.hidden_size if isinstance(config, MlpConfig) else 0
+
+
+def _working_bytes(
+    runner: TargetRunner | DraftRunner, num_blocks: int, num_tokens: int, step: Callable[[int], object]
+) -> int:
+    has_graphs = runner.graphs.holds(1)
+    runner.allocate_cache(num_blocks)
+    # A graph keeps its memory, so it goes first, and the eager step comes on top of it.
+    sizes = sorted({min(SIZES[-1], num_tokens), num_tokens}) if has_graphs else [num_tokens]
+    peak = host.peak_gpu_bytes(lambda: [step(size) for size in sizes])
+    runner.allocate_cache(0)
+    return peak + OTHER_GRAPHS_BYTES * has_graphs
+
+
+def target_working_bytes(runner: TargetRunner, limits: StepLimits) -> int:
+    config = runner.decoder.config
+    longest = min(config.max_model_len, limits.num_tokens)
+    num_blocks = -(-longest // config.block_size)
+    return _working_bytes(runner, num_blocks, limits.num_tokens, lambda size: _verify(runner, size, longest, limits))
+
+
+def draft_working_bytes(runner: DraftRunner, limits: StepLimits) -> int:
+    config, num_tokens = runner.config, limits.num_tokens
+    if isinstance(config, MlpConfig):  # it reads one token of each sequence
+        longest, block_size, num_tokens = 1, 1, min(num_tokens, limits.num_sequences)
+    else:
+        longest, block_size = min(config.max_model_len, num_tokens), config.block_size
+    states = np.zeros((longest, _state_width(config)), np.float32)
+
+    def item(chunk: Chunk) -> DraftItem:
+        length = len(chunk.token_ids)
+        count = limits.draft_tokens if isinstance(config, MlpConfig) else min(limits.draft_tokens, longest + 1 - length)
+        return DraftItem(chunk, count, (StateRows(states, range(length)),) if states.size else (), _DEAREST_DRAW)
+
+    def step(size: int) -> None:
+        runner.propose(DraftBatch(_TAG, tuple(map(item, _chunks(size, limits.num_sequences, longest, block_size)))))
+
+    return _working_bytes(runner, -(-longest // block_size), num_tokens, step)
+
+
+def capture_target_graphs(runner: TargetRunner, limits: StepLimits) -> None:
+    """The base model's. Those with adapters, and the draft's, are captured when they are first needed."""
+    if runner.graphs.holds(1):
+        for size in sorted({min(size, limits.num_tokens) for size in SIZES}, reverse=True):
+            _verify(runner, size, 1, limits)

@@ -1,0 +1,49 @@
+import asyncio
+import socket
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from outrider import EngineError
+from outrider.actors.channel import accept, answer_calls, invite
+
+
+def answer(message):
+    if message == b"fail":
+        raise ValueError("no good\nat all")
+    return message * 2
+
+
+@pytest.fixture
+def invitation():
+    return invite("127.0.0.1", partial(answer_calls, answer=answer))
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_calls_of_any_size_are_answered_and_a_failure_leaves_the_line_open(invitation, loop):
+    run = pytest.importorskip(loop).run
+    channel = accept(invitation, "the peer", "it said: ")
+    assert run(channel.call(b"x" * 2**23)) == b"x" * 2**24
+    with pytest.raises(EngineError, match=r"^it said: no good$"):
+        run(channel.call(b"fail"))
+    assert run(channel.call(b"")) == b""
+    channel.close()
+
+
+def test_only_the_key_opens_it_and_only_once(invitation):
+    with pytest.raises(OSError, match="handshake failed"):
+        accept(replace(invitation, key=b"guess"), "the peer")
+    with socket.create_connection((invitation.host, invitation.port)) as stranger:
+        stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
+    channel = accept(invitation, "the peer")
+    assert asyncio.run(channel.call(b"a")) == b"aa" and repr(invitation.key) not in repr(invitation)
+    with pytest.raises(ConnectionRefusedError):
+        accept(invitation, "the peer")
+    channel.close()
+
+
+def test_a_peer_that_has_gone_is_an_error():
+    channel = accept(invite("127.0.0.1", lambda connection: connection.close()), "the peer")
+    with pytest.raises(EngineError, match="the peer failed: its process has ended"):
+        asyncio.run(channel.call(b"a"))

@@ -1,0 +1,169 @@
+"""Each Triton kernel against the reference, and a row's bits in small and large batches."""
+
+import pytest
+import torch
+
+from outrider.core.messages import Draw, Sampling
+from outrider.model import sampler
+from outrider.model.kernels.noise import noise_key
+from outrider.model.kernels.operands import NO_TOKEN, PADDING, LoraStack, Rows
+from outrider.model.kernels.probe import find_fault
+from outrider.model.kernels.reference import Kernels
+from outrider.model.kernels.select import open_triton
+from support.environment import DEVICE
+
+# The interpreter's bf16 `dot` is wrong.
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if DEVICE == "cuda" else [])]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+REFERENCE = Kernels(torch.device("cpu"), 1)
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
+
+
+def moved(*tensors):
+    return [tensor.to(DEVICE, copy=True) for tensor in tensors]
+
+
+def assert_close(actual, expected, dtype=torch.float32):
+    torch.testing.assert_close(actual.cpu(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_the_start_up_probe_passes(kernels, dtype):
+    assert find_fault(kernels, dtype) is None
+
+
+@each_dtype
+@pytest.mark.parametrize(("depth", "width", "int8"), [(7, 3, False), (600, 130, False), (300, 40, True)])
+def test_linear(kernels, dtype, depth, width, int8):
+    x, matrix, bias = normal(70, depth), (normal(width, depth) * depth**-0.5).to(dtype), normal(width)
+    weight, (own_x, own_bias) = kernels.pack(matrix, int8=int8), moved(x, bias)
+    y = kernels.linear(own_x, weight, own_bias)
+    assert_close(y, REFERENCE.linear(x, REFERENCE.pack(matrix, int8=int8), bias), dtype)
+    for rows in (slice(69, 70), slice(3, 67)):
+        assert torch.equal(kernels.linear(own_x[rows].clone(), weight, own_bias), y[rows])
+
+
+def test_without_batch_invariance_the_matmul_is_torchs(device, monkeypatch):
+    monkeypatch.delattr("outrider.model.kernels.gpu.matmul.linear")
+    kernels, x, matrix, bias = open_triton(device, torch.float32, False), normal(5, 40), normal(9, 40), normal(9)
+    own_x, own_bias = moved(x, bias)
+    assert_close(kernels.linear(own_x, kernels.pack(matrix), own_bias), x @ matrix.T + bias)
+
+
+@each_dtype
+def test_lora(kernels, dtype):
+    a, b = (normal(3, 20, 700) * 700**-0.5).to(dtype), (normal(3, 20, 150) / 4).to(dtype)
+    a[0, 3:] = b[0, 3:] = 0
+    a[1] = b[1] = torch.nan  # a slot that leaves this module alone may hold anything
+    parts = (a, b, torch.tensor([3, 0, 20]), torch.tensor([0.5, 1.0, 2.0]))
+    x, before, slots = normal(19, 700), normal(19, 161), torch.tensor([2, -1, 0, 1, 0, *[2] * 13, 0])
+    stack, (y, own_x, own_slots) = LoraStack(*moved(*parts)), moved(before, x, slots)
+    kernels.add_lora(y, 4, own_x, stack, own_slots)
+    expected = before.clone()
+    REFERENCE.add_lora(expected, 4, x, LoraStack(*parts), slots)
+    assert_close(y, expected, dtype)
+    assert torch.equal(y[[1, 3]].cpu(), before[[1, 3]])
+    alone, own_x, own_slots = moved(before[17:], x[17:], slots[17:])
+    kernels.add_lora(alone, 4, own_x, stack, own_slots)
+    assert torch.equal(alone, y[17:])
+
+
+@pytest.mark.parametrize("width", [1, 100, 1500])
+def test_norms_and_activation(kernels, width):
+    x, addend, gain = normal(3, width), normal(3, width, seed=1), normal(width)
+    own_x, own_addend, own_gain = moved(x, addend, gain)
+    assert_close(kernels.rms_norm(own_x, own_gain, 1e-5, own_addend), REFERENCE.rms_norm(x, gain, 1e-5, addend))
+    assert torch.equal(own_x.cpu(), x)
+
+    gate_up, gains = torch.cat([x * 40, addend], dim=1), normal(2, -(-width // 3))
+    own, own_gains = moved(gate_up, gains)
+    assert_close(kernels.silu_mul(own), REFERENCE.silu_mul(gate_up))
+    kernels.norm_heads(own, own_gains, 1e-5)
+    REFERENCE.norm_heads(gate_up, gains, 1e-5)
+    assert_close(own, gate_up)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "block_size", "window", "start"),
+    [(3, 1, 24, 5, 0, 0), (2, 2, 16, 16, 7, 100), (10, 1, 64, 16, 0, 560), (4, 1, 128, 1, 150, 200)],
+)
+def test_attention(kernels, dtype, heads, kv_heads, head_dim, block_size, window, start):
+    """One sequence goes on from `start` cached tokens, and two more begin."""
+    positions = torch.cat([torch.arange(start, start + 60), torch.arange(1), torch.arange(9)])
+    sequences, qkv = torch.tensor([0] * 60 + [1] + [2] * 9), normal(70, (heads + 2 * kv_heads) * head_dim)
+    angles, width = normal(start + 60, head_dim // 2), (start + 60) // block_size + 1
+    rope, tables = torch.stack([angles.cos(), angles.sin()], dim=1), normal(3 * width).argsort().view(3, width)
+    cache, old = torch.full((3 * width, kv_heads, 2, block_size, head_dim), torch.nan, dtype=dtype), torch.arange(start)
+    cache[tables[0, old // block_size], :, :, old % block_size] = normal(start, kv_heads, 2, head_dim).to(dtype)
+
+    own_cache, own_rope, own_tables = moved(cache, rope, tables)
+
+    def attend(rows, padding=0):
+        own_qkv, at, own = moved(*(t[[*rows, *[0] * padding]] for t in (qkv, positions, sequences)))
+        at[len(rows) :] = PADDING
+        return kernels.attention(own_qkv, own_cache, own_rope, Rows(at, own, own_tables), window)[: len(rows)]
+
+    y = attend(range(70))
+    assert_close(y, REFERENCE.attention(qkv.clone(), cache, rope, Rows(positions, sequences, tables), window), dtype)
+    assert torch.equal(own_cache.isnan().cpu(), cache.isnan())
+    for rows in ([59], [30, 31, 32, 33, 60, 65]):  # decoding and verification give the prefill's bits
+        assert torch.equal(attend(rows, padding=1), y[rows])
+
+
+@pytest.mark.parametrize("columns", [slice(0, 48), slice(40, 41)])
+def test_a_later_row_that_is_not_finite_spoils_no_earlier_one(kernels, columns):
+    qkv, index = normal(5, 3 * 16), torch.arange(5)
+    qkv[3, columns] = torch.inf
+    operands = moved(qkv, torch.zeros(1, 1, 2, 16, 16), normal(5, 2, 8))
+    y = kernels.attention(*operands, Rows(*moved(index, index * 0, index[None, :1])), 0)
+    assert y.isfinite().all(dim=1).tolist() == [True, True, True, False, False]
+
+
+@each_dtype
+def test_experts(kernels, dtype):
+    matrices, scores = (normal(4, 140, 90) * 90**-0.5).to(dtype), normal(70, 4)
+    scores[:, 0], scores[:, 2] = 9, -9  # one expert gets more than a tile of rows, and one gets none
+    x, index = normal(140, 90), torch.arange(70)
+
+    def run(own, rows, positions):
+        own_scores, own_x, at = (t.to(own.device) for t in (scores[rows], x.view(70, -1)[rows].view(-1, 90), positions))
+        routing = own.route(own_scores, 2, Rows(at, at, at))
+        return own.expert_linear(own_x, own.pack_experts(zip(matrices)), routing), routing.starts.tolist()
+
+    y, _ = run(kernels, slice(0, 70), index)
+    assert_close(y, run(REFERENCE, slice(0, 70), index)[0], dtype)
+    few, starts = run(kernels, slice(67, 70), torch.tensor([0, 1, PADDING]))
+    assert torch.equal(few[:4], y[134:138]) and starts[-1] == 4
+
+
+@pytest.mark.parametrize(("width", "spread"), [(1, 1), (300, 0), (5000, 3), (5000, 1e12)])
+def test_choose(kernels, width, spread):
+    scores = normal(6, width) * spread
+    scores[::2, 1:2100] = -torch.inf
+    keys = [noise_key(width, 0, row) if row > 1 else None for row in range(6)]
+    own, expected = kernels.choose(*moved(scores), keys), REFERENCE.choose(scores, keys)
+    assert [choice.token_id for choice in own] == [choice.token_id for choice in expected]
+    assert [choice.chance for choice in own] == pytest.approx([choice.chance for choice in expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("key", [None, (1, 2)])
+def test_choose_gives_no_token_for_a_spoilt_row(kernels, key):
+    scores = normal(4, 2100)
+    scores[0, 5], scores[1, 2099], scores[2] = torch.nan, torch.inf, -torch.inf
+    assert [c.token_id == NO_TOKEN for c in kernels.choose(*moved(scores), [key] * 4)] == [True, True, True, False]
+
+
+def test_the_batched_sampler_keeps_the_same_tokens_as_the_one_for_a_row(kernels):
+    settings = [{}, {"top_k": 5}, {"top_k": -1}, {"top_k": 10**6}, {"top_p": 0.6}, {"min_p": 0.1}, {"top_p": 1e-9}]
+    settings += [{"top_k": 40, "top_p": 0.9, "min_p": 0.01}, {"logit_bias": ((3, 9.0),), "frequency_penalty": 1.0}]
+    draws = [Draw(Sampling(t, 7, **own), 0, 2, (), (3, 3)) for own in settings for t in (0.0, 0.5)]
+    logits = (normal(len(draws), 500) * 8).round() / 4  # with ties
+    [own] = moved(logits)
+    choices, expected = sampler.choose(own, draws, kernels), sampler.choose(logits, draws, REFERENCE)
+    assert torch.equal(own.cpu(), logits) and len(logits.isfinite().sum(dim=1).unique()) > 4
+    assert [choice.token_id for choice in choices] == [choice.token_id for choice in expected]

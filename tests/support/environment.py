@@ -1,0 +1,18 @@
+"""Settings that must be made before torch, Triton or Ray is imported."""
+
+import os
+import sys
+
+from hypothesis import settings
+
+DEVICE = os.environ.get("OUTRIDER_TEST_DEVICE", "cpu")
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["RAY_ADDRESS"] = "local"  # never the developer's own cluster
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")

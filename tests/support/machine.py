@@ -1,0 +1,138 @@
+"""The real step loop and policy, over scripted workers on a made-up clock."""
+
+import asyncio
+import random
+import selectors
+import weakref
+
+from outrider.core.config import DrafterLimits, SchedulerConfig
+from outrider.core.messages import Drafted, DraftReply, Sampling, Verdict, VerifyReply
+from outrider.core.options import SpeculativeConfig
+from outrider.core.requests import AdapterRef, Request, Stopping
+from outrider.scheduler.engine import Engine
+from outrider.scheduler.meter import Meter
+
+from .clock import Clock
+
+VOCAB, END, PROMPT, LENGTH = 5000, 0, 60, 80
+GPU = {"weights_s": 0.006, "row_s": 0.00003, "call_s": 0.0005, "draft_pass_s": 0.0004, "draft_row_s": 0.000003}
+
+
+class Script:
+    """A request's answer, and at each position a guess with the draft's own belief in it. The seed names the script."""
+
+    def __init__(self, seed, honesty, modesty=1.0):
+        rng = random.Random(seed)
+        self.prompt = tuple(rng.randrange(1, VOCAB) for _ in range(PROMPT))
+        self.answer = (*(rng.randrange(1, VOCAB) for _ in range(LENGTH - 1)), END)
+        self.beliefs = [rng.choice([0.25, 0.5, 0.9, 0.98]) for _ in self.answer]
+        self.guesses = [
+            t if rng.random() < p * honesty else VOCAB for t, p in zip(self.answer, self.beliefs, strict=True)
+        ]
+        self.beliefs = [belief * modesty for belief in self.beliefs]
+
+
+class _Skipping(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        self.now += timeout
+        return []
+
+
+class _VirtualLoop(asyncio.SelectorEventLoop):
+    """Instead of waiting for a timer, it moves its clock there."""
+
+    def __init__(self):
+        super().__init__(_Skipping())
+
+    def time(self):
+        return self._selector.now
+
+
+class Machine:
+    """With a `contention`, the draft has its own device, and costs the target that share of the time that both run."""
+
+    def __init__(self, clock=None, drafter="draft_model", contention=None, **speculation):
+        self.prices, self.scripts, self.draft_calls = Clock(**clock or {}), [Script(-1, 1)], []
+        self.loop, self._contention, self._drafting = _VirtualLoop(), contention or 0, []
+        weakref.finalize(self, self.loop.close)
+        config = SpeculativeConfig(**speculation)
+        limits = DrafterLimits(drafter, 512, config.num_speculative_tokens or 8) if config.runs_draft else None
+        planned = SchedulerConfig(2048, 16, 512, 64, 512, True, 2, config, limits, contention is not None)
+        self.engine = Engine(planned, workers := Meter(self, self, self.loop.time), None)
+        self.loop.run_until_complete(workers.calibrate(planned))
+
+    async def load_adapter(self, slot, adapter):
+        pass
+
+    async def verify(self, batch):
+        verdicts = []
+        for item in batch.items:
+            proposal, emitted = item.chunk.token_ids[len(item.chunk.token_ids) - item.num_proposed :], []
+            for token_id in (
+                self.scripts[item.draw.sampling.seed].answer[item.draw.output_position :] if item.draw else ()
+            ):
+                emitted.append(token_id)
+                if (token_id,) != proposal[len(emitted) - 1 : len(emitted)]:
+                    break
+            verdicts.append(Verdict(tuple(emitted), shared_rows=range(1) if item.shares_states else None))
+        started, busy_s = self.loop.time(), self.prices.verify(batch)
+        await asyncio.sleep(self.prices.call_s + busy_s)
+        shared_s = sum(max(0, min(end, self.loop.time()) - max(start, started)) for start, end in self._drafting[-3:])
+        await asyncio.sleep(self._contention * shared_s)
+        return VerifyReply(batch.tag, tuple(verdicts), busy_s)
+
+    def _draft(self, item, count):
+        script, start = self.scripts[item.draw.sampling.seed], item.draw.output_position
+        return Drafted(tuple(script.guesses[start : start + count]), tuple(script.beliefs[start : start + count]))
+
+    async def propose(self, batch):
+        self.draft_calls.append(batch.items)
+        drafts, growing = [Drafted()] * len(batch.items), {i: item for i, item in enumerate(batch.items) if item.draw}
+        for count in range(1, 9):
+            gains = {}
+            for index, item in growing.items():
+                drafts[index] = drafted = self._draft(item, count)
+                gains[index] = item.gain(drafted.token_ids, drafted.chances) if drafted.token_ids else 0
+            growing = {index: item for index, item in growing.items() if gains[index] > 0}
+            if sum(gains[index] for index in growing) <= batch.pass_price:
+                break
+        busy_s = self.prices.propose(batch, DraftReply(batch.tag, tuple(drafts)))
+        self._drafting.append((self.loop.time(), self.loop.time() + busy_s))
+        await asyncio.sleep(self.prices.call_s + busy_s)
+        return DraftReply(batch.tag, tuple(drafts), busy_s)
+
+    def serve(self, count, at_once=1, honesty=1.0, modesty=1.0, adapter=None, predict=None, **settings):
+        """Returns the made-up seconds that it took."""
+
+        def arrive():
+            number = len(self.scripts)
+            self.scripts.append(script := Script(number, honesty, modesty))
+            request = Request(
+                *(number, script.prompt, Sampling(seed=number), Stopping(200, end_token_ids=frozenset([END]))),
+                adapter=adapter and AdapterRef(adapter, None),
+                adapter_name=adapter or "",
+                prediction_ids=predict(script.answer) if predict else (),
+                **settings,
+            )
+            self.engine.submit([request])
+
+        async def run():
+            num_sent = num_done = 0
+            while num_done < count:
+                while num_sent < min(count, num_done + at_once):
+                    arrive()
+                    num_sent += 1
+                num_done += sum(update.finish is not None for update in await self.engine.next_updates())
+            await self.engine._stepping
+            assert self.engine._failure is None
+
+        started = self.loop.time()
+        self.draft_calls.clear()
+        self.loop.run_until_complete(run())
+        return self.loop.time() - started
+
+    @property
+    def num_drafted_rows(self):
+        return sum(len(item.chunk.token_ids) for items in self.draft_calls for item in items)
