@@ -1,6 +1,8 @@
 """Starts the actors, owns them, and frees everything when it is closed."""
 
+import asyncio
 import logging
+import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -25,6 +27,8 @@ from .placement import Seat, choose_device, lay_out, node_resources, reserved
 
 logger = logging.getLogger(__name__)
 
+_UPDATE_INTERVAL_S = 0.005  # the tokens of steps that are faster than this travel together
+
 
 class Supervisor:
     def __init__(self, config: EngineConfig) -> None:
@@ -47,7 +51,7 @@ class Supervisor:
                 warnings = ray.get(
                     self._scheduler.start.remote(planned, ranks, draft, config.tokenizer_json, timeout_s)
                 )
-                self._updates = self._open_updates(stack)
+                self._updates, self._updated_at = self._open_updates(stack), 0.0
             except RayError as error:
                 raise EngineError(f"the scheduler failed to start: {first_line(root_cause(error))}") from error
             for warning in warnings:
@@ -88,8 +92,10 @@ class Supervisor:
         await self._answer(self._scheduler.abort.remote(request_ids))
 
     async def next_updates(self) -> list[Update]:
+        await asyncio.sleep(max(0, self._updated_at + _UPDATE_INTERVAL_S - time.monotonic()))
         call = self._updates.call() if self._updates else self._answer(self._scheduler.next_updates.remote())
         updates: list[Update] = await call
+        self._updated_at = time.monotonic()
         return updates
 
     async def stats(self) -> EngineStats:

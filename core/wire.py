@@ -4,17 +4,44 @@ A block table, a prompt and an output only grow at their ends, and sampling sett
 the same things in the same order, so the messages come out whole, and a runner still keeps no request state.
 """
 
+import copyreg
 import pickle
 from dataclasses import fields
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .messages import Chunk, DraftBatch, DraftItem, Draw, Sampling, StepTag, VerifyBatch, VerifyItem
+from .messages import (
+    Chunk,
+    DraftBatch,
+    Drafted,
+    DraftItem,
+    DraftReply,
+    Draw,
+    Sampling,
+    Stakes,
+    StepTag,
+    TokenLogprobs,
+    Verdict,
+    VerifyBatch,
+    VerifyItem,
+    VerifyReply,
+)
+from .requests import Update
 
 Batch = TypeVar("Batch", DraftBatch, VerifyBatch)
 _Ints = tuple[int, ...]
 _Change = tuple[int, _Ints]  # how many are kept, and what follows them
 _LOOSE_BLOCKS = 16  # at a table's end, which a rejected proposal may have given back
+
+
+def _pickle_by_fields(kind: Any) -> None:
+    """A frozen class's own way looks its fields up anew for each object."""
+    values = attrgetter(*(field.name for field in fields(kind)))
+    copyreg.pickle(kind, lambda message: (kind, values(message)))
+
+
+for _kind in (StepTag, Stakes, Drafted, DraftReply, Verdict, VerifyReply, TokenLogprobs, Update):
+    _pickle_by_fields(_kind)
 
 
 class _Known(NamedTuple):

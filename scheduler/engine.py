@@ -16,6 +16,9 @@ from .sequence import Entry, Plan
 from .speculation.policy import Policy
 from .text import Vocabulary
 
+# Requests and updates pass while a step waits for its workers. A pause lets them through even if none does wait.
+_STEPS_BETWEEN_PAUSES = 16
+
 
 class Engine:
     """Lives on one event loop. Requests arrive and are cancelled while a step waits for the workers."""
@@ -88,7 +91,8 @@ class Engine:
                 if (plan := self.scheduler.plan()) is None:
                     break
                 await self._timed_step(plan)
-                await asyncio.sleep(0)  # lets requests in, even if no worker made this step wait
+                if plan.tag.step_id % _STEPS_BETWEEN_PAUSES == 0:
+                    await asyncio.sleep(0)
             self.scheduler.check_idle()
         except Exception as error:
             self._failure = error

@@ -10,8 +10,13 @@ from ..core.requests import AdapterRef
 from ..core.stats import StepTimes
 from .sequence import Plan
 from .speculation.calibration import calibrate
-from .speculation.costs import Costs
+from .speculation.costs import Costs, Size
 from .workers import Draft, Target
+
+
+def _later(fit: Callable[[Size, float], None], size: Size, seconds: float) -> None:
+    """So that it runs while a worker computes, and holds up no step."""
+    asyncio.get_running_loop().call_soon(fit, size, seconds)
 
 
 class Meter:
@@ -64,7 +69,7 @@ class Meter:
         self._target_s += reply.busy_s
         self._messages_s += seconds - reply.busy_s
         if not reply.has_captured:
-            self.costs.target.add(self.costs.target.size(batch, self._overlapped_s - overlapped_s), seconds)
+            _later(self.costs.target.add, self.costs.target.size(batch, self._overlapped_s - overlapped_s), seconds)
         return reply
 
     async def propose(self, batch: DraftBatch) -> DraftReply:
@@ -78,5 +83,5 @@ class Meter:
         self._draft_s += reply.busy_s
         self._messages_s += seconds - reply.busy_s
         if not reply.has_captured:
-            self.costs.draft.add(self.costs.draft.size(batch, reply), seconds)
+            _later(self.costs.draft.add, self.costs.draft.size(batch, reply), seconds)
         return reply

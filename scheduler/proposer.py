@@ -19,7 +19,7 @@ class Proposer:
     def prepare(self, plan: Plan) -> None:
         """Called for each step, once the plan holds its decoding sequences."""
 
-    def reserve(self, entry: Entry, limit: int) -> int:
+    def reserve(self, plan: Plan, entry: Entry, limit: int) -> int:
         """While a step is planned: for how many proposed tokens, up to `limit`, the target should keep room."""
         return 0
 

@@ -147,7 +147,7 @@ class Scheduler:
             fair_share = -(-left // (len(plan.entries) - index))
             room = sequence.target.capacity - entry.end
             if limit := min(self._config.max_proposal, sequence.max_proposal, fair_share, room):
-                entry.max_proposal = self._proposer.reserve(entry, limit)
+                entry.max_proposal = self._proposer.reserve(plan, entry, limit)
                 sequence.target.grow(entry.end + entry.max_proposal)
                 left -= entry.max_proposal
         return budget - left

@@ -9,6 +9,7 @@ from ..core.stats import SpeculationStats
 from .kv import BlockTable
 from .speculation.chain import Link
 from .speculation.opinion import Lookup
+from .speculation.prices import Prices
 from .stops import Ending
 
 
@@ -125,7 +126,7 @@ class Entry:
     start: int
     end: int  # the committed tokens before this position will have been through the target
     may_propose: bool = False
-    wants_draft: bool = False
+    lead: list[Link] | None = None  # if the draft is to run: the sure links from which it goes on
     max_proposal: int = 0  # how many proposed tokens the target has room for
     chain: list[Link] = field(default_factory=list)  # the guesses; the proposal is their first few
     proposal: tuple[int, ...] = ()
@@ -165,6 +166,7 @@ class Entry:
 class Plan:
     tag: StepTag
     is_half: bool = False  # of the batch, in flight beside a plan for the other half
+    prices: Prices | None = None
     load: int = 1  # how many sequences such a step holds, once they all decode
     entries: list[Entry] = field(default_factory=list)
     readings: dict[Entry, DraftItem] = field(default_factory=dict)  # the draft's, put off until the target computes

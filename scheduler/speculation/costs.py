@@ -1,7 +1,7 @@
 """What steps cost on this hardware, fitted to every step that the workers have run."""
 
 from collections.abc import Sequence
-from math import log
+from math import cbrt, log
 
 import numpy as np
 
@@ -72,6 +72,11 @@ class TargetCost(_Fit):
 
     def seconds(self, num_rows: float, context: float) -> float:
         return sum(self._parts((num_rows, context, 0)))
+
+    def row_seconds(self, num_rows: int) -> float:
+        """Of one more row."""
+        reading, row = self._coefficients[0] ** 3, self._coefficients[1]
+        return cbrt(reading + (row * (num_rows + 1)) ** 3) - cbrt(reading + (row * num_rows) ** 3)
 
     @staticmethod
     def size(batch: VerifyBatch, overlapped_s: float = 0.0) -> Size:

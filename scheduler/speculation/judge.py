@@ -7,6 +7,7 @@ record up to date at no cost to the target.
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from math import exp
+from typing import NamedTuple
 
 from .opinion import Opinion
 
@@ -69,8 +70,7 @@ class Record:
         return self._claims.given(self._parent.draft_confidence if self._parent else _FIRST_ACCEPTANCE)
 
 
-@dataclass(frozen=True, slots=True)
-class Ruling:
+class Ruling(NamedTuple):
     """On one position."""
 
     token_id: int
@@ -89,15 +89,18 @@ class Judge:
     def __init__(self, adapter: Record, draft_source: str | None) -> None:
         self.adapter, self._draft_source = adapter, draft_source
         self.own = Record(adapter, decay=0.95, prior_weight=8)
+        self._found: dict[Hashable, tuple[_Correction, ...]] = {}
 
     def _corrections(self, opinion: Opinion, company: Hashable) -> tuple[_Correction, ...]:
         source, correction = opinion.source, self.adapter.correction
-        return (
-            self.own.correction(source, 0.15),
-            correction(source, 0.3),
-            correction((source, "clue", opinion.clue), 0.3),
-            correction((source, "company", company), 0.3),
-        )
+        if (key := (source, opinion.clue, company)) not in self._found:
+            self._found[key] = (
+                self.own.correction(source, 0.15),
+                correction(source, 0.3),
+                correction((source, "clue", opinion.clue), 0.3),
+                correction((source, "company", company), 0.3),
+            )
+        return self._found[key]
 
     def rule(self, opinions: Sequence[Opinion]) -> Ruling:
         guessed = [opinion.token_id for opinion in opinions]

@@ -46,7 +46,6 @@ class Policy(Proposer):
         self._sources = Sources(config.speculation, config.drafter.method if config.drafter else None)
         self._overlap, self._probes = Overlap(config, costs), Probes()
         self._gained, self._spent = Mean(0.95, 1), Mean(0.95, 1)  # tokens and time, over a plain step's
-        self._planning = self._price(1, 1, 0)  # for the plan that is being made
 
     def _price(self, num_sequences: int, num_rows: int, context: int, is_half: bool = False) -> Prices:
         speedup = max(1.0, self._gained.given(1) / self._spent.given(1))
@@ -71,16 +70,17 @@ class Policy(Proposer):
         return super().open(sequence, load)
 
     def prepare(self, plan: Plan) -> None:
-        self._planning = self._price(plan.load, plan.load, sum(entry.end for entry in plan.entries), plan.is_half)
+        plan.prices = self._price(plan.load, plan.load, sum(entry.end for entry in plan.entries), plan.is_half)
 
-    def reserve(self, entry: Entry, limit: int) -> int:
+    def reserve(self, plan: Plan, entry: Entry, limit: int) -> int:
         """Lookups are so cheap that they run now, and take room in the step only for what they have found."""
-        prices, ahead = self._planning, self._sources.of(entry.sequence).ahead
+        prices, ahead = plan.prices, self._sources.of(entry.sequence).ahead
+        assert prices is not None
         entry.may_propose, entry.max_proposal = True, limit
         if not self._adaptive or prices.pays(1.0, 0):
             self._weave(entry, prices, ahead)
-        entry.wants_draft = ahead is None and self._lead(entry, prices, prices.num_sequences) is not None
-        return limit if entry.wants_draft else len(self._worth_checking(entry, prices))
+        entry.lead = None if ahead else self._lead(entry, prices, plan.load)
+        return len(self._worth_checking(entry, prices)) if entry.lead is None else limit
 
     def _weave(self, entry: Entry, prices: Prices, drafted: Lookup | None) -> None:
         """The chain ends with the first token that is not worth proposing, which is still scored for free."""
@@ -140,8 +140,9 @@ class Policy(Proposer):
 
     async def propose(self, plan: Plan) -> None:
         entries = plan.live_entries()
-        num_rows = sum(entry.end - entry.start for entry in entries)
-        prices = self._price(plan.load, max(plan.load, num_rows), sum(entry.end for entry in entries), plan.is_half)
+        num_rows, prices = sum(entry.end - entry.start for entry in entries), plan.prices
+        if prices is None or num_rows > plan.load:  # prompts have joined the step since it was priced
+            prices = self._price(plan.load, num_rows, sum(entry.end for entry in entries), plan.is_half)
         draft_s = await self._run_draft(plan, entries, prices) if self._drafter else 0.0
 
         links = [(link, entry) for entry in plan.live_entries() for link in self._worth_checking(entry, prices)]
@@ -156,11 +157,12 @@ class Policy(Proposer):
             self._gained.add(1 + sum(link.reach for link, _ in links) / len(entries))
             self._spent.add((prices.step(len(links)) + draft_s) / prices.plain_step)
 
-    def _orders(self, entries: list[Entry], prices: Prices) -> dict[Entry, _Order]:
+    def _orders(self, plan: Plan, entries: list[Entry], prices: Prices) -> dict[Entry, _Order]:
         assert self._drafter is not None
-        wanting, orders = [entry for entry in entries if entry.wants_draft], {}
+        wanting, orders = [entry for entry in entries if entry.lead is not None], {}
+        is_as_planned = prices is plan.prices and len(wanting) == plan.load
         for entry in wanting:
-            if (lead := self._lead(entry, prices, len(wanting))) is not None:
+            if (lead := entry.lead if is_as_planned else self._lead(entry, prices, len(wanting))) is not None:
                 count, record = self._room(entry) - len(lead), self._sources.of(entry.sequence).judge.own
                 stakes = prices.stakes(lead, count, record, len(wanting)) if self._adaptive else None
                 orders[entry] = _Order(tuple(link.ruling.token_id for link in lead), count, stakes)
@@ -215,7 +217,7 @@ class Policy(Proposer):
 
     async def _run_draft(self, plan: Plan, entries: list[Entry], prices: Prices) -> float:
         """Weaves the draft's guesses into the chains, and returns what guessing them should have cost."""
-        orders = self._orders(entries, prices)
+        orders = self._orders(plan, entries, prices)
         items = self._items(entries, orders)
         if not plan.is_half and self._overlap.hides_reading:
             plan.readings = {entry: item for entry, item in items.items() if not item.max_tokens}
@@ -236,7 +238,7 @@ class Policy(Proposer):
         if not self._overlap.is_allowed or plan.is_half or len(plan.entries) > 1:
             return None
         [entry] = plan.entries
-        is_drafted = entry.wants_draft or self._sources.of(entry.sequence).ahead is not None
+        is_drafted = entry.lead is not None or self._sources.of(entry.sequence).ahead is not None
         return self._draft_ahead(plan, entry) if is_drafted else None
 
     async def _draft_ahead(self, plan: Plan, entry: Entry) -> None:

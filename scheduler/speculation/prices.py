@@ -28,19 +28,20 @@ class Prices:
         self.num_sequences, self.speedup = num_sequences, speedup
         self.plain_step = costs.target.seconds(num_sequences, context)
         self.token = self.plain_step / num_sequences / speedup  # what an accepted token saves later
-        self._steps: dict[int, float] = {}
+        self._draft_pass, self._draft_row = self.drafting(num_passes=1), self.drafting(num_rows=1)
+        self._rows: dict[int, float] = {}
 
     def step(self, num_proposed: int) -> float:
-        if num_proposed not in self._steps:
-            self._steps[num_proposed] = self._target.seconds(self._num_rows + num_proposed, self._context)
-        return self._steps[num_proposed]
+        return self._target.seconds(self._num_rows + num_proposed, self._context)
 
     def drafting(self, num_calls: float = 0, num_passes: float = 0, num_rows: float = 0) -> float:
         return self._exposure * self._draft.seconds(num_calls, num_passes, num_rows)
 
     def row(self, index: int) -> float:
         """Verifying one more token, after that many."""
-        return self.step(index + 1) - self.step(index)
+        if index not in self._rows:
+            self._rows[index] = self._target.row_seconds(self._num_rows + index)
+        return self._rows[index]
 
     def pays(self, reach: float, index: int) -> bool:
         return reach * self.token > self.row(index)
@@ -53,7 +54,7 @@ class Prices:
         others, their_rows = sharers - 1.0, 0.0
         for index in range(lead, lead + count):
             their_rows += others * acceptance
-            yield index, self.row(index + int(their_rows)), self.drafting(num_passes=1 / (1 + others), num_rows=1)
+            yield index, self.row(index + int(their_rows)), self._draft_pass / (1 + others) + self._draft_row
             others *= acceptance
 
     def draft_gain(self, chain: Sequence[Link], lead: int, count: int, acceptance: float, sharers: int) -> Gain:
@@ -74,7 +75,7 @@ class Prices:
         return Gain(seconds, tokens)
 
     def stakes(self, lead: Sequence[Link], count: int, record: Record, sharers: int) -> Stakes:
-        acceptance, confidence, drafting = record.draft_acceptance, record.draft_confidence, self.drafting(num_rows=1)
-        prices = tuple(row + drafting for _, row, _ in self._depths(len(lead), count, acceptance, sharers))
+        acceptance, confidence = record.draft_acceptance, record.draft_confidence
+        prices = tuple(row + self._draft_row for _, row, _ in self._depths(len(lead), count, acceptance, sharers))
         worth = (lead[-1].reach if lead else 1.0) * acceptance * self.token
         return Stakes(worth, prices[1:], acceptance / confidence, confidence)

@@ -38,7 +38,9 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         _check(operation, arguments)
-        assert not (self._is_capturing and "lift_fresh" in operation.__name__), "a graph cannot hold a copy from the host"
+        assert not (self._is_capturing and "lift_fresh" in operation.__name__), (
+            "a graph cannot hold a copy from the host"
+        )
         result = operation(*arguments, **(options or {}))
         if "empty" in operation.__name__:
             result.fill_(torch.nan if result.is_floating_point() else 0)
