@@ -21,7 +21,10 @@ class DraftActor(Worker):
         return draft_working_bytes(self._runner, limits)
 
     def allocate_cache(self, num_blocks: int, limits: StepLimits) -> None:
+        from ..model.profiling import capture_draft_graph
+
         self._runner.allocate_cache(num_blocks)
+        capture_draft_graph(self._runner, num_blocks, limits)
 
     def open_channel(self, max_sequences: int) -> Invitation:
         wire = Wire(DraftBatch, max_sequences)

@@ -90,7 +90,7 @@ class RemoteDraft(_Remote):
     async def propose(self, batch: DraftBatch) -> DraftReply:
         states = {id(part.states): part.states for item in batch.items for part in item.states}
         if self._channels and not any(isinstance(own, ObjectRef) for own in states.values()):
-            call = self._channels[0].call(self._wire.pack(batch))
+            call = self._channels[0].call(self._wire.pack(batch.with_own_states() if states else batch))
         else:  # as arguments of their own, Ray opens the references on the way, with no further round trip
             places = {key: place for place, key in enumerate(states)}
             batch = batch.with_states(lambda own: places[id(own)])

@@ -123,11 +123,16 @@ class DraftBatch:
         """For a draft that must decide before the first."""
         return next(n for n in count(1) if sum(item.expected_gain(n) for item in self.items) <= self.pass_price)
 
-    def with_states(self, swap: Callable[[Any], object]) -> "DraftBatch":
-        def swapped(item: DraftItem) -> DraftItem:
-            return replace(item, states=tuple(StateRows(swap(part.states), part.rows) for part in item.states))
+    def _with_parts(self, swap: Callable[[Any], StateRows]) -> "DraftBatch":
+        items = (replace(item, states=tuple(map(swap, item.states))) if item.states else item for item in self.items)
+        return replace(self, items=tuple(items))
 
-        return replace(self, items=tuple(swapped(item) if item.states else item for item in self.items))
+    def with_states(self, swap: Callable[[Any], object]) -> "DraftBatch":
+        return self._with_parts(lambda part: StateRows(swap(part.states), part.rows))
+
+    def with_own_states(self) -> "DraftBatch":
+        """For states that are arrays: each part keeps its own rows, and not all of its step's."""
+        return self._with_parts(lambda p: StateRows(p.states[p.rows.start : p.rows.stop], range(len(p.rows))))
 
 
 @dataclass(frozen=True, slots=True)

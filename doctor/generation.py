@@ -23,6 +23,7 @@ _SPEC = ModelSpec(
     output_bias=False, mlp_bias=False, qk_norm=True, num_experts=0, experts_per_token=0, stored_dtype="float32",
 )  # fmt: skip
 _LENGTH, _DRAFT_LENGTH, _LORA_RANK = 16, 3, 4
+_PROMPT = 23  # three of them are more than a GPU's tile of rows
 _MAX_LOGPROB_ERROR = 0.1  # in the mean; a back end may round its inputs to bf16, and a wrong index costs about 1
 
 
@@ -48,7 +49,7 @@ def _requests(generator: torch.Generator) -> list[Request]:
     }
     adapter = AdapterRef("adapter", Adapter(modules, (), "adapter"))
     cases = [(Sampling(), None), (Sampling(), adapter), (Sampling(temperature=0.8, top_p=0.9, seed=1), None)]
-    prompts = torch.randint(_SPEC.vocab_size, (len(cases), 20), generator=generator).tolist()
+    prompts = torch.randint(_SPEC.vocab_size, (len(cases), _PROMPT), generator=generator).tolist()
     return [
         Request(number, tuple(prompts[number]), sampling, Stopping(_LENGTH), prompt_logprobs=0, adapter=own)
         for number, (sampling, own) in enumerate(cases)
@@ -67,6 +68,7 @@ def check_generation(kernels: Kernels, dtype: str) -> tuple[str, str | None]:
     drafted = replace(
         plain,
         max_num_seqs=4,
+        max_num_batched_tokens=128,
         speculation=SpeculativeConfig(model="draft", adaptive=False, num_speculative_tokens=_DRAFT_LENGTH),
         drafter=DrafterLimits("draft_model", _SPEC.max_positions, _DRAFT_LENGTH),
     )
@@ -87,4 +89,6 @@ def check_generation(kernels: Kernels, dtype: str) -> tuple[str, str | None]:
         return seen, f"its log-probabilities are {error:.2f} from the reference's"
     if [answer.token_ids for answer in answers] != [answer.token_ids for answer in expected]:
         return seen, "its text differs from plain decoding's"
+    if [answer.prompt_logprobs for answer in answers] != [answer.prompt_logprobs for answer in expected]:
+        return seen, "its log-probabilities depend on the batch"
     return seen, None if counts.num_accepted_tokens else "the draft was never right"

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
+from ..model.graphs import new_recorder
 from ..model.kernels.noise import noise_key
 from ..model.kernels.operands import LoraStack, Rows
 from ..model.kernels.reference import Kernels
@@ -28,6 +30,19 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     return min(times)
 
 
+def _replayed(work: Callable[[], object], kernels: Kernels) -> Callable[[], object]:
+    """As a graph, where a step would be one. Launching from Python takes longer than most of these kernels."""
+    if (recorder := new_recorder(kernels)) is None:
+        return work
+
+    def without_outputs() -> list[torch.Tensor]:
+        work()
+        return []
+
+    work()
+    return recorder.capture(without_outputs)[0]
+
+
 def bandwidth(device: torch.device, threads: int, num_bytes: int) -> float:
     """Bytes a second."""
     data = torch.ones(num_bytes // 4, device=device)
@@ -41,30 +56,37 @@ def kernel_speeds(kernels: Kernels, dtype: torch.dtype, num_bytes: int) -> Itera
     """Bytes a second, over operands of about that size, which should be far more than any cache holds."""
     device = kernels.device
 
+    def seconds(work: Callable[[], object]) -> float:
+        return _seconds(_replayed(work, kernels), device)
+
     def filled(*shape: int) -> torch.Tensor:
         return kernels.empty(shape, dtype).fill_(0.01)
 
     def rows(count: int, width: int) -> torch.Tensor:
         return torch.randn(count, width, device=device)
 
+    def multiply(x: torch.Tensor) -> None:
+        for weight in weights:
+            kernels.linear(x, weight)
+
     matrix = torch.full((_WIDTH, _WIDTH), 0.01, dtype=dtype)
     weights = [kernels.pack(matrix) for _ in range(max(1, num_bytes // matrix.nbytes))]
-    for x in (rows(1, _WIDTH), rows(4, _WIDTH)):
-        seconds = _seconds(lambda x=x: [kernels.linear(x, weight) for weight in weights], device)  # type: ignore[misc]
-        yield f"matmul, {len(x)} row{'s' * (len(x) > 1)}", len(weights) * matrix.nbytes / seconds
+    for name, count in (("matmul, 1 row", 1), ("matmul, 4 rows", 4)):
+        yield name, len(weights) * matrix.nbytes / seconds(partial(multiply, rows(count, _WIDTH)))
 
     count = max(1, num_bytes // (2 * _KV_HEADS * _CONTEXT * _HEAD_DIM * dtype.itemsize))
     cache = filled(count * _CONTEXT // _BLOCK_SIZE, _KV_HEADS, 2, _BLOCK_SIZE, _HEAD_DIM)
     index, tables = torch.arange(count, device=device), torch.arange(len(cache), device=device).view(count, -1)
     places, qkv = Rows(index * 0 + _CONTEXT - 1, index, tables), rows(count, (_HEADS + 2 * _KV_HEADS) * _HEAD_DIM)
     rope = torch.full((_CONTEXT, 2, _HEAD_DIM // 2), 0.5**0.5, device=device)
-    yield "attention", cache.nbytes / _seconds(lambda: kernels.attention(qkv, cache, rope, places, 0), device)
+    yield "attention", cache.nbytes / seconds(lambda: kernels.attention(qkv, cache, rope, places, 0))
 
     count = max(1, num_bytes // 4 // (2 * _LORA_RANK * _WIDTH * dtype.itemsize))  # adapters, each with one row
     slots, (a, b) = torch.arange(count, device=device), (filled(count, _LORA_RANK, _WIDTH) for _ in "ab")
     stack, x, y = LoraStack(a, b, slots * 0 + _LORA_RANK, slots * 0.0), rows(count, _WIDTH), rows(count, _WIDTH)
-    yield "LoRA", 2 * a.nbytes / _seconds(lambda: kernels.add_lora(y, 0, x, stack, slots), device)
+    yield "LoRA", 2 * a.nbytes / seconds(lambda: kernels.add_lora(y, 0, x, stack, slots))
 
     scores = 3 * rows(max(1, num_bytes // 16 // (4 * _VOCAB)), _VOCAB)
     keys = [noise_key(0, 0, row) for row in range(len(scores))]
-    yield "sampling", scores.nbytes / _seconds(lambda: kernels.choose(scores, keys), device)
+    choose = partial(kernels.argmax, scores, kernels.upload(keys)) if kernels.is_queued else None
+    yield "sampling", scores.nbytes / seconds(choose or partial(kernels.choose, scores, keys))

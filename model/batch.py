@@ -51,9 +51,10 @@ def flatten(
     chunk_slots = [-1 if slot is None else slot for slot in slots or [None] * len(chunks)]
 
     columns = (token_ids, positions, sequences, [chunk_slots[index] for index in sequences])
-    missing = min_rows - len(token_ids)
+    num_rows = max(min_rows, len(token_ids))
+    missing = num_rows + num_rows % 2 - len(token_ids)  # Triton would compile anew for a column that is not aligned
     padded = [column + [filler] * missing for column, filler in zip(columns, (0, PADDING, 0, -1), strict=True)]
-    ids, at, own, row_slots = kernels.upload(padded)
+    ids, at, own, row_slots = kernels.upload(padded)[:, :num_rows]
     return Batch(
         ids, Rows(at, own, kernels.upload(tables)), RowAdapters(row_slots, frozenset(chunk_slots) - {-1}), ends
     )

@@ -90,6 +90,7 @@ class DraftRunner:
         [hidden] = self.graphs.run(depth if padded else 0, forward, batch, *padded)  # only a speculator heeds the depth
         drawing = [(chain, chain.draw, end - 1) for chain, end in zip(chains, batch.ends, strict=True) if chain.draw]
         if not drawing:
+            self._kernels.wait()
             return [], None
         logits = self.model.logits(hidden[self._kernels.upload([row for _, _, row in drawing])], depth)
         # A chance includes the noise, since it is the winner's margin there that the target must overturn.

@@ -1,5 +1,6 @@
 """CUDA graphs. A pass is padded to one of a few sizes, captured once over fixed buffers, and then replayed."""
 
+import gc
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
@@ -23,14 +24,20 @@ class Recorder:
     """All its graphs share one pool of memory, so a replay spoils the others' outputs."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        # torch's own stream for captures belongs to whichever device captured first.
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(self, function: Callable[[], Sequence[Tensor]]) -> tuple[Callable[[], None], Sequence[Tensor]]:
         """Returns how to replay it, and the outputs that a replay fills."""
-        graph = torch.cuda.CUDAGraph()
-        # In the default mode, a CUDA call on any other thread, such as NCCL's watchdog, would end the capture.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            outputs = function()
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing an older graph would end the capture
+        try:
+            # In the default mode, so would a CUDA call on any other thread, such as NCCL's watchdog.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                outputs = function()
+        finally:
+            if was_collecting:
+                gc.enable()
         return graph.replay, outputs
 
 

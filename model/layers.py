@@ -58,7 +58,7 @@ class Experts:
 
     def __call__(self, x: Tensor, rows: Rows, adapters: RowAdapters) -> Tensor:
         routing = self._kernels.route(self._router(x, adapters), self._per_token, rows)
-        pairs = x[:, None].expand(-1, self._per_token, -1).flatten(0, 1)
+        pairs = x.repeat(1, self._per_token).view(-1, x.shape[1])
         y = self._down(self._kernels.silu_mul(self._gate_up(pairs, routing, adapters)), routing, adapters)
         return tree_sum(y.view(*routing.weights.shape, -1) * routing.weights[..., None], dim=1)
 

@@ -1,6 +1,7 @@
 """Made-up steps at a GPU worker's start: the largest, to see what memory they take, and one for each graph."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -59,27 +60,39 @@ def target_working_bytes(runner: TargetRunner, limits: StepLimits) -> int:
     return _working_bytes(runner, num_blocks, limits.num_tokens, lambda size: _verify(runner, size, longest, limits))
 
 
-def draft_working_bytes(runner: DraftRunner, limits: StepLimits) -> int:
-    config, num_tokens = runner.config, limits.num_tokens
+def _draft_sizes(config: DraftConfig, limits: StepLimits) -> tuple[int, int, int]:
+    """Its longest chunk, its blocks' size and its largest step."""
     if isinstance(config, MlpConfig):  # it reads one token of each sequence
-        longest, block_size, num_tokens = 1, 1, min(num_tokens, limits.num_sequences)
-    else:
-        longest, block_size = min(config.max_model_len, num_tokens), config.block_size
-    states = np.zeros((longest, _state_width(config)), np.float32)
+        return 1, 1, min(limits.num_tokens, limits.num_sequences)
+    return min(config.max_model_len, limits.num_tokens), config.block_size, limits.num_tokens
+
+
+def _propose(runner: DraftRunner, num_tokens: int, longest: int, block_size: int, limits: StepLimits) -> None:
+    states, is_mlp = np.zeros((longest, _state_width(runner.config)), np.float32), isinstance(runner.config, MlpConfig)
 
     def item(chunk: Chunk) -> DraftItem:
         length = len(chunk.token_ids)
-        count = limits.draft_tokens if isinstance(config, MlpConfig) else min(limits.draft_tokens, longest + 1 - length)
+        count = limits.draft_tokens if is_mlp else min(limits.draft_tokens, longest + 1 - length)
         return DraftItem(chunk, count, (StateRows(states, range(length)),) if states.size else (), _DEAREST_DRAW)
 
-    def step(size: int) -> None:
-        runner.propose(DraftBatch(_TAG, tuple(map(item, _chunks(size, limits.num_sequences, longest, block_size)))))
+    runner.propose(DraftBatch(_TAG, tuple(map(item, _chunks(num_tokens, limits.num_sequences, longest, block_size)))))
 
+
+def draft_working_bytes(runner: DraftRunner, limits: StepLimits) -> int:
+    longest, block_size, num_tokens = _draft_sizes(runner.config, limits)
+    step = partial(_propose, runner, longest=longest, block_size=block_size, limits=limits)
     return _working_bytes(runner, -(-longest // block_size), num_tokens, step)
 
 
+def capture_draft_graph(runner: DraftRunner, num_blocks: int, limits: StepLimits) -> None:
+    """The largest, and first: smaller ones can then use its memory, but it could not use theirs."""
+    if runner.graphs.holds(1):
+        longest, block_size, num_tokens = _draft_sizes(runner.config, limits)
+        _propose(runner, min(SIZES[-1], num_tokens), min(longest, num_blocks * block_size), block_size, limits)
+
+
 def capture_target_graphs(runner: TargetRunner, limits: StepLimits) -> None:
-    """The base model's. Those with adapters, and the draft's, are captured when they are first needed."""
+    """The base model's, largest first. Those with adapters are captured when they are first needed."""
     if runner.graphs.holds(1):
         for size in sorted({min(size, limits.num_tokens) for size in SIZES}, reverse=True):
             _verify(runner, size, 1, limits)

@@ -117,6 +117,8 @@ class TargetRunner:
                 self._answer(asked, logits)
         if self.decoder.group.rank > 0:
             return None
+        if not questions:
+            self.decoder.kernels.wait()
         shared = self._hand_over(items, batch.ends, judgements, hidden)
         states = torch.cat([part[upload(shared)] for part in taps or [hidden]], 1).cpu().numpy() if shared else None
         verdicts = tuple(judgement.verdict() for judgement in judgements)

@@ -5,6 +5,7 @@ from bisect import insort
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from math import inf
 from operator import attrgetter
 
 from ..core.config import SchedulerConfig
@@ -96,7 +97,10 @@ class Scheduler:
         return updates
 
     def wants_halves(self) -> bool:
-        return self._proposer.wants_halves(self._running)
+        return self._may_speculate() and self._proposer.wants_halves(self._running)
+
+    def _may_speculate(self) -> bool:
+        return len(self._running) < (self._config.speculation.disable_by_batch_size or inf)
 
     def plan(self, is_half: bool = False) -> Plan | None:
         """Decoding comes first, then proposals, then prompts. Sequences in another plan in flight are left out."""
@@ -128,18 +132,18 @@ class Scheduler:
             if sequence.flight is not None or not sequence.is_decoding or len(plan.entries) == budget:
                 continue
             length = len(sequence.token_ids)
-            while sequence.target.blocks and sequence.target.capacity < length:
-                self.preempt(next(victim for victim in reversed(self._running) if victim.flight is None))
-            if sequence.target.blocks:
+            # If the last in the order is in another plan, this one waits for that to land.
+            while sequence.target.blocks and sequence.target.capacity < length and self._running[-1].flight is None:
+                self.preempt(self._running[-1])
+            if sequence.target.blocks and sequence.target.capacity >= length:
                 sequence.target.grow(length)
                 self._enter(plan, sequence, 1)
         return len(plan.entries)
 
     def _plan_proposals(self, plan: Plan, budget: int) -> int:
         """Proposals use only blocks that are free, so they never cause a preemption."""
-        speculation = self._config.speculation
         self._proposer.prepare(plan)
-        if speculation.disable_by_batch_size and len(self._running) >= speculation.disable_by_batch_size:
+        if not self._may_speculate():
             return 0
         left = budget
         for index, entry in enumerate(plan.entries):

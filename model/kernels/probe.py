@@ -18,39 +18,40 @@ _QUEUED_SUBSETS = [(0, 1), (69, 70), (61, 67)]
 _Case = Callable[[Kernels, slice], Tensor]
 
 
-def _cases(device: torch.device, dtype: torch.dtype, num_rows: int) -> Iterator[tuple[str, _Case]]:
+def cases(device: torch.device, dtype: torch.dtype, is_queued: bool) -> Iterator[tuple[str, _Case]]:
+    # On CPU, odd sizes reach every path. Triton compiles other code for multiples of 16, which real models have.
+    num_rows, width, outputs, head_dim = (_QUEUED_ROWS, 1024, 144, 128) if is_queued else (_CPU_ROWS, 1100, 150, 24)
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device)
 
-    width = 1100  # more than one block of the matmul's depth, and no multiple of a vector
-    x, gain, matrix = normal(num_rows, width), normal(width), (normal(150, width) * width**-0.5).to(dtype)
-    yield "matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(matrix), gain[:150])
+    x, gain, matrix = normal(num_rows, width), normal(width), (normal(outputs, width) * width**-0.5).to(dtype)
+    yield "matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(matrix), gain[:outputs])
     yield "int8 matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(matrix, int8=True))
     yield "norm", lambda kernels, rows: kernels.rms_norm(x[rows], gain, 1e-5)
     yield "activation", lambda kernels, rows: kernels.silu_mul(x[rows])
 
     index = torch.arange(num_rows, device=device)
     ranks = torch.full((2,), 4, device=device)
-    a, b = (normal(2, 4, width) * width**-0.5).to(dtype), normal(2, 4, 75).to(dtype)
+    a, b = (normal(2, 4, width) * width**-0.5).to(dtype), normal(2, 4, outputs).to(dtype)
     stack = LoraStack(a, b, ranks, normal(2).tanh() / 2)
 
     def lora(kernels: Kernels, rows: slice) -> Tensor:
         y = x[rows].clone()
-        kernels.add_lora(y, 3, x[rows], stack, index[rows] % 3 - 1)
+        kernels.add_lora(y, outputs // 3, x[rows], stack, index[rows] % 3 - 1)
         return y
 
     yield "LoRA", lora
 
-    qkv, rope = normal(num_rows, 8 * 24), normal(num_rows, 2, 12).tanh()
+    qkv, rope = normal(num_rows, 8 * head_dim), normal(num_rows, 2, head_dim // 2).tanh()
     table = index[None, : -(-num_rows // 8)].flip(1)
 
     def places(rows: slice) -> Rows:
         return Rows(index[rows], index[rows] * 0, table)
 
     def attention(kernels: Kernels, rows: slice) -> Tensor:
-        cache = torch.zeros(table.shape[1], 2, 2, 8, 24, dtype=dtype, device=device)
+        cache = torch.zeros(table.shape[1], 2, 2, 8, head_dim, dtype=dtype, device=device)
         for part in (slice(0, rows.start + 1), rows):  # the earlier positions first, to fill the cache
             y = kernels.attention(qkv[part].clone(), cache, rope, places(part), 0)
         return y
@@ -58,8 +59,10 @@ def _cases(device: torch.device, dtype: torch.dtype, num_rows: int) -> Iterator[
     yield "attention", attention
 
     def experts(kernels: Kernels, rows: slice) -> Tensor:
-        weights, routing = kernels.pack_experts(zip(matrix.split(50))), kernels.route(x[rows, :3], 2, places(rows))
-        return kernels.expert_linear(x[rows].repeat_interleave(2, dim=0), weights, routing).view(-1, 100)
+        weights, routing = kernels.pack_experts(zip(matrix.chunk(3))), kernels.route(x[rows, :3], 2, places(rows))
+        return kernels.expert_linear(x[rows].repeat_interleave(2, dim=0), weights, routing).view(
+            len(routing.weights), -1
+        )
 
     yield "experts", experts
 
@@ -72,7 +75,7 @@ def check(kernels: Kernels, dtype: torch.dtype) -> Iterator[tuple[str, str | Non
     reference = Kernels(kernels.device, threads=1)
     num_rows, subsets = (_QUEUED_ROWS, _QUEUED_SUBSETS) if kernels.is_queued else (_CPU_ROWS, _CPU_SUBSETS)
     parts = [slice(*ends) for ends in subsets] if kernels.is_batch_invariant else []
-    for name, run in _cases(kernels.device, dtype, num_rows):
+    for name, run in cases(kernels.device, dtype, kernels.is_queued):
         together, expected = (run(own, slice(0, num_rows)) for own in (kernels, reference))
         # Loose enough for a back end that rounds its inputs to bf16, and far tighter than any wrong index.
         if not torch.allclose(together, expected, atol=0.03, rtol=0 if name == "sampling" else 0.01):

@@ -62,6 +62,11 @@ class Kernels:
             return tensor
         return tensor.pin_memory().to(self.device, non_blocking=True)  # any other copy waits for the work before it
 
+    def wait(self) -> None:
+        """For a step that reads no result. Its time would otherwise be charged to the next one."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
     def repeat(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
         """function(*inputs), which a back end may record, and replay for the same key and shapes.
 

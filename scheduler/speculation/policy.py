@@ -52,9 +52,12 @@ class Policy(Proposer):
         return Prices(self._costs, num_sequences, num_rows, context, speedup, self._overlap.exposure if is_half else 1)
 
     def wants_halves(self, running: Iterable[Sequence]) -> bool:
-        if not self._overlap.is_allowed:
+        if self._drafter is None or not self._overlap.is_allowed:
             return False
-        contexts = [len(sequence.token_ids) for sequence in running if sequence.is_decoding]
+        decoding = [sequence for sequence in running if sequence.is_decoding]
+        if 2 * sum(self._drafter.room(sequence) > 0 for sequence in decoding) < len(decoding):
+            return False
+        contexts = [len(sequence.token_ids) for sequence in decoding]
         return self._overlap.halves(contexts, self._sources.everyone.draft_acceptance)
 
     def open(self, sequence: Sequence, load: int) -> bool:

@@ -16,8 +16,8 @@ def test_a_lone_request_spares_the_drafts_call_when_all_was_accepted(engine, tar
     [output] = llm.generate([PROMPT], greedy(25))
     assert tokens([output]) == [reference.greedy(target, PROMPT, 25)]
     assert inside(llm).proposal_lengths() == [3] * 6 and output.metrics.speculation.acceptance_rate == 1
-    # Only the first call came before a verification. The others guessed a bonus token and the next proposal.
-    assert [len(guesses) for [(_, guesses)] in inside(llm).drafts] == [3, 4, 4, 4, 4, 4]
+    # The first call read the prompt, and only the second held a step up. The rest guessed a bonus token too.
+    assert [len(guesses) for [(_, guesses)] in inside(llm).drafts] == [0, 3, 4, 4, 4, 4, 4]
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,14 @@ def test_drafting_ahead_changes_neither_the_text_nor_the_proposals(engine, zoo, 
     assert ahead == serial
     num_before_a_step = sum(item.max_tokens == 2 for [(item, _)] in inside(llms[0]).drafts)
     assert 3 < num_before_a_step < len(serial) - 3  # some guesses at the outcome held, and some did not
+
+
+def test_the_policy_drafts_ahead_with_stakes(engine, zoo, target):
+    llm = engine(target, speculative_config={"model": str(zoo.blurred(target, 0.003)), "overlap": True})
+    assert tokens(llm.generate([PROMPT], greedy(60))) == [reference.greedy(target, PROMPT, 60)]
+    ahead = [guesses for [(item, guesses)] in inside(llm).drafts if item.stakes and item.stakes.num_given]
+    assert len(ahead) > 5 and min(map(len, ahead)) >= 2
+    assert llm.stats().speculation.of_source("draft_model").num_accepted_tokens > 15
 
 
 @pytest.mark.parametrize("method", ["draft_model", "mlp_speculator", "eagle3"])

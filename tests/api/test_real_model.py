@@ -17,6 +17,8 @@ from outrider.core.stats import SpeculationStats
 from support.local import tokens
 from support.zoo import load
 
+DRAFTED = {"model": DEFAULT_DRAFT, "adaptive": False, "num_speculative_tokens": 2}
+
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
@@ -25,7 +27,7 @@ def test_the_sql_adapter_gives_pefts_answers(shared):
     chats = [[{"role": "user", "content": json.loads(line)["prompt"]}] for line in lines]
     adapter = shared / "adapters" / "sql"
     options = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 10, "enable_lora": True}
-    with LLM(DEFAULT_TARGET, speculative_config={"model": DEFAULT_DRAFT}, **options) as llm:
+    with LLM(DEFAULT_TARGET, speculative_config=DRAFTED, **options) as llm:
         outputs = llm.chat(
             chats, SamplingParams(temperature=0, max_tokens=128), lora_request=LoRARequest("sql", 1, adapter)
         )
@@ -50,7 +52,7 @@ def test_bf16_text_is_the_same_with_and_without_the_draft_alone_and_8_at_once(sh
     assert len(chats) == 24
     ways = {"greedy": {"temperature": 0}, "seeded": {"temperature": 0.9, "top_p": 0.95, "seed": 7}}
     texts = {way: [] for way in ways}
-    for speculation, at_once in product([{"method": "none"}, {"model": DEFAULT_DRAFT}], [1, 8]):
+    for speculation, at_once in product([{"method": "none"}, DRAFTED], [1, 8]):
         with LLM(DEFAULT_TARGET, dtype="bfloat16", max_num_seqs=at_once, speculative_config=speculation) as llm:
             for way, settings in ways.items():
                 outputs = llm.chat(chats, SamplingParams(max_tokens=24, **settings), use_tqdm=False)

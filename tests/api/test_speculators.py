@@ -155,8 +155,9 @@ def test_proposals_are_right_whatever_was_accepted(start, target, method, option
 
 
 @each_method
-def test_proposals_are_right_from_the_prefix_cache(start, target, method):
-    _, run = start(method, target, block_size=4)
+@pytest.mark.parametrize("size", [1, 2])
+def test_proposals_are_right_from_the_prefix_cache(start, target, method, size):
+    _, run = start(method, target, block_size=4, tensor_parallel_size=size)
     first = Ask(prompt_ids(18), 24, PAIR)
     [cold] = run(first).outputs
     later_turn = first.prompt + cold.outputs[0].token_ids + prompt_ids(3)
@@ -168,9 +169,10 @@ def test_proposals_are_right_from_the_prefix_cache(start, target, method):
 
 
 @each_method
-@pytest.mark.parametrize("caching", [True, False])
-def test_proposals_are_right_after_preemption(start, target, method, caching):
-    llm, run = start(method, target, block_size=4, num_gpu_blocks_override=20, enable_prefix_caching=caching)
+@pytest.mark.parametrize(("caching", "size"), [(True, 1), (False, 1), (True, 2)])
+def test_proposals_are_right_after_preemption(start, target, method, caching, size):
+    options = {"num_gpu_blocks_override": 20, "enable_prefix_caching": caching, "tensor_parallel_size": size}
+    llm, run = start(method, target, block_size=4, **options)
     scheduler, outstanding = inside(llm).engine.scheduler, []
 
     async def preempt_with_a_proposal_outstanding(_):

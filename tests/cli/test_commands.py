@@ -12,6 +12,7 @@ from support.zoo import words
 def test_generate_as_a_user_runs_it(zoo, target, tmp_path):
     adapter = zoo.adapter(target)
     flags = ["--model", target, "--speculative_model", zoo.blurred(target), "--lora", adapter, "--max-tokens=12"]
+    flags += ["--speculative-config", '{"adaptive": false}']
     command = [sys.executable, "-m", "outrider", "generate", "w10 w11", *flags]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
     assert result.stdout == f" {words(reference.greedy(target, [4, 10, 11, 5], 12, adapter))}\n"

@@ -103,6 +103,7 @@ def test_the_cpu_ray_services_config_deploys_and_answers(head, tmp_path):
     manifest = yaml.safe_load((Path(__file__).parents[2] / "deploy" / "kuberay" / "rayservice-cpu.yaml").read_text())
     port = free_port()
     config = yaml.safe_load(manifest["spec"]["serveConfigV2"]) | {"http_options": {"host": "127.0.0.1", "port": port}}
+    config["applications"][0]["args"]["speculative_config"]["adaptive"] = False  # the policy might rightly not draft
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
     head.run("serve", "deploy", "--address", head.address, tmp_path / "serve.yaml")
     try:

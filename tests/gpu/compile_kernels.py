@@ -1,4 +1,4 @@
-"""Compiles each launch that a layer of an 8B model makes, for one compute capability. It needs no GPU.
+"""Compiles each launch that a layer of an 8B model makes, for a compute capability and a dtype. It needs no GPU.
 
 It is a program of its own because Triton either interprets or compiles, as decided when it is imported.
 """
@@ -14,6 +14,7 @@ from triton.runtime.jit import JITFunction
 from outrider.model.kernels import gpu
 from outrider.model.kernels.gpu.back_end import TritonKernels
 from outrider.model.kernels.operands import LoraStack, Rows
+from outrider.model.kernels.probe import cases
 
 
 class AbsentGpu:
@@ -40,8 +41,8 @@ def compile_only(kernel, *arguments, warmup, **options):
 found, run, JITFunction.run = {}, JITFunction.run, compile_only
 triton.runtime.driver.set_active(AbsentGpu())
 
-kernels, width = TritonKernels(torch.device("cpu")), 4096
-matrix, vector = torch.zeros(1024, width, dtype=torch.bfloat16), torch.zeros(width)
+kernels, width, dtype = TritonKernels(torch.device("cpu")), 4096, getattr(torch, sys.argv[2])
+matrix, vector = torch.zeros(1024, width, dtype=dtype), torch.zeros(width)
 for num_rows in (1, 100):
     x, index = torch.zeros(num_rows, width), torch.zeros(num_rows, dtype=torch.int64)
     rows = Rows(index, index, torch.zeros(1, 32, dtype=torch.int64))
@@ -53,6 +54,10 @@ for num_rows in (1, 100):
     kernels.silu_mul(x)
     kernels.attention(torch.zeros(num_rows, 48 * 128), matrix.view(-1, 8, 2, 16, 128), vector, rows, 0)
     kernels.argmax(torch.zeros(num_rows, 128_256), index.repeat(2))
+if "--probe" in sys.argv:
+    for _, case in cases(kernels.device, dtype, is_queued=True):
+        case(kernels, slice(0, 1))
+        case(kernels, slice(0, 70))
 
 modules = [module for name, module in sys.modules.items() if name.startswith(f"{gpu.__name__}.")]
 declared = [name for module in modules for name, value in vars(module).items() if isinstance(value, JITFunction)]

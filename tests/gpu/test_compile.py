@@ -10,13 +10,24 @@ HELPERS = {"_finish", "_own_rows", "_nothing_seen", "_merge", "_scramble", "_bes
 MAX_SHARED_BYTES = 99 * 1024  # what the smaller cards since sm_80 have
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_each_kernel_compiles_in_bf16(capability, tmp_path):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
+def compile_kernels(cache, *arguments):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *arguments]
     report = json.loads(subprocess.check_output(command, env=environment))
-    compiled = report["compiled"]
-    assert {kernel["name"] for kernel in compiled} == set(report["declared"]) - HELPERS
+    assert {kernel["name"] for kernel in report["compiled"]} == set(report["declared"]) - HELPERS
+    return report["compiled"]
+
+
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_each_kernel_compiles_in_bf16(capability, tmp_path):
+    compiled = compile_kernels(tmp_path, capability, "bfloat16")
     assert max(kernel["shared_bytes"] for kernel in compiled) <= MAX_SHARED_BYTES
     on_tensor_cores = {kernel["name"] for kernel in compiled if kernel["multiplies_bf16"]}
     assert on_tensor_cores == {"_multiply", "_attend", "_shrink", "_expand"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "dtype"), [("90", "bfloat16"), ("80", "float16"), ("80", "float32")])
+def test_the_probes_launches_compile_too(capability, dtype, tmp_path):
+    compiled = compile_kernels(tmp_path, capability, dtype, "--probe")
+    assert max(kernel["shared_bytes"] for kernel in compiled) <= MAX_SHARED_BYTES

@@ -37,7 +37,9 @@ def test_the_start_up_probe_passes(kernels, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize(("depth", "width", "int8"), [(7, 3, False), (600, 130, False), (300, 40, True)])
+@pytest.mark.parametrize(
+    ("depth", "width", "int8"), [(7, 3, False), (600, 130, False), (512, 32, False), (300, 40, True)]
+)
 def test_linear(kernels, dtype, depth, width, int8):
     x, matrix, bias = normal(70, depth), (normal(width, depth) * depth**-0.5).to(dtype), normal(width)
     weight, (own_x, own_bias) = kernels.pack(matrix, int8=int8), moved(x, bias)

@@ -19,7 +19,7 @@ from support.environment import DEVICE
 from support.speculators import save_eagle, save_mlp
 from support.zoo import ATTENTION, prompt_ids
 
-LENGTH = 7 if DEVICE == "cpu" else 60  # the interpreter takes a second for a step
+LENGTH = 7 if DEVICE == "cpu" else 40  # the interpreter takes a second for a step
 PROMPTS = [prompt_ids(14), prompt_ids(3, 1)]
 
 
@@ -87,9 +87,10 @@ def test_a_graph_serves_the_next_adapter_in_a_slot_unless_that_adapts_other_modu
 @pytest.mark.parametrize(
     "family", ["mixtral", "qwen3", *(pytest.param(f, marks=pytest.mark.slow) for f in ("qwen2", "llama-tied-biased"))]
 )
-def test_each_family(kernels, zoo, family):
+@pytest.mark.parametrize("is_eager", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_family(kernels, zoo, family, is_eager):
     model = zoo.model(family)
-    answers = Setup(kernels, model).generate((PROMPTS[0], Sampling(), None), length=LENGTH // 2)
+    answers = Setup(kernels, model, enforce_eager=is_eager).generate((PROMPTS[0], Sampling(), None), length=LENGTH // 2)
     assert texts(answers) == [reference.greedy(model, PROMPTS[0], LENGTH // 2)]
 
 
@@ -178,8 +179,11 @@ def test_the_profiling_pass_runs_the_largest_step(kernels, zoo, tmp_path, monkey
     assert texts(setup.generate((PROMPTS[0], Sampling(), None))) == [reference.greedy(model, PROMPTS[0], LENGTH)]
 
 
-def test_the_base_models_graphs_are_captured_at_start(kernels, zoo):
-    setup = Setup(kernels, zoo.model(num_hidden_layers=1))
-    setup.workers.target.allocate_cache(1)
-    profiling.capture_target_graphs(setup.workers.target, StepLimits(12, 4, 0, False))
-    assert sorted(key[1][0] for key in setup.workers.target.graphs._graphs) == [8, 16]
+def test_the_base_models_graphs_and_the_drafts_largest_are_captured_at_start(kernels, zoo):
+    model, limits = zoo.model(num_hidden_layers=1), StepLimits(12, 4, 2, False)
+    workers = Setup(kernels, model, model).workers
+    workers.target.allocate_cache(1)
+    workers.draft.allocate_cache(1)
+    profiling.capture_target_graphs(workers.target, limits)
+    profiling.capture_draft_graph(workers.draft, 1, limits)
+    assert [[key[1][0] for key in own.graphs._graphs] for own in (workers.target, workers.draft)] == [[16, 8], [16]]

@@ -257,6 +257,22 @@ def test_a_cancelled_requests_blocks_are_freed_only_when_its_plan_lands():
     assert world.scheduler.stats().kv_cache_usage == 0 and world.outputs[request, 0] == []
 
 
+def test_with_two_plans_in_flight_it_is_still_the_last_in_the_order_that_is_preempted():
+    world = World(random.Random(0), k=1, overlap=True, max_num_batched_tokens=64)
+    world.accuracy = 0
+    world.add([1] * 14, 30, priority=10)
+    world.add([2] * 14, 30)
+    preempt, victims = world.scheduler.preempt, []
+    world.scheduler.preempt = lambda sequence: victims.append(sequence.request.priority) or preempt(sequence)
+    for _ in range(60):
+        while len(world.flights) < 2 and world.take_off():
+            pass
+        if world.flights:
+            world.land()
+    world.drain()
+    assert set(victims) == {10}
+
+
 def test_the_idle_check_sees_a_leak():
     world = World(random.Random(0))
     world.scheduler._draft_pool.allocate()

@@ -31,6 +31,12 @@ def test_the_policy_matches_the_better_choice(clock, at_once, contention, winner
     assert taken[winner] < 0.98 * taken[not winner] and taken["auto"] < 1.03 * taken[winner]
 
 
+@pytest.mark.parametrize(("options", "settings"), [({}, {"max_proposal": 0}), ({"disable_by_batch_size": 2}, {})])
+def test_a_batch_that_may_not_draft_is_not_split(options, settings):
+    machine = Machine(LONG_CONTEXTS, contention=0.02, model="d", **options)
+    assert machine.serve(32, 32, **settings) < 1.03 * Machine(LONG_CONTEXTS, method="none").serve(32, 32)
+
+
 def test_a_draft_that_shares_the_targets_device_never_overlaps():
     machine = Machine(CHEAP_CARD, model="d")
     machine.serve(2)
