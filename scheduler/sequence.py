@@ -9,7 +9,7 @@ from ..core.stats import SpeculationStats
 from .kv import BlockTable
 from .speculation.chain import Link
 from .speculation.opinion import Lookup
-from .speculation.prices import Prices
+from .speculation.prices import Offer, Prices
 from .stops import Ending
 
 
@@ -126,7 +126,7 @@ class Entry:
     start: int
     end: int  # the committed tokens before this position will have been through the target
     may_propose: bool = False
-    lead: list[Link] | None = None  # if the draft is to run: the sure links from which it goes on
+    offer: Offer | None = None  # if the draft may run for it
     max_proposal: int = 0  # how many proposed tokens the target has room for
     chain: list[Link] = field(default_factory=list)  # the guesses; the proposal is their first few
     proposal: tuple[int, ...] = ()

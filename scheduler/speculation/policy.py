@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
+from math import inf
 
 from ...core.config import SchedulerConfig
 from ...core.messages import DraftBatch, Drafted, DraftItem, Stakes, StateRows
@@ -17,7 +18,7 @@ from .drafters import DRAFTERS, ModelDrafter
 from .judge import Mean
 from .opinion import Lookup, spell
 from .overlap import Overlap
-from .prices import Prices
+from .prices import Offer, Prices
 from .probes import Probes
 from .sources import Sources
 
@@ -66,7 +67,7 @@ class Policy(Proposer):
             return super().open(sequence, load)
         prices = self._price(load, load, load * len(sequence.token_ids))
         count = min(drafter.limits.max_tokens, sequence.max_proposal)
-        if not self._adaptive or self._draft_pays(sequence, [], 0, count, prices, load):
+        if not self._adaptive or self._surplus(sequence, [], 0, count, prices, load, 0.0) > 0:
             return drafter.open(sequence)
         if not drafter.can_join_later and self._take_probe(sequence, prices):
             return drafter.open(sequence)
@@ -82,8 +83,8 @@ class Policy(Proposer):
         entry.may_propose, entry.max_proposal = True, limit
         if not self._adaptive or prices.pays(1.0, 0):
             self._weave(entry, prices, ahead)
-        entry.lead = None if ahead else self._lead(entry, prices, plan.load)
-        return len(self._worth_checking(entry, prices)) if entry.lead is None else limit
+        entry.offer = None if ahead else self._offer(entry, prices, plan.load)
+        return len(self._worth_checking(entry, prices)) if entry.offer is None else limit
 
     def _weave(self, entry: Entry, prices: Prices, drafted: Lookup | None) -> None:
         """The chain ends with the first token that is not worth proposing, which is still scored for free."""
@@ -108,34 +109,37 @@ class Policy(Proposer):
     def _room(self, entry: Entry) -> int:
         return min(entry.max_proposal, self._drafter.room(entry.sequence)) if self._drafter else 0
 
-    def _lead(self, entry: Entry, prices: Prices, sharers: int) -> list[Link] | None:
-        """The sure links from which the draft should go on; None if it should not run.
+    def _offer(self, entry: Entry, prices: Prices, sharers: int) -> Offer | None:
+        """`sharers` is how many sequences split the cost of the call and of each pass.
 
-        `sharers` is how many sequences split the cost of the call and of each pass.
+        One that cannot pay its share still gets an offer if it adds to a call that the others pay for.
         """
         if self._drafter is None or (room := self._room(entry)) < 1:
             return None
         if not self._adaptive:
-            return []
+            return Offer([], inf)
         links = self._worth_checking(entry, prices) if self._drafter.takes_lead else []
         lead = list(takewhile(lambda link: link.ruling.chance >= _SURE, links))
-        pays = self._draft_pays(entry.sequence, entry.chain, len(lead), room - len(lead), prices, sharers)
-        return lead if pays else None
+        share = prices.drafting(1 / sharers, 1 / sharers) if sharers > 1 else 0.0
+        surplus = self._surplus(entry.sequence, entry.chain, len(lead), room - len(lead), prices, sharers, -share)
+        return Offer(lead, surplus) if surplus > -share else None
 
-    def _draft_pays(
-        self, sequence: Sequence, chain: list[Link], lead: int, count: int, prices: Prices, sharers: int
-    ) -> bool:
-        """What the draft has yet to read, such as the prompt, must be earned back before the answer ends."""
+    def _surplus(
+        self, sequence: Sequence, chain: list[Link], lead: int, count: int, prices: Prices, sharers: int, floor: float
+    ) -> float:
+        """What the draft gains in a step, if that is above the floor. What it has yet to read, such as the prompt,
+        must be earned back before the answer ends.
+        """
         assert self._drafter is not None
         guesser = self._sources.of(sequence)
         is_covered = guesser.prediction is not None and guesser.prediction.is_promising(guesser.text)
         if is_covered and self._drafter.takes_lead and not sequence.num_drafted:  # its prompt may never need reading
-            return False
+            return floor
         gain = prices.draft_gain(chain, lead, count, guesser.judge.own.draft_acceptance, sharers)
-        if gain.seconds <= 0:
-            return False
+        if gain.seconds <= floor:
+            return floor
         num_steps = max(1, guesser.expected_tokens(sequence) * prices.speedup / gain.tokens)
-        return gain.seconds * num_steps > prices.drafting(num_rows=self._drafter.backlog(sequence))
+        return gain.seconds - prices.drafting(num_rows=self._drafter.backlog(sequence)) / num_steps
 
     def _take_probe(self, sequence: Sequence, prices: Prices) -> bool:
         assert self._drafter is not None
@@ -160,15 +164,26 @@ class Policy(Proposer):
             self._gained.add(1 + sum(link.reach for link, _ in links) / len(entries))
             self._spent.add((prices.step(len(links)) + draft_s) / prices.plain_step)
 
+    def _accepted(self, plan: Plan, entries: list[Entry], prices: Prices) -> dict[Entry, Offer]:
+        """All the offers, if together they pay for the call; or else those that pay their share, if they then do."""
+
+        def renewed(wanting: list[Entry]) -> dict[Entry, Offer]:
+            return {entry: offer for entry in wanting if (offer := self._offer(entry, prices, len(wanting)))}
+
+        offers = {entry: entry.offer for entry in entries if entry.offer}
+        if prices is not plan.prices or len(offers) != plan.load:
+            offers = renewed(list(offers))
+        if sum(offer.surplus for offer in offers.values()) <= 0:
+            offers = renewed([entry for entry, offer in offers.items() if offer.surplus > 0])
+        return offers if sum(offer.surplus for offer in offers.values()) > 0 else {}
+
     def _orders(self, plan: Plan, entries: list[Entry], prices: Prices) -> dict[Entry, _Order]:
         assert self._drafter is not None
-        wanting, orders = [entry for entry in entries if entry.lead is not None], {}
-        is_as_planned = prices is plan.prices and len(wanting) == plan.load
-        for entry in wanting:
-            if (lead := entry.lead if is_as_planned else self._lead(entry, prices, len(wanting))) is not None:
-                count, record = self._room(entry) - len(lead), self._sources.of(entry.sequence).judge.own
-                stakes = prices.stakes(lead, count, record, len(wanting)) if self._adaptive else None
-                orders[entry] = _Order(tuple(link.ruling.token_id for link in lead), count, stakes)
+        offers, orders = self._accepted(plan, entries, prices), {}
+        for entry, (lead, _) in offers.items():
+            count, record = self._room(entry) - len(lead), self._sources.of(entry.sequence).judge.own
+            stakes = prices.stakes(lead, count, record, len(offers)) if self._adaptive else None
+            orders[entry] = _Order(tuple(link.ruling.token_id for link in lead), count, stakes)
         idle = [entry for entry in entries if self._adaptive and entry.may_propose and entry not in orders]
         idle = [entry for entry in idle if self._sources.of(entry.sequence).ahead is None]
         self._probes.earn(prices, len(idle))
@@ -241,7 +256,7 @@ class Policy(Proposer):
         if not self._overlap.is_allowed or plan.is_half or len(plan.entries) > 1:
             return None
         [entry] = plan.entries
-        is_drafted = entry.lead is not None or self._sources.of(entry.sequence).ahead is not None
+        is_drafted = entry.offer is not None or self._sources.of(entry.sequence).ahead is not None
         return self._draft_ahead(plan, entry) if is_drafted else None
 
     async def _draft_ahead(self, plan: Plan, entry: Entry) -> None:

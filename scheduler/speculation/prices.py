@@ -16,6 +16,13 @@ class Gain(NamedTuple):
     tokens: float  # that the step would then emit
 
 
+class Offer(NamedTuple):
+    """What the draft could do for one sequence."""
+
+    lead: list[Link]  # the sure links from which it would go on
+    surplus: float  # after its share of the call and of the first pass
+
+
 class Prices:
     def __init__(
         self, costs: Costs, num_sequences: int, num_rows: int, context: int, speedup: float, exposure: float
