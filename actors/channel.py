@@ -1,4 +1,4 @@
-"""A direct line between two processes, for the calls that every step makes. A Ray call takes some twenty times longer.
+"""A direct line between two processes, for the calls that every step makes. A Ray call takes many times longer.
 
 It is one TCP connection of `multiprocessing`'s. The key that opens it travels through Ray, and the port closes once the
 invited caller has come in.
