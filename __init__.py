@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .core.errors import AdapterError, ConfigError, EngineError, ModelError, OutriderError, RequestError
     from .core.lora_request import LoRARequest
     from .core.sampling_params import SamplingParams
+    from .core.structured_outputs import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -25,6 +26,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
 
 # Resolved on first use, so that a worker or a script that wants one layer does not import Ray and transformers.
@@ -35,6 +37,7 @@ _HOMES = {
     "core.errors": ["AdapterError", "ConfigError", "EngineError", "ModelError", "OutriderError", "RequestError"],
     "core.lora_request": ["LoRARequest"],
     "core.sampling_params": ["SamplingParams"],
+    "core.structured_outputs": ["StructuredOutputsParams"],
 }
 
 

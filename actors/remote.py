@@ -57,11 +57,12 @@ class RemoteTarget(_Remote):
 
     async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
         # Ray opens the reference on each rank, so the weights never pass through this process.
-        loads = asyncio.gather(*(rank.load_adapter.remote(slot, adapter.weights) for rank in self._ranks))
-        try:
-            await loads
-        except (RayTaskError, ObjectLostError) as error:
-            raise AdapterError(f"the adapter could not be loaded: {first_line(root_cause(error))}") from None
+        loads = (rank.load_adapter.remote(slot, adapter.weights) for rank in self._ranks)
+        for role, error in zip(self._actors, await asyncio.gather(*loads, return_exceptions=True), strict=True):
+            if isinstance(error, RayTaskError | ObjectLostError):
+                raise AdapterError(f"the adapter could not be loaded: {first_line(root_cause(error))}")
+            if isinstance(error, BaseException):
+                raise EngineError(f"{role} failed: {first_line(error)}") from error
 
     async def verify(self, batch: VerifyBatch) -> VerifyReply:
         num_states = sum(len(item.chunk.token_ids) for item in batch.items if item.shares_states)

@@ -1,30 +1,37 @@
 """The actor that owns all request state and runs every step."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 import ray
 
 from ..core.config import SchedulerConfig
+from ..core.errors import RequestError
 from ..core.requests import Answered, Request, Update
 from ..core.stats import EngineStats
 from ..scheduler.engine import Engine
+from ..scheduler.grammars import Grammars
 from ..scheduler.meter import Meter
 from .channel import Invitation, answer_calls_async, invite
 from .remote import RemoteDraft, RemoteTarget
 
 
 class SchedulerActor:
-    async def start(
-        self, config: SchedulerConfig, ranks: list[Any], draft: Any, tokenizer_json: str, timeout_s: float | None
-    ) -> list[str]:
+    def __init__(self, tokenizer_json: str, end_token_id: int | None) -> None:
+        """This runs while the workers load."""
+        self._tokenizer_json, self._grammars = tokenizer_json, Grammars(tokenizer_json)
+        with suppress(RequestError):  # which only a request for structured output will see
+            self._grammars.index(None, end_token_id)
+
+    async def start(self, config: SchedulerConfig, ranks: list[Any], draft: Any, timeout_s: float | None) -> list[str]:
         """Returns any warnings."""
         target = RemoteTarget(ranks, config.max_num_seqs, timeout_s)
         remote_draft = None if draft is None else RemoteDraft(draft, config.max_num_seqs)
         warnings = await target.connect() + (await remote_draft.connect() if remote_draft else [])
         workers = Meter(target, remote_draft)
         await workers.calibrate(config)
-        self._engine = Engine(config, workers, tokenizer_json)
+        self._engine = Engine(config, workers, self._tokenizer_json, self._grammars)
         return warnings
 
     async def open_channel(self) -> Invitation:

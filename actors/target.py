@@ -1,7 +1,7 @@
 """One rank of the target."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import ray
 
@@ -12,11 +12,16 @@ from .channel import Invitation
 from .worker import KernelChoice, Loaded, Worker
 
 if TYPE_CHECKING:
-    from ..model.adapter import Adapter, SavedTable
+    from ..model.adapters.weights import Adapter, Floats
     from ..model.parallel import Address
+
+# A thread for each, so that no step waits for an adapter, and no copy into a slot for a pass over the base weights.
+LOADING, READING = "loading", "reading"
 
 
 class TargetActor(Worker):
+    concurrency_groups: ClassVar[dict[str, int]] = {LOADING: 1, READING: 1}
+
     def open_rendezvous(self) -> "Address":
         from ..model.parallel import Rendezvous
 
@@ -36,10 +41,12 @@ class TargetActor(Worker):
         self._group = Group(self._kernels, rank, size, address)
 
     def load(self, config: RunnerConfig, tapped_layers: tuple[int, ...]) -> None:
+        from ..model.adapters.base import BaseWeights
         from ..model.decoder import Decoder
         from ..model.target_runner import TargetRunner
 
         self._runner = TargetRunner(Decoder(config, self._kernels, self._group), tapped_layers)
+        self._base = BaseWeights(config)
 
     def profile(self, limits: StepLimits) -> int:
         from ..model.profiling import target_working_bytes
@@ -56,11 +63,20 @@ class TargetActor(Worker):
         wire = Wire(VerifyBatch, max_sequences)
         return self._invite(lambda message: self._runner.verify(wire.unpack(message)))
 
-    def has_table(self, table: "SavedTable") -> bool:
-        return self._runner.has_table(table)
+    @ray.method(concurrency_group=READING)
+    def table_prints(self, table: str) -> list[bytes]:
+        return self._base.table_prints(table)
 
+    @ray.method(concurrency_group=READING)
+    def merged_norms(self, adapter: "Adapter") -> dict[str, "Floats"]:
+        return self._base.merged_norms(adapter)
+
+    @ray.method(concurrency_group=LOADING)
     def load_adapter(self, slot: int, adapter: "Adapter") -> None:
-        self._runner.load_adapter(slot, adapter)
+        from ..model.host import use_device
+
+        use_device(self._device)
+        self._runner.decoder.load_adapter(slot, adapter)
 
     def verify(self, batch: VerifyBatch) -> VerifyReply | None:
         return self._runner.verify(batch)

@@ -4,40 +4,55 @@ import asyncio
 import os
 import time
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from weakref import WeakValueDictionary
 
 from ..cluster.supervisor import Supervisor
-from ..core.config import EngineConfig
-from ..core.errors import AdapterError, ConfigError
+from ..core.errors import AdapterError, ConfigError, OutriderError, first_line
 from ..core.lora_request import LoRARequest
 from ..core.requests import AdapterRef
-from ..model.adapter import Adapter, read_adapter
-from . import storage
+from ..model.adapters.reader import read_adapter
+from . import adapter_source
+from .language import Language, files_digest, read_language
+from .resolve import Resolved
 
 _DEFAULT_HOST_CACHE = 8
+_MAX_READING = 4  # each holds an adapter that the cache does not count yet
+
+_LanguageKey = tuple[str, int]  # the digest of its files, and its vocabulary's size
 
 
 @dataclass(frozen=True, slots=True)
-class _Registration:
+class Registration:
     path: str
+    pinned_path: str
     digest: str
+    language: _LanguageKey
     read_at: float
 
 
 @dataclass(slots=True)
 class _Cached:
     ref: AdapterRef
+    language: Language
     users: int = 0
 
 
 class AdapterStore:
-    def __init__(self, config: EngineConfig, supervisor: Supervisor) -> None:
-        self._config, self._supervisor = config, supervisor
-        self._capacity = config.options.max_cpu_loras or max(_DEFAULT_HOST_CACHE, config.options.max_loras)
-        self._names: dict[str, _Registration] = {}
+    """It lives on the frontend's loop. A request on a cached adapter never waits for another one to be read."""
+
+    def __init__(self, resolved: Resolved, language: Language, supervisor: Supervisor) -> None:
+        self._resolved, self._options, self._supervisor = resolved, resolved.config.options, supervisor
+        self._capacity = self._options.max_cpu_loras or max(_DEFAULT_HOST_CACHE, self._options.max_loras)
+        self._names: dict[str, Registration] = {}
         self._cache: OrderedDict[str, _Cached] = OrderedDict()  # by digest, least recently used first
+        # Adapters with the same tokenizer files share one, for as long as the cache or a request holds it.
+        self._languages: WeakValueDictionary[_LanguageKey, Language] = WeakValueDictionary({("", 0): language})
+        self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._reading, self._waiting_for_room = asyncio.Semaphore(_MAX_READING), asyncio.Semaphore(_MAX_READING)
         self._turn = asyncio.Lock()  # first come, first served: a stream on cached adapters cannot starve another
-        self._reading = asyncio.Lock()  # so that requests which arrive together cause one read
         self._released = asyncio.Event()
 
     def names(self) -> dict[str, str]:
@@ -48,10 +63,15 @@ class AdapterStore:
 
         It never waits for room: what is not cached is read again when it is used.
         """
-        registration, adapter = await self._register(request, time.monotonic(), digest)
-        if adapter is not None and adapter.digest not in self._cache and self._make_room():
-            self._keep(adapter)
-        return registration.digest
+        return (await self._register(request, time.monotonic(), digest)).digest
+
+    async def language(self, request: LoRARequest) -> Language:
+        """It registers the adapter too, so `acquire` does not heed load_inplace again."""
+        known = await self._register(request, time.monotonic())
+        if (language := self._languages.get(known.language)) is None:
+            async with self._alone(request.lora_name):
+                language = self._languages.get(known.language) or await self._read_again(request.lora_name, known)
+        return language
 
     def unload(self, name: str) -> None:
         """Requests that are under way keep their weights."""
@@ -59,21 +79,20 @@ class AdapterStore:
             raise AdapterError(f"adapter {name!r} is not loaded")
         self._drop_if_unwanted(self._names.pop(name).digest)
 
-    async def acquire(self, request: LoRARequest) -> AdapterRef:
-        asked_at = time.monotonic()
-        async with self._turn:
-            registration, adapter = await self._register(request, asked_at)
-            digest = registration.digest
-            if digest not in self._cache:
-                adapter = adapter or await self._read(request.lora_name, registration.path, digest)
-                while digest not in self._cache:
-                    if self._make_room():
-                        self._keep(adapter)
-                    else:
-                        self._released.clear()
-                        await self._released.wait()
-            self._cache[digest].users += 1
-            return self._cache[digest].ref
+    async def acquire(self, request: LoRARequest, language: Language) -> AdapterRef:
+        name, request = request.lora_name, replace(request, load_inplace=False)
+        while True:
+            known = await self._register(request, 0.0)
+            if self._languages.get(known.language) is not language:
+                raise AdapterError(f"adapter {name!r} was replaced by one with other tokens while the request waited")
+            async with self._turn:
+                if (cached := self._cache.get(known.digest)) is not None:
+                    cached.users += 1
+                    return cached.ref
+            async with self._alone(name):
+                if known.digest not in self._cache and self._names.get(name) is known:
+                    async with self._waiting_for_room:
+                        return await self._take_in((await self._read(name, known.path, known))[1])
 
     def release(self, ref: AdapterRef) -> None:
         self._cache[ref.digest].users -= 1
@@ -81,18 +100,29 @@ class AdapterStore:
         self._drop_if_unwanted(ref.digest)
         self._released.set()
 
-    async def _register(
-        self, request: LoRARequest, asked_at: float, digest: str | None = None
-    ) -> tuple[_Registration, Adapter | None]:
-        """Also returns the weights, if they had to be read."""
+    async def _take_in(self, read: _Cached) -> AdapterRef:
+        async with self._turn:
+            while not self._keep(read):
+                self._released.clear()
+                await self._released.wait()
+            self._cache[read.ref.digest].users += 1
+            return self._cache[read.ref.digest].ref
+
+    @asynccontextmanager
+    async def _alone(self, name: str) -> AsyncIterator[None]:
+        """So that requests which arrive together cause one read."""
+        async with self._name_locks.setdefault(name, asyncio.Lock()):
+            yield
+
+    async def _register(self, request: LoRARequest, asked_at: float, digest: str | None = None) -> Registration:
         name = request.lora_name
-        if not self._config.options.enable_lora:
+        if not self._options.enable_lora:
             raise AdapterError(f"adapter {name!r} cannot be used: the engine was started without enable_lora")
         if not request.lora_path and name not in self._names:
             raise AdapterError(f"adapter {name!r} is not loaded, and the request gives no lora_path")
-        path = storage.absolute(os.fspath(request.lora_path)) if request.lora_path else self._names[name].path
+        path = adapter_source.locate(os.fspath(request.lora_path)) if request.lora_path else self._names[name].path
 
-        def current() -> _Registration | None:
+        def current() -> Registration | None:
             if (known := self._names.get(name)) is None or known.path != path:
                 return None
             if digest is not None:
@@ -100,43 +130,66 @@ class AdapterStore:
             return known if not request.load_inplace or known.read_at > asked_at else None
 
         if known := current():
-            return known, None
-        async with self._reading:
+            return known
+        async with self._alone(name):
             if known := current():
-                return known, None
-            read_at = time.monotonic()
-            adapter = await self._read(name, path, digest)
-            replaced = self._names.get(name)
-            self._names[name] = _Registration(path, adapter.digest, read_at)
-            if replaced is not None:
-                self._drop_if_unwanted(replaced.digest)
-            return self._names[name], adapter
+                return known
+            old = self._names.get(name)
+            is_known = old is not None and (old.path, old.digest) == (path, digest)
+            known, read = await self._read(name, path, old if is_known else None, digest)
+            old, self._names[name] = self._names.get(name), known
+            if old is not None:
+                self._drop_if_unwanted(old.digest)
+            self._keep(read)
+            return known
 
-    async def _read(self, name: str, path: str, digest: str | None) -> Adapter:
-        def read() -> Adapter:
-            with storage.adapter_folder(path) as folder:
-                return read_adapter(folder, self._config.target)
+    async def _read_again(self, name: str, known: Registration) -> Language:
+        _, read = await self._read(name, known.path, known)
+        self._keep(read)
+        return read.language
+
+    async def _read(
+        self, name: str, path: str, known: Registration | None, digest: str | None = None
+    ) -> tuple[Registration, _Cached]:
+        read_at, target, wanted = time.monotonic(), self._resolved.config.target, known.digest if known else digest
+
+        def read() -> tuple[Registration, _Cached]:
+            with adapter_source.adapter_folder(known.pinned_path if known else path) as folder:
+                adapter = read_adapter(folder, target, self._supervisor)
+                key = files_digest(folder), adapter.vocab_size
+                if wanted not in (None, found := adapter_source.full_digest(adapter.digest, key[0])):
+                    raise AdapterError(
+                        f"the files at {path} have changed since it was loaded; load_inplace replaces it"
+                    )
+                size = adapter.vocab_size or target.spec.vocab_size
+                language = self._languages.get(key) or read_language(folder, size, self._resolved)
+                ref = AdapterRef(found, self._supervisor.share(adapter), adapter.vocab_size)
+                return Registration(path, adapter_source.pinned(path, folder), found, key, read_at), _Cached(
+                    ref, language
+                )
 
         try:
-            adapter = await asyncio.to_thread(read)
-            if digest not in (None, adapter.digest):
-                raise AdapterError(f"the files at {path} have changed since it was loaded; load_inplace replaces it")
-            for table in adapter.tables:
-                if not await self._supervisor.has_table(table):
-                    raise AdapterError(f"it replaces the model's {table.module} table, which is not supported")
+            async with self._reading:
+                registration, cached = await asyncio.to_thread(read)
         except (AdapterError, ConfigError, OSError) as error:
             error_type = type(error) if isinstance(error, AdapterError) else AdapterError
             raise error_type(f"adapter {name!r}: {error}") from None
-        return adapter
+        except OutriderError:
+            raise
+        except Exception as error:
+            raise AdapterError(f"adapter {name!r} could not be read: {first_line(error)}") from error
+        cached.language = self._languages.setdefault(registration.language, cached.language)
+        return registration, cached
 
-    def _keep(self, adapter: Adapter) -> None:
-        self._cache[adapter.digest] = _Cached(AdapterRef(adapter.digest, self._supervisor.share(adapter)))
-
-    def _make_room(self) -> bool:
-        unused = next((digest for digest, cached in self._cache.items() if not cached.users), None)
-        if len(self._cache) == self._capacity and unused is not None:
-            del self._cache[unused]
-        return len(self._cache) < self._capacity
+    def _keep(self, read: _Cached) -> bool:
+        """Returns whether it is in the cache now."""
+        if read.ref.digest not in self._cache:
+            unused = next((digest for digest, cached in self._cache.items() if not cached.users), None)
+            if len(self._cache) == self._capacity and unused is not None:
+                del self._cache[unused]
+            if len(self._cache) < self._capacity:
+                self._cache[read.ref.digest] = read
+        return read.ref.digest in self._cache
 
     def _drop_if_unwanted(self, digest: str) -> None:
         cached = self._cache.get(digest)

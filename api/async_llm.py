@@ -12,7 +12,7 @@ from ..core.stats import EngineStats
 from .base import EngineClient
 from .chat import ChatOptions, Conversation
 from .outputs import RequestOutput
-from .prompts import Prompt
+from .prompts import Prompt, RequestBuilder
 from .stream import Ticket
 
 
@@ -33,7 +33,7 @@ class AsyncLLM(EngineClient):
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the whole output so far whenever it has grown. Closing or cancelling the stream aborts the request."""
-        return self._stream(lambda: prompt, sampling_params, request_id, lora_request, priority)
+        return self._stream(lambda _: prompt, sampling_params, request_id, lora_request, priority)
 
     def chat(
         self,
@@ -47,9 +47,9 @@ class AsyncLLM(EngineClient):
         **chat_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for one conversation. It takes the template options of `LLM.chat`."""
-        builder, options = self._frontend.builder, ChatOptions(**chat_options)
+        options = ChatOptions(**chat_options)
 
-        def make_prompt() -> Prompt:
+        def make_prompt(builder: RequestBuilder) -> Prompt:
             return {**builder.chat_prompt(messages, options), "cache_salt": cache_salt}
 
         return self._stream(make_prompt, sampling_params, request_id, lora_request, priority)
@@ -83,7 +83,7 @@ class AsyncLLM(EngineClient):
 
     async def _stream(
         self,
-        make_prompt: Callable[[], Prompt],
+        make_prompt: Callable[[RequestBuilder], Prompt],
         sampling_params: SamplingParams | None,
         request_id: str | None,
         lora_request: LoRARequest | None,
@@ -92,10 +92,10 @@ class AsyncLLM(EngineClient):
         builder, ticket = self._frontend.builder, Ticket(request_id)
         self._tickets.add(ticket)
         try:
+            if lora_request is not None:
+                builder = await self._frontend.ask(self._frontend.builder_for(lora_request))
             # In a thread, because a long prompt takes a while to tokenize.
-            prepared = await asyncio.to_thread(
-                lambda: builder.prepare(make_prompt(), sampling_params, lora_request, priority)
-            )
+            prepared = await asyncio.to_thread(lambda: builder.prepare(make_prompt(builder), sampling_params, priority))
             if request_id is None:
                 ticket.request_id = str(prepared.request.request_id)
             async with aclosing(self._frontend.outputs([prepared], ticket)) as outputs:

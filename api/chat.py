@@ -1,7 +1,9 @@
 """Renders a conversation with a chat template, which transformers runs in Jinja's sandbox."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +42,15 @@ def install_template(tokenizer: Any, template_or_path: str) -> None:
             raise ConfigError(f"chat_template is not valid Jinja: {error.__cause__}") from None
 
 
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI's arguments are a string of JSON, but templates expect the object."""
+    match call:
+        case {"function": {"arguments": str(arguments)} as function}:
+            with suppress(ValueError, RecursionError):
+                return {**call, "function": {**function, "arguments": json.loads(arguments or "{}")}}
+    return call
+
+
 def _normalise(message: object, as_parts: bool) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError("messages: each must be an object with a role", "messages")
@@ -49,7 +60,11 @@ def _normalise(message: object, as_parts: bool) -> dict[str, Any]:
         raise RequestError(
             "messages: content must be a string or a list of text parts; only text is supported", "messages"
         )
-    return {**message, "content": parts if as_parts else "\n".join(part["text"] for part in parts)}
+    normal = {**message, "content": parts if as_parts else "\n".join(part["text"] for part in parts)}
+    calls = normal.pop("tool_calls", None)  # clients send null or [] back, and templates test only for the key
+    if calls and not isinstance(calls, list):
+        raise RequestError("messages: tool_calls must be a list", "messages")
+    return normal | {"tool_calls": [_with_parsed_arguments(call) for call in calls]} if calls else normal
 
 
 def render(tokenizer: Any, messages: Conversation, options: ChatOptions) -> str:

@@ -9,19 +9,19 @@ from collections.abc import AsyncGenerator, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from ..cluster.supervisor import Supervisor
 from ..core.errors import EngineError, OutriderError, RequestError, first_line
+from ..core.lora_request import LoRARequest
 from ..core.requests import Request
 from ..core.stats import EngineStats
 from .adapters import AdapterStore
+from .language import model_language
 from .outputs import RequestOutput
 from .prompts import Prepared, RequestBuilder
 from .resolve import Resolved
 from .stream import Stream, Ticket
-from .tokenization import token_text
 
 T = TypeVar("T")
 
@@ -30,9 +30,8 @@ class Frontend:
     def __init__(self, resolved: Resolved) -> None:
         self.tokenizer = resolved.tokenizer
         self.supervisor = Supervisor(resolved.config)
-        self.builder = RequestBuilder(resolved, self.supervisor.info.max_model_len)
-        self.adapters = AdapterStore(resolved.config, self.supervisor)
-        self._decode = lru_cache(2**16)(partial(token_text, resolved.tokenizer))
+        self.builder = RequestBuilder(resolved, model_language(resolved), self.supervisor.info.max_model_len)
+        self.adapters = AdapterStore(resolved, self.builder.language, self.supervisor)
 
         self._streams: dict[int, Stream] = {}
         self._admissions: dict[int, asyncio.Task[None]] = {}  # of the requests that wait for their adapter
@@ -158,11 +157,19 @@ class Frontend:
             raise self._failure
         return await self.supervisor.stats()
 
+    async def builder_for(self, lora_request: LoRARequest | None) -> RequestBuilder:
+        """An adapter that is new is read here, since it may have a tokenizer of its own."""
+        if lora_request is None:
+            return self.builder
+        if not isinstance(lora_request, LoRARequest):
+            raise RequestError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}")
+        return self.builder.for_adapter(lora_request, await self.adapters.language(lora_request))
+
     def open(self, prepared: Sequence[Prepared], ticket: Ticket) -> None:
         if self._failure is not None:
             raise self._failure
         for item in prepared:
-            stream = Stream(item, ticket, self._decode)
+            stream = Stream(item, ticket)
             if ticket.aborted:
                 stream.end()
             else:
@@ -173,7 +180,9 @@ class Frontend:
         request = prepared.request
         try:
             if prepared.lora_request is not None:
-                request = replace(request, adapter=await self.adapters.acquire(prepared.lora_request))
+                request = replace(
+                    request, adapter=await self.adapters.acquire(prepared.lora_request, prepared.language)
+                )
         except OutriderError as error:
             self._end(request.request_id, error)
         except Exception as error:

@@ -9,7 +9,7 @@ from ..core.errors import ConfigError, RequestError
 from ..core.sampling_params import SamplingParams
 from ..model.hub import read_json
 
-_FILENAME = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 _FIELDS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -26,20 +26,24 @@ class GenerationDefaults:
     end_token_ids: frozenset[int]
 
 
+def end_token_ids(given: Any, path: Path) -> frozenset[int]:
+    ends = [end for end in (given if isinstance(given, list) else [given]) if end is not None]
+    if not all(isinstance(end, int) for end in ends):
+        raise ConfigError(f"{path}: eos_token_id must be an id or a list of ids")
+    return frozenset(ends)
+
+
 def read_generation_defaults(model_folder: Path, choice: str, tokenizer_end: int | None) -> GenerationDefaults:
-    path = model_folder / _FILENAME
+    path = model_folder / GENERATION_CONFIG
     values = read_json(path) if path.is_file() else {}
     if choice not in ("auto", "vllm"):
         path = Path(os.path.expanduser(choice))
-        path = path / _FILENAME if path.is_dir() else path
+        path = path / GENERATION_CONFIG if path.is_dir() else path
         values = {"eos_token_id": values.get("eos_token_id"), **read_json(path, ConfigError)}
 
     ends = values.get("eos_token_id")
     if ends is None:
         ends = read_json(model_folder / "config.json").get("eos_token_id")
-    ends = [end for end in [*(ends if isinstance(ends, list) else [ends]), tokenizer_end] if end is not None]
-    if not all(isinstance(end, int) for end in ends):
-        raise ConfigError(f"{path}: eos_token_id must be an id or a list of ids")
 
     sampling = {}
     if choice != "vllm":
@@ -50,4 +54,4 @@ def read_generation_defaults(model_folder: Path, choice: str, tokenizer_end: int
         SamplingParams(**sampling)
     except RequestError as error:
         raise ConfigError(f"{path}: {error}") from None
-    return GenerationDefaults(sampling, frozenset(ends))
+    return GenerationDefaults(sampling, end_token_ids(ends, path) | end_token_ids(tokenizer_end, path))

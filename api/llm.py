@@ -15,7 +15,7 @@ from ..core.stats import EngineStats
 from .base import EngineClient
 from .chat import ChatOptions, Conversation
 from .outputs import CompletionOutput, RequestMetrics, RequestOutput
-from .prompts import Prepared, Prompt
+from .prompts import Prepared, Prompt, RequestBuilder
 from .stream import Stream, Ticket
 
 logger = logging.getLogger(__name__)
@@ -33,11 +33,14 @@ def _one_each(name: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
-def _refusal(index: int, prompt: object, error: OutriderError) -> RequestOutput:
-    samples = [CompletionOutput(0, finish_reason="error")]
+def _refusal(index: int, prompt: object, adapter: object, error: OutriderError) -> RequestOutput:
+    lora_request = adapter if isinstance(adapter, LoRARequest) else None
+    samples = [CompletionOutput(0, finish_reason="error", lora_request=lora_request)]
     text = prompt if isinstance(prompt, str) else None
     metrics = RequestMetrics(time.time())
-    return RequestOutput(f"refused-{index}", text, [], samples, metrics, finished=True, error=str(error))
+    return RequestOutput(
+        f"refused-{index}", text, [], samples, metrics, finished=True, error=str(error), lora_request=lora_request
+    )
 
 
 class LLM(EngineClient):
@@ -60,7 +63,7 @@ class LLM(EngineClient):
         listed: list[Any] = [prompts] if is_one else list(prompts)
         if listed and not is_one and isinstance(listed[0], Integral):  # the token ids of one prompt
             listed = [listed]
-        return self._run(listed, lambda prompt: prompt, sampling_params, use_tqdm, lora_request, priority)
+        return self._run(listed, lambda _, prompt: prompt, sampling_params, use_tqdm, lora_request, priority)
 
     def chat(
         self,
@@ -87,7 +90,7 @@ class LLM(EngineClient):
         are_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         return self._run(
             list(messages) if are_many else [messages],
-            lambda conversation: self._frontend.builder.chat_prompt(conversation, options),
+            lambda builder, conversation: builder.chat_prompt(conversation, options),
             sampling_params,
             use_tqdm,
             lora_request,
@@ -119,7 +122,7 @@ class LLM(EngineClient):
     def _run(
         self,
         inputs: list[Any],
-        to_prompt: Callable[[Any], Prompt],
+        to_prompt: Callable[[RequestBuilder, Any], Prompt],
         sampling_params: _Params,
         use_tqdm: bool,
         lora_request: _Loras,
@@ -134,11 +137,16 @@ class LLM(EngineClient):
         prepared: dict[int, Prepared] = {}
         outputs: dict[int, RequestOutput] = {}
         errors: dict[int, OutriderError] = {}
-        for index, (given, setting) in enumerate(zip(inputs, settings, strict=True)):
+        builders: dict[str, RequestBuilder | OutriderError] = {repr(None): self._frontend.builder}
+        for index, (given, (params, adapter, own_priority)) in enumerate(zip(inputs, settings, strict=True)):
+            if (key := repr(adapter)) not in builders:  # so that load_inplace, or a fault, costs one read
+                builders[key] = self._wait(self._builder_or_error(adapter))
             try:
-                prepared[index] = self._frontend.builder.prepare(to_prompt(given), *setting)
-            except RequestError as error:
-                outputs[index], errors[index] = _refusal(index, given, error), error
+                if isinstance(builder := builders[key], OutriderError):
+                    raise builder
+                prepared[index] = builder.prepare(to_prompt(builder, given), params, own_priority)
+            except OutriderError as error:
+                outputs[index], errors[index] = _refusal(index, given, adapter, error), error
 
         with tqdm(total=len(prepared), desc="Generating", unit="prompt", disable=not (use_tqdm and prepared)) as bar:
             for index, stream in self._wait(self._complete(prepared, bar)).items():
@@ -157,6 +165,12 @@ class LLM(EngineClient):
                 *(len(errors), len(inputs), first, errors[first]),
             )
         return [outputs[index] for index in range(len(inputs))]
+
+    async def _builder_or_error(self, adapter: LoRARequest) -> RequestBuilder | OutriderError:
+        try:
+            return await self._frontend.builder_for(adapter)
+        except OutriderError as error:
+            return error
 
     async def _complete(self, prepared: dict[int, Prepared], bar: "tqdm[Any]") -> dict[int, Stream]:
         def by_adapter(index: int) -> tuple[int, str]:  # so that each adapter is read, and takes a slot, only once

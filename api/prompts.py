@@ -1,5 +1,6 @@
 """Turns what a user sends into a Request that the scheduler can trust."""
 
+import copy
 import itertools
 import numbers
 import random
@@ -11,11 +12,13 @@ from typing import Any
 from ..core.errors import RequestError
 from ..core.lora_request import LoRARequest
 from ..core.messages import Sampling
-from ..core.requests import Request, Stopping, TextOptions
+from ..core.requests import Grammar, Request, Stopping, TextOptions
 from ..core.sampling_params import SamplingParams
 from ..core.settings import unknown_name
 from .chat import ChatOptions, Conversation, render
+from .language import Language
 from .resolve import Resolved
+from .structured import Reasoning, grammar_source
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
@@ -31,21 +34,28 @@ class Prepared:
     request: Request  # without its adapter, which may yet have to be read
     prompt: str | None
     lora_request: LoRARequest | None
+    language: Language
 
 
 class RequestBuilder:
-    def __init__(self, resolved: Resolved, max_model_len: int) -> None:
-        self._tokenizer, self._defaults = resolved.tokenizer, resolved.defaults
-        self._vocab_size = resolved.config.target.spec.vocab_size
+    def __init__(self, resolved: Resolved, language: Language, max_model_len: int) -> None:
+        self.language, self._defaults = language, resolved.defaults
+        self._adapter: LoRARequest | None = None
         self._max_model_len = max_model_len
         self._seeds = random.Random(resolved.config.options.seed)
         self._ids = itertools.count()
+
+    def for_adapter(self, lora_request: LoRARequest, language: Language) -> "RequestBuilder":
+        """It shares this one's request ids and seeds."""
+        builder = copy.copy(self)
+        builder._adapter, builder.language = lora_request, language
+        return builder
 
     def default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self._defaults.sampling)
 
     def chat_prompt(self, messages: Conversation, options: ChatOptions) -> dict[str, Any]:
-        text = render(self._tokenizer, messages, options)
+        text = render(self.language.tokenizer, messages, options)
         return {
             "prompt": text,
             "prompt_token_ids": self.encode(text, add_special_tokens=False),
@@ -58,15 +68,19 @@ class RequestBuilder:
             raise RequestError(
                 f"the text is not valid Unicode: {error.reason} at character {error.start}", "prompt"
             ) from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return list(self.language.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def prepare(
-        self, prompt: Prompt, params: SamplingParams | None, lora_request: LoRARequest | None, priority: int
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        priority: int = 0,
+        markers: tuple[str, ...] = (),
+        reasoning: Reasoning | None = None,
     ) -> Prepared:
+        """`markers` stay in the text even if they are special tokens."""
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
-        if not isinstance(lora_request, LoRARequest | None):
-            raise RequestError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}")
         if not isinstance(priority, numbers.Integral):
             raise RequestError(f"priority must be an integer, not {priority!r}")
         # Built again, since its fields may have been assigned to.
@@ -81,7 +95,7 @@ class RequestBuilder:
                 "prompt",
             )
         stop_token_ids = frozenset(self.checked_ids("stop_token_ids", params.stop_token_ids or ()))
-        end_token_ids = frozenset(end for end in self._defaults.end_token_ids if 0 <= end < self._vocab_size)
+        end_token_ids = self.language.end_token_ids
         stopping = Stopping(
             max_tokens=min(params.max_tokens or room, room),
             min_tokens=params.min_tokens,
@@ -92,7 +106,9 @@ class RequestBuilder:
         )
         self._check_logprobs("logprobs", params.logprobs, params.n * stopping.max_tokens)
         self._check_logprobs("prompt_logprobs", params.prompt_logprobs, len(prompt_ids))
-        text_options = TextOptions(params.skip_special_tokens, params.spaces_between_special_tokens)
+        text_options = TextOptions(
+            params.skip_special_tokens, params.spaces_between_special_tokens, self.language.own_tokens, markers
+        )
         request = Request(
             request_id=next(self._ids),
             prompt_ids=prompt_ids,
@@ -103,11 +119,19 @@ class RequestBuilder:
             prompt_logprobs=params.prompt_logprobs,
             cache_salt=cache_salt,
             priority=int(priority),
-            adapter_name=lora_request.lora_name if lora_request else "",
+            adapter_name=self._adapter.lora_name if self._adapter else "",
             prediction_ids=self._prediction_ids(params.prediction),
             max_proposal=params.num_speculative_tokens,
+            grammar=self._grammar(params, reasoning),
         )
-        return Prepared(request, text, lora_request)
+        return Prepared(request, text, self._adapter, self.language)
+
+    def _grammar(self, params: SamplingParams, reasoning: Reasoning | None) -> Grammar | None:
+        if params.structured_outputs is None:
+            return None
+        language = self.language
+        source = grammar_source(params.structured_outputs, reasoning, language.added_ids)
+        return Grammar(source, language.vocab_size, language.tokenizer.eos_token_id, language.own_json)
 
     def _prediction_ids(self, prediction: str | None) -> tuple[int, ...]:
         """An answer may leave parts of its prediction out, so more than a context of it is kept."""
@@ -115,10 +139,10 @@ class RequestBuilder:
             return ()
         most = 2 * self._max_model_len
         token_ids = self.encode(prediction[: most * _MOST_CHARACTERS_PER_TOKEN], add_special_tokens=False)
-        return tuple(token_id for token_id in token_ids[:most] if token_id < self._vocab_size)
+        return tuple(token_id for token_id in token_ids[:most] if token_id < self.language.vocab_size)
 
     def _check_logprobs(self, field: str, count: int | None, num_positions: int) -> None:
-        each = self._vocab_size if count == -1 else min(count or 0, self._vocab_size)
+        each = self.language.vocab_size if count == -1 else min(count or 0, self.language.vocab_size)
         if each > _MANY_LOGPROBS and each * num_positions > _MAX_LOGPROB_ENTRIES:
             raise RequestError(
                 f"{field}={count} at {num_positions} positions is more than {_MAX_LOGPROB_ENTRIES} entries", field
@@ -143,13 +167,10 @@ class RequestBuilder:
         return text, prompt_ids, cache_salt
 
     def checked_ids(self, field: str, token_ids: Iterable[Any]) -> tuple[int, ...]:
-        checked = []
+        checked, last = [], self.language.vocab_size - 1
         for token_id in token_ids:
-            if not isinstance(token_id, numbers.Integral) or not 0 <= int(token_id) < self._vocab_size:
-                raise RequestError(
-                    f"{field} holds {reprlib.repr(token_id)}, but token ids run from 0 to {self._vocab_size - 1}",
-                    field,
-                )
+            if not isinstance(token_id, numbers.Integral) or not 0 <= int(token_id) <= last:
+                raise RequestError(f"{field} holds {reprlib.repr(token_id)}, but token ids run from 0 to {last}", field)
             checked.append(int(token_id))
         return tuple(checked)
 

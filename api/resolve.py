@@ -55,7 +55,7 @@ def resolve(options: EngineOptions, log_idle_options: bool = True) -> Resolved:
     draft, drafter = None, None
     if options.speculation.runs_draft:
         draft, drafter = _resolve_draft(options, target, tokenizer, tokenizer_folder)
-    config = EngineConfig(options, target, draft, drafter, tokenizer.backend_tokenizer.to_str())
+    config = EngineConfig(options, target, draft, drafter, tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id)
     return Resolved(config, tokenizer, defaults)
 
 

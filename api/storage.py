@@ -1,7 +1,6 @@
 """Places that are either local paths or URLs, such as s3://bucket/key."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +8,7 @@ from typing import Any
 
 import fsspec
 
-from ..core.errors import AdapterNotFoundError, ConfigError, EngineError, OutriderError, first_line
-from ..model.adapter import ADAPTER_FILES
+from ..core.errors import ConfigError, OutriderError, first_line
 
 
 def is_url(location: str) -> bool:
@@ -43,21 +41,3 @@ def explaining(action: str, error_type: type[OutriderError]) -> Iterator[None]:
     except Exception as error:  # botocore's errors share no base with the file system's
         reason = "it does not exist" if isinstance(error, FileNotFoundError) else first_line(error)
         raise error_type(f"cannot {action}: {reason}") from error
-
-
-@contextmanager
-def adapter_folder(location: str) -> Iterator[Path]:
-    """The adapter's files in a local folder, for as long as the context lasts."""
-    if not is_url(location):
-        yield Path(location)
-        return
-    store, prefix = open_store(location)
-    with tempfile.TemporaryDirectory(prefix="outrider-adapter-") as folder:
-        # A fault of the storage is not the request's, and may pass.
-        with explaining(f"read {location}", EngineError):
-            names = [name for name in ADAPTER_FILES if store.isfile(f"{prefix}/{name}")]
-            if not names:
-                raise AdapterNotFoundError(f"there is no adapter at {location}")
-            for name in names:
-                store.get_file(f"{prefix}/{name}", f"{folder}/{name}")
-        yield Path(folder)

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 
@@ -16,11 +15,11 @@ from .prompts import Prepared
 class Stream:
     """Holds the output so far rather than a queue, so a reader that falls behind costs nothing extra."""
 
-    def __init__(self, prepared: Prepared, ticket: "Ticket", decode: Callable[[int], str]) -> None:
+    def __init__(self, prepared: Prepared, ticket: "Ticket") -> None:
         self.prepared, self._ticket, self._number = prepared, ticket, len(ticket.streams)
         ticket.streams.append(self)
         request = prepared.request
-        self._decode = decode if request.text else lambda _: None
+        self._decode = prepared.language.token_text if request.text else lambda _: None
         samples = [CompletionOutput(index, lora_request=prepared.lora_request) for index in range(request.n)]
         for sample in samples if request.sampling.logprobs is not None else ():
             sample.logprobs, sample.cumulative_logprob = [], 0.0
@@ -68,7 +67,7 @@ class Stream:
             sample.finish_reason, sample.stop_reason = finish.reason, finish.stop_reason
             self._num_unfinished -= 1
             if not self._num_unfinished:
-                self.end(RequestError(finish.error) if finish.error else None)
+                self.end(RequestError(finish.error, finish.param) if finish.error else None)
         if update.token_ids:
             self._ticket.note_change(self._number)
 

@@ -7,11 +7,11 @@ from transformers import AutoTokenizer
 
 from ..core.errors import ModelError, first_line
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+    return any((folder / name).is_file() for name in VOCABULARY_FILES)
 
 
 def load_tokenizer(folder: Path, name: str) -> Any:

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from itertools import cycle
-from typing import Any
 
 from ..api.chat import ChatOptions
 from ..api.llm import LLM
@@ -29,18 +28,17 @@ class EngineContender(Contender):
         self._adapters = [LoRARequest(f"bench-{number}", number, path) for number, path in enumerate(lora_paths, 1)]
         for adapter in self._adapters:
             llm.add_lora(adapter)
-        self._adapter_of = dict(zip(cases, cycle(self._adapters), strict=False))
+        stride = max(1, len(self._adapters) // max(1, len(cases)))
+        self._adapter_of = dict(zip(cases, cycle(self._adapters[::stride]), strict=False))
         self._memory: list[Recollection] | None = None
         self.description = f"Outrider on {llm.info.device}, {llm.info.dtype}, {llm.info.kernels} kernels"
 
-    def _prompt(self, case: Case) -> dict[str, Any]:
-        return self._llm._frontend.builder.chat_prompt(case.messages, ChatOptions())
-
     def complete(self, memory: list[Recollection], limits: Limits) -> list[Recollection]:
         """Writes the answers that the memory lacks."""
-        prompts = [self._prompt(earlier.case) for earlier in memory if earlier.answer_ids is None]
+        chats = [earlier.case.messages for earlier in memory if earlier.answer_ids is None]
         params, adapter = SamplingParams(temperature=0, max_tokens=limits.max_tokens), next(iter(self._adapters), None)
-        written = (tuple(o.outputs[0].token_ids) for o in self._llm.generate(prompts, params, lora_request=adapter))
+        outputs = self._llm.chat(chats, params, lora_request=adapter) if chats else []
+        written = (tuple(output.outputs[0].token_ids) for output in outputs)
         return [
             earlier if earlier.answer_ids is not None else Recollection(earlier.case, next(written))
             for earlier in memory
@@ -58,17 +56,20 @@ class EngineContender(Contender):
     async def _reset_memory(self, memory: list[Recollection]) -> None:
         frontend, answers = self._llm._frontend, []
         digest = await frontend.adapters.load(self._adapters[0]) if self._adapters else None
+        builder = await frontend.builder_for(next(iter(self._adapters), None))
         for earlier in memory:
-            prompt_ids = tuple(self._prompt(earlier.case)["prompt_token_ids"])
+            prompt_ids = tuple(builder.chat_prompt(earlier.case.messages, ChatOptions())["prompt_token_ids"])
             request = Request(
                 0, prompt_ids, Sampling(), Stopping(1), adapter=AdapterRef(digest, None) if digest else None
             )
-            answers.append((request, frontend.builder.checked_ids("answer_ids", earlier.answer_ids or ())))
+            answers.append((request, builder.checked_ids("answer_ids", earlier.answer_ids or ())))
         await frontend.supervisor.reset_memory(answers)
 
     async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
         started = time.time()
-        prompt = self._prompt(case) | {"cache_salt": cache_salt if self._memory is None else None}
+        builder = await self._llm._frontend.ask(self._llm._frontend.builder_for(self._adapter_of.get(case)))
+        prompt = builder.chat_prompt(case.messages, ChatOptions())
+        prompt["cache_salt"] = cache_salt if self._memory is None else None
         params = SamplingParams(
             temperature=0, **asdict(limits), prediction=case.prediction, num_speculative_tokens=self._max_proposal
         )

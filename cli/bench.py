@@ -20,6 +20,7 @@ _SPEED_FLAGS = (
     "concurrency",
     "lora",
     "with_base",
+    "with_few",
     "ignore_eos",
     "transformers",
     "url",
@@ -67,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--concurrency", type=positive_int, default=1, metavar="N", help="requests at once (default: 1)")
     add("--lora", nargs="+", default=[], metavar="PATH", help="PEFT adapters, which the prompts take in turn")
     add("--with-base", action="store_true", help='under --lora, also measure "base": plain, with no adapter')
+    add("--with-few", type=positive_int, metavar="N", help='also measure "few": plain, with the first N adapters alone')
     add("--engine", type=_named_options, action="append", default=[], metavar="NAME=JSON",
         help="also measure the engine with these options changed; may be repeated")  # fmt: skip
     add("--limit", type=_named_limit, action="append", default=[], metavar="NAME=ENGINE:K",
@@ -90,7 +92,7 @@ def _configurations(args: argparse.Namespace) -> _Configurations:
     if args.suite == "speed":
         given = {"max_num_seqs": args.concurrency, **given}
     if args.lora:
-        given = {"enable_lora": True, "max_loras": len(args.lora), **given}
+        given = {"enable_lora": True, "max_loras": args.with_few or len(args.lora), **given}
 
     def changed(changes: dict[str, Any]) -> dict[str, Any]:
         replaced = FLAT_SPECULATIVE_OPTIONS if "speculative_config" in changes else ()
@@ -105,7 +107,7 @@ def _configurations(args: argparse.Namespace) -> _Configurations:
             options["enable_prefix_caching"] = False
 
     names = [name for name, _ in engines + args.url + args.limit]
-    names += ["base"] * args.with_base + ["transformers"] * args.transformers
+    names += ["base"] * args.with_base + ["few"] * bool(args.with_few) + ["transformers"] * args.transformers
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ConfigError(f"two contenders are named {repeated[0]!r}")
     if unknown := [name for name in args.only or () if name not in names]:
@@ -125,7 +127,7 @@ def _check(args: argparse.Namespace, configurations: _Configurations, cases: lis
     """Now, rather than after an hour of measuring."""
     if unused := [name for name in _UNUSED_FLAGS[args.suite] if getattr(args, name) != args.default_of(name)]:
         raise ConfigError(f"--suite {args.suite} does not use --{unused[0].replace('_', '-')}")
-    for flag, needed in (("--concurrency", args.concurrency), ("--lora", len(args.lora))):
+    for flag, needed in (("--concurrency", args.concurrency), ("--lora", args.with_few or len(args.lora))):
         if needed > len(cases):
             raise ConfigError(
                 f"{flag} needs {needed} prompts, but there are {len(cases)}; see --per-task and --prompts"
@@ -145,8 +147,12 @@ def _check(args: argparse.Namespace, configurations: _Configurations, cases: lis
         raise ConfigError("with --url, --lora takes one adapter, and --url-model gives its name on that server")
     if args.with_base and not args.lora:
         raise ConfigError("--with-base needs --lora")
-    if (args.with_base or args.transformers) and "plain" not in configurations:
-        raise ConfigError("--with-base and --transformers are measured beside plain, which --only leaves out")
+    if args.with_few and args.with_few >= len(args.lora):
+        raise ConfigError(f"--with-few {args.with_few} needs more adapters than that in --lora")
+    if (args.with_base or args.with_few or args.transformers) and "plain" not in configurations:
+        raise ConfigError(
+            "--with-base, --with-few and --transformers are measured beside plain, which --only leaves out"
+        )
     if args.plot is not None and args.plot.suffix.lower() not in _PLOT_TYPES:
         raise ConfigError(f"--plot {args.plot} must end in one of {', '.join(_PLOT_TYPES)}")
     for path in filter(None, (args.output, args.plot)):
@@ -183,6 +189,8 @@ def _speed(args: argparse.Namespace, configurations: _Configurations, cases: lis
         others: dict[str, Contender] = {n: UrlContender(url, args.url_model) for n, url in args.url if _wanted(args, n)}
         if args.with_base and _wanted(args, "base"):
             others["base"] = EngineContender(llms["plain"], [], cases, args.concurrency)
+        if args.with_few and _wanted(args, "few"):
+            others["few"] = EngineContender(llms["plain"], args.lora[: args.with_few], cases, args.concurrency)
         if args.transformers and _wanted(args, "transformers"):
             plain, info = configurations["plain"], llms["plain"].info
             others["transformers"] = TransformersContender(

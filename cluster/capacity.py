@@ -96,7 +96,7 @@ def step_limits(config: EngineConfig, device: str) -> StepLimits:
         num_tokens=options.max_num_batched_tokens or _DEFAULT_STEP_TOKENS[device],
         num_sequences=options.max_num_seqs,
         draft_tokens=drafter.max_tokens if drafter else 0,
-        shares_states=drafter is not None and drafter.method != "draft_model",
+        shares_states=drafter is not None and drafter.reads_states,
     )
 
 

@@ -19,7 +19,7 @@ from ..core.config import STEP_TIMEOUT_S, EngineConfig, EngineInfo
 from ..core.errors import EngineError, OutriderError, first_line
 from ..core.requests import Answered, Request, Update
 from ..core.stats import EngineStats
-from ..model.adapter import Adapter, SavedTable
+from ..model.adapters.weights import Adapter, Floats
 from ..model.kernels.select import requested_back_end
 from .connection import connected
 from .crew import Crew
@@ -40,7 +40,8 @@ class Supervisor:
             layout = lay_out(options, config.draft is not None, device, nodes, ray.available_resources().get("GPU", 0))
             group = stack.enter_context(reserved(layout, options.placement_timeout_s, can_grow=not is_private))
 
-            self._scheduler = self._spawn(stack, group, layout.scheduler, SchedulerActor)
+            tokens = config.tokenizer_json, config.end_token_id
+            self._scheduler = self._spawn(stack, group, layout.scheduler, SchedulerActor, *tokens)
             ranks = [self._spawn(stack, group, seat, TargetActor, device) for seat in layout.ranks]
             draft = layout.draft and self._spawn(stack, group, layout.draft, DraftActor, device)
             self.crew = Crew(config, device, ranks, draft)
@@ -48,9 +49,7 @@ class Supervisor:
 
             timeout_s = None if device == "cpu" else STEP_TIMEOUT_S  # NCCL's own does not cover a graph's collectives
             try:
-                warnings = ray.get(
-                    self._scheduler.start.remote(planned, ranks, draft, config.tokenizer_json, timeout_s)
-                )
+                warnings = ray.get(self._scheduler.start.remote(planned, ranks, draft, timeout_s))
                 self._updates, self._updated_at = self._open_updates(stack), 0.0
             except RayError as error:
                 raise EngineError(f"the scheduler failed to start: {first_line(root_cause(error))}") from error
@@ -61,7 +60,10 @@ class Supervisor:
 
     @staticmethod
     def _spawn(stack: ExitStack, group: PlacementGroup, seat: Seat, actor_class: type, *arguments: object) -> Any:
-        actor: Any = ray.remote(actor_class).options(**seat.actor_options(group)).remote(*arguments)
+        # Ray takes these only as a class is declared, and its annotations leave them out.
+        declared: Any = {"concurrency_groups": TargetActor.concurrency_groups} if actor_class is TargetActor else {}
+        remote: Any = ray.remote(**declared) if declared else ray.remote
+        actor = remote(actor_class).options(**seat.actor_options(group)).remote(*arguments)
         stack.callback(lambda: ray.is_initialized() and ray.kill(actor))
         return actor
 
@@ -105,8 +107,18 @@ class Supervisor:
     async def reset_memory(self, answers: list[Answered]) -> None:
         await self._answer(self._scheduler.reset_memory.remote(answers))
 
-    async def has_table(self, table: SavedTable) -> bool:
-        return bool(await self._answer(self.crew.ranks[0].actor.has_table.remote(table)))
+    def _ask_rank_0(self, method: str, argument: object) -> Any:
+        try:
+            return ray.get(getattr(self.crew.ranks[0].actor, method).remote(argument))
+        except RayError as error:
+            raise EngineError(f"target rank 0 cannot read the base weights: {first_line(root_cause(error))}") from error
+
+    def table_prints(self, table: str) -> list[bytes]:
+        """This and the next are the `Base` of an adapter that is being read. They block."""
+        return list(self._ask_rank_0("table_prints", table))
+
+    def merged_norms(self, adapter: Adapter) -> dict[str, Floats]:
+        return dict(self._ask_rank_0("merged_norms", adapter))
 
     def share(self, adapter: Adapter) -> object:
         """Puts an adapter where every rank can reach it, for as long as the returned reference lives."""

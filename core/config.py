@@ -50,6 +50,14 @@ class DrafterLimits:
     max_model_len: int
     max_tokens: int
 
+    @property
+    def reads_states(self) -> bool:
+        return self.method != "draft_model"
+
+    @property
+    def has_cache(self) -> bool:
+        return self.method != "mlp_speculator"
+
 
 @dataclass(frozen=True, slots=True)
 class EngineConfig:
@@ -58,6 +66,7 @@ class EngineConfig:
     draft: DraftConfig | None
     drafter: DrafterLimits | None
     tokenizer_json: str
+    end_token_id: int | None  # the tokenizer's
 
     @property
     def tapped_layers(self) -> tuple[int, ...]:

@@ -99,6 +99,11 @@ class DraftItem:
     draw: Draw | None = None  # None when the draft only catches up
     stakes: Stakes | None = None  # without them, it guesses all the tokens
     stop_at: frozenset[int] = frozenset()  # these end the answer, so nothing follows them
+    vocab_size: int = 0  # the request's, unless that is the target's
+
+    def is_known(self, token_id: int) -> bool:
+        """Whether a draft's choice is a token of the request's vocabulary, which may be smaller than the target's."""
+        return 0 <= token_id < (self.vocab_size or inf)
 
     def gain(self, token_ids: Sequence[int], chances: Sequence[float]) -> float:
         """Of guessing one more token after these."""
@@ -167,6 +172,7 @@ class VerifyItem:
     scoring: PromptScoring | None = None
     shares_states: bool = False  # with the speculator
     returns_states: bool = False  # to the caller
+    masks: tuple[bytes, ...] = ()  # under a grammar: one for each proposed token, and one for the bonus token
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """What crosses between the caller and the scheduler."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .messages import Sampling, TokenLogprobs
 from .stats import SpeculationStats
@@ -13,6 +13,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 class AdapterRef:
     digest: str  # of the weights: it is the adapter's identity in slots and prefix keys
     weights: object = field(compare=False)  # a reference that only the target's ranks open
+    vocab_size: int = field(default=0, compare=False)  # 0 unless it differs from the model's
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +30,34 @@ class Stopping:
         return self.end_token_ids | self.stop_token_ids
 
 
+class Token(NamedTuple):
+    spelling: str | None  # None for an id that the tokenizer lacks
+    is_added: bool = False
+    is_special: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class OwnTokens:
+    """How an adapter's tokenizer decodes otherwise than the model's. Parsing a whole one would hold up a step."""
+
+    changed: dict[int, Token]
+    decoder: object
+
+
 @dataclass(frozen=True, slots=True)
 class TextOptions:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
+    own_tokens: OwnTokens | None = None
+    shown: tuple[str, ...] = ()  # special tokens that are never skipped, since a parser looks for them
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    source: str  # in llguidance's form
+    vocab_size: int
+    end_token_id: int | None  # the tokenizer's
+    tokenizer_json: str | None = None  # an adapter's own
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +78,7 @@ class Request:
     prediction_ids: tuple[int, ...] = ()
     max_proposal: int | None = None
     returns_states: bool = False  # for training a speculator
+    grammar: Grammar | None = None
 
     @property
     def owner(self) -> tuple[str | None, str | None]:
@@ -68,6 +94,7 @@ class Finish:
     reason: FinishReason
     stop_reason: int | str | None = None
     error: str | None = None
+    param: str | None = None  # the field at fault
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,13 @@
 """How one request samples and when it stops."""
 
+from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from .errors import OutriderError, RequestError
-from .settings import Settings
+from .settings import Settings, unknown_name
+from .structured_outputs import StructuredOutputsParams
 
 _Word = Annotated[str, Field(min_length=1)]
 
@@ -42,6 +44,8 @@ class SamplingParams(Settings):
     allowed_token_ids: list[int] | None = Field(default=None, min_length=1)
     bad_words: list[_Word] | None = None
 
+    structured_outputs: StructuredOutputsParams | None = None
+
     stop: _Word | list[_Word] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
@@ -75,10 +79,24 @@ class SamplingParams(Settings):
             "prediction",
         )
 
+    @field_validator("structured_outputs", mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        """A vLLM client may send all of its keys, with those that it does not use switched off."""
+        if not isinstance(given, dict):
+            return given
+        known = [field.name for field in fields(StructuredOutputsParams)]
+        for key in given.keys() - {*known, "disable_fallback"}:
+            if given[key] not in (None, False):
+                raise RequestError(unknown_name("structured_outputs key", str(key), known), "structured_outputs")
+        return {key: value for key, value in given.items() if key in known and value is not None}
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}", "min_tokens")
         if self.stop and not self.detokenize:
             raise RequestError("stop strings need detokenize=True", "stop")
+        if self.structured_outputs and self.ignore_eos:
+            raise RequestError("ignore_eos cannot be combined with structured output, which must end", "ignore_eos")
         return self

@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
@@ -57,6 +57,12 @@ class ServiceOptions(EngineOptions):
     """A folder or S3 prefix. An adapter directly under it is loaded when a request first names it."""
     max_logprobs: int = Field(default=20, ge=-1)
     """The most log-probabilities that a request may ask for at a position; -1 is the whole vocabulary."""
+    enable_auto_tool_choice: bool = False
+    """Let the model decide whether to call a tool. It needs tool_call_parser."""
+    tool_call_parser: Literal["hermes", "llama3_json", "mistral"] | None = None
+    """How the model writes tool calls: hermes, llama3_json or mistral."""
+    reasoning_parser: Literal["qwen3"] | None = None
+    """Separates a chat answer's reasoning from its content: qwen3."""
 
     @field_validator("served_model_name", mode="before")
     @classmethod
@@ -78,6 +84,12 @@ class ServiceOptions(EngineOptions):
         names = [*self.base_names, *(module.name for module in self.lora_modules)]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"the name {repeated[0]!r} is given to more than one model or adapter")
+        return self
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        if self.enable_auto_tool_choice and self.tool_call_parser is None:
+            raise ValueError("enable_auto_tool_choice needs a tool_call_parser: hermes, llama3_json or mistral")
         return self
 
     @property

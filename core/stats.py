@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-PREDICTION = "prediction"  # the source's name
+PREDICTION, GRAMMAR = "prediction", "grammar"  # the sources' names
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from ..core.model_spec import ModelSource, ModelSpec
 from ..core.options import SpeculativeConfig
 from ..core.requests import AdapterRef, Request, Stopping
 from ..core.stats import SpeculationStats
-from ..model.adapter import Adapter, LoraMatrices
+from ..model.adapters.weights import Adapter, LoraMatrices
 from ..model.kernels.reference import Kernels
 from .local import Answer, LocalWorkers
 
@@ -47,7 +47,7 @@ def _requests(generator: torch.Generator) -> list[Request]:
         name: LoraMatrices(matrix(_LORA_RANK, p.in_features).numpy(), matrix(p.out_features, _LORA_RANK).numpy(), 1.0)
         for name, p in _SPEC.projections().items()
     }
-    adapter = AdapterRef("adapter", Adapter(modules, (), "adapter"))
+    adapter = AdapterRef("adapter", Adapter(modules, "adapter"))
     cases = [(Sampling(), None), (Sampling(), adapter), (Sampling(temperature=0.8, top_p=0.9, seed=1), None)]
     prompts = torch.randint(_SPEC.vocab_size, (len(cases), _PROMPT), generator=generator).tolist()
     return [

@@ -11,7 +11,7 @@ from ..core.errors import EngineError
 from ..core.messages import DraftBatch, DraftReply, TokenLogprobs, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef, Request
 from ..core.stats import SpeculationStats
-from ..model.adapter import Adapter
+from ..model.adapters.weights import Adapter
 from ..model.decoder import Decoder
 from ..model.draft_runner import DraftRunner
 from ..model.kernels.reference import Kernels
@@ -39,7 +39,7 @@ class LocalWorkers:
         self.draft = DraftRunner(draft, kernels, target.spec.vocab_size) if draft else None
 
     async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
-        self.target.load_adapter(slot, cast(Adapter, adapter.weights))
+        self.target.decoder.load_adapter(slot, cast(Adapter, adapter.weights))
 
     async def verify(self, batch: VerifyBatch) -> VerifyReply:
         reply = self.target.verify(batch)

@@ -1,6 +1,5 @@
 """Reads parts of tensors from weight files, without loading the rest and without running any code from them."""
 
-import hashlib
 import pickle
 import zipfile
 from collections.abc import Callable, Iterable
@@ -61,7 +60,3 @@ class Checkpoint:
         faults = {"missing": required.keys() - found, "unexpected": found - wanted.keys(), "misshapen": misshapen}
         if listed := [f"{kind} tensors: {name_some(names)}" for kind, names in faults.items() if names]:
             raise ModelError(f"the weights of {model_name} do not fit its config; {'; '.join(listed)}")
-
-
-def fingerprint(tensor: Tensor) -> str:
-    return hashlib.sha256(tensor.contiguous().view(torch.uint8).numpy().data).hexdigest()

@@ -1,5 +1,6 @@
 """One decoder for Llama, Mistral, Mixtral, Qwen2 and Qwen3, as one rank of a group sees it."""
 
+import threading
 from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import pairwise
@@ -9,18 +10,19 @@ import torch
 from torch import Tensor
 
 from ..core.config import RunnerConfig
-from ..core.model_spec import EMBEDDING, HEAD, Shapes
-from .adapter import Adapter
+from ..core.model_spec import HEAD, Shapes
+from .adapters.slots import Work
+from .adapters.weights import Adapter
 from .batch import Batch, RowAdapters
 from .checkpoint import Checkpoint
 from .hub import fetch_weights
 from .kernels.operands import Rows
 from .kernels.reference import Kernels
 from .layers import Layer
-from .linear import Shard
 from .loader import Loader
 from .parallel import Group
 from .rope import rope_table
+from .vocabulary import Embedding, Head
 
 _MAX_REPEATED_ROWS = 32  # beyond this, shapes rarely recur and Python's share of a step is small
 
@@ -39,14 +41,14 @@ class Decoder:
         stored_head: Shapes = {f"{HEAD}.weight": (config.spec.vocab_size, config.spec.hidden_size)}
         checkpoint.check_fits(config.spec.tensor_shapes(), stored_head, config.source.name)
         loader = Loader(config, kernels, group, checkpoint)
-        self._vocab = group.share(config.spec.vocab_size)
-        self._embedding = loader.weight(Shard(EMBEDDING, self._vocab))
+        self.embedding = Embedding(loader)
         self._layers = [Layer(loader, layer) for layer in range(config.spec.num_layers)]
-        self._norm = loader.vector("model.norm.weight")
-        has_head = f"{HEAD}.weight" in loader.checkpoint.shapes
-        self._head = loader.linear(Shard(HEAD, self._vocab), weight=None if has_head else self._embedding)
-        self._loras = loader.loras
-        self._filled: dict[int, int] = {}  # for each slot, a bit for each of these
+        self._norm = loader.norm("model.norm")
+        self._adaptables = list(loader.adaptables)
+        self.head = Head(loader, self.embedding)
+        self._work: dict[int, int] = {}  # for each slot, a byte of `Work` for each adaptable
+        self._eager_slots: set[int] = set()
+        self._loading = threading.Lock()  # two loads could both allocate what a module's slots share
         self._rope = rope_table(config.spec, config.max_model_len).to(kernels.device)
         self._caches: list[Tensor] = []
         # Routing to experts, and the process group's all-reduce, are torch code, which no recording would hold.
@@ -58,54 +60,53 @@ class Decoder:
         self._version = object()
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        for lora in self._loras:
-            lora.load(slot, adapter.modules.get(lora.shard.module))
-        self._filled[slot] = sum(1 << index for index, lora in enumerate(self._loras) if slot in lora.filled)
+        """It may run on another thread, beside steps that do not use this slot."""
+        with self._loading, self.kernels.aside() as kernels:
+            work = [part.load(slot, adapter, kernels) for part in self._adaptables]
+            self.embedding.load(slot, adapter, kernels)
+            self.head.load(slot, adapter, kernels)
+        self._work[slot] = int.from_bytes(bytes(work))
+        (self._eager_slots.add if Work.OWN_WEIGHTS in reduce(or_, work) else self._eager_slots.discard)(slot)
 
-    def adapted_modules(self, adapters: RowAdapters) -> int:
-        """Two batches run the same kernels if this is the same: which adapter a row has, only the device knows."""
-        return reduce(or_, (self._filled.get(slot, 0) for slot in adapters.in_use), 0)
+    def replay_key(self, adapters: RowAdapters) -> int | None:
+        """Two batches run the same kernels in their layers if this is the same and not None.
+
+        Which adapter a row has, only the device knows.
+        """
+        if not self._eager_slots.isdisjoint(adapters.in_use):
+            return None
+        return reduce(or_, (self._work.get(slot, 0) for slot in adapters.in_use), 0)
 
     def forward(self, batch: Batch) -> Tensor:
         """Caches every row's keys and values, and returns [num_rows, hidden_size] after the final norm."""
         return self.forward_tapped(batch, ())[0]
 
-    def forward_tapped(self, batch: Batch, tapped_layers: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+    def forward_tapped(
+        self, batch: Batch, tapped_layers: Sequence[int], embedded: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
         """Also returns the residual stream as it enters each of these layers."""
-        rows, in_use = batch.rows, batch.adapters.in_use
-        hidden, entering = self._embed(batch.token_ids), {}
+        rows, in_use, entering = batch.rows, batch.adapters.in_use, {}
+        hidden = self.embedding(batch.token_ids, batch.adapters) if embedded is None else embedded.clone()
+        may_repeat = self._can_repeat and len(batch.token_ids) <= _MAX_REPEATED_ROWS
+        key = self.replay_key(batch.adapters) if may_repeat else None
         # A recording has one output, so the layers run in stretches from one tap to the next.
         for first, stop in pairwise(sorted({0, *tapped_layers, len(self._layers)})):
             if first in tapped_layers:
                 entering[first] = hidden.clone()
             inputs = (hidden, rows.positions, rows.sequences, rows.block_tables, batch.adapters.slots)
             run = partial(self._run_layers, first, stop, in_use)
-            if self._can_repeat and len(batch.token_ids) <= _MAX_REPEATED_ROWS:
-                key = (self._version, first, stop, self.adapted_modules(batch.adapters))
-                hidden = self.kernels.repeat(run, key, *inputs)
-            else:
-                hidden = run(*inputs)
+            hidden = (
+                run(*inputs) if key is None else self.kernels.repeat(run, (self._version, first, stop, key), *inputs)
+            )
         self.group.check()
         return hidden, [entering[layer] for layer in tapped_layers]
 
     def _run_layers(self, first: int, stop: int, in_use: frozenset[int], residual: Tensor, *places: Tensor) -> Tensor:
-        norm, all_reduce, eps = self.kernels.rms_norm, self.group.all_reduce, self.config.spec.norm_eps
+        all_reduce = self.group.all_reduce
         rows, adapters, update = Rows(*places[:3]), RowAdapters(places[3], in_use), None
         for layer, cache in zip(self._layers[first:stop], self._caches[first:stop], strict=True):
-            x = norm(residual, layer.attention_norm, eps, update)
+            x = layer.attention_norm(residual, adapters, update)
             update = all_reduce(layer.attention(x, rows, adapters, cache, self._rope))
-            x = norm(residual, layer.mlp_norm, eps, update)
-            update = all_reduce(layer.mlp(x, rows, adapters))
-        normalized = norm(residual, self._norm, eps, update)  # which is also what adds the last update
+            update = all_reduce(layer.mlp(layer.mlp_norm(residual, adapters, update), rows, adapters))
+        normalized = self._norm(residual, adapters, update)  # which is also what adds the last update
         return normalized if stop == len(self._layers) else residual
-
-    def logits(self, hidden: Tensor, adapters: RowAdapters) -> Tensor | None:
-        """[num_rows, vocab_size] on rank 0, and None on the others."""
-        return self.group.gather_columns(self._head(hidden, adapters), self.config.spec.vocab_size)
-
-    def _embed(self, token_ids: Tensor) -> Tensor:
-        if self.group.size == 1:
-            return self.kernels.embed(token_ids, self._embedding)
-        elsewhere = (token_ids < self._vocab.start) | (token_ids >= self._vocab.stop)
-        rows = self.kernels.embed((token_ids - self._vocab.start).masked_fill(elsewhere, 0), self._embedding)
-        return self.group.all_reduce(rows.masked_fill_(elsewhere[:, None], 0.0))

@@ -12,7 +12,7 @@ from . import sampler
 from .batch import NO_ADAPTERS, Batch
 from .drafts.base import DraftModel
 from .graphs import Graphs
-from .kernels.operands import NO_NOISE, NO_TOKEN, PADDING, Rows
+from .kernels.operands import NO_NOISE, PADDING, Rows
 from .kernels.reference import Kernels
 
 _IDLE = (PADDING, *NO_NOISE)
@@ -47,7 +47,7 @@ def _loop(
     for depth, schedule in enumerate(schedules.unbind(1)):
         if depth:
             rows = Rows(schedule[:, 0].contiguous(), places[1], batch.rows.block_tables)
-            batch = Batch(found[-1][0].clamp(min=0), rows, NO_ADAPTERS, [])
+            batch = Batch(found[-1][0].clamp(0, model.vocab_size - 1), rows, NO_ADAPTERS, [])
         hidden = model.forward(batch, states, depth)
         hidden = hidden if depth else hidden[places[0]]
         logits = model.logits(hidden, depth)
@@ -58,7 +58,7 @@ def _loop(
 
 
 def _cut(item: DraftItem, token_ids: Sequence[float], chances: Sequence[float]) -> Drafted:
-    kept = list(takewhile(lambda token_id: token_id != NO_TOKEN, map(int, token_ids[: item.max_tokens])))
+    kept = list(takewhile(item.is_known, map(int, token_ids[: item.max_tokens])))
     count = next((index + 1 for index, token_id in enumerate(kept) if token_id in item.stop_at), len(kept))
     return Drafted(tuple(kept[:count]), tuple(chances[:count]))
 

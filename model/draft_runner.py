@@ -19,7 +19,6 @@ from .drafts.eagle import Eagle
 from .drafts.language_model import LanguageModel
 from .drafts.mlp import MlpSpeculator
 from .graphs import Graphs
-from .kernels.operands import NO_TOKEN
 from .kernels.reference import Kernels
 
 
@@ -70,6 +69,8 @@ class DraftRunner:
     def _flatten(self, chunks: list[Chunk], states: Tensor | None) -> tuple[Batch, list[Tensor]]:
         """Any states are padded like the batch."""
         batch = self.graphs.flatten(chunks)
+        # A token that only the target or an adapter has is read as token 0. That can cost a guess, but no more.
+        batch.token_ids.masked_fill_(batch.token_ids >= self.model.vocab_size, 0)
         return batch, [] if states is None else [F.pad(states, (0, 0, 0, len(batch.token_ids) - len(states)))]
 
     def _pass_by_pass(self, message: DraftBatch, states: Tensor | None) -> tuple[Drafted, ...]:
@@ -93,12 +94,14 @@ class DraftRunner:
             self._kernels.wait()
             return [], None
         logits = self.model.logits(hidden[self._kernels.upload([row for _, _, row in drawing])], depth)
+        if (missing := max(chain.item.vocab_size for chain, _, _ in drawing) - logits.shape[1]) > 0:
+            logits = F.pad(logits, (0, missing), value=-torch.inf)  # a request's settings may name its added tokens
         # A chance includes the noise, since it is the winner's margin there that the target must overturn.
         choices = sampler.choose(logits, [draw for _, draw, _ in drawing], self._kernels)
 
         growing, rows = [], []
         for (chain, draw, row), (token_id, chance) in zip(drawing, choices, strict=True):
-            if token_id == NO_TOKEN:
+            if not chain.item.is_known(token_id):
                 continue
             chain.token_ids.append(token_id)
             chain.chances.append(chance)

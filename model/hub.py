@@ -36,24 +36,33 @@ def read_json(path: Path, error_type: type[OutriderError] = ModelError) -> dict[
 
 
 @contextmanager
-def _explaining(name: str, revision: str | None) -> Iterator[None]:
+def _explaining(name: str, revision: str | None, kind: str = "model") -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:
-        raise ModelError(f"model {name!r} is gated: accept its terms on the hub, then set HF_TOKEN") from None
+        raise ModelError(f"{kind} {name!r} is gated: accept its terms on the hub, then set HF_TOKEN") from None
     except errors.RevisionNotFoundError:
-        raise ModelError(f"model {name!r} has no revision {revision!r}") from None
+        raise ModelError(f"{kind} {name!r} has no revision {revision!r}") from None
     except errors.RepositoryNotFoundError:
-        raise ModelError(f"model {name!r} is neither a folder nor on the hub; a private one needs HF_TOKEN") from None
+        raise ModelError(f"{kind} {name!r} is neither a folder nor on the hub; a private one needs HF_TOKEN") from None
     except errors.HFValidationError:
-        raise ModelError(f"model {name!r} is neither a folder nor a valid hub name") from None
+        raise ModelError(f"{kind} {name!r} is neither a folder nor a valid hub name") from None
     except errors.LocalEntryNotFoundError as error:
         why = "offline mode is on" if constants.HF_HUB_OFFLINE else first_line(error.__cause__ or error)
-        raise ModelError(f"model {name!r} is not a folder, is not cached, and cannot be fetched: {why}") from None
+        raise ModelError(f"{kind} {name!r} is not a folder, is not cached, and cannot be fetched: {why}") from None
     except OutriderError:
         raise
     except Exception as error:  # the hub's client, its HTTP library and the disk each have their own
-        raise ModelError(f"cannot fetch model {name!r}: {first_line(error)}") from error
+        raise ModelError(f"cannot fetch {kind} {name!r}: {first_line(error)}") from error
+
+
+def snapshot(name: str, revision: str | None, patterns: list[str], kind: str = "model") -> Path:
+    """A folder in the hub's cache with these files of one commit, after which it is named."""
+    with _explaining(name, revision, kind), disable_progress_bars():
+        try:
+            return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        except errors.IncompleteSnapshotError as error:  # offline, with only the files that another program needed
+            return Path(error.snapshot_path)
 
 
 def resolve(name: str, revision: str | None = None) -> tuple[ModelSource, Path]:
@@ -63,11 +72,7 @@ def resolve(name: str, revision: str | None = None) -> tuple[ModelSource, Path]:
         if revision is not None:
             raise ModelError(f"revision={revision!r} applies to hub names, but {name} is a folder")
         return ModelSource(str(folder.absolute())), folder.absolute()
-    with _explaining(name, revision), disable_progress_bars():
-        try:
-            folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
-        except errors.IncompleteSnapshotError as error:  # offline, with only the files that another program needed
-            folder = Path(error.snapshot_path)
+    folder = snapshot(name, revision, _SMALL_FILES)
     access = HubAccess(
         commit=folder.name,
         cache_dir=os.path.abspath(constants.HF_HUB_CACHE),

@@ -1,19 +1,18 @@
 """The parts of a decoder layer. Each returns this rank's partial sum, which the decoder adds up over the ranks."""
 
-import torch
 from torch import Tensor
 
+from .adapters.slots import Shard
 from .batch import RowAdapters
 from .kernels.operands import Rows
 from .kernels.reference import tree_sum
-from .linear import Shard
 from .loader import Loader
 
 
 class Attention:
     def __init__(self, loader: Loader, layer: int) -> None:
         spec, name = loader.spec, f"model.layers.{layer}.self_attn"
-        self._kernels, self._spec, self._window = loader.kernels, spec, spec.windows[layer]
+        self._kernels, self._window = loader.kernels, spec.windows[layer]
         queries = loader.group.head_share(spec.num_heads, spec.head_dim)
         keys = loader.group.head_share(spec.num_kv_heads, spec.head_dim)
         self._qkv = loader.linear(
@@ -22,13 +21,13 @@ class Attention:
         self._output = loader.linear(Shard(f"{name}.o_proj", slice(0, spec.hidden_size), inputs=queries))
         self._head_norms = None
         if spec.qk_norm:
-            gains = [(loader.vector(f"{name}.{kind}_norm.weight"), own) for kind, own in (("q", queries), ("k", keys))]
-            self._head_norms = torch.cat([g.expand((own.stop - own.start) // spec.head_dim, -1) for g, own in gains])
+            num_queries, num_keys = ((own.stop - own.start) // spec.head_dim for own in (queries, keys))
+            self._head_norms = loader.head_norms([f"{name}.q_norm"] * num_queries + [f"{name}.k_norm"] * num_keys)
 
     def __call__(self, x: Tensor, rows: Rows, adapters: RowAdapters, cache: Tensor, rope: Tensor) -> Tensor:
         qkv = self._qkv(x, adapters)
         if self._head_norms is not None:
-            self._kernels.norm_heads(qkv, self._head_norms, self._spec.norm_eps)
+            self._head_norms(qkv, adapters)
         return self._output(self._kernels.attention(qkv, cache, rope, rows, self._window), adapters)
 
 
@@ -65,7 +64,7 @@ class Experts:
 
 class Layer:
     def __init__(self, loader: Loader, layer: int) -> None:
-        self.attention_norm = loader.vector(f"model.layers.{layer}.input_layernorm.weight")
+        self.attention_norm = loader.norm(f"model.layers.{layer}.input_layernorm")
         self.attention = Attention(loader, layer)
-        self.mlp_norm = loader.vector(f"model.layers.{layer}.post_attention_layernorm.weight")
+        self.mlp_norm = loader.norm(f"model.layers.{layer}.post_attention_layernorm")
         self.mlp = Experts(loader, layer) if loader.spec.num_experts else Mlp(loader, layer)

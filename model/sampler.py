@@ -41,6 +41,14 @@ def key_of(draw: Draw, ahead: int = 0) -> tuple[int, int] | None:
     return noise_key(sampling.seed, draw.sample_index, draw.output_position + ahead) if sampling.temperature else None
 
 
+def apply_masks(logits: Tensor, masks: Sequence[bytes | None], kernels: Kernels) -> None:
+    """A mask has a bit for each token that the row's grammar allows, the lowest first."""
+    for row, mask in enumerate(masks):
+        if mask is not None:
+            allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.shape[1], bitorder="little")
+            logits[row].masked_fill_(kernels.upload(allowed == 0, np.bool_), -torch.inf)
+
+
 def _restrict(row: Tensor, draw: Draw, kernels: Kernels) -> None:
     sampling, output = draw.sampling, draw.output_ids
     if sampling.allowed_token_ids:

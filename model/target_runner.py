@@ -9,14 +9,10 @@ import torch
 from torch import Tensor
 
 from ..core.messages import Draw, TokenLogprobs, Verdict, VerifyBatch, VerifyItem, VerifyReply
-from ..core.model_spec import EMBEDDING
 from . import sampler
-from .adapter import Adapter, SavedTable
 from .batch import Batch
-from .checkpoint import Checkpoint, fingerprint
 from .decoder import Decoder
 from .graphs import Graphs
-from .hub import fetch_weights
 from .kernels.operands import NO_TOKEN
 
 LOGIT_ROWS = 128  # rows of the whole vocabulary that exist at once
@@ -49,6 +45,8 @@ class _Question:
     draw: Draw | None  # None for a prompt token
     follower: int | None  # the proposed or prompt token after this row; None at the bonus position
     num_top: int | None
+    slot: int | None
+    mask: bytes | None = None
 
     def take(self, token_id: int) -> int | None:
         """Adds the target's choice to the verdict, and returns it, unless the verdict ends before it."""
@@ -64,40 +62,27 @@ class _Question:
 
 
 def _questions(item: VerifyItem, end: int, judgement: _Judgement) -> list[_Question]:
-    questions = []
-    token_ids = item.chunk.token_ids
+    questions, token_ids, slot = [], item.chunk.token_ids, item.adapter_slot
     if (scoring := item.scoring) is not None:
         for row, token_id in enumerate(scoring.token_ids, end - len(token_ids) + scoring.offset):
-            questions.append(_Question(row, judgement, None, token_id, scoring.num_top))
+            questions.append(_Question(row, judgement, None, token_id, scoring.num_top, slot))
     if (draw := item.draw) is not None:
+        masks = iter(item.masks)
         for row, proposed in enumerate(token_ids[len(token_ids) - item.num_proposed :], end - item.num_proposed - 1):
-            questions.append(_Question(row, judgement, draw, proposed, draw.sampling.logprobs))
+            questions.append(_Question(row, judgement, draw, proposed, draw.sampling.logprobs, slot, next(masks, None)))
             draw = draw.after(proposed)
-        questions.append(_Question(end - 1, judgement, draw, None, draw.sampling.logprobs))
+        questions.append(_Question(end - 1, judgement, draw, None, draw.sampling.logprobs, slot, next(masks, None)))
     return questions
 
 
 class TargetRunner:
     def __init__(self, decoder: Decoder, tapped_layers: tuple[int, ...] = ()) -> None:
         self.decoder, self._tapped_layers = decoder, tapped_layers
-        self._fingerprints: dict[tuple[str, torch.dtype], str] = {}
         self.graphs = Graphs(decoder.kernels, decoder.config)
 
     def allocate_cache(self, num_blocks: int) -> None:
         self.graphs.clear()
         self.decoder.allocate_cache(num_blocks)
-
-    def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        self.decoder.load_adapter(slot, adapter)
-
-    def has_table(self, table: SavedTable) -> bool:
-        """Whether the model's own table, in the saved one's dtype, is the same."""
-        key = (table.module, table.dtype)
-        if key not in self._fingerprints:
-            checkpoint = Checkpoint(fetch_weights(self.decoder.config.source))
-            module = table.module if f"{table.module}.weight" in checkpoint.shapes else EMBEDDING  # a tied head
-            self._fingerprints[key] = fingerprint(checkpoint.read(f"{module}.weight").to(table.dtype))
-        return self._fingerprints[key] == table.fingerprint
 
     @torch.inference_mode()
     def verify(self, message: VerifyBatch) -> VerifyReply | None:
@@ -112,9 +97,9 @@ class TargetRunner:
         for start in range(0, len(questions), LOGIT_ROWS):
             asked = questions[start : start + LOGIT_ROWS]
             rows = upload([question.row for question in asked])
-            logits = self.decoder.logits(hidden[rows], batch.adapters.select(rows))
+            logits = self.decoder.head(hidden[rows], batch.adapters.select(rows))
             if logits is not None:
-                self._answer(asked, logits)
+                self._answer_by_vocabulary(asked, logits)
         if self.decoder.group.rank > 0:
             return None
         if not questions:
@@ -126,11 +111,17 @@ class TargetRunner:
         return VerifyReply(message.tag, verdicts, time.perf_counter() - started, states, has_captured)
 
     def _forward(self, batch: Batch, tapped_layers: tuple[int, ...]) -> Sequence[Tensor]:
-        def run(batch: Batch) -> list[Tensor]:
-            hidden, taps = self.decoder.forward_tapped(batch, tapped_layers)
+        decoder = self.decoder
+
+        def run(batch: Batch, embedded: Tensor | None = None) -> list[Tensor]:
+            hidden, taps = decoder.forward_tapped(batch, tapped_layers, embedded)
             return [hidden, *taps]
 
-        return self.graphs.run((tapped_layers, self.decoder.adapted_modules(batch.adapters)), run, batch)
+        if (key := decoder.replay_key(batch.adapters)) is None:
+            return run(batch)
+        if decoder.embedding.is_adapted(batch.adapters):  # a graph cannot hold that
+            return self.graphs.run((tapped_layers, key), run, batch, decoder.embedding(batch.token_ids, batch.adapters))
+        return self.graphs.run((tapped_layers, key), run, batch)
 
     def _hand_over(
         self, items: Sequence[VerifyItem], ends: list[int], judgements: list[_Judgement], hidden: Tensor
@@ -149,12 +140,23 @@ class TargetRunner:
                 shared += range(start, stop)
         return shared
 
+    def _answer_by_vocabulary(self, questions: list[_Question], logits: Tensor) -> None:
+        """No row ever meets a column that its own vocabulary lacks."""
+        by_size: defaultdict[int, list[int]] = defaultdict(list)
+        for index, question in enumerate(questions):
+            by_size[self.decoder.head.vocab_size(question.slot)].append(index)
+        for size, indices in by_size.items():
+            own = logits if len(by_size) == 1 else logits[self.decoder.kernels.upload(indices)]
+            self._answer([questions[index] for index in indices], own[:, :size].contiguous())
+
     def _answer(self, questions: list[_Question], logits: Tensor) -> None:
         kernels = self.decoder.kernels
         drawn = [index for index, question in enumerate(questions) if question.draw is not None]
         draws = [question.draw for question in questions if question.draw is not None]
         is_raw_needed = any(question.num_top is not None for question in questions)
-        choices = iter(sampler.choose(logits[kernels.upload(drawn)] if is_raw_needed else logits, draws, kernels))
+        scores = logits[kernels.upload(drawn)] if is_raw_needed else logits
+        sampler.apply_masks(scores, [questions[index].mask for index in drawn], kernels)
+        choices = iter(sampler.choose(scores, draws, kernels))
         to_score: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # questions and tokens, by num_top
         for index, question in enumerate(questions):
             token_id = question.follower if question.draw is None else question.take(next(choices).token_id)

@@ -1,18 +1,23 @@
 """The step loop: plan, propose, verify, commit."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from dataclasses import replace
+from typing import Any
+
+from tokenizers import Tokenizer
 
 from ..core.config import SchedulerConfig
-from ..core.errors import AdapterError, EngineError, first_line
+from ..core.errors import AdapterError, EngineError, RequestError, first_line
 from ..core.messages import Verdict, VerifyBatch
 from ..core.requests import Answered, Finish, Request, Update
 from ..core.stats import EngineStats, StepTimes
+from .grammars import Grammars
 from .meter import Meter
 from .proposer import Proposer
 from .scheduler import Scheduler
 from .sequence import Entry, Plan
+from .slots import Load
 from .speculation.policy import Policy
 from .text import Vocabulary
 
@@ -23,35 +28,31 @@ _STEPS_BETWEEN_PAUSES = 16
 class Engine:
     """Lives on one event loop. Requests arrive and are cancelled while a step waits for the workers."""
 
-    def __init__(self, config: SchedulerConfig, workers: Meter, tokenizer_json: str | None) -> None:
+    def __init__(
+        self, config: SchedulerConfig, workers: Meter, tokenizer_json: str | None, grammars: Grammars | None = None
+    ) -> None:
         self._workers, self._decode_times = workers, StepTimes()
         self._proposer = Proposer() if config.speculation.method == "none" else Policy(config, workers.costs, workers)
-        self.scheduler = Scheduler(config, self._proposer, Vocabulary(tokenizer_json) if tokenizer_json else None)
+        vocabulary = Vocabulary(Tokenizer.from_str(tokenizer_json)) if tokenizer_json else None
+        self.scheduler = Scheduler(config, self._proposer, vocabulary)
+        self._grammars = grammars or Grammars(tokenizer_json or "")
+        self._compiling: dict[int, Request] = {}
+        self._errands: set[asyncio.Task[None]] = set()  # what requests wait for, while the steps go on without them
         self._stepping: asyncio.Task[None] | None = None
         self._updates: list[Update] = []
         self._has_news = asyncio.Event()
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
 
     async def step(self, plan: Plan) -> None:
-        await self._load_adapters(plan)
         await self._proposer.propose(plan)  # never sees an adapter
         verifying, beside = self._verify(plan), self._proposer.beside(plan)  # each request's adapter applies here
         verdicts = await verifying if beside is None else (await asyncio.gather(verifying, beside))[0]
         self._publish(self.scheduler.commit(plan, verdicts))
 
-    async def _load_adapters(self, plan: Plan) -> None:
-        slots = self.scheduler.slots
-        for entry in plan.entries:
-            request, slot = entry.sequence.request, entry.sequence.adapter_slot
-            if not entry.is_live or request.adapter is None or slots.is_loaded(request.adapter.digest):
-                continue
-            assert slot is not None
-            try:
-                await self._workers.load_adapter(slot, request.adapter)
-            except AdapterError as error:
-                self._publish(self.scheduler.end(request.request_id, Finish("error", error=str(error))))
-            else:
-                slots.mark_loaded(request.adapter.digest)
+    def _plan(self, is_half: bool = False) -> Plan | None:
+        for load in self.scheduler.start_loads():
+            self._start_errand(self._load(load))
+        return self.scheduler.plan(is_half)
 
     async def _verify(self, plan: Plan) -> dict[Entry, Verdict]:
         if not (entries := plan.live_entries()):
@@ -72,7 +73,7 @@ class Engine:
         flights: set[asyncio.Task[None]] = set()
         try:
             while True:
-                while len(flights) < 2 and self.scheduler.wants_halves() and (plan := self.scheduler.plan(True)):
+                while len(flights) < 2 and self.scheduler.wants_halves() and (plan := self._plan(True)):
                     flights.add(asyncio.create_task(self._timed_step(plan)))
                 if not flights:
                     return
@@ -88,15 +89,58 @@ class Engine:
             self._workers.lap()
             while True:
                 await self._alternate()
-                if (plan := self.scheduler.plan()) is None:
+                if (plan := self._plan()) is None:
                     break
                 await self._timed_step(plan)
                 if plan.tag.step_id % _STEPS_BETWEEN_PAUSES == 0:
                     await asyncio.sleep(0)
-            self.scheduler.check_idle()
+            if not self._errands:
+                self.scheduler.check_idle()
         except Exception as error:
-            self._failure = error
-            self._has_news.set()
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self._has_news.set()
+
+    def _wake(self) -> None:
+        if self._failure is None and (self._stepping is None or self._stepping.done()):
+            self._stepping = asyncio.create_task(self._run())
+
+    def _start_errand(self, errand: Coroutine[Any, Any, None]) -> None:
+        def end(task: asyncio.Task[None]) -> None:
+            self._errands.remove(task)
+            if not task.cancelled():
+                if error := task.exception():
+                    self._fail(error)
+                self._wake()
+
+        self._errands.add(task := asyncio.create_task(errand))
+        task.add_done_callback(end)
+
+    async def _load(self, load: Load) -> None:
+        try:
+            await self._workers.load_adapter(load.slot, load.adapter)
+        except AdapterError as error:
+            self._publish(self.scheduler.end_load(load, str(error)))
+        else:
+            self.scheduler.end_load(load)
+
+    async def _compile(self, request: Request) -> None:
+        assert request.grammar is not None
+        try:
+            compiled = await self._grammars.compile(request.grammar)
+        except RequestError as error:
+            self._end(request.request_id, Finish("error", error=str(error), param=error.param))
+        else:
+            if self._compiling.pop(request.request_id, None):
+                self.scheduler.add(request, compiled)
+
+    def _end(self, request_id: int, finish: Finish) -> None:
+        if request := self._compiling.pop(request_id, None):
+            self._publish([Update(request_id, index, finish=finish) for index in range(request.n)])
+        else:
+            self._publish(self.scheduler.end(request_id, finish))
 
     def _publish(self, updates: list[Update]) -> None:
         if updates:
@@ -111,13 +155,17 @@ class Engine:
 
     def submit(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            self.scheduler.add(request)
-        if self._failure is None and (self._stepping is None or self._stepping.done()):
-            self._stepping = asyncio.create_task(self._run())
+            if request.grammar is None:
+                self.scheduler.add(request)
+            else:
+                self._compiling[request.request_id] = request
+                self._start_errand(self._compile(request))
+        self._wake()
 
     def abort(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
-            self._publish(self.scheduler.end(request_id, Finish("abort")))
+            self._end(request_id, Finish("abort"))
+        self._wake()
 
     async def next_updates(self) -> list[Update]:
         """Waits for news, and returns all since the last call, so messages never pile up behind a slow caller."""

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
 from ..core.config import SchedulerConfig
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
@@ -13,6 +15,8 @@ from .speculation.calibration import calibrate
 from .speculation.costs import Costs, Size
 from .workers import Draft, Target
 
+_Reply = TypeVar("_Reply", DraftReply, VerifyReply)
+
 
 def _later(fit: Callable[[Size, float], None], size: Size, seconds: float) -> None:
     """So that it runs while a worker computes, and holds up no step."""
@@ -20,7 +24,7 @@ def _later(fit: Callable[[Size, float], None], size: Size, seconds: float) -> No
 
 
 class Meter:
-    """Stands in for both workers. Each gets one call at a time, so that no call's time includes a queue."""
+    """Stands in for both workers. Each gets one step at a time, so that no call's time includes a queue."""
 
     def __init__(self, target: Target, draft: Draft | None, clock: Callable[[], float] = time.perf_counter) -> None:
         self._target, self._draft, self._clock = target, draft, clock
@@ -56,32 +60,30 @@ class Meter:
         return StepTimes(1, len(plan.entries), num_tokens, *parts, self._overlapped_s - self._overlapped_before_s)
 
     async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
-        async with self._target_turn:
-            await self._target.load_adapter(slot, adapter)
+        await self._target.load_adapter(slot, adapter)
 
-    async def verify(self, batch: VerifyBatch) -> VerifyReply:
-        async with self._target_turn:
+    async def _timed(self, turn: asyncio.Lock, call: Callable[[], Awaitable[_Reply]]) -> tuple[_Reply, float, float]:
+        """Also returns the call's seconds, and for how many of them the other worker had a call too."""
+        async with turn:
             sent, overlapped_s = self._tick(1), self._overlapped_s
             try:
-                reply = await self._target.verify(batch)
+                reply = await call()
             finally:
                 seconds = self._tick(-1) - sent
-        self._target_s += reply.busy_s
         self._messages_s += seconds - reply.busy_s
+        return reply, seconds, self._overlapped_s - overlapped_s
+
+    async def verify(self, batch: VerifyBatch) -> VerifyReply:
+        reply, seconds, overlapped_s = await self._timed(self._target_turn, partial(self._target.verify, batch))
+        self._target_s += reply.busy_s
         if not reply.has_captured:
-            _later(self.costs.target.add, self.costs.target.size(batch, self._overlapped_s - overlapped_s), seconds)
+            _later(self.costs.target.add, self.costs.target.size(batch, overlapped_s), seconds)
         return reply
 
     async def propose(self, batch: DraftBatch) -> DraftReply:
         assert self._draft is not None
-        async with self._draft_turn:
-            sent = self._tick(1)
-            try:
-                reply = await self._draft.propose(batch)
-            finally:
-                seconds = self._tick(-1) - sent
+        reply, seconds, _ = await self._timed(self._draft_turn, partial(self._draft.propose, batch))
         self._draft_s += reply.busy_s
-        self._messages_s += seconds - reply.busy_s
         if not reply.has_captured:
             _later(self.costs.draft.add, self.costs.draft.size(batch, reply), seconds)
         return reply

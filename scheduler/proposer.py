@@ -3,7 +3,8 @@
 from collections.abc import Awaitable, Iterable
 
 from ..core.messages import StateRows
-from ..core.requests import Answered
+from ..core.requests import Answered, Request
+from .kv import BlockPool, BlockTable
 from .sequence import Entry, Plan, Sequence
 
 
@@ -11,6 +12,10 @@ class Proposer:
     def wants_halves(self, running: Iterable[Sequence]) -> bool:
         """Whether two plans should be in flight, so that one is drafted while the other is verified."""
         return False
+
+    def draft_table(self, pool: BlockPool, request: Request, token_ids: list[int]) -> BlockTable | None:
+        """For a new sequence, if there is a draft with a cache."""
+        return None
 
     def open(self, sequence: Sequence, load: int) -> bool:
         """Takes the blocks of a sequence that is being admitted, if they fit. `load` sequences will soon be running."""

@@ -5,6 +5,7 @@ from bisect import insort
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from math import inf
 from operator import attrgetter
 
@@ -12,10 +13,11 @@ from ..core.config import SchedulerConfig
 from ..core.messages import StateRows, StepTag, Verdict
 from ..core.requests import Finish, Request, Update
 from ..core.stats import EngineStats, SpeculationStats
+from .guide import Compiled, Guide
 from .kv import BlockPool, BlockTable
 from .proposer import Proposer
 from .sequence import Entry, Plan, Sequence
-from .slots import AdapterSlots
+from .slots import AdapterSlots, Load
 from .stops import Ending
 from .text import Detokenizer, Vocabulary
 
@@ -36,8 +38,7 @@ class Scheduler:
             prefix_caching=config.enable_prefix_caching,
         )
         self._target_pool = pool("target")
-        self._draft_method = config.drafter and config.drafter.method
-        self._draft_pool = pool("draft") if self._draft_method in ("draft_model", "eagle3") else None
+        self._draft_pool = pool("draft") if config.drafter and config.drafter.has_cache else None
         self.slots = AdapterSlots(config.max_loras)
 
         self._samples: dict[int, list[Sequence]] = {}  # the unfinished ones, by request id
@@ -48,14 +49,15 @@ class Scheduler:
         self._epoch = self._num_plans = self._num_arrivals = 0
         self._stats = EngineStats()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, grammar: Compiled | None = None) -> None:
         self._num_arrivals += 1
-        first, *others = self._samples[request.request_id] = [self._sample(request, i) for i in range(request.n)]
+        samples = [self._sample(request, index, grammar) for index in range(request.n)]
+        first, *others = self._samples[request.request_id] = samples
         if others and self._config.enable_prefix_caching:
             self._unforked[first], others = others, []
         self._enqueue([first, *others])
 
-    def _sample(self, request: Request, index: int) -> Sequence:
+    def _sample(self, request: Request, index: int, grammar: Compiled | None) -> Sequence:
         token_ids = list(request.prompt_ids)
         detokenizer = None
         if request.text is not None:
@@ -68,15 +70,9 @@ class Scheduler:
             token_ids=token_ids,
             ending=Ending(request.stopping, detokenizer),
             target=BlockTable(self._target_pool, token_ids, request.owner),
-            draft=self._draft_table(request, token_ids),
+            draft=self._proposer.draft_table(self._draft_pool, request, token_ids) if self._draft_pool else None,
+            guide=Guide(grammar, request) if grammar else None,
         )
-
-    def _draft_table(self, request: Request, token_ids: list[int]) -> BlockTable | None:
-        if self._draft_pool is None:
-            return None
-        if self._draft_method == "eagle3":  # its slots hold the target's states, each paired with the next token
-            return BlockTable(self._draft_pool, token_ids, request.owner, lookahead=1)
-        return BlockTable(self._draft_pool, token_ids, (request.cache_salt,))
 
     def _enqueue(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
@@ -95,6 +91,18 @@ class Scheduler:
             sequence.ending.finish = finish
             updates.append(sequence.update(Verdict(), 0))
         return updates
+
+    def start_loads(self) -> list[Load]:
+        """Also for requests whose turn has not come, so that they need not wait when it does."""
+        waiting = islice(self._waiting, _MAX_PASSED_OVER if self._config.max_loras else 0)
+        return self.slots.stock(adapter for sequence in waiting if (adapter := sequence.request.adapter))
+
+    def end_load(self, load: Load, error: str | None = None) -> list[Update]:
+        self.slots.end_load(load, has_failed=error is not None)
+        failed = (
+            {s.request.request_id: None for s in self._waiting if s.request.adapter == load.adapter} if error else {}
+        )
+        return [update for request_id in failed for update in self.end(request_id, Finish("error", error=error))]
 
     def wants_halves(self) -> bool:
         return self._may_speculate() and self._proposer.wants_halves(self._running)
@@ -165,11 +173,12 @@ class Scheduler:
                 return
             sequence = self._waiting[index]
             adapter = sequence.request.adapter
-            if adapter is not None and (draining or not self.slots.can_acquire(adapter.digest)):
-                if sequence.passed_over_at is None:
-                    sequence.passed_over_at = self._num_plans
-                # From here on no adapter gains a user, so a slot must come free for this sequence.
-                draining = draining or self._num_plans - sequence.passed_over_at >= SLOT_PATIENCE
+            if adapter is not None and (draining or not self.slots.is_loaded(adapter.digest)):
+                if not self.slots.has_slot(adapter.digest):
+                    if sequence.passed_over_at is None:
+                        sequence.passed_over_at = self._num_plans
+                    # From here on no adapter gains a user, so a slot must come free for this sequence.
+                    draining = draining or self._num_plans - sequence.passed_over_at >= SLOT_PATIENCE
                 index += 1
                 continue
             if not self._proposer.open(sequence, load):
@@ -243,8 +252,8 @@ class Scheduler:
             self._samples[request_id].remove(sequence)
             if not self._samples[request_id]:
                 del self._samples[request_id]
-        elif verdict.error:
-            updates += self.end(request_id, Finish("error", error=verdict.error))
+        elif error := (sequence.guide and sequence.guide.error) or verdict.error:
+            updates += self.end(request_id, Finish("error", error=error))
         return updates
 
     def _count_proposal(self, sequence: Sequence, step: SpeculationStats) -> None:

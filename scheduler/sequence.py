@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ..core.messages import Chunk, DraftItem, Draw, PromptScoring, StateRows, StepTag, Verdict, VerifyItem
 from ..core.requests import Request, Update
 from ..core.stats import SpeculationStats
+from .guide import Guide
 from .kv import BlockTable
 from .speculation.chain import Link
 from .speculation.opinion import Lookup
@@ -22,6 +23,7 @@ class Sequence:
     ending: Ending
     target: BlockTable
     draft: BlockTable | None
+    guide: Guide | None = None
 
     adapter_slot: int | None = None
     flight: "Entry | None" = None  # its part in a plan that has not been committed
@@ -96,7 +98,7 @@ class Sequence:
         before = len(self.token_ids)
         for token_id in verdict.token_ids:
             self.token_ids.append(token_id)
-            self.ending.add(token_id)
+            self.ending.add(token_id, self.guide is not None and self.guide.add(token_id))
             if self.ending.finish:
                 break
         return len(self.token_ids) - before
@@ -151,14 +153,16 @@ class Entry:
 
     def verify_item(self) -> VerifyItem:
         sequence = self.sequence
+        draws = self.end == len(sequence.token_ids)
         return VerifyItem(
             chunk=sequence.chunk(sequence.target, self.end, self.proposal),
             num_proposed=len(self.proposal),
-            draw=sequence.next_draw() if self.end == len(sequence.token_ids) else None,
+            draw=sequence.next_draw() if draws else None,
             adapter_slot=sequence.adapter_slot,
             scoring=sequence.scoring(self.end),
             shares_states=self.shares_states,
             returns_states=sequence.request.returns_states,
+            masks=sequence.guide.masks(self.proposal) if draws and sequence.guide else (),
         )
 
 

@@ -1,32 +1,74 @@
-"""Which adapter lies in which of the target's device slots."""
+"""Which adapter lies in which of the target's device slots, or is on its way there."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from ..core.requests import AdapterRef
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Load:
+    slot: int
+    adapter: AdapterRef
 
 
 @dataclass(slots=True)
 class _Slot:
     index: int
+    load: Load | None  # until it has ended
     users: int = 0
-    loaded: bool = False
 
 
 class AdapterSlots:
-    """A slot is taken from an adapter only when no running sequence uses it."""
+    """A slot is taken from an adapter only when no running sequence uses it, and no load is writing to it."""
 
     def __init__(self, num_slots: int) -> None:
         self._num_slots = num_slots
         self._slots: OrderedDict[str, _Slot] = OrderedDict()  # by digest, least recently used first
 
-    def can_acquire(self, digest: str) -> bool:
-        return digest in self._slots or sum(slot.users > 0 for slot in self._slots.values()) < self._num_slots
+    def stock(self, wanted: Iterable[AdapterRef]) -> list[Load]:
+        """Finds slots for the waiting requests' adapters, in their order, and returns the loads to start."""
+        upcoming: dict[str, AdapterRef] = {}
+        for adapter in wanted:
+            upcoming.setdefault(adapter.digest, adapter)
+            if len(upcoming) == self._num_slots:
+                break
+        loads, later = [], list(upcoming)
+        for digest, adapter in upcoming.items():
+            later.remove(digest)
+            if digest in self._slots:
+                continue
+            # An adapter that is wanted too gives way only to an earlier request, and the last one first.
+            unwanted = [old for old in self._slots if old not in upcoming]
+            if (index := self._vacate([*unwanted, *reversed(later)])) is None:
+                break
+            loads.append(Load(index, adapter))
+            self._slots[digest] = _Slot(index, loads[-1])
+        return loads
+
+    def _vacate(self, candidates: list[str]) -> int | None:
+        if empty := set(range(self._num_slots)) - {slot.index for slot in self._slots.values()}:
+            return min(empty)
+        for digest in candidates:
+            if (slot := self._slots.get(digest)) and not slot.users and not slot.load:
+                return self._slots.pop(digest).index
+        return None
+
+    def end_load(self, load: Load, has_failed: bool = False) -> None:
+        digest = load.adapter.digest
+        if digest in self._slots and self._slots[digest].load is load:  # not if the workers have been replaced since
+            self._slots[digest].load = None
+            if has_failed:
+                del self._slots[digest]
+
+    def has_slot(self, digest: str) -> bool:
+        return digest in self._slots
+
+    def is_loaded(self, digest: str) -> bool:
+        return digest in self._slots and self._slots[digest].load is None
 
     def acquire(self, digest: str) -> int:
-        if digest not in self._slots:
-            index = len(self._slots)
-            if index == self._num_slots:
-                index = self._slots.pop(next(old for old, slot in self._slots.items() if not slot.users)).index
-            self._slots[digest] = _Slot(index)
         self._slots[digest].users += 1
         return self._slots[digest].index
 
@@ -34,15 +76,9 @@ class AdapterSlots:
         self._slots[digest].users -= 1
         self._slots.move_to_end(digest)
 
-    def is_loaded(self, digest: str) -> bool:
-        return self._slots[digest].loaded
-
-    def mark_loaded(self, digest: str) -> None:
-        self._slots[digest].loaded = True
-
     def forget_weights(self) -> None:
-        for slot in self._slots.values():
-            slot.loaded = False
+        self.check_idle()
+        self._slots.clear()
 
     def check_idle(self) -> None:
         if held := {slot.index: slot.users for slot in self._slots.values() if slot.users}:

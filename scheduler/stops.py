@@ -13,7 +13,7 @@ class Ending:
         self._unshown = ""
         self.finish: Finish | None = None
 
-    def add(self, token_id: int) -> None:
+    def add(self, token_id: int, completes_grammar: bool = False) -> None:
         rules = self._stopping
         self._num_tokens += 1
         if token_id in rules.end_token_ids:
@@ -21,6 +21,8 @@ class Ending:
         elif token_id in rules.stop_token_ids:
             self.finish = Finish("stop", token_id)
         hide_token = self.finish is not None and not rules.include_stop
+        if self.finish is None and completes_grammar:
+            self.finish = Finish("stop")
         if self.finish is None and self._num_tokens >= rules.max_tokens:
             self.finish = Finish("length")
         if self._detokenizer is None:

@@ -8,7 +8,7 @@ from ..core.requests import AdapterRef
 
 class Target(Protocol):
     async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
-        """Raises AdapterError if only this adapter is at fault."""
+        """Runs beside steps that do not use the slot. Raises AdapterError if only this adapter is at fault."""
 
     async def verify(self, batch: VerifyBatch) -> VerifyReply: ...
 

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ..api.chat import ChatOptions
 from ..api.frontend import Frontend
-from ..api.prompts import Prepared
+from ..api.prompts import Prepared, RequestBuilder
 from ..api.resolve import Resolved
 from ..api.stream import Ticket
 from ..core.errors import ConfigError, RequestError
@@ -27,19 +27,23 @@ def write_answers(options: TrainOptions, resolved: Resolved, prompts: dict[int, 
     if not (missing := prompts.keys() - workspace.read_answers().keys()):
         return
     with closing(Frontend(resolved)) as frontend:
+        builder = frontend.call(
+            frontend.builder_for(LoRARequest("train", 1, options.lora) if options.lora else None)
+        ).result()
+        if builder.language.vocab_size > frontend.builder.language.vocab_size:
+            raise ConfigError(f"{options.lora} adds tokens, which a speculator for the model's vocabulary cannot learn")
         # In alphabetical order, prompts that start alike meet in the prefix cache.
         order = sorted(missing, key=prompts.__getitem__)
-        prepared = {number: _prepare(frontend, options, number, prompts[number]) for number in order}
+        prepared = {number: _prepare(builder, options, number, prompts[number]) for number in order}
         with tqdm(desc="Answering", unit="prompt", total=len(prompts), initial=len(prompts) - len(missing)) as bar:
             asyncio.run(_answer_all(frontend, options, prepared, workspace, bar))
 
 
-def _prepare(frontend: Frontend, options: TrainOptions, number: int, prompt: str) -> Prepared:
+def _prepare(builder: RequestBuilder, options: TrainOptions, number: int, prompt: str) -> Prepared:
     params = SamplingParams(temperature=0, max_tokens=options.max_tokens, detokenize=False)
-    adapter = LoRARequest("train", 1, options.lora) if options.lora else None
     try:
-        tokens = frontend.builder.chat_prompt([{"role": "user", "content": prompt}], ChatOptions())
-        prepared = frontend.builder.prepare(tokens, params, adapter, 0)
+        tokens = builder.chat_prompt([{"role": "user", "content": prompt}], ChatOptions())
+        prepared = builder.prepare(tokens, params)
     except RequestError as error:
         raise ConfigError(f"{options.prompts}, line {number}: {error}") from None
     return replace(prepared, request=replace(prepared.request, returns_states=True))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api import storage
+from ..api.adapter_source import digest_at, locate
 from ..api.identity import digest, identify_model
 from ..api.resolve import Resolved, resolve
 from ..core.config import MlpConfig, RunnerConfig
@@ -16,7 +16,6 @@ from ..core.files import read_prompts
 from ..core.model_spec import EMBEDDING, HEAD, ModelSource
 from ..core.speculator_spec import MlpSpec
 from ..core.train_options import TrainOptions
-from ..model.adapter import read_adapter
 from ..model.checkpoint import Checkpoint
 from ..model.drafts.mlp import PREFIX
 from ..model.hub import fetch_weights
@@ -39,10 +38,7 @@ def _distinct_prompts(path: Path) -> dict[int, str]:
 
 
 def _identify(options: TrainOptions, resolved: Resolved, prompts: dict[int, str]) -> dict[str, Any]:
-    adapter = None
-    if options.lora is not None:
-        with storage.adapter_folder(storage.absolute(options.lora)) as folder:
-            adapter = read_adapter(folder, resolved.config.target).digest
+    adapter = None if options.lora is None else digest_at(locate(options.lora), resolved.config.target)
     lengths = options.model_dump(include={"max_tokens", "max_model_len"})
     return {"prompts": digest(json.dumps(prompts)), **identify_model(resolved), "lora": adapter, **lengths}
 
@@ -105,7 +101,7 @@ def train(options: TrainOptions) -> Report:
         network = Network(spec, *_tables(target), training)
         network.to("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
         # Other settings start a fit of their own, on the same answers.
-        settings = digest(json.dumps(identity) + options.model_dump_json(include=_FIT_OPTIONS))[:12]
+        settings = digest(json.dumps(workspace.identity) + options.model_dump_json(include=_FIT_OPTIONS))[:12]
         fit(network, training, options, seed, workspace.folder / f"fit-{settings}.safetensors")
         _save(network, output, target.dtype)
         return evaluate(MlpConfig(ModelSource(str(output)), spec, target.dtype, "auto"), held_out)

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..api.adapter_source import is_same_digest
 from ..core.errors import ConfigError, OutriderError, first_line
 from ..model.checkpoint import Checkpoint
 from ..model.hub import read_json
@@ -57,8 +58,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 class Workspace:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+        self.folder, self.identity = folder, identity
 
     def read_answers(self) -> dict[int, Answer]:
         """By the prompt's number."""
@@ -95,16 +96,21 @@ def open_workspace(output: Path, identity: dict[str, Any]) -> Iterator[Workspace
         except OSError as error:
             raise ConfigError(f"cannot write to {output}: {error.strerror}") from None
         if any(folder.glob("answers-*.safetensors")):
-            _check_same(read_json(folder / "state.json", ConfigError), identity, output)
+            identity = _checked(read_json(folder / "state.json", ConfigError), identity, output)
         else:
             write_json(folder / "state.json", {"version": FORMAT_VERSION, "identity": identity})
-        yield Workspace(folder)
+        yield Workspace(folder, identity)
 
 
-def _check_same(state: dict[str, Any], identity: dict[str, Any], output: Path) -> None:
+def _checked(state: dict[str, Any], identity: dict[str, Any], output: Path) -> dict[str, Any]:
+    """The identity, in the form in which it was stored."""
     if state.get("version") != FORMAT_VERSION:
         raise ConfigError(f"{output} has format version {state.get('version')!r}; this release reads {FORMAT_VERSION}")
-    if changed := [name for name, value in identity.items() if state.get("identity", {}).get(name) != value]:
+    stored = state.get("identity", {})
+    if is_same_digest(stored.get("lora"), identity["lora"]):
+        identity = identity | {"lora": stored.get("lora")}
+    if changed := [name for name, value in identity.items() if stored.get(name) != value]:
         raise ConfigError(
             f"the answers in {output} were written with another value of: {', '.join(changed)}; name a new folder"
         )
+    return identity

@@ -11,8 +11,8 @@ from pathlib import Path
 from ...core.errors import AdapterError, AdapterNotFoundError, ConfigError
 from ...core.lora_request import LoRARequest
 from ...core.service_options import ServiceOptions
-from ...model.adapter import ADAPTER_FILES
 from .. import storage
+from ..adapter_source import ADAPTER_FILES, locate
 from ..frontend import Frontend
 from .errors import ApiError
 
@@ -55,7 +55,7 @@ class Catalog:
             if not storage.is_url(root) and not store.isdir(path):
                 raise ConfigError(f"lora_root={root!r} is not a folder")
         for module in self._options.lora_modules:
-            self._initial[module.name] = await self._read(module.name, storage.absolute(module.path))
+            self._initial[module.name] = await self._read(module.name, locate(module.path))
 
     def _find(self, name: str) -> Listing | None:
         if (entry := self._changes.get(name)) is None:

@@ -1,11 +1,14 @@
 """Writes samples as the choices of an answer. A whole answer's choice is the one delta from nothing to the end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..outputs import CompletionOutput, RequestOutput
+from ..structured import Reasoning
 from .logprobs import LogprobWriter, Table, as_prompt_logprobs
+from .parsing import Call, MessageParser
 from .protocol import ChatBody, CompletionBody, GenerationBody
+from .tools import ToolUse
 
 
 @dataclass(slots=True)
@@ -17,6 +20,8 @@ class Sent:
     num_characters: int = 0
     num_tokens: int = 0
     text_offset: int = 0
+    parser: MessageParser | None = None
+    argument_lengths: list[int] = field(default_factory=list)  # of each tool call
 
 
 class ChoiceWriter:
@@ -48,8 +53,11 @@ class ChoiceWriter:
         }
         if self.body.return_token_ids:
             choice["token_ids"] = token_ids
+        sent.finished = sample.finished()
         choice |= self._content(output, sample.text[sent.num_characters :], token_ids, tables, sent)
-        sent.started, sent.finished = True, sample.finished()
+        if choice["finish_reason"] == "stop" and sent.argument_lengths:
+            choice["finish_reason"] = "tool_calls"
+        sent.started = True
         sent.num_characters, sent.num_tokens = len(sample.text), len(sample.token_ids)
         return choice
 
@@ -93,19 +101,53 @@ class ChatWriter(ChoiceWriter):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
     body: ChatBody
 
+    def __init__(
+        self, body: ChatBody, tokenizer: Any, num_top: int | None, reasoning: Reasoning | None, tools: ToolUse | None
+    ) -> None:
+        super().__init__(body, tokenizer, num_top)
+        self._reasoning, self._tools = reasoning, tools
+
+    def _parts(self, text: str, sent: Sent) -> dict[str, Any]:
+        """What the new text adds to each part of the message."""
+        if self._reasoning is None and self._tools is None:
+            return {"content": text}
+        parser = sent.parser = sent.parser or MessageParser(self._reasoning, self._tools)
+        message = parser.message
+        num_reasoned, num_answered = len(message.reasoning), len(message.content)
+        parser.feed(text, sent.finished)
+        parts: dict[str, Any] = {"content": message.content[num_answered:]}
+        if reasoning := message.reasoning[num_reasoned:]:
+            parts |= {"reasoning": reasoning, "reasoning_content": reasoning}  # vLLM's name, and its earlier one
+        if calls := self._calls(message.calls, sent):
+            parts["tool_calls"] = calls
+        return parts | {"content": None} if len(parts) > 1 and not parts["content"] else parts
+
+    def _calls(self, calls: list[Call], sent: Sent) -> list[dict[str, Any]]:
+        written: list[dict[str, Any]] = []
+        for index, call in enumerate(calls):
+            place = {"index": index} if self.body.stream else {}
+            if index >= len(sent.argument_lengths):
+                assert self._tools is not None
+                function = {"name": call.name, "arguments": call.arguments}
+                written.append({**place, "id": self._tools.format.new_id(), "type": "function", "function": function})
+            elif more := call.arguments[sent.argument_lengths[index] :]:
+                written.append({**place, "function": {"arguments": more}})
+        sent.argument_lengths = [len(call.arguments) for call in calls]
+        return written
+
     def top_level(self, output: RequestOutput) -> dict[str, Any]:
         return self._about_prompt(output)
 
     def _content(
         self, output: RequestOutput, text: str, token_ids: list[int], tables: list[Table], sent: Sent
     ) -> dict[str, Any]:
-        message = {"content": text}
+        message = self._parts(text, sent)
         if not sent.started:
             final = self.body.messages[-1]
             role = "assistant" if self.body.add_generation_prompt else final["role"]
             echoed = (final.get("content") or "") if self.body.echo and final["role"] == role else ""
             if not isinstance(echoed, str):
                 echoed = "\n".join(part["text"] for part in echoed)
-            message = {"role": role, "content": echoed + text}
+            message = {"role": role, **message} | ({"content": echoed + (message["content"] or "")} if echoed else {})
         logprobs = None if self._logprobs is None else self._logprobs.for_chat(token_ids, tables)
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}

@@ -13,6 +13,7 @@ from ..frontend import Frontend
 from ..outputs import RequestOutput
 from ..prompts import Prepared
 from .choices import ChoiceWriter, Sent
+from .protocol import naming_fields
 
 Observer = Callable[[RequestOutput | None, RequestOutput], None]
 """Is shown each prompt's previous and new output."""
@@ -29,11 +30,12 @@ class Exchange:
     async def _progress(self, observe: Observer | None) -> AsyncGenerator[int, None]:
         """Yields the number of each prompt whose output has grown. Closing it aborts what is left."""
         async with aclosing(self._frontend.outputs(self.prepared)) as outputs:
-            async for number, output in outputs:
-                if observe is not None:
-                    observe(self.outputs.get(number), output)
-                self.outputs[number] = output
-                yield number
+            with naming_fields(self._writer.body):
+                async for number, output in outputs:
+                    if observe is not None:
+                        observe(self.outputs.get(number), output)
+                    self.outputs[number] = output
+                    yield number
 
     def _choices(self, number: int) -> list[dict[str, Any]]:
         output = self.outputs[number]

@@ -1,6 +1,8 @@
 """Request bodies: OpenAI's fields, and vLLM's additions."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -17,7 +19,6 @@ logger = logging.getLogger(__name__)
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "suffix": ("",),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "functions": ([],),
     "function_call": ("none",),
@@ -26,16 +27,10 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "detokenize": (True,),
     "chat_template_content_format": ("auto", "string"),
     "truncation_side": ("left",),
-    **dict.fromkeys(
-        (
-            *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"),
-            *("prompt_embeds", "audio", "web_search_options", "verbosity"),
-        ),
-        (),
-    ),
+    **dict.fromkeys(("structural_tag", "prompt_embeds", "audio", "web_search_options", "verbosity"), ()),
 }
 # Known fields that cannot change the answer. length_penalty matters only to beam search.
-_IGNORED = {"user", "store", "metadata", "service_tier", "parallel_tool_calls", "length_penalty"}
+_IGNORED = {"user", "store", "metadata", "service_tier", "length_penalty", "guided_decoding_backend"}
 _BIAS_LIMIT = 100.0
 
 
@@ -86,7 +81,14 @@ class GenerationBody(Body):
     stream_options: StreamOptions | None = None
     echo: bool = False
     prediction: str | None = None
+    response_format: dict[str, Any] | None = None
 
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
@@ -117,9 +119,34 @@ class GenerationBody(Body):
             _warn_once(f"Ignoring a request's prediction: {error}")
             return None
 
+    def _response_form(self) -> dict[str, Any] | None:
+        match self.response_format:
+            case None | {"type": "text"}:
+                return None
+            case {"type": "json_object"}:
+                return {"json_object": True}
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                return {"json": schema}
+        message = 'response_format must have the type text, json_object, or json_schema with {"schema": an object}'
+        raise ApiError(400, message, "response_format")
+
+    def answer_form(self) -> tuple[str, dict[str, Any]] | None:
+        """The field that asks for structured output, and that as `structured_outputs` would have it."""
+        older = {f"guided_{key}": key for key in ("json", "regex", "choice", "grammar")}
+        forms = {name: {key: value} for name, key in older.items() if (value := getattr(self, name)) is not None}
+        for name, form in (("response_format", self._response_form()), ("structured_outputs", self.structured_outputs)):
+            if form is not None:
+                forms[name] = form
+        if len(forms) > 1:
+            raise ApiError(400, f"{' and '.join(forms)} cannot be combined", [*forms][-1])
+        spacing = {"whitespace_pattern": self.guided_whitespace_pattern}
+        return next(((name, spacing | form) for name, form in forms.items()), None)
+
     def sampling_fields(self) -> dict[str, Any]:
         given = self.model_fields_set & GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys()
         fields = {name: getattr(self, name) for name in given}
+        if form := self.answer_form():
+            fields["structured_outputs"] = form[1]
         if self.logit_bias:
             fields["logit_bias"] = {i: max(-_BIAS_LIMIT, min(_BIAS_LIMIT, b)) for i, b in self.logit_bias.items()}
         return fields
@@ -190,6 +217,7 @@ class ChatBody(GenerationBody, TemplateFields):
     logprobs: bool = False
     top_logprobs: int | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
     add_special_tokens: bool = False
 
     def sampling_fields(self) -> dict[str, Any]:
@@ -202,9 +230,20 @@ class ChatBody(GenerationBody, TemplateFields):
         super().check_supported()
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs=true", "top_logprobs")
-        if self.tool_choice not in (("none",) if self.tools else (None, "none", "auto")):
-            message = 'tool calls are not supported; with tool_choice="none", the tools are only shown to the model'
-            raise ApiError(400, message, "tools" if self.tool_choice is None else "tool_choice")
+
+
+@contextmanager
+def naming_fields(body: GenerationBody) -> Iterator[None]:
+    """Gives a refusal the body's own name for a field of the engine's."""
+    try:
+        yield
+    except RequestError as error:
+        names = {"prompt_token_ids": "prompt", "structured_outputs": (body.answer_form() or ["tools"])[0]}
+        if isinstance(body, ChatBody):
+            names |= {"prompt": "messages", "prompt_token_ids": "messages", "logprobs": "top_logprobs"}
+            names |= {} if body.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+        error.param = names.get(error.param or "", error.param)
+        raise
 
 
 class TokenizeBody(Body, TemplateFields):

@@ -1,21 +1,23 @@
-"""Checks OpenAI requests and turns them into exchanges. Every refusal happens here, before anything is generated."""
+"""Checks OpenAI requests and turns them into exchanges. Only a grammar can be refused later."""
 
 import asyncio
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
+from functools import partial
 from typing import Any
 
 from ...core.errors import RequestError
-from ...core.lora_request import LoRARequest
 from ...core.sampling_params import SamplingParams
 from ...core.service_options import ServiceOptions
 from ..chat import render
 from ..frontend import Frontend
-from ..prompts import Prepared
+from ..prompts import Prepared, Prompt, RequestBuilder
 from .catalog import Catalog
-from .choices import ChatWriter, CompletionWriter
+from .choices import ChatWriter, ChoiceWriter, CompletionWriter
 from .errors import ApiError
 from .exchange import Exchange
-from .protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from .parsing import reasoning_after
+from .protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, naming_fields
+from .tools import read_tool_use, tool_grammar
 
 
 class Service:
@@ -24,30 +26,17 @@ class Service:
         self.catalog = Catalog(frontend, options, adapter_changes)
         self._builder, self._max_model_len = frontend.builder, frontend.supervisor.info.max_model_len
 
+    async def _builder_for(self, model: str | None) -> RequestBuilder:
+        if (adapter := await self.catalog.resolve(model)) is None:
+            return self._builder
+        return await self.frontend.ask(self.frontend.builder_for(adapter))
+
     async def accept(self, body: CompletionBody | ChatBody) -> Exchange:
         body.check_supported()
-        adapter = await self.catalog.resolve(body.model)
-        try:
-            params = self._sampling_params(body)
-            prepared = await asyncio.to_thread(self._prepare, body, params, adapter)
-        except RequestError as error:
-            error.param = self._field_of(body, error.param)
-            raise
-        writer = (ChatWriter if isinstance(body, ChatBody) else CompletionWriter)(
-            body, self.frontend.tokenizer, params.logprobs
-        )
+        builder = await self._builder_for(body.model)
+        with naming_fields(body):
+            prepared, writer = await asyncio.to_thread(self._prepare, builder, body, self._sampling_params(body))
         return Exchange(self.frontend, body.model or self.options.base_names[0], prepared, writer)
-
-    @staticmethod
-    def _field_of(body: CompletionBody | ChatBody, param: str | None) -> str | None:
-        """The body's own name for a field of the engine's."""
-        if not isinstance(body, ChatBody):
-            return "prompt" if param == "prompt_token_ids" else param
-        if param == "max_tokens" and body.max_completion_tokens is not None:
-            return "max_completion_tokens"
-        return {"prompt": "messages", "prompt_token_ids": "messages", "logprobs": "top_logprobs"}.get(
-            param or "", param
-        )
 
     def _sampling_params(self, body: CompletionBody | ChatBody) -> SamplingParams:
         defaults = self._builder.default_sampling_params().model_dump(exclude_unset=True)
@@ -60,24 +49,45 @@ class Service:
         return params
 
     def _prepare(
-        self, body: CompletionBody | ChatBody, params: SamplingParams, adapter: LoRARequest | None
+        self, builder: RequestBuilder, body: CompletionBody | ChatBody, params: SamplingParams
+    ) -> tuple[list[Prepared], ChoiceWriter]:
+        tokenizer = builder.language.tokenizer
+        if not isinstance(body, ChatBody):
+            prepare = partial(builder.prepare, params=params, priority=body.priority)
+            return self._fit(builder, body, body.prompts(), prepare), CompletionWriter(body, tokenizer, params.logprobs)
+        tools = read_tool_use(body, self.options)
+        prompt = render(tokenizer, body.messages, body.chat_options())
+        reasoning = reasoning_after(prompt, self.options.reasoning_parser)
+        markers = (
+            *(tools.format.markers if tools else ()),
+            *((reasoning.opener, reasoning.closer) if reasoning else ()),
+        )
+        if tools is not None:
+            params.structured_outputs = tool_grammar(tools, params.structured_outputs, builder.language.added_ids)
+        prepare = partial(builder.prepare, params=params, priority=body.priority, markers=markers, reasoning=reasoning)
+        return self._fit(builder, body, [prompt], prepare), ChatWriter(
+            body, tokenizer, params.logprobs, reasoning, tools
+        )
+
+    def _fit(
+        self,
+        builder: RequestBuilder,
+        body: CompletionBody | ChatBody,
+        prompts: list[Any],
+        prepare: Callable[[Prompt], Prepared],
     ) -> list[Prepared]:
-        if isinstance(body, ChatBody):
-            prompts: list[Any] = [render(self.frontend.tokenizer, body.messages, body.chat_options())]
-        else:
-            prompts = body.prompts()
         # A default length yields to the context. One that the client asked for is not cut in silence.
         asked = 0 if body.max_tokens == 0 else body.sampling_fields().get("max_tokens") or 0
         prepared = []
         for prompt in prompts:
             text = prompt if isinstance(prompt, str) else None
-            token_ids = prompt if text is None else self._builder.encode(text, body.add_special_tokens)
+            token_ids = prompt if text is None else builder.encode(text, body.add_special_tokens)
             keep = body.truncate_prompt_tokens
             keep = max(1, self._max_model_len - max(1, asked)) if keep == -1 else keep
             if keep is not None and len(token_ids) > keep:
                 text, token_ids = None, token_ids[-keep:]
             given = {"prompt": text, "prompt_token_ids": token_ids, "cache_salt": body.cache_salt}
-            prepared.append(self._builder.prepare(given, params, adapter, body.priority))
+            prepared.append(prepare(given))
             if len(token_ids) + asked > self._max_model_len:
                 raise RequestError(
                     f"the prompt's {len(token_ids)} tokens and the {asked} asked for exceed the context of "
@@ -100,18 +110,18 @@ class Service:
     async def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
-        await self.catalog.resolve(body.model)
-        tokenizer = self.frontend.tokenizer
+        builder = await self._builder_for(body.model)
+        tokenizer = builder.language.tokenizer
 
         def encode() -> list[int]:
             text = body.prompt if body.messages is None else render(tokenizer, body.messages, body.chat_options())
             special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-            return self._builder.encode(text or "", special)
+            return builder.encode(text or "", special)
 
         tokens = await asyncio.to_thread(encode)
         names = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return {"count": len(tokens), "max_model_len": self._max_model_len, "tokens": tokens, "token_strs": names}
 
     async def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
-        await self.catalog.resolve(body.model)
-        return {"prompt": self.frontend.tokenizer.decode(list(self._builder.checked_ids("tokens", body.tokens)))}
+        builder = await self._builder_for(body.model)
+        return {"prompt": builder.language.tokenizer.decode(list(builder.checked_ids("tokens", body.tokens)))}

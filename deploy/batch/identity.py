@@ -2,24 +2,20 @@
 
 from typing import Any
 
-from ...api import storage
+from ...api.adapter_source import digest_at, locate
 from ...api.identity import identify_model
 from ...api.openai.catalog import under_root
 from ...api.resolve import Resolved
 from ...core.errors import AdapterError
 from ...core.service_options import BatchOptions
-from ...model.adapter import read_adapter
 
 
 def adapter_digest(options: BatchOptions, resolved: Resolved, name: str) -> str | None:
     """Of the files that the name leads to now; None if they are no adapter for this model."""
-    listed = {module.name: storage.absolute(module.path) for module in options.lora_modules}
+    listed = {module.name: locate(module.path) for module in options.lora_modules}
     try:
         location = listed.get(name) or (options.lora_root and under_root(options.lora_root, name))
-        if not location:
-            return None
-        with storage.adapter_folder(location) as folder:
-            return read_adapter(folder, resolved.config.target).digest
+        return digest_at(location, resolved.config.target) if location else None
     except AdapterError:
         return None
 
@@ -33,5 +29,7 @@ def identify(options: BatchOptions, resolved: Resolved, input_digest: str) -> di
         "served_model_name": options.base_names,
         "lora_modules": sorted(module.name for module in options.lora_modules),
         "batch_invariant": None if options.batch_invariant else False,  # None also stands for a state without the key
+        "enable_auto_tool_choice": options.enable_auto_tool_choice or None,
+        **options.model_dump(include={"tool_call_parser", "reasoning_parser"}),
         **options.model_dump(include={"seed", "tensor_parallel_size", "lora_root", "max_lora_rank", "max_logprobs"}),
     }

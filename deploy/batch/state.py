@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, BinaryIO
 
 from ...api import storage
+from ...api.adapter_source import is_same_digest
 from ...core.errors import ConfigError, OutriderError
 
 FORMAT_VERSION = 1
@@ -60,7 +61,9 @@ class Output:
     def _resume(self, saved: Progress, adapter_digest: Callable[[str], str | None]) -> None:
         changed = [name for name, value in self.progress.identity.items() if saved.identity.get(name) != value]
         changed += [
-            f"the adapter {name!r}" for name, digest in saved.adapters.items() if adapter_digest(name) != digest
+            f"the adapter {name!r}"
+            for name, digest in saved.adapters.items()
+            if not is_same_digest(digest, adapter_digest(name))
         ]
         if saved.complete:
             # A different job may write over a finished one, as it would over any other file.
@@ -78,7 +81,7 @@ class Output:
 
     def note_adapters(self, digests: dict[str, str]) -> None:
         for name, digest in digests.items():
-            if self.progress.adapters.setdefault(name, digest) != digest:
+            if not is_same_digest(self.progress.adapters.setdefault(name, digest), digest):
                 raise self.cannot_resume(f"the weights of the adapter {name!r} have changed")
 
     def note_engine(self, **facts: Any) -> None:

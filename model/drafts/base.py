@@ -10,6 +10,8 @@ from ..batch import Batch
 class DraftModel(Protocol):
     """`depth` counts the passes of one call from 0."""
 
+    vocab_size: int  # it can read the ids below this
+
     def allocate_cache(self, num_blocks: int) -> None: ...
 
     def forward(self, batch: Batch, states: Tensor | None, depth: int) -> Tensor:

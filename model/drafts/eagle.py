@@ -57,6 +57,7 @@ def _target_ids(config: EagleConfig, checkpoint: Checkpoint) -> Tensor:
 class Eagle:
     def __init__(self, config: EagleConfig, kernels: Kernels) -> None:
         self._config, self._kernels, eagle = config, kernels, config.eagle
+        self.vocab_size = config.spec.vocab_size
         loader = Loader(config, kernels, Group(kernels), _open(config))
         self._target_ids = _target_ids(config, loader.checkpoint).to(kernels.device)
         self._embedding, self._fc, self._head = _embedding(config, loader), loader.matrix("fc"), loader.matrix(HEAD)
@@ -83,13 +84,13 @@ class Eagle:
             if self._feature_norms is not None:
                 kernels.norm_heads(states, self._feature_norms, self._config.spec.norm_eps)
             states = kernels.linear(states, self._fc)
-        token = self._normalize(kernels.embed(batch.token_ids, self._embedding), self._layers[0].attention_norm)
+        token = self._layers[0].attention_norm(kernels.embed(batch.token_ids, self._embedding), NO_ADAPTERS)
         state = self._normalize(states, self._state_norm)
         residual = state if eagle.norm_before_residual else states
         for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
-            x = self._normalize(residual, layer.attention_norm) if index else torch.cat([token, state], dim=1)
+            x = layer.attention_norm(residual, NO_ADAPTERS) if index else torch.cat([token, state], dim=1)
             residual = residual + layer.attention(x, batch.rows, NO_ADAPTERS, cache, self._rope)
-            residual = residual + layer.mlp(self._normalize(residual, layer.mlp_norm), batch.rows, NO_ADAPTERS)
+            residual = residual + layer.mlp(layer.mlp_norm(residual, NO_ADAPTERS), batch.rows, NO_ADAPTERS)
         return self._normalize(residual, self._norm) if eagle.norm_output else residual
 
     def logits(self, hidden: Tensor, depth: int) -> Tensor:

@@ -16,18 +16,16 @@ class LanguageModel:
     def __init__(self, config: RunnerConfig, kernels: Kernels, target_vocab_size: int) -> None:
         self._decoder = Decoder(config, kernels, Group(kernels))
         self._target_vocab_size = target_vocab_size
-        self._shared_vocab_size = shared_vocab_size(config.spec.vocab_size, target_vocab_size)
+        self.vocab_size = shared_vocab_size(config.spec.vocab_size, target_vocab_size)
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._decoder.allocate_cache(num_blocks)
 
     def forward(self, batch: Batch, states: Tensor | None, depth: int) -> Tensor:
-        # A token that only the target has is read as token 0. That can cost a guess, but never changes the text.
-        batch.token_ids.masked_fill_(batch.token_ids >= self._shared_vocab_size, 0)
         return self._decoder.forward(batch)
 
     def logits(self, hidden: Tensor, depth: int) -> Tensor:
-        logits = self._decoder.logits(hidden, NO_ADAPTERS)
+        logits = self._decoder.head(hidden, NO_ADAPTERS)
         assert logits is not None
         missing = self._target_vocab_size - logits.shape[1]
         return F.pad(logits, (0, missing), value=-torch.inf).contiguous() if missing else logits

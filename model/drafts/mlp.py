@@ -30,6 +30,7 @@ class _Stage:
 class MlpSpeculator:
     def __init__(self, config: MlpConfig, kernels: Kernels) -> None:
         self._spec, self._kernels, spec = config.spec, kernels, config.spec
+        self.vocab_size = spec.vocab_size
         checkpoint = Checkpoint(fetch_weights(config.source))
         checkpoint.rename(lambda name: name.removeprefix(PREFIX))
         copies = replace(spec, is_tied=False).tensor_shapes()  # tied tensors may be stored under every stage's name

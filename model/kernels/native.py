@@ -1,7 +1,8 @@
 """The tuned CPU back end, over the libraries built from csrc/."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -35,7 +36,7 @@ class NativeKernels(Kernels):
 
     def __init__(self, name: str, library_path: str, threads: int) -> None:
         super().__init__(torch.device("cpu"), threads)
-        self.name = name
+        self.name, self._library_path = name, library_path
         self.library = Library(library_path, threads)
         self._call = self.library.call
         self._arena = Arena()
@@ -45,6 +46,10 @@ class NativeKernels(Kernels):
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._arena.take(shape, dtype)
+
+    @contextmanager
+    def aside(self) -> Iterator[Kernels]:
+        yield _Packer(self.name, self._library_path, threads=1)
 
     def repeat(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
         key = (key, *(tensor.shape for tensor in inputs))
@@ -99,6 +104,9 @@ class NativeKernels(Kernels):
             slots, DTYPE_CODES[stack.a.dtype], *x.shape, width, y.shape[1], max_rank,
         )  # fmt: skip
 
+    def rescale(self, y: Tensor, first_column: int, factors: Tensor, slots: Tensor) -> None:
+        self._call("rescale", _rows(y).data_ptr() + 4 * first_column, factors, slots, *y.shape, factors.shape[2])
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
         y = self._scratch.take(*x.shape)
         self._call("rms_norm", _rows(x), addend, weight, y, *x.shape, float(eps))
@@ -129,3 +137,10 @@ class NativeKernels(Kernels):
         words, choices = np.array([key or NO_NOISE for key in keys], np.int64), np.empty(len(keys), _CHOICE)
         self._call("choose", _rows(scores), words.ctypes.data, choices.ctypes.data, *scores.shape)
         return [Choice(*choice) for choice in choices.tolist()]
+
+
+class _Packer(NativeKernels):
+    """It has a library of its own, which takes one caller at a time, and avoids the arena, which never frees."""
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype)

@@ -5,8 +5,9 @@ the thread count. torch's reductions choose their order by shape, so sums here a
 and the one library reduction, the matmul, only ever sees one shape for a given weight.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
@@ -66,6 +67,16 @@ class Kernels:
         """For a step that reads no result. Its time would otherwise be charged to the next one."""
         if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
+
+    @contextmanager
+    def aside(self) -> Iterator["Kernels"]:
+        """For a second thread that packs and copies while steps run. What it packs is freed with its tensor."""
+        if self.device.type != "cuda":
+            yield self
+            return
+        with torch.cuda.stream(stream := torch.cuda.Stream(self.device)):
+            yield self
+        stream.synchronize()
 
     def repeat(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
         """function(*inputs), which a back end may record, and replay for the same key and shapes.
@@ -144,6 +155,14 @@ class Kernels:
             own = slots[rows]
             inner = tree_sum(stack.a[own] * x[rows, None]) * stack.scales[own, None]  # [rows, max_rank]
             y[rows, first_column : first_column + width] += tree_sum(stack.b[own] * inner[..., None], dim=1)
+
+    def rescale(self, y: Tensor, first_column: int, factors: Tensor, slots: Tensor) -> None:
+        """Multiplies each row's columns by its slot's gains, and adds its shifts.
+
+        factors: [num_slots + 1, 2, width] float32. The last are ones and zeros, for the slot -1.
+        """
+        gains, shifts = factors[slots].unbind(1)
+        y[:, first_column : first_column + factors.shape[2]].mul_(gains).add_(shifts)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
         """First adds `addend` to x in place, which is the residual connection."""

@@ -46,7 +46,7 @@ async def calibrate(
         return
     drafter, longest = config.drafter, min(config.max_model_len, config.max_num_batched_tokens)
     table = tuple(range(min(config.num_blocks, -(-max(_ROW_COUNTS) // config.block_size))))
-    shares_states = drafter is not None and drafter.method != "draft_model"
+    shares_states = drafter is not None and drafter.reads_states
 
     samples: list[tuple[Size, float]] = []
     for num_rows in _ROW_COUNTS:

@@ -5,6 +5,8 @@ from math import log
 from typing import NamedTuple
 
 from ...core.messages import Drafted
+from ...core.stats import GRAMMAR
+from ..guide import Guide, only_token
 from .judge import Judge, Ruling
 from .opinion import Lookup, Opinion, spell
 
@@ -16,11 +18,26 @@ class Link(NamedTuple):
     reach: float  # the chance that the chain is accepted up to and including this token
 
 
-def weave(text: str, lookups: Sequence[Lookup], judge: Judge) -> Iterator[Link]:
-    """The likeliest token at each position, until no source has a guess. An overruled source looks again from there."""
-    trails, reach = [lookup(text) for lookup in lookups], 1.0
-    while any(opinions := [next(trail, None) for trail in trails]):
-        ruling = judge.rule([opinion for opinion in opinions if opinion])
+def _rule(opinions: list[Opinion], judge: Judge, mask: int | None) -> Ruling | None:
+    if mask is not None:
+        if (forced := only_token(mask)) is not None:
+            return Ruling(forced, GRAMMAR, {forced: 1.0}, [])
+        opinions = [opinion for opinion in opinions if mask >> opinion.token_id & 1]
+    return judge.rule(opinions) if opinions else None
+
+
+def weave(text: str, lookups: Sequence[Lookup], judge: Judge, guide: Guide | None = None) -> Iterator[Link]:
+    """The likeliest token at each position, until no source has a guess. An overruled source looks again from there.
+
+    A grammar strikes out the guesses that it forbids, and where it leaves no choice, it is the only source.
+    """
+    trails, reach, path = [lookup(text) for lookup in lookups], 1.0, tuple[int, ...]()
+    while True:
+        opinions = [next(trail, None) for trail in trails]
+        mask = guide.mask(path) if guide else None
+        if (ruling := _rule([opinion for opinion in opinions if opinion], judge, mask)) is None:
+            return
+        path += (ruling.token_id,)
         reach *= ruling.chance
         yield Link(ruling, reach)
         text += chr(ruling.token_id)

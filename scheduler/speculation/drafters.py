@@ -6,6 +6,8 @@ from operator import eq
 
 from ...core.config import DrafterLimits
 from ...core.messages import Chunk, DraftItem, StateRows
+from ...core.requests import Request
+from ..kv import BlockPool, BlockTable
 from ..sequence import Entry, Sequence
 
 
@@ -19,6 +21,9 @@ class Drafter:
 
     def __init__(self, limits: DrafterLimits) -> None:
         self.limits = limits
+
+    def table(self, pool: BlockPool, request: Request, token_ids: list[int]) -> BlockTable:
+        return BlockTable(pool, token_ids, (request.cache_salt,))
 
     def fits(self, sequence: Sequence) -> bool:
         return sequence.max_proposal > 0 and len(sequence.token_ids) < self.limits.max_model_len
@@ -38,6 +43,10 @@ class Drafter:
     def item(self, entry: Entry, lead: tuple[int, ...], count: int, budget: int) -> DraftItem | None:
         """Its part in this step, if any: what it must read, within the budget, and up to `count` tokens to guess."""
         raise NotImplementedError
+
+    def item_ahead(self, entry: Entry, count: int, budget: int) -> DraftItem | None:
+        """Its part while the entry is verified. A speculator has none, since it needs the target's states."""
+        return None
 
     def wants_states(self, sequence: Sequence) -> bool:
         return False
@@ -139,6 +148,9 @@ class EagleDrafter(_CachingDrafter):
     """Slot t of its cache is made from the target's states at t and the token at t + 1, so it needs every state."""
 
     can_join_later = False
+
+    def table(self, pool: BlockPool, request: Request, token_ids: list[int]) -> BlockTable:
+        return BlockTable(pool, token_ids, request.owner, lookahead=1)
 
     def open(self, sequence: Sequence) -> bool:
         assert sequence.draft is not None

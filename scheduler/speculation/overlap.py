@@ -34,7 +34,7 @@ class Overlap:
     def halves(self, contexts: Sequence[int], acceptance: float) -> bool:
         """Each way is judged at its own best draft length. Halves read the target's weights twice."""
         count, context, contention = len(contexts), sum(contexts), self._costs.target.contention
-        if not self.is_allowed or count < 2:
+        if count < 2:
             return False
         whole = halved = tokens = 0.0  # tokens a second for each sequence, and tokens a step
         for length in range(self._longest + 1):

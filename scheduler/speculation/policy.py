@@ -8,13 +8,14 @@ from math import inf
 
 from ...core.config import SchedulerConfig
 from ...core.messages import DraftBatch, Drafted, DraftItem, Stakes, StateRows
-from ...core.requests import Answered
+from ...core.requests import Answered, Request
+from ..kv import BlockPool, BlockTable
 from ..proposer import Proposer
 from ..sequence import Entry, Plan, Sequence
 from ..workers import Draft
 from .chain import Link, as_lookup, weave
 from .costs import Costs
-from .drafters import DRAFTERS, ModelDrafter
+from .drafters import DRAFTERS
 from .judge import Mean
 from .opinion import Lookup, spell
 from .overlap import Overlap
@@ -61,6 +62,9 @@ class Policy(Proposer):
         contexts = [len(sequence.token_ids) for sequence in decoding]
         return self._overlap.halves(contexts, self._sources.everyone.draft_acceptance)
 
+    def draft_table(self, pool: BlockPool, request: Request, token_ids: list[int]) -> BlockTable | None:
+        return self._drafter.table(pool, request, token_ids) if self._drafter else None
+
     def open(self, sequence: Sequence, load: int) -> bool:
         drafter = self._drafter
         if drafter is None or not drafter.fits(sequence):
@@ -89,7 +93,8 @@ class Policy(Proposer):
     def _weave(self, entry: Entry, prices: Prices, drafted: Lookup | None) -> None:
         """The chain ends with the first token that is not worth proposing, which is still scored for free."""
         guesser, entry.chain = self._sources.of(entry.sequence), []
-        links = weave(guesser.text, [*guesser.lookups, drafted] if drafted else guesser.lookups, guesser.judge)
+        lookups = [*guesser.lookups, drafted] if drafted else guesser.lookups
+        links = weave(guesser.text, lookups, guesser.judge, entry.sequence.guide)
         for index, link in enumerate(islice(links, entry.max_proposal + 1)):
             entry.chain.append(link)
             if not self._is_worth_checking(entry, prices, index):
@@ -148,7 +153,8 @@ class Policy(Proposer):
     async def propose(self, plan: Plan) -> None:
         entries = plan.live_entries()
         num_rows, prices = sum(entry.end - entry.start for entry in entries), plan.prices
-        if prices is None or num_rows > plan.load:  # prompts have joined the step since it was priced
+        assert prices is not None
+        if num_rows > plan.load:  # prompts have joined the step since it was priced
             prices = self._price(plan.load, num_rows, sum(entry.end for entry in entries), plan.is_half)
         draft_s = await self._run_draft(plan, entries, prices) if self._drafter else 0.0
 
@@ -205,7 +211,8 @@ class Policy(Proposer):
         if self._config.speculation.draft_sample_method == "greedy":
             draw = replace(draw, sampling=replace(draw.sampling, temperature=0.0))
         endings = sequence.request.stopping.ending_ids if self._adaptive else frozenset()
-        return DraftItem(item.chunk, item.max_tokens, item.states, draw, order.stakes, endings)
+        vocab_size = adapter.vocab_size if (adapter := sequence.request.adapter) else 0
+        return DraftItem(item.chunk, item.max_tokens, item.states, draw, order.stakes, endings, vocab_size)
 
     def _items(self, entries: list[Entry], orders: dict[Entry, _Order]) -> dict[Entry, DraftItem]:
         assert self._drafter is not None
@@ -261,7 +268,7 @@ class Policy(Proposer):
 
     async def _draft_ahead(self, plan: Plan, entry: Entry) -> None:
         """Guesses the bonus token and those after it, as if the whole proposal had been accepted."""
-        if not (entry.is_live and isinstance(self._drafter, ModelDrafter)):  # a speculator needs the target's states
+        if self._drafter is None or not entry.is_live:
             return
         sequence, length, prices = entry.sequence, len(entry.proposal), self._price(1, 1, entry.end)
         record, reaches = self._sources.of(sequence).judge.own, [1.0, *(link.reach for link in entry.chain)]

@@ -5,6 +5,7 @@ import math
 from itertools import product
 from statistics import fmean
 
+import jsonschema
 import peft
 import pytest
 import torch
@@ -15,6 +16,7 @@ from outrider.bench.workload import read_cases
 from outrider.cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
 from outrider.core.stats import SpeculationStats
 from support.local import tokens
+from support.schemas import SCHEMAS, TOPICS
 from support.zoo import load
 
 DRAFTED = {"model": DEFAULT_DRAFT, "adaptive": False, "num_speculative_tokens": 2}
@@ -78,3 +80,29 @@ def test_bf16_perplexity_is_within_1_percent_of_transformers(shared):
         theirs = math.exp(model(text, labels=text).loss)
     print(f"perplexity {ours:.4f}; transformers {theirs:.4f}")
     assert ours == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_structured_answers_end_validate_and_equal_those_without_speculation():
+    cases = [(ask.format(topic), schema) for ask, schema in SCHEMAS.items() for topic in TOPICS]
+    assert (len(SCHEMAS), len(cases)) == (10, 50)
+    chats = [[{"role": "user", "content": f"{ask} Answer in JSON."}] for ask, _ in cases]
+    params = [
+        SamplingParams(temperature=0.7 * (n % 2), seed=n, max_tokens=160, structured_outputs={"json": schema})
+        for n, (_, schema) in enumerate(cases)
+    ]
+    runs = []
+    for speculation in (DRAFTED, {"method": "none"}):
+        with LLM(DEFAULT_TARGET, max_model_len=512, speculative_config=speculation) as llm:
+            runs.append([output.outputs[0] for output in llm.chat(chats, params, use_tqdm=False)])
+            if speculation is DRAFTED:
+                sources = llm.stats().speculation.by_source
+    assert runs[0] == runs[1]
+    ended = [(s.text, schema) for s, (_, schema) in zip(runs[0], cases, strict=True) if s.finish_reason == "stop"]
+    print(f"{len(ended)} of 50 ended, in {sum(len(sample.token_ids) for sample in runs[0])} tokens; {sources}")
+    for text, schema in ended:
+        jsonschema.validate(json.loads(text), schema)
+    assert (
+        len(ended) >= 45 and sources["draft_model"].acceptance_rate > 0.3 and sources["grammar"].acceptance_rate > 0.5
+    )

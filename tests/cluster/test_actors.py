@@ -47,7 +47,7 @@ def _everything_is_given_back(ray_cluster):
 
 
 def test_two_engines_at_once_with_ranks_a_draft_and_adapters(zoo, target):
-    adapter, other = zoo.adapter(target, 2, r=16, modules=(*ALL_LINEAR, "lm_head")), zoo.model("qwen3")
+    adapter, other = zoo.adapter(target, 2, r=16, modules=(*ALL_LINEAR, "lm_head"), use_dora=True), zoo.model("qwen3")
     config = drafted_by(zoo.blurred(target), 3, overlap=True)
     with (
         LLM(target, tensor_parallel_size=2, enable_lora=True, max_num_seqs=4, speculative_config=config) as first,

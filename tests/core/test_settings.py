@@ -70,7 +70,7 @@ def test_options_without_effect_are_logged(caplog):
         ({"stop": ["a", ""]}, "stop"),
         ({"stop": "a", "detokenize": False}, "need detokenize"),
         ({"min_tokens": 17}, "min_tokens=17 exceeds max_tokens=16"),
-        ({"structured_outputs": {"regex": "a"}}, "structured_outputs"),
+        ({"logits_processors": []}, "logits_processors"),
     ],
 )
 def test_a_bad_sampling_parameter_is_named(settings, cause):

@@ -6,9 +6,11 @@ import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
 from urllib.parse import urlsplit
 
 import openai
+import pydantic
 import pytest
 import ray
 import requests
@@ -16,6 +18,7 @@ import requests
 from outrider import LLM, LoRARequest, SamplingParams
 from outrider.cli.main import main
 from support import local, reference
+from support.letters import save_letters
 from support.local import drafted_by, tokens
 from support.serving import KEY, deployed, eventually
 from support.zoo import prompt_ids, words
@@ -37,6 +40,7 @@ def root(zoo, model, tmp_path_factory):
     for seed, name in enumerate(["a", "b", "lazy"], 1):
         shutil.copytree(zoo.adapter(model, seed), folder / name)
     shutil.copytree(zoo.adapter(model, r=32), folder / "too-wide")
+    save_letters(shutil.copytree(folder / "a", folder / "letters"))
     (folder / "link").symlink_to(zoo.adapter(model))
     shutil.copytree(folder / "a", folder / "half-link")
     (folder / "half-link" / "adapter_config.json").unlink()
@@ -55,6 +59,9 @@ def server(proxy, zoo, model, root):
         lora_modules=[f"tuned={zoo.adapter(model)}"],
         lora_root=str(root),
         allow_runtime_lora_updating=True,
+        enable_auto_tool_choice=True,
+        tool_call_parser="hermes",
+        reasoning_parser="qwen3",
         max_num_seqs=64,
         max_queued_requests=16,
         num_gpu_blocks_override=8192,
@@ -236,8 +243,9 @@ def test_the_key_guards_all_but_health_and_metrics(server):
         ("chat/completions", {"messages": [{"content": "w5"}]}, 400, "messages"),
         ("chat/completions", {"max_completion_tokens": 0}, 400, "max_completion_tokens"),
         ("chat/completions", {"top_logprobs": 2}, 400, "top_logprobs"),
-        ("chat/completions", {"response_format": {"type": "json_object"}}, 400, "response_format"),
-        ("chat/completions", {"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
+        ("chat/completions", {"response_format": {"type": "json_schema"}}, 400, "response_format"),
+        ("chat/completions", {"tools": [{"type": "function"}]}, 400, "tools"),
+        ("chat/completions", {"guided_json": {}, "structured_outputs": {"regex": "a"}}, 400, "structured_outputs"),
     ],
 )
 def test_a_refusal_has_openais_shape_and_comes_before_any_stream(server, endpoint, changes, status, param, stream):
@@ -448,3 +456,50 @@ def test_bench_measures_a_url(server, model, monkeypatch, tmp_path):
     assert result["summary"]["ratios"]["plain / peer"]["same_text"] == 1
     [ours], [theirs] = (result["rounds"][name][0]["answers"] for name in ("plain", "peer"))
     assert (theirs["num_tokens"], theirs["num_prompt_tokens"]) == (9, ours["num_prompt_tokens"])
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Oslo", "Lima"]
+    is_capital: bool
+
+
+class Trip(pydantic.BaseModel):
+    stops: list[Place] = pydantic.Field(min_length=1, max_length=2)
+
+
+def test_the_clients_parse_helper_and_a_refused_schema(server):
+    ask = {"model": "letters", "messages": HELLO, "seed": 1}
+    [choice] = server.client.chat.completions.parse(**ask, response_format=Trip).choices
+    assert isinstance(choice.message.parsed, Trip) and choice.finish_reason == "stop"
+    wrong = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "nope"}}}
+    for stream in (False, True):
+        with pytest.raises(openai.BadRequestError, match="Invalid type: nope") as raised:
+            server.client.chat.completions.create(**ask, response_format=wrong, stream=stream)
+        assert raised.value.param == "response_format"
+
+
+def test_a_tool_call_round_trip_whole_and_streamed(server):
+    markers = server.post("/tokenize", model="letters", prompt="<think></think><tool_call>").json()["tokens"]
+    ask = {"model": "letters", "tools": [openai.pydantic_function_tool(Place)], "seed": 1, "max_tokens": 300}
+    calling = {**ask, "messages": HELLO, "logit_bias": dict(zip(markers, (100, 6, 90), strict=True))}
+    calling["parallel_tool_calls"] = False
+    [whole] = server.client.chat.completions.parse(**calling).choices
+    with server.client.chat.completions.stream(**calling) as stream:
+        [streamed] = stream.get_final_completion().choices
+    [call], [streamed_call] = whole.message.tool_calls, streamed.message.tool_calls
+    assert whole.finish_reason == streamed.finish_reason == "tool_calls"
+    assert (
+        isinstance(place := call.function.parsed_arguments, Place) and streamed_call.function.parsed_arguments == place
+    )
+    assert whole.message.reasoning == streamed.message.reasoning != ""
+
+    messages = [*HELLO, whole.message, {"role": "tool", "tool_call_id": call.id, "content": "sunny"}]
+    answer = server.client.chat.completions.create(
+        **ask | {"max_tokens": 5},
+        messages=messages,
+        logit_bias={markers[0]: -100},
+        extra_body={"return_token_ids": True},
+    )
+    prompt = server.post("/detokenize", model="letters", tokens=answer.prompt_token_ids).json()["prompt"]
+    assert prompt.startswith("Place ") and prompt.endswith(f"Place({place.city})tool: sunnyassistant:")
+    assert answer.choices[0].message.content and answer.choices[0].message.tool_calls is None

@@ -12,11 +12,12 @@ from outrider.core.options import EngineOptions
 from outrider.core.requests import AdapterRef, Request, Stopping
 from outrider.doctor.local import LocalWorkers
 from outrider.model import graphs, profiling
-from outrider.model.adapter import read_adapter
+from outrider.model.adapters.reader import read_adapter
 from outrider.model.kernels.reference import Kernels
 from support import reference
 from support.environment import DEVICE
 from support.speculators import save_eagle, save_mlp
+from support.tuned import save_adapter
 from support.zoo import ATTENTION, prompt_ids
 
 LENGTH = 7 if DEVICE == "cpu" else 40  # the interpreter takes a second for a step
@@ -82,6 +83,22 @@ def test_a_graph_serves_the_next_adapter_in_a_slot_unless_that_adapts_other_modu
     expected = [float(reference.logits(model, prompt, adapter)[-1].log_softmax(0).max()) for adapter in adapters]
     assert [answer.logprobs[0].logprob for answer in answers] == pytest.approx(expected, abs=1e-4)
     assert setup.workers.target.graphs.num_captures == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "num_captures"),
+    [
+        ({"target_modules": ["v_proj", "embed_tokens", "lm_head"], "use_dora": True, "vocab_size": 260}, 1),
+        pytest.param({"target_modules": ["v_proj"], "modules_to_save": ["norm", "up_proj"]}, 0, marks=pytest.mark.slow),
+    ],
+)
+def test_rare_adapter_features_run_in_graphs_unless_they_replace_a_layers_weights(
+    kernels, zoo, tmp_path, options, num_captures
+):
+    model, prompt = zoo.model(num_hidden_layers=1), PROMPTS[1]
+    setup, folder = Setup(kernels, model), save_adapter(model, tmp_path, **options)
+    assert texts(setup.generate((prompt, Sampling(), folder), length=3)) == [reference.greedy(model, prompt, 3, folder)]
+    assert setup.workers.target.graphs.num_captures == num_captures
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch
 from outrider.api.resolve import resolve
 from outrider.core.messages import Chunk
 from outrider.core.options import EngineOptions
-from outrider.model.adapter import read_adapter
+from outrider.model.adapters.reader import read_adapter
 from outrider.model.batch import flatten
 from outrider.model.kernels.select import runnable_native_back_ends
 from support.local import Ranks
@@ -50,7 +50,7 @@ def logits_at_position(ranks, steps):
     for step in steps:
         chunks, slots = zip(*step, strict=True)
         batch = flatten(chunks, ranks.decoders[0].kernels, slots)
-        logits = ranks.run(lambda decoder, batch=batch: decoder.logits(decoder.forward(batch), batch.adapters))[0]
+        logits = ranks.run(lambda decoder, batch=batch: decoder.head(decoder.forward(batch), batch.adapters))[0]
     [row] = logits[(batch.rows.positions == POSITION) & (batch.adapters.slots == 1)]
     return row
 

@@ -61,6 +61,7 @@ class World:
         self.scheduler = Scheduler(self.config, self.proposer)
         self.requests, self.outputs, self.finishes, self.flights = {}, defaultdict(list), {}, []
         self.accuracy, self.most_adapters = rng.random(), 0
+        self.loads, self.load_chance = [], rng.uniform(0.3, 1)
         self.replace_workers()
 
     def replace_workers(self):
@@ -106,13 +107,15 @@ class World:
 
     def take_off(self):
         """Plans a step and sends it. The target runs it only when it lands."""
+        for load in self.scheduler.start_loads():
+            self.slots[load.slot] = "half written"
+            self.loads.append((load, self.slots))
+        while self.loads and (self.rng.random() < self.load_chance or not self.scheduler.stats().num_running):
+            load, slots = self.loads.pop(0)
+            slots[load.slot] = load.adapter.digest
+            self.scheduler.end_load(load)
         if (plan := self.scheduler.plan(self.scheduler.wants_halves())) is None:
-            return False
-        for entry in plan.entries:
-            adapter = entry.sequence.request.adapter
-            if adapter and not self.scheduler.slots.is_loaded(adapter.digest):
-                self.slots[entry.sequence.adapter_slot] = adapter.digest
-                self.scheduler.slots.mark_loaded(adapter.digest)
+            return bool(self.loads) and self.take_off()
         self.loop.run_until_complete(self.proposer.propose(plan))
         items = {entry: entry.verify_item() for entry in plan.entries}
         if beside := self.proposer.beside(plan):

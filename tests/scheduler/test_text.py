@@ -32,7 +32,7 @@ def byte_fallback():
 
 @pytest.fixture(scope="module", params=[byte_level, byte_fallback])
 def vocabulary(request):
-    return Vocabulary(request.param().to_str())
+    return Vocabulary(request.param())
 
 
 def stream(vocabulary, prompt, token_ids, **rules):

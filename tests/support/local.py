@@ -12,6 +12,7 @@ import torch
 from outrider import SamplingParams
 from outrider.cluster import capacity
 from outrider.core.config import EngineInfo
+from outrider.model.adapters.base import BaseWeights
 from outrider.model.decoder import Decoder
 from outrider.model.draft_runner import DraftRunner
 from outrider.model.kernels.select import requested_back_end, select_kernels
@@ -68,12 +69,13 @@ class LocalSupervisor:
             self.draft = DraftRunner(config.draft, kernels_for(config.draft), config.target.spec.vocab_size)
             self.draft.allocate_cache(planned.num_blocks)
             spoil(getattr(self.draft.model, "_decoder", self.draft.model))
-        self.clock = Clock()
+        self.clock, base = Clock(), BaseWeights(config.target)
+        self.table_prints, self.merged_norms = base.table_prints, base.merged_norms
         workers = Meter(self, self.draft and self, self.clock)
         self.engine = Engine(planned, workers, config.tokenizer_json)
         self.info = EngineInfo("cpu", config.target.dtype, self.ranks.decoders[0].kernels.name, planned.max_model_len)
         self.steps, self.drafts, self.adapter_loads = [], [], []
-        self.before_verify = self.after_propose = None  # coroutine functions of the batch
+        self.before_verify = self.after_propose = self.before_load = None  # coroutine functions
         with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop
             thread.submit(asyncio.run, workers.calibrate(planned)).result()
         self.steps.clear()
@@ -81,8 +83,10 @@ class LocalSupervisor:
 
     async def load_adapter(self, slot, adapter):
         self.adapter_loads.append((slot, adapter.digest))
+        if self.before_load:
+            await self.before_load(adapter)
         for runner in self.runners:
-            runner.load_adapter(slot, adapter.weights)
+            await asyncio.to_thread(runner.decoder.load_adapter, slot, adapter.weights)
 
     async def verify(self, batch):
         if self.before_verify:
@@ -114,9 +118,6 @@ class LocalSupervisor:
     async def reset_memory(self, answers):
         self.engine.reset_memory(answers)
 
-    async def has_table(self, table):
-        return self.runners[0].has_table(table)
-
     def share(self, adapter):
         return copy.deepcopy(adapter)
 
@@ -142,8 +143,8 @@ def check_idle(llm):
 
     async def check():
         engine = inside(llm).engine
-        if engine._stepping is not None:
-            await engine._stepping
+        while pending := [task for task in (engine._stepping, *engine._errands) if task and not task.done()]:
+            await asyncio.wait(pending)
         assert engine._failure is None
         engine.scheduler.check_idle()
         assert not any(cached.users for cached in llm._frontend.adapters._cache.values())

@@ -6,6 +6,7 @@ import peft
 import torch
 
 from . import zoo
+from .tuned import RESIZED
 
 # Another processor rounds differently, so a test must not rest on a closer race than this.
 _SAFE_MARGIN = 5e-5
@@ -14,6 +15,8 @@ _SAFE_MARGIN = 5e-5
 @cache
 def _model(folder, adapter):
     model = zoo.load(folder)
+    if adapter is not None and (adapter / RESIZED).exists():
+        model.resize_token_embeddings(int((adapter / RESIZED).read_text()), mean_resizing=False)
     return model if adapter is None else peft.PeftModel.from_pretrained(model, adapter).eval()
 
 

@@ -45,7 +45,7 @@ def command(zoo, model, tmp_path):
 
 def test_it_learns_the_adapters_answers_and_the_engine_runs_the_result(command, engine, zoo, model, tmp_path, capsys):
     assert main(command("out", "--epochs", 30, "--held-out", 0.2)) == 0
-    adapter, written = zoo.adapter(model), Workspace(tmp_path / "out" / "training").read_answers()
+    adapter, written = zoo.adapter(model), Workspace(tmp_path / "out" / "training", {}).read_answers()
     head = load_file(model / "model.safetensors")["lm_head.weight"]
     text = written[1].token_ids.tolist()
     logits = reference.logits(model, chat(PROMPTS[0]) + text[:-1], adapter)[-len(text) :]
@@ -97,7 +97,7 @@ def test_a_run_that_is_interrupted_twice_ends_with_the_same_weights(command, tmp
     again = command("parts", "--checkpoint-interval-s", 0)
     with mock.patch.object(answers, "_answer", interrupted(answers._answer, 20)):
         assert main(again) == 1
-    num_saved = len(Workspace(tmp_path / "parts" / "training").read_answers())
+    num_saved = len(Workspace(tmp_path / "parts" / "training", {}).read_answers())
     with mock.patch.object(answers, "_answer", wraps=answers._answer) as answered:
         with mock.patch.object(fit, "_loss", interrupted(fit._loss, 3)):
             assert main(again) == 1

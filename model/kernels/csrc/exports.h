@@ -57,6 +57,17 @@ void add_lora(Pool& pool, float* y, const float* x, const void* a, const void* b
   });
 }
 
+// factors is [slot][2][width]: the gains, then the shifts.
+void rescale(Pool& pool, float* y, const float* factors, const int64_t* slots, int64_t rows, int64_t y_stride,
+             int64_t width) {
+  for_each_row(pool, rows, width, [&](int64_t row) {
+    if (slots[row] < 0) return;
+    const float *gains = factors + 2 * slots[row] * width, *shifts = gains + width;
+    float* v = y + row * y_stride;
+    for (int64_t i = 0; i < width; ++i) v[i] = v[i] * gains[i] + shifts[i];
+  });
+}
+
 inline void normalize(const float* x, const float* weight, float* y, int64_t width, float eps) {
   const float scale = 1.0f / std::sqrt(dot(x, x, width) / width + eps);
   for (int64_t i = 0; i < width; ++i) y[i] = x[i] * scale * weight[i];
@@ -144,6 +155,7 @@ int64_t stripe_width() { return kStripe; }
 EXPORT(pack_weight)
 EXPORT(linear)
 EXPORT(add_lora)
+EXPORT(rescale)
 EXPORT(rms_norm)
 EXPORT(norm_heads)
 EXPORT(silu_mul)

@@ -70,6 +70,16 @@ def test_linear_and_embed(kernels, rows, width, out, dtype, int8):
 
 
 @given(rows=st.integers(1, 9), width=st.integers(1, 200))
+def test_rescale(kernels, rows, width):
+    y, factors, slots = normal(rows, width + 5), normal(3, 2, width), torch.arange(rows) % 3 - 1
+    factors[-1] = torch.tensor([[1.0], [0.0]])
+    expected = y.clone()
+    expected[:, 2:-3] = y[:, 2:-3] * factors[slots, 0] + factors[slots, 1]
+    kernels.rescale(y, 2, factors, slots)
+    assert torch.equal(y, expected)
+
+
+@given(rows=st.integers(1, 9), width=st.integers(1, 200))
 def test_norm_and_activation(kernels, rows, width):
     x, addend, gain = normal(rows, width), normal(rows, width + 1)[:, 1:].contiguous(), normal(width)
     total = x + addend

@@ -1,0 +1,156 @@
+"""Tools: how each family of models writes a call, and the grammars that hold it to that."""
+
+import secrets
+import string
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.errors import RequestError
+from ...core.service_options import ServiceOptions
+from ...core.structured_outputs import StructuredOutputsParams
+from ..structured import ANY_TEXT, SOME_SPACE, answer_rule, json_rule, literal, marker_rule, through_marker
+from .protocol import ChatBody
+
+_LINE_END = literal("\n")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolFormat:
+    """A call is a JSON object with the function's name and its arguments."""
+
+    opener: str
+    closer: str = ""  # with one, each call has its own pair; without, one opener stands before them all
+    is_list: bool = False
+    is_bare: bool = False  # an answer that starts with a call needs no opener
+    arguments_key: str = "arguments"
+    name_end: str = ""  # newer Mistral models write the opener, the name, this, and the arguments
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, self.closer, self.name_end)))
+
+    def new_id(self) -> str:
+        if self.name_end:  # Mistral's templates refuse any other
+            return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        return f"call_{secrets.token_hex(12)}"
+
+
+TOOL_FORMATS = {
+    "hermes": ToolFormat("<tool_call>", "</tool_call>"),
+    "llama3_json": ToolFormat("<|python_tag|>", is_bare=True, arguments_key="parameters"),
+    "mistral": ToolFormat("[TOOL_CALLS]", is_list=True, name_end="[ARGS]"),
+}
+_PLAIN_FORMAT = ToolFormat("<tool_call>", is_bare=True)  # for calls that a request demands of a server with no parser
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    name: str
+    parameters: Mapping[str, Any]
+    is_strict: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    """What one request allows."""
+
+    format: ToolFormat
+    functions: Sequence[Function]
+    is_required: bool
+    is_parallel: bool
+
+
+def _read_functions(tools: Sequence[Mapping[str, Any]]) -> list[Function]:
+    functions: dict[str, Function] = {}
+    for index, tool in enumerate(tools):
+        match tool:
+            case {"function": {"name": str(name), **rest}} if name and tool.get("type", "function") == "function":
+                parameters = rest.get("parameters") or {"properties": {}, "additionalProperties": False}
+            case _:
+                raise RequestError(
+                    f'tools[{index}] must be {{"type": "function", "function": {{"name": ...}}}}', "tools"
+                )
+        if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+            raise RequestError(f"tools[{index}]: parameters must be the schema of an object", "tools")
+        if name in functions:
+            raise RequestError(f"two tools are named {name!r}", "tools")
+        functions[name] = Function(name, {"type": "object", **parameters}, rest.get("strict") is True)
+    return list(functions.values())
+
+
+def read_tool_use(body: ChatBody, options: ServiceOptions) -> ToolUse | None:
+    choice = body.tool_choice or "auto"
+    if choice == "none" or (choice == "auto" and not body.tools):
+        return None
+    if not (functions := _read_functions(body.tools or [])):
+        raise RequestError("tool_choice needs tools", "tool_choice")
+    if choice == "auto" and not options.enable_auto_tool_choice:
+        raise RequestError(
+            'tool_choice="auto", the default, needs a server with --enable-auto-tool-choice and --tool-call-parser',
+            "tools" if body.tool_choice is None else "tool_choice",
+        )
+    own = TOOL_FORMATS[options.tool_call_parser] if options.tool_call_parser else _PLAIN_FORMAT
+    match choice:
+        case "auto" | "required":
+            return ToolUse(own, functions, choice == "required", body.parallel_tool_calls)
+        case {"function": {"name": name}} if named := [function for function in functions if function.name == name]:
+            return ToolUse(own, named, is_required=True, is_parallel=False)
+    raise RequestError(
+        'tool_choice must be {"type": "function", "function": {"name": one of the tools}}', "tool_choice"
+    )
+
+
+def _call_rules(use: ToolUse, added_ids: Mapping[str, int]) -> tuple[str, list[str]]:
+    """What follows the first opener, and the rules for that."""
+    own, rules, calls = use.format, [], []
+    is_named = own.name_end in added_ids
+    for index, function in enumerate(use.functions):
+        schema = function.parameters if use.is_required or function.is_strict else {"type": "object"}
+        rules.append(f"arguments{index}: {json_rule(schema)}")
+        if is_named:
+            calls.append(f"{literal(function.name)} {marker_rule(own.name_end, added_ids)} arguments{index}")
+        else:
+            head = f'{{"name": {literal(function.name)}, "{own.arguments_key}": '
+            calls.append(f'{literal(head)} arguments{index} "}}"')
+    rules.append(f"call: {' | '.join(calls)}")
+
+    def several(one: str, between: str) -> str:
+        return f"{one} ({between} {one})*" if use.is_parallel else one
+
+    opener = marker_rule(own.opener, added_ids)
+    if is_named:
+        return several("call", opener), rules
+    if own.closer:
+        return several(
+            f"{_LINE_END}? call {_LINE_END}? {marker_rule(own.closer, added_ids)}", f"{_LINE_END}? {opener}"
+        ), rules
+    if own.is_list:
+        return '" "? "[" ' + several("call", '", "') + ' "]"', rules
+    return several("call", '"; "'), rules
+
+
+def tool_grammar(
+    use: ToolUse, answer: StructuredOutputsParams | None, added_ids: Mapping[str, int]
+) -> StructuredOutputsParams | None:
+    """Calls, or else an answer of the given form. None if nothing needs holding."""
+    if not (use.is_required or answer or any(function.is_strict for function in use.functions)):
+        return None
+    own = use.format
+    after_opener, rules = _call_rules(use, added_ids)
+    opener = marker_rule(own.opener, added_ids)
+    if own.is_bare:
+        opener = f"{opener}?" if own.opener in added_ids else ""
+    start = f"{opener} calls"
+    if answer is not None and not use.is_required:
+        if (rule := answer_rule(answer)) is None:
+            raise RequestError('a grammar cannot be combined with tool_choice="auto"', "structured_outputs")
+        start += " | answer"
+        rules.append(f"answer: {rule}")
+    elif own.is_bare and not use.is_required:
+        start += " | PROSE"
+        rules.append(rf"PROSE: /\s*[^{{\s]/ {ANY_TEXT}")
+    elif not use.is_required:
+        start = f"LEAD | lead calls {SOME_SPACE}"
+        rules.append(through_marker("lead", own.opener, added_ids))
+    return StructuredOutputsParams(grammar="\n".join([f"start: {start}", f"calls: {after_opener}", *rules]))

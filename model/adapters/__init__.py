@@ -1,0 +1,1 @@
+"""From the folder that PEFT saved to the target's device slots."""

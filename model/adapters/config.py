@@ -1,0 +1,134 @@
+"""What an adapter_config.json means for inference. An option is served, harmless, or refused by name."""
+
+import math
+import re
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from ...core.errors import AdapterError, OutriderError
+from ...core.model_spec import EMBEDDING, HEAD
+from ...core.settings import Settings
+
+# These describe the training run, or matter only beside another option.
+HARMLESS = {
+    "auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version", "inference_mode",
+    "lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "loftq_config", "eva_config",
+    "corda_config", "lora_ga_config", "astra_config", "modules_to_tie", "target_modules_to_tie",
+    "fan_in_fan_out",  # PEFT itself turns it off for linear layers
+}  # fmt: skip
+REFUSED = {
+    "alora_invocation_tokens": "an activated LoRA is on for only a part of the text",
+    "layer_replication": "it changes the model's layers",
+    "megatron_config": "it is for Megatron's layers",
+    "use_qalora": "it is for a quantized model",
+    **dict.fromkeys(
+        ("arrow_config", "kasa_config", "monteclora_config", "use_bdlora", "velora_config"),
+        "it selects a variant of LoRA",
+    ),
+}
+_SWITCHED_OFF: tuple[object, ...] = (None, False, [], {})
+_SAFE_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_LAST_TRANSPOSING_VERSION = (0, 19, 0)
+
+_TokenIds = list[NonNegativeInt]
+
+
+class PeftConfig(Settings):
+    """Its fields are the options that are served."""
+
+    _error: ClassVar[type[OutriderError]] = AdapterError
+    _kind: ClassVar[str] = "adapter_config.json field"
+
+    peft_type: Literal["LORA"]
+    peft_version: Any = None
+    init_lora_weights: Any = True
+    r: int = Field(default=8, ge=1)
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, Annotated[int, Field(ge=1)]] = Field(default_factory=dict)
+    alpha_pattern: dict[str, float] = Field(default_factory=dict)
+    target_modules: list[str] | str | None = None
+    target_parameters: list[str] = Field(default_factory=list)
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[str] | str | None = None  # every supported family calls them "layers"
+    use_dora: bool = False
+    lora_bias: bool = False
+    bias: Literal["none", "all", "lora_only"] = "none"  # says which biases were saved, and any that was is used
+    modules_to_save: list[str] = Field(default_factory=list)
+    trainable_token_indices: _TokenIds | dict[str, _TokenIds] = Field(default_factory=list)
+    ensure_weight_tying: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("peft_type") != "LORA":
+            raise ValueError(f"peft_type={given.get('peft_type')!r} is not supported; only LORA is")
+        if (start := given.get("init_lora_weights", True)) not in _SAFE_STARTS:
+            raise ValueError(
+                f"the option init_lora_weights={start!r} is not supported: such a start may alter the base weights. "
+                "PEFT converts the adapter if save_pretrained is given path_initial_model_for_weight_conversion"
+            )
+        for key, value in given.items():
+            if key not in cls.model_fields and key not in HARMLESS and value not in _SWITCHED_OFF:
+                reason = REFUSED.get(key, "its effect is not known")
+                raise ValueError(f"the option {key}={value!r} is not supported: {reason}")
+        return {key: value for key, value in given.items() if key in cls.model_fields and value is not None}
+
+    def targets(self, module: str) -> bool:
+        if (self.exclude_modules and _matches(self.exclude_modules, module)) or self.saves(module):
+            return False
+        if self.target_modules is None and self.target_parameters:
+            return False
+        if self.target_modules is None or self.target_modules == "all-linear":
+            return module not in (EMBEDDING, HEAD)
+        if not _matches(self.target_modules, module):
+            return False
+        layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
+        if not layers or isinstance(self.target_modules, str) or module in self.target_modules:
+            return True
+        return any(module.startswith(f"model.layers.{layer}.") for layer in layers)
+
+    def targets_parameter(self, name: str) -> bool:
+        return _matches(self.target_parameters, name)
+
+    def saves(self, module: str) -> bool:
+        """Whether the adapter has a copy of its own of this module, or of one around it."""
+        return any(f".{entry}." in f".{module}." for entry in self.modules_to_save)
+
+    def trained_tokens(self, table: str) -> list[int]:
+        given = self.trainable_token_indices
+        by_module = given if isinstance(given, dict) else {EMBEDDING: given}
+        return next((token_ids for name, token_ids in by_module.items() if _matches([name], table)), [])
+
+    @property
+    def transposes_experts(self) -> bool:
+        """Early releases took fused experts for [experts, in, out]. Only those left their version out."""
+        version = tuple(map(int, re.findall(r"\d{1,9}", str(self.peft_version))[:3]))
+        return version <= _LAST_TRANSPOSING_VERSION
+
+    def rank_of(self, name: str) -> int:
+        return int(_look_up(self.rank_pattern, name, self.r))
+
+    def scale_of(self, name: str) -> float:
+        lora_rank = self.rank_of(name)
+        alpha = _look_up(self.alpha_pattern, name, self.lora_alpha)
+        return alpha / (math.sqrt(lora_rank) if self.use_rslora else lora_rank)
+
+
+def _fullmatch(pattern: str, module: str) -> bool:
+    try:
+        return re.fullmatch(pattern, module) is not None
+    except re.error as error:
+        raise AdapterError(f"adapter_config.json has the invalid pattern {pattern!r}: {error}") from None
+
+
+def _matches(selector: list[str] | str, module: str) -> bool:
+    if isinstance(selector, str):
+        return _fullmatch(selector, module)
+    return any(f".{module}".endswith(f".{entry}") for entry in selector)
+
+
+def _look_up(patterns: dict[str, Any], module: str, default: float) -> float:
+    return next((value for key, value in patterns.items() if _fullmatch(rf"(?:.*\.)?(?:{key})", module)), default)

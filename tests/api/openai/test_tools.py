@@ -1,0 +1,118 @@
+"""Each format's grammar against its parser, through the service, on an engine in this process."""
+
+import asyncio
+import json
+
+import jsonschema
+import pytest
+
+from outrider import LLM, ConfigError, RequestError
+from outrider.api.openai.protocol import ChatBody
+from outrider.api.openai.service import Service
+from outrider.core.service_options import ServiceOptions
+from support import local
+from support.letters import SPECIAL, save_letters
+
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
+SCHEMAS = {"weather": CITY | {"additionalProperties": False}, "time": {"type": "object", "additionalProperties": False}}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": SCHEMAS["weather"], "strict": True}},
+    {"type": "function", "function": {"name": "time", "strict": True}},
+]
+OPENERS = {"hermes": "<tool_call>", "llama3_json": "<|python_tag|>", "mistral": "[TOOL_CALLS]"}
+
+
+@pytest.fixture(scope="module", params=[SPECIAL, ["[TOOL_CALLS]", "[ARGS]"]], ids=["lists", "named"])
+def llm(request, zoo):
+    """The second tokenizer is like a newer Mistral's, and has no token for Llama's tag."""
+    with local.start(LLM, save_letters(zoo.copy(zoo.model()), request.param)) as llm:
+        yield llm
+
+
+def ask(llm, parser, bias=(), reasoning_parser=None, **body):
+    options = {
+        "tool_call_parser": parser,
+        "enable_auto_tool_choice": bool(parser),
+        "reasoning_parser": reasoning_parser,
+    }
+    vocabulary = llm.get_tokenizer().get_vocab()
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS, "seed": 1, "max_tokens": 200, **body}
+    body["logit_bias"] = {vocabulary[token]: value for token, value in {"</s>": 9, **dict(bias)}.items()}
+
+    async def answer():
+        exchange = await Service(llm._frontend, ServiceOptions(model="m", **options), {}).accept(ChatBody(**body))
+        return await exchange.whole()
+
+    return asyncio.run(answer())["choices"]
+
+
+def valid_calls(choice):
+    assert choice["finish_reason"] == "tool_calls", choice
+    calls = [call["function"] for call in choice["message"]["tool_calls"]]
+    for call in calls:
+        jsonschema.validate(json.loads(call["arguments"]), SCHEMAS[call["name"]])
+    return [call["name"] for call in calls]
+
+
+@pytest.mark.parametrize("parser", [None, *OPENERS])
+def test_demanded_calls_fit_their_schemas(llm, parser):
+    choices = ask(llm, parser, {"</s>": 3}, tool_choice="required", n=12)
+    names = [valid_calls(choice) for choice in choices if choice["finish_reason"] != "length"]
+    assert {name for own in names for name in own} == {"weather", "time"} and max(map(len, names)) > 1
+    assert {choice["message"]["content"] for choice in choices} == {None}
+    single = ask(llm, parser, {"</s>": -9}, tool_choice="required", parallel_tool_calls=False, n=4)
+    assert {len(valid_calls(choice)) for choice in single} == {1}
+    [named] = ask(llm, parser, tool_choice={"type": "function", "function": {"name": "weather"}})
+    assert valid_calls(named) == ["weather"]
+    assert (len(named["message"]["tool_calls"][0]["id"]) == 9) == (parser == "mistral")
+
+
+@pytest.mark.parametrize("parser", OPENERS)
+def test_the_model_may_call_a_strict_tool_or_answer(llm, parser):
+    opener = "{" if parser == "llama3_json" else OPENERS[parser]
+    [called] = ask(llm, parser, {opener: 50, "</s>": 20} if opener != "{" else {opener: 50}, parallel_tool_calls=False)
+    assert len(valid_calls(called)) == 1
+    [answered] = ask(llm, parser, {opener: -50, "</s>": -50, "x": 50}, max_tokens=3)
+    assert answered["message"] == {"role": "assistant", "content": "xxx"}
+
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [7]}}}
+    [answered], [called] = (ask(llm, parser, {"7": bias}, response_format=form) for bias in (50, -50))
+    assert answered["message"]["content"] == "7" and valid_calls(called)
+
+
+def test_a_grammar_holds_only_after_the_reasoning(llm):
+    settings = {"reasoning_parser": "qwen3", "tool_choice": "none", "structured_outputs": {"choice": ["yes"]}}
+    thinking = {"<think>": 50, "x": 12, "</think>": 10}
+    for bias, prefill in ((thinking, ""), (thinking | {"<think>": -50}, "<think>")):
+        choices = ask(llm, None, bias, chat_template_kwargs={"prefill": prefill}, n=4, **settings)
+        assert {choice["message"]["content"] for choice in choices} == {"yes"}
+        assert any("x" in choice["message"].get("reasoning", "") for choice in choices)
+    [choice] = ask(llm, None, thinking, chat_template_kwargs={"prefill": "<think></think>"}, **settings)
+    assert choice["message"] == {"role": "assistant", "content": "yes"}
+    assert valid_calls(*ask(llm, "hermes", thinking, "qwen3", tool_choice="required"))
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "cause"),
+    [
+        ({}, "tools", "--enable-auto-tool-choice"),
+        ({"tools": None, "tool_choice": "required"}, "tool_choice", "needs tools"),
+        ({"tool_choice": {"function": {"name": "other"}}}, "tool_choice", "one of the tools"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tools", r"tools\[0\] must be"),
+        ({"tools": TOOLS * 2, "tool_choice": "required"}, "tools", "two tools are named 'weather'"),
+        (
+            {"tools": [{"function": {"name": "f", "parameters": {"properties": 3}}}], "tool_choice": "required"},
+            "tools",
+            "refused",
+        ),
+    ],
+)
+def test_a_bad_request_names_its_field(llm, body, param, cause):
+    with pytest.raises(RequestError, match=cause) as raised:
+        ask(llm, None, **body)
+    assert raised.value.param == param
+
+
+def test_automatic_choice_needs_a_parser():
+    with pytest.raises(ConfigError, match="needs a tool_call_parser"):
+        ServiceOptions(model="m", enable_auto_tool_choice=True)

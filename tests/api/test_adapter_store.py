@@ -1,0 +1,180 @@
+"""Where adapters come from, and how many of them share the caches."""
+
+import asyncio
+import gc
+import shutil
+import threading
+import weakref
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+from outrider import AdapterError, AsyncLLM, LoRARequest
+from outrider.api import adapter_source, adapters
+from outrider.api.resolve import resolve
+from outrider.core.options import EngineOptions
+from support import reference
+from support.local import greedy, inside, last, tokens
+from support.tuned import WEIGHTS, save_adapter, save_added_tokenizer
+from support.zoo import VOCAB, prompt_ids
+
+PROMPT = prompt_ids(11)
+
+
+@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
+def test_many_adapters_stay_within_the_caches(engine, zoo, target, tmp_path, count):
+    sources, loras = [zoo.adapter(target, seed) for seed in range(4)], []
+    for number in range(count):
+        folder = shutil.copytree(sources[number % 4], tmp_path / str(number))
+        tensors = load_file(folder / WEIGHTS)
+        next(iter(tensors.values()))[0, 0] += 1e-7 * number  # distinct weights, and the same text
+        save_file(tensors, folder / WEIGHTS)
+        loras.append(LoRARequest(str(number), 1, folder))
+    llm, alive, counts = engine(target, enable_lora=True, max_loras=2, max_cpu_loras=4), weakref.WeakSet(), []
+
+    class Shared:
+        def __init__(self, adapter):
+            self.adapter = adapter
+            alive.add(self)
+
+        def __getattr__(self, name):
+            return getattr(self.adapter, name)
+
+    async def count_alive(_):
+        counts.append(len(alive))
+
+    inside(llm).share, inside(llm).before_verify = Shared, count_alive
+    for lora in loras:
+        llm.add_lora(lora)
+    assert len(llm.list_loras()) == count and len(alive) == 4
+    outputs = llm.generate([PROMPT] * count, greedy(3), lora_request=loras, use_tqdm=False)
+    assert tokens(outputs) == [reference.greedy(target, PROMPT, 3, sources[number % 4]) for number in range(count)]
+    assert len({digest for _, digest in inside(llm).adapter_loads}) == len(inside(llm).adapter_loads) == count
+    assert max(counts) <= 4 + adapters._MAX_READING + 2  # a finished request may outlive its step
+
+
+def test_a_table_that_peft_saved_whole_is_kept_only_where_it_differs(engine, target, tmp_path):
+    folder = save_adapter(target, tmp_path, 0, VOCAB + 4, target_modules=["embed_tokens", "lm_head"])
+    llm = engine(target, enable_lora=True)
+    llm.add_lora(LoRARequest("x", 1, folder))
+    [cached] = llm._frontend.adapters._cache.values()
+    assert [table.token_ids.tolist() for table in cached.ref.weights.tables.values()] == [
+        [*range(VOCAB, VOCAB + 4)]
+    ] * 2
+
+
+def test_tokenizers_are_shared_and_leave_with_their_adapters(engine, zoo, target):
+    llm, loras = engine(target, enable_lora=True, max_cpu_loras=2), []
+    for seed in range(2):
+        save_added_tokenizer(target, folder := zoo.copy(zoo.adapter(target, seed)))
+        loras.append(LoRARequest(str(seed), 1, folder))
+        llm.add_lora(loras[-1])
+    languages = llm._frontend.adapters._languages
+    assert len(languages) == 2  # with the model's
+    for seed in range(2):
+        llm.add_lora(LoRARequest(f"plain{seed}", 1, zoo.adapter(target, seed)))
+    gc.collect()
+    assert len(languages) == 1
+    with pytest.raises(ValueError, match=f"holds {VOCAB}"):  # its tokenizer is back, and has tokens that it lacks
+        llm.generate("<a>", lora_request=loras[0])
+
+
+@pytest.mark.parametrize("stage", ["reading", "loading"])
+def test_other_requests_start_and_finish_while_an_adapter_is_on_its_way(engine, zoo, target, monkeypatch, stage):
+    llm = engine(target, AsyncLLM, enable_lora=True, max_loras=2)
+    ready, slow = (LoRARequest(name, 1, zoo.adapter(target, seed)) for seed, name in enumerate(["ready", "slow"]))
+    is_stuck, may_go_on, read_adapter = threading.Event(), threading.Event(), adapters.read_adapter
+
+    def stick():
+        is_stuck.set()
+        assert may_go_on.wait(60)
+
+    async def main():
+        await last(llm.generate(PROMPT, greedy(1), lora_request=ready))
+        if stage == "reading":
+            monkeypatch.setattr(adapters, "read_adapter", lambda *arguments: stick() or read_adapter(*arguments))
+        else:
+            inside(llm).before_load = lambda _: asyncio.to_thread(stick)
+        waiting = asyncio.create_task(last(llm.generate(PROMPT, greedy(8), lora_request=slow)))
+        await asyncio.to_thread(is_stuck.wait)
+        others = [await last(llm.generate(PROMPT, greedy(8), lora_request=lora)) for lora in (None, ready)]
+        assert not waiting.done()
+        may_go_on.set()
+        return [*others, await waiting]
+
+    expected = [reference.greedy(target, PROMPT, 8, lora and lora.lora_path) for lora in (None, ready, slow)]
+    assert tokens(asyncio.run(main())) == expected
+
+
+def test_a_waiting_requests_adapter_is_loaded_before_its_turn(engine, zoo, target):
+    llm = engine(target, enable_lora=True, max_loras=2, max_num_seqs=1, speculative_config={"method": "none"})
+    loads = []
+
+    async def note(batch):
+        loads.append(len(inside(llm).adapter_loads))
+
+    inside(llm).before_verify = note
+    loras = [LoRARequest(str(seed), 1, zoo.adapter(target, seed)) for seed in range(3)]
+    llm.generate([PROMPT] * 3, greedy(10), lora_request=loras)
+    assert (loads[5], loads[15]) == (2, 3)
+
+
+def test_a_load_that_fails_on_a_rank_ends_only_its_requests_and_frees_the_slot(engine, zoo, target):
+    llm, loras = engine(target, enable_lora=True), [LoRARequest(str(n), 1, zoo.adapter(target, n)) for n in range(2)]
+
+    async def fail_once(_):
+        inside(llm).before_load = None
+        raise AdapterError("out of memory")
+
+    inside(llm).before_load = fail_once
+    *failed, fine = llm.generate([PROMPT] * 3, greedy(8, n=2), lora_request=[loras[0], *loras])
+    assert [output.error for output in failed] == ["out of memory"] * 2
+    assert tokens([fine]) == [reference.greedy(target, PROMPT, 8, loras[1].lora_path)]
+
+
+def test_a_hub_name_keeps_its_commit(engine, zoo, target, tmp_path, monkeypatch):
+    """The hub's own client, offline on a cache laid out as it would."""
+    for name, value in {
+        "HF_HUB_CACHE": str(tmp_path),
+        "HF_HUB_OFFLINE": True,
+        "ENDPOINT": "http://127.0.0.1:9",
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    repository, commits = tmp_path / "models--someone--tuned", ["a" * 40, "b" * 40]
+    (repository / "refs").mkdir(parents=True)
+    for seed, commit in enumerate(commits):
+        shutil.copytree(zoo.adapter(target, seed), repository / "snapshots" / commit)
+    llm = engine(target, enable_lora=True, max_cpu_loras=1)
+
+    def follows(seed, *request, **settings):
+        outputs = llm.generate([PROMPT], greedy(8), lora_request=LoRARequest(*request, **settings))
+        return tokens(outputs) == [reference.greedy(target, PROMPT, 8, zoo.adapter(target, seed))]
+
+    (repository / "refs" / "main").write_text(commits[0])
+    assert follows(0, "x", 1, "someone/tuned")
+    (repository / "refs" / "main").write_text(commits[1])
+    assert follows(1, "y", 1, f"someone/tuned@{commits[1]}")
+    assert follows(0, "x", 1, "someone/tuned")  # read again, since the cache holds one
+    assert follows(1, "x", 1, "someone/tuned", load_inplace=True)
+    with pytest.raises(AdapterError, match="adapter 'someone/else' is not a folder, is not cached"):
+        llm.add_lora(LoRARequest("z", 1, "someone/else"))
+
+
+def test_the_digest_that_resume_states_hold_never_changes(target, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "target_modules": ["lm_head"]}')
+    halves = {"A": torch.arange(128.0).view(2, 64), "B": torch.arange(512.0).view(256, 2)}
+    tensors = {f"base_model.model.lm_head.lora_{half}.weight": tensor for half, tensor in halves.items()}
+    save_file(tensors, tmp_path / WEIGHTS)
+    config = resolve(EngineOptions(model=target, enable_lora=True)).config.target
+    stored = "373efa8f2de74adfdadc734e26f9fb7e8bb27887fef372aeb3c1afe61d118923"
+    assert adapter_source.digest_at(str(tmp_path), config) == stored
+
+    table = {"base_model.model.lm_head.base_layer.weight": load_file(target / "model.safetensors")["lm_head.weight"]}
+    save_file(tensors | table, tmp_path / WEIGHTS)
+    with_table = adapter_source.digest_at(str(tmp_path), config)
+    save_added_tokenizer(target, tmp_path)
+    with_tokenizer = adapter_source.digest_at(str(tmp_path), config)
+    assert all(adapter_source.is_same_digest(stored, own) for own in (with_table, with_tokenizer))
+    assert not adapter_source.is_same_digest(with_table, with_tokenizer)
