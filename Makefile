@@ -9,12 +9,16 @@ SOURCES := pyproject.toml constraints.txt $(wildcard model/kernels/csrc/*)
 PYTEST := nice -n 15 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 KERNEL_TESTS := tests/model/kernels/test_kernels.py tests/api/test_same_text.py tests/api/test_reference_text.py
 
-.PHONY: demo test test-all test-gpu lint
+.PHONY: demo test quick-tests test-all test-gpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outrider generate "$(PROMPT)"
 
-test: lint
+# The checkers use one core, so they run beside the tests.
+test: $(VENV)/.installed-dev
+	$(MAKE) --no-print-directory --jobs 2 lint quick-tests
+
+quick-tests: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow"
 
 test-all: lint
@@ -34,7 +38,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/outrider" && cd "$$link" && \
-		$(BIN)/mypy --config-file outrider/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -p outrider
+		nice -n 15 $(BIN)/mypy --config-file outrider/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -p outrider
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -7,7 +7,6 @@ from typing import Any
 import ray
 
 from ..core.config import SchedulerConfig
-from ..core.errors import RequestError
 from ..core.requests import Answered, Request, Update
 from ..core.stats import EngineStats
 from ..scheduler.engine import Engine
@@ -21,8 +20,8 @@ class SchedulerActor:
     def __init__(self, tokenizer_json: str, end_token_id: int | None) -> None:
         """This runs while the workers load."""
         self._tokenizer_json, self._grammars = tokenizer_json, Grammars(tokenizer_json)
-        with suppress(RequestError):  # which only a request for structured output will see
-            self._grammars.index(None, end_token_id)
+        with suppress(ValueError):  # which only a request for structured output will see
+            self._grammars.model_index(end_token_id)
 
     async def start(self, config: SchedulerConfig, ranks: list[Any], draft: Any, timeout_s: float | None) -> list[str]:
         """Returns any warnings."""

@@ -68,7 +68,7 @@ def _copy(location: str, folder: str) -> None:
 
 
 def full_digest(of_weights: str, of_language: str) -> str:
-    return f"{of_weights}+{of_language}" if of_language else of_weights
+    return f"{of_weights}+{of_language}"
 
 
 def digest_at(location: str, target: RunnerConfig) -> str:
@@ -78,5 +78,5 @@ def digest_at(location: str, target: RunnerConfig) -> str:
 
 
 def is_same_digest(stored: str | None, current: str | None) -> bool:
-    """A stored state may hold only the first part, that of the LoRA matrices."""
+    """Older states hold only the first part, that of the LoRA matrices. Any other digest has a "+"."""
     return stored in (current, current and current.partition("+")[0])

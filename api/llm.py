@@ -1,5 +1,6 @@
 """The blocking interface, for batches of prompts."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
@@ -128,21 +129,20 @@ class LLM(EngineClient):
         lora_request: _Loras,
         priority: int | Sequence[int] | None,
     ) -> list[RequestOutput]:
+        adapters = _one_each("lora_request", lora_request, len(inputs))
         settings = zip(
             _one_each("sampling_params", sampling_params, len(inputs)),
-            _one_each("lora_request", lora_request, len(inputs)),
+            adapters,
             _one_each("priority", 0 if priority is None else priority, len(inputs)),
             strict=True,
         )
         prepared: dict[int, Prepared] = {}
         outputs: dict[int, RequestOutput] = {}
         errors: dict[int, OutriderError] = {}
-        builders: dict[str, RequestBuilder | OutriderError] = {repr(None): self._frontend.builder}
+        builders = self._wait(self._builders(adapters))
         for index, (given, (params, adapter, own_priority)) in enumerate(zip(inputs, settings, strict=True)):
-            if (key := repr(adapter)) not in builders:  # so that load_inplace, or a fault, costs one read
-                builders[key] = self._wait(self._builder_or_error(adapter))
             try:
-                if isinstance(builder := builders[key], OutriderError):
+                if isinstance(builder := builders[repr(adapter)], OutriderError):
                     raise builder
                 prepared[index] = builder.prepare(to_prompt(builder, given), params, own_priority)
             except OutriderError as error:
@@ -166,14 +166,20 @@ class LLM(EngineClient):
             )
         return [outputs[index] for index in range(len(inputs))]
 
-    async def _builder_or_error(self, adapter: LoRARequest) -> RequestBuilder | OutriderError:
-        try:
-            return await self._frontend.builder_for(adapter)
-        except OutriderError as error:
-            return error
+    async def _builders(self, adapters: list[Any]) -> dict[str, RequestBuilder | OutriderError]:
+        """By each adapter's repr, so that load_inplace, or a fault, costs one read for all its prompts."""
+
+        async def build(adapter: LoRARequest | None) -> RequestBuilder | OutriderError:
+            try:
+                return await self._frontend.builder_for(adapter)
+            except OutriderError as error:
+                return error
+
+        distinct = {repr(adapter): adapter for adapter in adapters}
+        return dict(zip(distinct, await asyncio.gather(*map(build, distinct.values())), strict=True))
 
     async def _complete(self, prepared: dict[int, Prepared], bar: "tqdm[Any]") -> dict[int, Stream]:
-        def by_adapter(index: int) -> tuple[int, str]:  # so that each adapter is read, and takes a slot, only once
+        def by_adapter(index: int) -> tuple[int, str]:  # so that each adapter takes a slot only once
             item = prepared[index]
             return item.request.priority, item.lora_request.lora_name if item.lora_request else ""
 

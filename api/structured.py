@@ -17,7 +17,7 @@ ANY_TEXT = "/(?s:.*)/"
 SOME_SPACE = r"/[ \n]{1,4}/?"
 # Enough to indent deeply. Without a bound, a model that wants to stop writing JSON writes spaces for ever.
 _WHITESPACE = r"[ \t]{1,4}|(\r?\n){1,2}[ \t]{0,40}"
-_HIDES_TOKENS = re.compile(r"^\s*[!?]?[\w-]+\s*\[[^\n]*?\b(stop|max_tokens)\s*=", re.MULTILINE)
+_BLANK_LINES = re.compile(r"\n\s{64,}")  # the converter's search for Lark is quadratic in them
 _FIELD = "structured_outputs"
 
 
@@ -74,10 +74,8 @@ def _encodable(text: str) -> str:
 
 
 def _as_lark(grammar: str) -> str:
-    if found := _HIDES_TOKENS.search(grammar):
-        raise RequestError(f"a grammar's {found[1]}= is not supported, since a guess could not be taken back", _FIELD)
     try:
-        return any_to_lark(grammar)
+        return any_to_lark(_BLANK_LINES.sub("\n", grammar))
     except Exception as error:  # the converter raises bare ones
         raise RequestError(f"the grammar is neither Lark nor GBNF: {first_line(error)}", _FIELD) from None
 

@@ -2,58 +2,80 @@
 
 import asyncio
 import threading
+from collections import OrderedDict
 from concurrent.futures import Future
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits
 
 from ..core.errors import RequestError
 from ..core.requests import Grammar
 from .guide import Compiled, reason
+from .token_index import index_tokens
 
-_MAX_COMPILING = 2
+_MAX_COMPILING, _MAX_KEPT, _MAX_OWN_TOKENIZERS = 4, 128, 8
 # The compiler recurses once for each rule or reference in a chain, and an overflow would end the process.
 _STACK_BYTES = 2**29
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
+def _refusal(what: str, error: object) -> RequestError:
+    return RequestError(f"{what}: {reason(str(error))}", "structured_outputs")
+
+
 class Grammars:
     def __init__(self, tokenizer_json: str) -> None:
-        self._tokenizer_json = tokenizer_json
-        self.index = lru_cache(8)(self._index)
-        self._compiled = lru_cache(128)(self._compile)
+        self.model_index = cache(partial(index_tokens, tokenizer_json))
+        self._own_index = lru_cache(_MAX_OWN_TOKENIZERS)(index_tokens)
+        self._kept: OrderedDict[Grammar, Compiled] = OrderedDict()  # least recently used first
         self._turns = asyncio.Semaphore(_MAX_COMPILING)
 
-    def _index(self, own_json: str | None, end_token_id: int | None) -> LLTokenizer:
-        """Unlike compiling, this holds Python's lock, so the model's own tokenizer is best indexed at the start."""
-        try:
-            return LLTokenizer(own_json or self._tokenizer_json, eos_token=end_token_id)
-        except ValueError as error:
-            message = f"this tokenizer cannot be used for structured output: {reason(str(error))}"
-            raise RequestError(message, "structured_outputs") from None
-
     def _compile(self, grammar: Grammar) -> Compiled:
-        tokenizer = self.index(grammar.tokenizer_json, grammar.end_token_id)
+        own, end = grammar.tokenizer_json, grammar.end_token_id
+        try:
+            tokenizer = self._own_index(own, end) if own else self.model_index(end)
+        except ValueError as error:
+            raise _refusal("this tokenizer cannot be used for structured output", error) from None
         matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # some faults show only here
+        end_bits = sum(1 << token_id for token_id in tokenizer.eos_tokens)
+        # Some faults show only in a mask, and some grammars cannot take a token back.
+        if first := int.from_bytes(matcher.compute_bitmask(), "little") & ~end_bits:
+            matcher.consume_token(first.bit_length() - 1)
+            matcher.rollback(1)
         if matcher.is_error():
-            raise RequestError(f"the schema or grammar is refused: {reason(matcher.get_error())}", "structured_outputs")
-        return Compiled(matcher, sum(1 << token_id for token_id in tokenizer.eos_tokens))
+            raise _refusal("the schema or grammar is refused", matcher.get_error())
+        return Compiled(matcher, end_bits)
 
-    async def compile(self, grammar: Grammar) -> Compiled:
+    def _start(self, grammar: Grammar) -> Future[Compiled]:
         result: Future[Compiled] = Future()
+        result.set_running_or_notify_cancel()
+
+        def fail(error: BaseException) -> None:
+            is_ours = isinstance(error, RequestError)
+            result.set_exception(error if is_ours else _refusal("the grammar could not be compiled", error))
 
         def work() -> None:
-            if result.set_running_or_notify_cancel():
-                try:
-                    result.set_result(self._compiled(grammar))
-                except Exception as error:
-                    result.set_exception(error)
-
-        async with self._turns:
-            usual = threading.stack_size(_STACK_BYTES)
             try:
-                threading.Thread(target=work, name="outrider-grammar", daemon=True).start()
-            finally:
-                threading.stack_size(usual)
-            return await asyncio.wrap_future(result)
+                result.set_result(self._compile(grammar))
+            except BaseException as error:  # a panic in llguidance is no Exception
+                fail(error)
+
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            threading.Thread(target=work, name="outrider-grammar", daemon=True).start()
+        except RuntimeError as error:
+            fail(error)
+        finally:
+            threading.stack_size(usual)
+        return result
+
+    async def compile(self, grammar: Grammar) -> Compiled:
+        """Whatever goes wrong is a RequestError."""
+        if grammar not in self._kept:
+            async with self._turns:
+                if grammar not in self._kept:
+                    self._kept[grammar] = await asyncio.wrap_future(self._start(grammar))
+        self._kept.move_to_end(grammar)
+        if len(self._kept) > _MAX_KEPT:
+            self._kept.popitem(last=False)
+        return self._kept[grammar]

@@ -36,8 +36,10 @@ def under_root(root: str, path: str) -> str:
             return location
     elif "\0" not in path and not storage.is_url(path):
         folder, inside = Path(root, path), os.path.realpath(root)
-        reached = (os.path.realpath(entry) for entry in (folder, *(folder / name for name in ADAPTER_FILES)))
-        if all(Path(entry).is_relative_to(inside) for entry in reached):
+        if Path(os.path.realpath(folder)).is_relative_to(inside):
+            for name in ADAPTER_FILES:
+                if not Path(os.path.realpath(folder / name)).is_relative_to(inside):
+                    raise AdapterError(f"the {name} of {path!r} is a link to outside lora_root", "lora_path")
             return os.path.realpath(folder)
     raise AdapterError(f"{path!r} is outside lora_root", "lora_path")
 

@@ -19,7 +19,6 @@ _Reading = Generator[None, None, T]
 _REASONING_FORMATS = {"qwen3": Reasoning("<think>", "</think>")}
 _CALL_HEAD = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"(?:arguments|parameters)"\s*:\s*')
 _CALL_KEYS = {"arguments", "parameters", "type", "id"}  # beside the name
-_NAME = re.compile(r"[\w.-]")
 
 
 @dataclass(slots=True)
@@ -196,7 +195,7 @@ class MessageParser:
         if name_end is None:
             return False
         start = self._at
-        while _NAME.match((yield from self._peek())):
+        while (yield from self._peek()) and any(n.startswith(self._text[start : self._at + 1]) for n in self._names):
             self._at += 1
         name = self._text[start : self._at]
         yield from self._take(name_end)

@@ -169,12 +169,12 @@ def test_the_digest_that_resume_states_hold_never_changes(target, tmp_path):
     save_file(tensors, tmp_path / WEIGHTS)
     config = resolve(EngineOptions(model=target, enable_lora=True)).config.target
     stored = "373efa8f2de74adfdadc734e26f9fb7e8bb27887fef372aeb3c1afe61d118923"
-    assert adapter_source.digest_at(str(tmp_path), config) == stored
+    plain = adapter_source.digest_at(str(tmp_path), config)
 
     table = {"base_model.model.lm_head.base_layer.weight": load_file(target / "model.safetensors")["lm_head.weight"]}
     save_file(tensors | table, tmp_path / WEIGHTS)
     with_table = adapter_source.digest_at(str(tmp_path), config)
     save_added_tokenizer(target, tmp_path)
     with_tokenizer = adapter_source.digest_at(str(tmp_path), config)
-    assert all(adapter_source.is_same_digest(stored, own) for own in (with_table, with_tokenizer))
-    assert not adapter_source.is_same_digest(with_table, with_tokenizer)
+    assert all(adapter_source.is_same_digest(stored, own) for own in (plain, with_table, with_tokenizer))
+    assert not any(adapter_source.is_same_digest(own, with_tokenizer) for own in (plain, with_table, "0" * 64))

@@ -35,7 +35,7 @@ def test_each_family_with_a_draft_and_an_adapter(engine, zoo, monkeypatch, famil
     assert not kernels or llm.info.kernels == kernels
 
 
-@pytest.mark.parametrize("block_size", [8, 32])
+@pytest.mark.parametrize("block_size", [8, pytest.param(32, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("k", [1, 3, 5, 63])
 def test_batches_of_1_to_32(engine, zoo, target, k, block_size):
     llm = engine(

@@ -14,7 +14,10 @@ def sampled(seed, **settings):
     return SamplingParams(**{"seed": seed, "max_tokens": 40, "ignore_eos": True, "temperature": 0.9, **settings})
 
 
-@pytest.mark.parametrize(("dtype", "family"), [("bfloat16", "llama"), ("float32", "llama"), ("float16", "mixtral")])
+@pytest.mark.parametrize(
+    ("dtype", "family"),
+    [("bfloat16", "llama"), pytest.param("float32", "llama", marks=pytest.mark.slow), ("float16", "mixtral")],
+)
 def test_seeded_penalised_text_is_the_same_under_every_schedule(engine, zoo, dtype, family):
     model = zoo.model(family)
     adapter = LoRARequest("a", 1, zoo.adapter(model, modules=("q_proj", "o_proj")))

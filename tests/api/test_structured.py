@@ -33,6 +33,7 @@ FORMS = [
     ({"json": json.dumps(WORD)}, lambda text: len(json.loads(text)) <= 6),
     ({"json": PERSON, "disable_any_whitespace": True}, lambda text: text.startswith('{"name": "')),
     ({"regex": r"\d{3}/[a-f]{2,9}"}, re.compile(r"\d{3}/[a-f]{2,9}").fullmatch),
+    ({"regex": "<think>[a-c]{3}</think>"}, re.compile("<think>[a-c]{3}</think>").fullmatch),  # added tokens
     ({"choice": ["yes", "yes, please", 'a "no"']}, {"yes", "yes, please", 'a "no"'}.__contains__),
     ({"grammar": 'root ::= "(" [ab]{1,5} ")" ("+" root)?'}, re.compile(r"\([ab]+\)(\+\([ab]+\))*").fullmatch),
     ({"grammar": 'start: "x=" N ("," N)~0..2\nN: /[1-9]/'}, re.compile(r"x=\d(,\d){0,2}").fullmatch),
@@ -131,7 +132,7 @@ def test_a_bad_grammar_is_refused_by_its_cause_and_fails_alone(engine, model):
         "unclosed group": {"regex": "(a"},
         "not valid Unicode": {"choice": ["\ud800"]},
         "too deeply nested": {"grammar": "start: " + "(" * 99 + '"a"' + ")" * 99},
-        "stop= is not supported": {"grammar": 'start: a\na[stop="!"]: /.*/'},
+        "not supported with max_tokens=... or stop=": {"grammar": 'start: a\na[stop="!"]: /.*/'},
         "neither Lark nor GBNF": {"grammar": "root ::= ("},
     }
     llm = engine(model)
@@ -170,15 +171,21 @@ def test_other_requests_run_while_a_grammar_compiles_and_it_can_be_aborted_then(
         return compile_grammar(self, grammar)
 
     monkeypatch.setattr(Grammars, "_compile", slowly)
+    monkeypatch.setattr("outrider.scheduler.grammars._MAX_COMPILING", 2)
     llm = engine(model, AsyncLLM)
 
     async def main():
+        may_end.set()
+        await last(llm.generate([5], held({"choice": ["known"]})))
+        started.acquire()
+        may_end.clear()
         kept, aborted = (
             asyncio.create_task(last(llm.generate([5], held({"choice": [n]}), n))) for n in ("kept", "gone")
         )
         for _ in range(2):
             await asyncio.to_thread(started.acquire)
         assert tokens([await last(llm.generate([5, 6], greedy(12)))]) == [reference.greedy(model, [5, 6], 12)]
+        assert (await last(llm.generate([5], held({"choice": ["known"]})))).outputs[0].text == "known"
         await llm.abort("gone")
         assert (await aborted).outputs[0].finish_reason == "abort"
         may_end.set()

@@ -57,9 +57,22 @@ def test_it_compares_like_with_like(bench, prompts, target, tmp_path, capsys, co
 @pytest.mark.usefixtures("in_process")
 def test_the_prompts_take_the_adapters_in_turn(bench, prompts, zoo, target):
     adapters = [zoo.adapter(target), zoo.adapter(target, r=2)]
-    flags = ["--lora", *adapters, "--with-base", "--ignore-eos", "--per-task", 2, "--rounds", 1, "--concurrency", 4]
+    flags = [
+        "--lora",
+        *adapters,
+        "--with-base",
+        "--with-few",
+        1,
+        "--ignore-eos",
+        "--per-task",
+        2,
+        "--rounds",
+        1,
+        "--concurrency",
+        4,
+    ]
     rounds = bench(*prompts, *flags)["rounds"]
-    for name, used in {"plain": adapters * 2, "base": [None] * 4}.items():
+    for name, used in {"plain": adapters * 2, "base": [None] * 4, "few": adapters[:1] * 4}.items():
         expected = [words(reference.greedy(target, [4, *[10 + i] * 20, 5], 9, own)) for i, own in enumerate(used)]
         assert [answer["text"].strip() for answer in rounds[name][0]["answers"]] == expected
 

@@ -55,7 +55,7 @@ def logits_at_position(ranks, steps):
     return row
 
 
-@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("size", [2, *(pytest.param(size, marks=pytest.mark.slow) for size in (1, 4))])
 @pytest.mark.parametrize("back_end", [*runnable_native_back_ends(), "reference"])
 def test_logits_are_bit_identical(wide, back_end, size):
     config, adapter = wide

@@ -7,7 +7,7 @@ import pytest
 from outrider.api.openai.parsing import MessageParser, reasoning_after
 from outrider.api.openai.tools import TOOL_FORMATS, Function, ToolUse
 
-FUNCTIONS = [Function(name, {}, False) for name in ("get", "put")]
+FUNCTIONS = [Function(name, {}, False) for name in ("get", "put", "ns:get it")]
 TRICKY = r'{"s": "}\\\" </tool_call> {", "n": [{}]}'
 GET, PUT = f'{{"name": "get", "arguments": {TRICKY}}}', '{"name":"put","parameters":{}}'
 BOTH = [("get", TRICKY), ("put", "{}")]
@@ -45,6 +45,7 @@ def parse(pieces, name, prompt="", is_parallel=True):
         ("llama3_json", f"Like {GET}", None, []),
         ("mistral", f"[TOOL_CALLS] [{GET}, {PUT}]", "", BOTH),
         ("mistral", f"Sure. [TOOL_CALLS]get[ARGS]{TRICKY}[TOOL_CALLS]put{{}}", "Sure.", BOTH),
+        ("mistral", "[TOOL_CALLS]ns:get it[ARGS]{}", "", [("ns:get it", "{}")]),
         ("mistral", "[1] [TOOL_CALLS]nothing", None, []),
     ],
 )

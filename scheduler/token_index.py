@@ -1,0 +1,40 @@
+"""A tokenizer in the form from which llguidance computes masks."""
+
+import json
+import re
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+
+class _WithTags:
+    """What `TokenizerWrapper` asks of a tokenizer."""
+
+    bos_token_id = None
+
+    def __init__(self, plain: LLTokenizer, tags: dict[bytes, int]) -> None:
+        self._plain, self._tags, self.eos_token_id = plain, tags, plain.eos_token
+        self._pattern = re.compile(b"(%s)" % b"|".join(map(re.escape, sorted(tags, key=len, reverse=True))))
+        self.tokens = [plain.decode_bytes([token_id]) for token_id in range(plain.vocab_size)]
+        self.special_token_ids = sorted({*filter(plain.is_special_token, range(plain.vocab_size))} - {*tags.values()})
+
+    def __call__(self, text: bytes) -> list[int]:
+        token_ids: list[int] = []
+        for part in self._pattern.split(text):
+            token_ids += [self._tags[part]] if part in self._tags else self._plain.tokenize_bytes(part)
+        return token_ids
+
+
+def index_tokens(tokenizer_json: str, end_token_id: int | None) -> LLTokenizer:
+    """It holds Python's lock throughout.
+
+    llguidance takes any added token of the form <...> for a special one, which no text can match. A fine-tune that was
+    given such tags must be able to write them.
+    """
+    added = json.loads(tokenizer_json).get("added_tokens", [])
+    tags = {
+        token["content"].encode(): token["id"]
+        for token in added
+        if not token["special"] and token["id"] != end_token_id and re.fullmatch("<.*>", token["content"], re.DOTALL)
+    }
+    plain = LLTokenizer(tokenizer_json, eos_token=end_token_id, slices=[] if tags else None)
+    return LLTokenizer(TokenizerWrapper(_WithTags(plain, tags))) if tags else plain
