@@ -29,11 +29,12 @@ class Language:
     end_token_ids: frozenset[int]
     own_tokens: OwnTokens | None = None  # this and the next, where they are not the model's
     own_json: str | None = None
-    added_ids: dict[str, int] = field(init=False)
+    special_ids: dict[str, int] = field(init=False)
 
     def __post_init__(self) -> None:
         self.end_token_ids = frozenset(end for end in self.end_token_ids if 0 <= end < self.vocab_size)
-        self.added_ids = {text: i for text, i in self.tokenizer.get_added_vocab().items() if i < self.vocab_size}
+        added = self.tokenizer.added_tokens_decoder.items()
+        self.special_ids = {token.content: i for i, token in added if token.special and i < self.vocab_size}
         self.token_text = lru_cache(2**16)(partial(token_text, self.tokenizer))
 
 

@@ -130,7 +130,7 @@ class RequestBuilder:
         if params.structured_outputs is None:
             return None
         language = self.language
-        source = grammar_source(params.structured_outputs, reasoning, language.added_ids)
+        source = grammar_source(params.structured_outputs, reasoning, language.special_ids)
         return Grammar(source, language.vocab_size, language.tokenizer.eos_token_id, language.own_json)
 
     def _prediction_ids(self, prediction: str | None) -> tuple[int, ...]:

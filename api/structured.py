@@ -80,27 +80,28 @@ def _as_lark(grammar: str) -> str:
         raise RequestError(f"the grammar is neither Lark nor GBNF: {first_line(error)}", _FIELD) from None
 
 
-def marker_rule(marker: str, added_ids: Mapping[str, int]) -> str:
-    return f"<[{added_ids[marker]}]>" if marker in added_ids else literal(marker)
+def marker_rule(marker: str, special_ids: Mapping[str, int]) -> str:
+    """No text matches a special token, so it goes by its id. llguidance cannot take any other back that way."""
+    return f"<[{special_ids[marker]}]>" if marker in special_ids else literal(marker)
 
 
-def through_marker(name: str, marker: str, added_ids: Mapping[str, int]) -> str:
+def through_marker(name: str, marker: str, special_ids: Mapping[str, int]) -> str:
     """Rules for `name`, any text up to and including the marker, and for NAME, any text without the marker."""
     free = name.upper()
     without = f"{free}: {ANY_TEXT} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})\n"
-    if marker in added_ids:
-        return f"{name}: {free} <[{added_ids[marker]}]>\n{without}"
+    if marker in special_ids:
+        return f"{name}: {free} <[{special_ids[marker]}]>\n{without}"
     return f"{name}[lazy]: {ANY_TEXT} {literal(marker)}\n{without}"
 
 
-def grammar_source(params: StructuredOutputsParams, reasoning: Reasoning | None, added_ids: Mapping[str, int]) -> str:
+def grammar_source(params: StructuredOutputsParams, reasoning: Reasoning | None, special_ids: Mapping[str, int]) -> str:
     rule = answer_rule(params)
     lark = _as_lark(_check_size(params.grammar or "")) if rule is None else _check_size(f"start: {rule}")
     grammars = [{"name": "answer", "lark_grammar": _encodable(lark)}]
     if reasoning is not None:
         thought = f"thought {SOME_SPACE}"
         if not reasoning.is_open:
-            thought = f"({marker_rule(reasoning.opener, added_ids)} {thought})?"
-        outer = f"start: {thought} @answer\n{through_marker('thought', reasoning.closer, added_ids)}"
+            thought = f"({marker_rule(reasoning.opener, special_ids)} {thought})?"
+        outer = f"start: {thought} @answer\n{through_marker('thought', reasoning.closer, special_ids)}"
         grammars.insert(0, {"name": "reasoned", "lark_grammar": outer})
     return json.dumps({"grammars": grammars})

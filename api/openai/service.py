@@ -63,7 +63,7 @@ class Service:
             *((reasoning.opener, reasoning.closer) if reasoning else ()),
         )
         if tools is not None:
-            params.structured_outputs = tool_grammar(tools, params.structured_outputs, builder.language.added_ids)
+            params.structured_outputs = tool_grammar(tools, params.structured_outputs, builder.language.special_ids)
         prepare = partial(builder.prepare, params=params, priority=body.priority, markers=markers, reasoning=reasoning)
         return self._fit(builder, body, [prompt], prepare), ChatWriter(
             body, tokenizer, params.logprobs, reasoning, tools

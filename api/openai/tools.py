@@ -101,15 +101,15 @@ def read_tool_use(body: ChatBody, options: ServiceOptions) -> ToolUse | None:
     )
 
 
-def _call_rules(use: ToolUse, added_ids: Mapping[str, int]) -> tuple[str, list[str]]:
+def _call_rules(use: ToolUse, special_ids: Mapping[str, int]) -> tuple[str, list[str]]:
     """What follows the first opener, and the rules for that."""
     own, rules, calls = use.format, [], []
-    is_named = own.name_end in added_ids
+    is_named = own.name_end in special_ids
     for index, function in enumerate(use.functions):
         schema = function.parameters if use.is_required or function.is_strict else {"type": "object"}
         rules.append(f"arguments{index}: {json_rule(schema)}")
         if is_named:
-            calls.append(f"{literal(function.name)} {marker_rule(own.name_end, added_ids)} arguments{index}")
+            calls.append(f"{literal(function.name)} {marker_rule(own.name_end, special_ids)} arguments{index}")
         else:
             head = f'{{"name": {literal(function.name)}, "{own.arguments_key}": '
             calls.append(f'{literal(head)} arguments{index} "}}"')
@@ -118,12 +118,12 @@ def _call_rules(use: ToolUse, added_ids: Mapping[str, int]) -> tuple[str, list[s
     def several(one: str, between: str) -> str:
         return f"{one} ({between} {one})*" if use.is_parallel else one
 
-    opener = marker_rule(own.opener, added_ids)
+    opener = marker_rule(own.opener, special_ids)
     if is_named:
         return several("call", opener), rules
     if own.closer:
         return several(
-            f"{_LINE_END}? call {_LINE_END}? {marker_rule(own.closer, added_ids)}", f"{_LINE_END}? {opener}"
+            f"{_LINE_END}? call {_LINE_END}? {marker_rule(own.closer, special_ids)}", f"{_LINE_END}? {opener}"
         ), rules
     if own.is_list:
         return '" "? "[" ' + several("call", '", "') + ' "]"', rules
@@ -131,16 +131,16 @@ def _call_rules(use: ToolUse, added_ids: Mapping[str, int]) -> tuple[str, list[s
 
 
 def tool_grammar(
-    use: ToolUse, answer: StructuredOutputsParams | None, added_ids: Mapping[str, int]
+    use: ToolUse, answer: StructuredOutputsParams | None, special_ids: Mapping[str, int]
 ) -> StructuredOutputsParams | None:
     """Calls, or else an answer of the given form. None if nothing needs holding."""
     if not (use.is_required or answer or any(function.is_strict for function in use.functions)):
         return None
     own = use.format
-    after_opener, rules = _call_rules(use, added_ids)
-    opener = marker_rule(own.opener, added_ids)
+    after_opener, rules = _call_rules(use, special_ids)
+    opener = marker_rule(own.opener, special_ids)
     if own.is_bare:
-        opener = f"{opener}?" if own.opener in added_ids else ""
+        opener = f"{opener}?" if own.opener in special_ids else ""
     start = f"{opener} calls"
     if answer is not None and not use.is_required:
         if (rule := answer_rule(answer)) is None:
@@ -152,5 +152,5 @@ def tool_grammar(
         rules.append(rf"PROSE: /\s*[^{{\s]/ {ANY_TEXT}")
     elif not use.is_required:
         start = f"LEAD | lead calls {SOME_SPACE}"
-        rules.append(through_marker("lead", own.opener, added_ids))
+        rules.append(through_marker("lead", own.opener, special_ids))
     return StructuredOutputsParams(grammar="\n".join([f"start: {start}", f"calls: {after_opener}", *rules]))

@@ -481,8 +481,8 @@ def test_the_clients_parse_helper_and_a_refused_schema(server):
 def test_a_tool_call_round_trip_whole_and_streamed(server):
     markers = server.post("/tokenize", model="letters", prompt="<think></think><tool_call>").json()["tokens"]
     ask = {"model": "letters", "tools": [openai.pydantic_function_tool(Place)], "seed": 1, "max_tokens": 300}
-    calling = {**ask, "messages": HELLO, "logit_bias": dict(zip(markers, (100, 6, 90), strict=True))}
-    calling["parallel_tool_calls"] = False
+    calling = {**ask, "messages": HELLO, "logit_bias": dict(zip(markers, (-100, 14.5, 16), strict=True))}
+    calling |= {"parallel_tool_calls": False, "extra_body": {"chat_template_kwargs": {"prefill": "<think>"}}}
     [whole] = server.client.chat.completions.parse(**calling).choices
     with server.client.chat.completions.stream(**calling) as stream:
         [streamed] = stream.get_final_completion().choices

@@ -16,11 +16,13 @@ from support.zoo import END, VOCAB
 SCHEMA = {"type": "object", "properties": {"name": {"maxLength": 4}, "values": {"items": {"type": "number"}}}}
 
 
-@pytest.mark.parametrize("reasoning", [None, Reasoning("<think>", "</think>"), Reasoning("[", "]]", is_open=True)])
+@pytest.mark.parametrize(
+    "reasoning", [None, Reasoning("<think>", "</think>"), Reasoning("[", "[TOOL_CALLS]", is_open=True)]
+)
 @pytest.mark.parametrize("form", [{"json": SCHEMA}, {"regex": "(nam|nat)+ (out)?"}, {"choice": ["a", "aa b", "ab"]}])
 def test_looking_ahead_and_taking_back_leaves_the_masks_of_a_matcher_that_never_did(tmp_path, form, reasoning):
-    added = {"<think>": VOCAB - 6, "</think>": VOCAB - 5}
-    grammar = Grammar(grammar_source(StructuredOutputsParams(**form), reasoning, added), VOCAB, END)
+    special = {"[TOOL_CALLS]": VOCAB - 2}
+    grammar = Grammar(grammar_source(StructuredOutputsParams(**form), reasoning, special), VOCAB, END)
     compiled = asyncio.run(Grammars((save_letters(tmp_path) / "tokenizer.json").read_text()).compile(grammar))
     request = Request(0, (1,), Sampling(), Stopping(99, end_token_ids=frozenset([END])), grammar=grammar)
 

@@ -56,7 +56,7 @@ def valid_calls(choice):
 
 @pytest.mark.parametrize("parser", [None, *OPENERS])
 def test_demanded_calls_fit_their_schemas(llm, parser):
-    choices = ask(llm, parser, {"</s>": 3}, tool_choice="required", n=12)
+    choices = ask(llm, parser, {"</s>": 1}, tool_choice="required", n=24)
     names = [valid_calls(choice) for choice in choices if choice["finish_reason"] != "length"]
     assert {name for own in names for name in own} == {"weather", "time"} and max(map(len, names)) > 1
     assert {choice["message"]["content"] for choice in choices} == {None}
@@ -82,7 +82,7 @@ def test_the_model_may_call_a_strict_tool_or_answer(llm, parser):
 
 def test_a_grammar_holds_only_after_the_reasoning(llm):
     settings = {"reasoning_parser": "qwen3", "tool_choice": "none", "structured_outputs": {"choice": ["yes"]}}
-    thinking = {"<think>": 50, "x": 12, "</think>": 10}
+    thinking = {"<think>": 12, "x": 12, "</think>": 12}
     for bias, prefill in ((thinking, ""), (thinking | {"<think>": -50}, "<think>")):
         choices = ask(llm, None, bias, chat_template_kwargs={"prefill": prefill}, n=4, **settings)
         assert {choice["message"]["content"] for choice in choices} == {"yes"}
