@@ -130,6 +130,11 @@ class Channel:
             raise EngineError(self._blame + reply.reason)
         return reply
 
+    def hang_up(self) -> None:
+        """Ends an open call with an error, and leaves the descriptor valid for the loop that is watching it."""
+        with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as line:
+            line.shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
         self._connection.close()
 

@@ -48,11 +48,15 @@ class _Remote:
                 return [f"Steps take slower Ray calls: the scheduler cannot reach {role} at {invitation.host}: {error}"]
         return []
 
+    def hang_up(self) -> None:
+        for channel in self._channels:
+            channel.hang_up()
+
 
 class RemoteTarget(_Remote):
-    def __init__(self, ranks: list[Any], max_sequences: int, timeout_s: float | None) -> None:
+    def __init__(self, ranks: list[Any], max_sequences: int) -> None:
         super().__init__({f"target rank {rank}": actor for rank, actor in enumerate(ranks)}, max_sequences)
-        self._ranks, self._timeout_s, self._wire = ranks, timeout_s, Wire(VerifyBatch, max_sequences)
+        self._ranks, self._wire = ranks, Wire(VerifyBatch, max_sequences)
         self._verify_and_share = ranks[0].verify_and_share.options(num_returns=2)
 
     async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
@@ -75,12 +79,7 @@ class RemoteTarget(_Remote):
 
     async def _first_reply(self, calls: list[Awaitable[VerifyReply]]) -> VerifyReply:
         """Once every rank has answered. It fails as soon as one does, since the others may be waiting for that rank."""
-        if len(calls) == 1:
-            return await calls[0]
-        try:
-            return (await asyncio.wait_for(asyncio.gather(*calls), self._timeout_s))[0]
-        except TimeoutError:
-            raise EngineError(f"the target's ranks did not finish a step within {self._timeout_s:g} s") from None
+        return await calls[0] if len(calls) == 1 else (await asyncio.gather(*calls))[0]
 
 
 class RemoteDraft(_Remote):

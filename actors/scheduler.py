@@ -12,8 +12,11 @@ from ..core.stats import EngineStats
 from ..scheduler.engine import Engine
 from ..scheduler.grammars import Grammars
 from ..scheduler.meter import Meter
+from ..scheduler.workers import Part
 from .channel import Invitation, answer_calls_async, invite
 from .remote import RemoteDraft, RemoteTarget
+
+_BLAME_S = 0.05  # lets a step that was waiting fail first, so that its requests get their strikes
 
 
 class SchedulerActor:
@@ -23,14 +26,37 @@ class SchedulerActor:
         with suppress(ValueError):  # which only a request for structured output will see
             self._grammars.model_index(end_token_id)
 
-    async def start(self, config: SchedulerConfig, ranks: list[Any], draft: Any, timeout_s: float | None) -> list[str]:
+    async def start(self, config: SchedulerConfig, ranks: list[Any], draft: Any) -> list[str]:
         """Returns any warnings."""
-        target = RemoteTarget(ranks, config.max_num_seqs, timeout_s)
-        remote_draft = None if draft is None else RemoteDraft(draft, config.max_num_seqs)
-        warnings = await target.connect() + (await remote_draft.connect() if remote_draft else [])
-        workers = Meter(target, remote_draft)
+        self._max_sequences = config.max_num_seqs
+        self._target = RemoteTarget(ranks, config.max_num_seqs)
+        self._draft = None if draft is None else RemoteDraft(draft, config.max_num_seqs)
+        warnings = await self._target.connect() + (await self._draft.connect() if self._draft else [])
+        workers = Meter(self._target, self._draft)
         await workers.calibrate(config)
         self._engine = Engine(config, workers, self._tokenizer_json, self._grammars)
+        return warnings
+
+    async def losses(self, timeout_s: float, known: list[Part]) -> dict[Part, str]:
+        return await self._engine.losses(timeout_s, known)
+
+    async def lose(self, part: Part, reason: str) -> None:
+        """A frozen worker's connection would stay open."""
+        if remote := self._target if part == "target" else self._draft:
+            remote.hang_up()
+        await asyncio.sleep(_BLAME_S)
+        self._engine.lose(part, reason)
+
+    async def replace(self, part: Part, actors: list[Any]) -> list[str]:
+        """Returns any warnings."""
+        if part == "target":
+            self._target = RemoteTarget(actors, self._max_sequences)
+            warnings = await self._target.connect()
+            self._engine.replace_target(self._target)
+        else:
+            self._draft = RemoteDraft(actors[0], self._max_sequences)
+            warnings = await self._draft.connect()
+            self._engine.replace_draft(self._draft)
         return warnings
 
     async def open_channel(self) -> Invitation:

@@ -1,6 +1,7 @@
 """One rank of the target."""
 
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, ClassVar
 
 import ray
@@ -12,6 +13,7 @@ from .channel import Invitation
 from .worker import KernelChoice, Loaded, Worker
 
 if TYPE_CHECKING:
+    from ..model.adapters.base import BaseWeights
     from ..model.adapters.weights import Adapter, Floats
     from ..model.parallel import Address
 
@@ -19,8 +21,16 @@ if TYPE_CHECKING:
 LOADING, READING = "loading", "reading"
 
 
+@cache
+def _base_weights(config: RunnerConfig) -> "BaseWeights":
+    """Apart from the runner, since a new rank may be asked before it has one."""
+    from ..model.adapters.base import BaseWeights
+
+    return BaseWeights(config)
+
+
 class TargetActor(Worker):
-    concurrency_groups: ClassVar[dict[str, int]] = {LOADING: 1, READING: 1}
+    concurrency_groups: ClassVar[dict[str, int]] = {**Worker.concurrency_groups, LOADING: 1, READING: 1}
 
     def open_rendezvous(self) -> "Address":
         from ..model.parallel import Rendezvous
@@ -41,12 +51,10 @@ class TargetActor(Worker):
         self._group = Group(self._kernels, rank, size, address)
 
     def load(self, config: RunnerConfig, tapped_layers: tuple[int, ...]) -> None:
-        from ..model.adapters.base import BaseWeights
         from ..model.decoder import Decoder
         from ..model.target_runner import TargetRunner
 
         self._runner = TargetRunner(Decoder(config, self._kernels, self._group), tapped_layers)
-        self._base = BaseWeights(config)
 
     def profile(self, limits: StepLimits) -> int:
         from ..model.profiling import target_working_bytes
@@ -64,12 +72,12 @@ class TargetActor(Worker):
         return self._invite(lambda message: self._runner.verify(wire.unpack(message)))
 
     @ray.method(concurrency_group=READING)
-    def table_prints(self, table: str) -> list[bytes]:
-        return self._base.table_prints(table)
+    def table_prints(self, config: RunnerConfig, table: str) -> list[bytes]:
+        return _base_weights(config).table_prints(table)
 
     @ray.method(concurrency_group=READING)
-    def merged_norms(self, adapter: "Adapter") -> dict[str, "Floats"]:
-        return self._base.merged_norms(adapter)
+    def merged_norms(self, config: RunnerConfig, adapter: "Adapter") -> dict[str, "Floats"]:
+        return _base_weights(config).merged_norms(adapter)
 
     @ray.method(concurrency_group=LOADING)
     def load_adapter(self, slot: int, adapter: "Adapter") -> None:

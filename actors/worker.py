@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import ray
 
@@ -36,8 +36,14 @@ class Loaded:
 
 
 class Worker:
+    concurrency_groups: ClassVar[dict[str, int]] = {"pings": 1}
+
     def __init__(self, device_type: str) -> None:
         self._device = device_type
+
+    @ray.method(concurrency_group="pings")
+    def ping(self) -> None:
+        """It is answered whatever else the worker is doing."""
 
     def site(self) -> Site:
         context = ray.get_runtime_context()

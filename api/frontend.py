@@ -111,7 +111,8 @@ class Frontend:
             runner.run(self._serve())
 
     async def _serve(self) -> None:
-        pumps = [asyncio.create_task(self._guard(pump)) for pump in (self._send(), self._receive())]
+        duties = self._send(), self._receive(), self.supervisor.watch()
+        pumps = [asyncio.create_task(self._guard(duty)) for duty in duties]
         await self._closing.wait()
         self._fail(EngineError("the engine is closed"))
         for pump in pumps:

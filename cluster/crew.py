@@ -16,6 +16,7 @@ from ..core.config import DraftConfig, EngineConfig, SchedulerConfig
 from ..core.errors import ConfigError, EngineError, OutriderError, first_line
 from ..model.host import BFLOAT16_CAPABILITY, DeviceFacts
 from ..model.hub import fetch_weights
+from ..scheduler.workers import Part
 from . import capacity
 from .placement import node_resources
 
@@ -26,12 +27,18 @@ _JOIN_TIMEOUT_S = 300.0  # NCCL's own timeout does not cover its start
 
 @dataclass(eq=False, slots=True)
 class Member:
-    role: str
+    part: Part
+    name: str
     actor: Any
     model: DraftConfig  # which a target's is too
     world_size: int
+    is_placed: bool = False  # whether its actor's process has come up
     site: Site = field(init=False)
     facts: DeviceFacts = field(init=False)
+
+    @property
+    def role(self) -> str:
+        return f"{self.name} on node {self.site.address}" if self.is_placed else self.name
 
 
 def _all_answers(members: Sequence[Member], calls: list[Any], timeout_s: float | None = None) -> list[Any]:
@@ -51,21 +58,27 @@ def _all_answers(members: Sequence[Member], calls: list[Any], timeout_s: float |
     return list(ray.get(calls))
 
 
+def _ask(members: Sequence[Member], method: str, *arguments: object) -> list[Any]:
+    return _all_answers(members, [getattr(member.actor, method).remote(*arguments) for member in members])
+
+
 class Crew:
     def __init__(self, config: EngineConfig, device: str, ranks: Sequence[Any], draft: Any) -> None:
         self._config, self._options, self._device = config, config.options, device
-        self.ranks = [Member(f"target rank {i}", actor, config.target, len(ranks)) for i, actor in enumerate(ranks)]
-        self.draft = Member("the draft", draft, config.draft, 1) if config.draft else None
+        self.ranks = [
+            Member("target", f"target rank {i}", actor, config.target, len(ranks)) for i, actor in enumerate(ranks)
+        ]
+        self.draft = Member("draft", "the draft", draft, config.draft, 1) if config.draft else None
         self.members = [*self.ranks, *([self.draft] if self.draft else [])]
 
-    def _ask_all(self, method: str, *arguments: object) -> list[Any]:
-        return _all_answers(self.members, [getattr(m.actor, method).remote(*arguments) for m in self.members])
+    def of(self, part: Part) -> list[Member]:
+        return [member for member in self.members if member.part == part]
 
     def start(self, fastest_kernels: str, download_here: bool, is_draft_apart: bool) -> tuple[SchedulerConfig, str]:
         """Returns the scheduler's settings, and the name of the target's kernels."""
         config, device = self._config, self._device
-        self._locate()
-        self._check_dtypes()
+        self._fastest_kernels = fastest_kernels
+        self._locate(self.members, _ask(self.members, "site"))
         has_device = is_draft_apart and self._is_draft_undisturbed()
         # On GPUs the pools get what the weights and the largest step leave, which is known only after loading.
         planned = None
@@ -75,31 +88,46 @@ class Crew:
         if download_here:  # where the user sees its progress
             for model in {member.model.source for member in self.members}:
                 fetch_weights(model)
-        kernels = self._load(fastest_kernels)
+        self._kernels = self._load(self.members)
         planned = planned or capacity.scheduler_config(config, self._profile(), device, has_device)
-        self._ask_all("allocate_cache", planned.num_blocks, capacity.step_limits(config, device))
-        return planned, kernels
+        self._pools = planned.num_blocks, capacity.step_limits(config, device)
+        _ask(self.members, "allocate_cache", *self._pools)
+        return planned, self._kernels
 
-    def _locate(self) -> None:
-        for member, site in zip(self.members, self._ask_all("site"), strict=True):
-            member.site = site
-            member.role += f" on node {site.address}"
+    def restart(self, part: Part) -> None:
+        """Takes that part's new actors to where the old ones were at the start."""
+        members, timeout_s = self.of(part), self._options.placement_timeout_s
+        try:
+            sites = _all_answers(members, [member.actor.site.remote() for member in members], timeout_s)
+        except TimeoutError as error:
+            raise EngineError(f"no place for {error} within placement_timeout_s={timeout_s:g}") from None
+        self._locate(members, sites)
+        if (kernels := self._load(members)) != self._kernels and part == "target":
+            raise ConfigError(
+                f"the new ranks run the {kernels} kernels and not {self._kernels}, so their text would differ"
+            )
+        _ask(members, "allocate_cache", *self._pools)
+
+    def _locate(self, members: list[Member], sites: list[Site]) -> None:
+        for member, site in zip(members, sites, strict=True):
+            member.site, member.is_placed = site, True
         if self.ranks[0].site.gpu_id is not None:
-            _all_answers(self.members, [m.actor.show_gpus.remote(self._visible_gpus(m)) for m in self.members])
-        self._read_devices()
+            _all_answers(members, [member.actor.show_gpus.remote(self._visible_gpus(member)) for member in members])
+        self._read_devices(members)
+        self._check_dtypes(members)
 
     def _visible_gpus(self, member: Member) -> list[str]:
         """The ranks on a node see each other's GPUs, in one order. The draft sees only its own."""
         group = [rank.site for rank in self.ranks] if member in self.ranks else [member.site]
         return [site.gpu_id for site in group if site.gpu_id is not None and site.node_id == member.site.node_id]
 
-    def _read_devices(self) -> None:
-        answers = self._ask_all("device_facts", self._options.gpu_memory_utilization)
-        for member, facts in zip(self.members, answers, strict=True):
+    def _read_devices(self, members: list[Member]) -> None:
+        answers = _ask(members, "device_facts", self._options.gpu_memory_utilization)
+        for member, facts in zip(members, answers, strict=True):
             member.facts = facts
 
-    def _check_dtypes(self) -> None:
-        for member in self.members:
+    def _check_dtypes(self, members: list[Member]) -> None:
+        for member in members:
             if member.model.dtype == "bfloat16" and not member.facts.has_bfloat16:
                 own, needed = (".".join(map(str, c or ())) for c in (member.facts.capability, BFLOAT16_CAPABILITY))
                 lack = f"{member.role} has a {member.facts.name} of compute capability {own}; bfloat16 needs {needed}"
@@ -140,19 +168,21 @@ class Crew:
         cores = min(member.facts.cores, reserved)
         return max(1, int(cores if member is self.draft else cores / num_ranks))
 
-    def _load(self, fastest_kernels: str) -> str:
+    def _load(self, members: list[Member]) -> str:
         def choice(member: Member) -> KernelChoice:
-            return KernelChoice(self._threads(member), fastest_kernels, self._options.batch_invariant)
+            return KernelChoice(self._threads(member), self._fastest_kernels, self._options.batch_invariant)
 
-        target, draft = self._config.target, self.draft
+        target, draft = self._config.target, self.draft if self.draft in members else None
+        ranks = [member for member in members if member is not draft]
         loading = [draft.actor.load.remote(draft.model, choice(draft), target.spec.vocab_size)] if draft else []
         chosen: list[Loaded] = _all_answers(
-            self.ranks, [rank.actor.choose_kernels.remote(target.dtype, choice(rank)) for rank in self.ranks]
+            ranks, [rank.actor.choose_kernels.remote(target.dtype, choice(rank)) for rank in ranks]
         )
-        self._check_same_kernels(chosen)
-        self._join()
-        loads = [rank.actor.load.remote(target, self._config.tapped_layers) for rank in self.ranks]
-        chosen += _all_answers(self.members, loads + loading)[len(loads) :]
+        if ranks:
+            self._check_same_kernels(chosen)
+            self._join()
+        loads = [rank.actor.load.remote(target, self._config.tapped_layers) for rank in ranks]
+        chosen += _all_answers(members, loads + loading)[len(loads) :]
         for warning in dict.fromkeys(warning for report in chosen for warning in report.warnings):
             logger.warning(warning)
         return chosen[0].kernels
@@ -181,9 +211,9 @@ class Crew:
     def _profile(self) -> int:
         """Returns how many blocks each pool gets."""
         limits = capacity.step_limits(self._config, self._device)
-        working = dict(zip(self.members, self._ask_all("profile", limits), strict=True))
-        self._read_devices()  # the first reading makes each worker give back its spare memory, and the second sees that
-        self._read_devices()
+        working = dict(zip(self.members, _ask(self.members, "profile", limits), strict=True))
+        for _ in range(2):  # the first reading makes each worker give back its spare memory, and the second sees that
+            self._read_devices(self.members)
         gpus = [
             capacity.GpuLoad(
                 where,

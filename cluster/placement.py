@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from ..core.errors import ConfigError
 from ..core.options import EngineOptions
@@ -36,7 +36,6 @@ class Seat:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    scheduler: Seat
     ranks: tuple[Seat, ...]
     draft: Seat | None
 
@@ -45,7 +44,7 @@ class Layout:
         return self.draft is not None and self.draft.bundle != self.ranks[0].bundle
 
     def bundles(self) -> list[dict[str, float]]:
-        seats = [self.scheduler, *self.ranks, *([self.draft] if self.draft else [])]
+        seats = [*self.ranks, *([self.draft] if self.draft else [])]
         bundles = []
         for index in range(max(seat.bundle for seat in seats) + 1):
             inside = [seat for seat in seats if seat.bundle == index]
@@ -53,6 +52,12 @@ class Layout:
             totals |= {_type_resource(seat.gpu_type): _TYPE_SHARE for seat in inside if seat.gpu_type}
             bundles.append({name: round(total, 4) for name, total in totals.items() if total})
         return bundles
+
+
+def beside_caller() -> dict[str, Any]:
+    """The scheduler's place. It holds what cannot be rebuilt, so it must not be lost with a worker's node."""
+    strategy = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    return {"num_cpus": 0, "scheduling_strategy": strategy}
 
 
 def node_resources() -> dict[str, dict[str, float]]:
@@ -85,7 +90,7 @@ def lay_out(
         draft = Seat(ranks[-1].bundle + 1, cpus, gpus, draft_type)
     elif has_draft:  # it computes while the ranks wait, so it needs no CPU of its own
         ranks[0], draft = Seat(0, cpus, gpus / 2, gpu_type), Seat(0, 0.0, gpus / 2)
-    return Layout(Seat(0, 0.0), tuple(ranks), draft)
+    return Layout(tuple(ranks), draft)
 
 
 def _describe(resources: dict[str, float], names: list[str]) -> str:

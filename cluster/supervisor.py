@@ -2,28 +2,31 @@
 
 import asyncio
 import logging
+import threading
 import time
 from contextlib import ExitStack
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup
+from ray.exceptions import RayActorError, RayError
 
 from ..actors.channel import Channel, accept
 from ..actors.draft import DraftActor
 from ..actors.remote import root_cause
 from ..actors.scheduler import SchedulerActor
 from ..actors.target import TargetActor
-from ..core.config import STEP_TIMEOUT_S, EngineConfig, EngineInfo
+from ..actors.worker import Worker
+from ..core.config import EngineConfig, EngineInfo
 from ..core.errors import EngineError, OutriderError, first_line
 from ..core.requests import Answered, Request, Update
 from ..core.stats import EngineStats
 from ..model.adapters.weights import Adapter, Floats
 from ..model.kernels.select import requested_back_end
+from ..scheduler.workers import Part
 from .connection import connected
 from .crew import Crew
-from .placement import Seat, choose_device, lay_out, node_resources, reserved
+from .placement import Seat, beside_caller, choose_device, lay_out, node_resources, reserved
+from .watchdog import PATROL_S, Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -38,34 +41,64 @@ class Supervisor:
             nodes = list(node_resources().values())
             device = choose_device(options, nodes)
             layout = lay_out(options, config.draft is not None, device, nodes, ray.available_resources().get("GPU", 0))
-            group = stack.enter_context(reserved(layout, options.placement_timeout_s, can_grow=not is_private))
+            self._group = stack.enter_context(reserved(layout, options.placement_timeout_s, can_grow=not is_private))
+            self._options, self._layout, self._device = options, layout, device
+            self._actors: list[Any] = []
+            self._has_ended = threading.Event()
+            stack.callback(self._kill_all)
 
-            tokens = config.tokenizer_json, config.end_token_id
-            self._scheduler = self._spawn(stack, group, layout.scheduler, SchedulerActor, *tokens)
-            ranks = [self._spawn(stack, group, seat, TargetActor, device) for seat in layout.ranks]
-            draft = layout.draft and self._spawn(stack, group, layout.draft, DraftActor, device)
-            self.crew = Crew(config, device, ranks, draft)
+            self._scheduler = self._spawn(None, SchedulerActor, config.tokenizer_json, config.end_token_id)
+            ranks, drafts = self._spawn_workers("target"), self._spawn_workers("draft")
+            self.crew = Crew(config, device, ranks, draft := next(iter(drafts), None))
             planned, kernels = self.crew.start(fastest_kernels, is_private, layout.is_draft_apart)
-
-            timeout_s = None if device == "cpu" else STEP_TIMEOUT_S  # NCCL's own does not cover a graph's collectives
             try:
-                warnings = ray.get(self._scheduler.start.remote(planned, ranks, draft, timeout_s))
+                warnings = ray.get(self._scheduler.start.remote(planned, ranks, draft))
                 self._updates, self._updated_at = self._open_updates(stack), 0.0
             except RayError as error:
                 raise EngineError(f"the scheduler failed to start: {first_line(root_cause(error))}") from error
             for warning in warnings:
                 logger.warning(warning)
+            self._watchdog = Watchdog(options, self._scheduler, self.crew, self._respawn, self._kill)
             self.info = EngineInfo(device, config.target.dtype, kernels, planned.max_model_len)
             self._teardown = stack.pop_all()
 
-    @staticmethod
-    def _spawn(stack: ExitStack, group: PlacementGroup, seat: Seat, actor_class: type, *arguments: object) -> Any:
+    def _spawn(self, seat: Seat | None, actor_class: type, *arguments: object) -> Any:
         # Ray takes these only as a class is declared, and its annotations leave them out.
-        declared: Any = {"concurrency_groups": TargetActor.concurrency_groups} if actor_class is TargetActor else {}
+        declared: Any = (
+            {"concurrency_groups": actor_class.concurrency_groups} if issubclass(actor_class, Worker) else {}
+        )
         remote: Any = ray.remote(**declared) if declared else ray.remote
-        actor = remote(actor_class).options(**seat.actor_options(group)).remote(*arguments)
-        stack.callback(lambda: ray.is_initialized() and ray.kill(actor))
-        return actor
+        place = seat.actor_options(self._group) if seat else beside_caller()
+        self._actors.append(remote(actor_class).options(**place).remote(*arguments))
+        return self._actors[-1]
+
+    def _spawn_workers(self, part: Part) -> list[Any]:
+        if part == "target":
+            return [self._spawn(seat, TargetActor, self._device) for seat in self._layout.ranks]
+        return [self._spawn(self._layout.draft, DraftActor, self._device)] if self._layout.draft else []
+
+    def _respawn(self, part: Part) -> None:
+        for member, actor in zip(self.crew.of(part), self._spawn_workers(part), strict=True):
+            member.actor = actor
+
+    def _kill(self, actor: Any) -> None:
+        self._actors = [other for other in self._actors if other is not actor]
+        if ray.is_initialized():
+            ray.kill(actor)
+
+    def _kill_all(self) -> None:
+        self._has_ended.set()
+        while self._actors:
+            self._kill(self._actors[-1])
+
+    async def watch(self) -> None:
+        """Replaces lost workers until that is hopeless or it is cancelled. No actor outlives it."""
+        try:
+            await self._watchdog.run()
+        except EngineError as error:
+            raise EngineError(f"the engine has stopped: {error}") from error
+        finally:
+            self._kill_all()
 
     def _open_updates(self, stack: ExitStack) -> Channel | None:
         invitation = ray.get(self._scheduler.open_channel.remote())
@@ -98,6 +131,8 @@ class Supervisor:
         call = self._updates.call() if self._updates else self._answer(self._scheduler.next_updates.remote())
         updates: list[Update] = await call
         self._updated_at = time.monotonic()
+        if any(update.finish and update.finish.reason != "abort" for update in updates):
+            self._watchdog.note_progress()
         return updates
 
     async def stats(self) -> EngineStats:
@@ -108,10 +143,18 @@ class Supervisor:
         await self._answer(self._scheduler.reset_memory.remote(answers))
 
     def _ask_rank_0(self, method: str, argument: object) -> Any:
-        try:
-            return ray.get(getattr(self.crew.ranks[0].actor, method).remote(argument))
-        except RayError as error:
-            raise EngineError(f"target rank 0 cannot read the base weights: {first_line(root_cause(error))}") from error
+        """If the rank is lost meanwhile, the one in its place is asked."""
+        for _ in range(self._options.max_restarts + 1):
+            actor = self.crew.ranks[0].actor
+            try:
+                return ray.get(getattr(actor, method).remote(self.crew.ranks[0].model, argument))
+            except RayActorError:
+                while self.crew.ranks[0].actor is actor:
+                    if self._has_ended.wait(PATROL_S):
+                        raise EngineError("the engine has stopped") from None
+            except RayError as error:
+                raise EngineError(f"rank 0 cannot read the base weights: {first_line(root_cause(error))}") from error
+        raise EngineError("rank 0 was lost each time that it read the base weights for this adapter")
 
     def table_prints(self, table: str) -> list[bytes]:
         """This and the next are the `Base` of an adapter that is being read. They block."""

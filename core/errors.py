@@ -32,7 +32,7 @@ class AdapterNotFoundError(AdapterError):
 
 
 class EngineError(OutriderError, RuntimeError):
-    """The engine is closed, or has lost one of its actors."""
+    """The engine is closed, or has lost an actor that it could not replace."""
 
 
 def name_some(names: Iterable[str], limit: int = 4) -> str:

@@ -168,6 +168,10 @@ class EngineOptions(Settings):
     """Whether the draft has a device of its own, or shares rank 0's (auto: its own, if a GPU is left over)."""
     placement_timeout_s: float = Field(default=120.0, gt=0)
     """How long to wait for the cluster's resources."""
+    worker_timeout_s: float = Field(default=30.0, ge=2)
+    """How long an actor may leave a ping unanswered before it counts as frozen. A busy one still answers."""
+    max_restarts: int = Field(default=5, ge=0)
+    """How often in a row the target, or the draft, is restarted after a fault."""
 
     max_num_seqs: int = Field(default=256, ge=1)
     """The most sequences that run at once."""

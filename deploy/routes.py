@@ -1,5 +1,6 @@
 """The HTTP routes. Serve cancels a handler when its client goes away, which aborts the generation."""
 
+import asyncio
 import hmac
 import json
 from collections.abc import AsyncGenerator
@@ -22,6 +23,7 @@ from ..core.errors import OutriderError
 from ..core.service_options import ServerOptions
 from .traffic import Traffic
 
+KEEP_ALIVE_S = 5.0
 _UNGUARDED = ("/health", "/metrics")
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -64,7 +66,12 @@ class _EventStream(StreamingResponse):
         async def events() -> AsyncGenerator[str, None]:
             yield first
             try:
-                async for event in rest:
+                while True:
+                    self._next = asyncio.ensure_future(anext(rest, None))
+                    while not (await asyncio.wait([self._next], timeout=KEEP_ALIVE_S))[0]:
+                        yield ": keep-alive\n\n"  # a proxy would cut a stream that is silent while a worker restarts
+                    if (event := self._next.result()) is None:
+                        break
                     yield event
             except OutriderError as error:  # the status has gone out already
                 yield _event(to_api_error(error).body())
@@ -72,10 +79,15 @@ class _EventStream(StreamingResponse):
 
         super().__init__(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         self._rest = rest
+        self._next: asyncio.Future[str | None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._rest):  # Starlette would leave that to the garbage collector
-            await super().__call__(scope, receive, send)
+            try:
+                await super().__call__(scope, receive, send)
+            finally:
+                if self._next is not None and self._next.cancel():
+                    await asyncio.wait([self._next])
 
 
 def _event(content: dict[str, Any]) -> str:

@@ -1,13 +1,15 @@
 """The step loop: plan, propose, verify, commit."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+import time
+from collections.abc import Collection, Coroutine, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from ..core.config import SchedulerConfig
+from ..core.config import STEP_TIMEOUT_S, SchedulerConfig
 from ..core.errors import AdapterError, EngineError, RequestError, first_line
 from ..core.messages import Verdict, VerifyBatch
 from ..core.requests import Answered, Finish, Request, Update
@@ -20,6 +22,7 @@ from .sequence import Entry, Plan
 from .slots import Load
 from .speculation.policy import Policy
 from .text import Vocabulary
+from .workers import Draft, Part, Target
 
 # Requests and updates pass while a step waits for its workers. A pause lets them through even if none does wait.
 _STEPS_BETWEEN_PAUSES = 16
@@ -42,6 +45,10 @@ class Engine:
         self._updates: list[Update] = []
         self._has_news = asyncio.Event()
         self._failure: BaseException | None = None
+        self._lost: dict[Part, str] = {}  # with the reason
+        self._has_lost = asyncio.Event()
+        self._next_draft: Draft | None = None  # it takes over between steps
+        self._is_drafting = True
 
     async def step(self, plan: Plan) -> None:
         await self._proposer.propose(plan)  # never sees an adapter
@@ -50,14 +57,22 @@ class Engine:
         self._publish(self.scheduler.commit(plan, verdicts))
 
     def _plan(self, is_half: bool = False) -> Plan | None:
+        if "target" in self._lost or (is_half and self._draft_has_changed()):
+            return None
         for load in self.scheduler.start_loads():
-            self._start_errand(self._load(load))
+            self._start_errand(self._load(load, self._workers.target))
         return self.scheduler.plan(is_half)
 
     async def _verify(self, plan: Plan) -> dict[Entry, Verdict]:
         if not (entries := plan.live_entries()):
             return {}
-        reply = await self._workers.verify(VerifyBatch(plan.tag, tuple(entry.verify_item() for entry in entries)))
+        try:
+            reply = await self._workers.verify(VerifyBatch(plan.tag, tuple(entry.verify_item() for entry in entries)))
+        except EngineError as error:
+            if plan.tag.epoch == self.scheduler.epoch:
+                self._publish(self.scheduler.blame(plan, str(error)))
+                self.lose("target", str(error))
+            return {}
         plan.states = reply.states
         return dict(zip(entries, reply.verdicts, strict=True)) if reply.tag == plan.tag else {}
 
@@ -89,12 +104,13 @@ class Engine:
             self._workers.lap()
             while True:
                 await self._alternate()
+                self._settle_draft()
                 if (plan := self._plan()) is None:
                     break
                 await self._timed_step(plan)
                 if plan.tag.step_id % _STEPS_BETWEEN_PAUSES == 0:
                     await asyncio.sleep(0)
-            if not self._errands:
+            if not (self._errands or "target" in self._lost):
                 self.scheduler.check_idle()
         except Exception as error:
             self._fail(error)
@@ -118,11 +134,14 @@ class Engine:
         self._errands.add(task := asyncio.create_task(errand))
         task.add_done_callback(end)
 
-    async def _load(self, load: Load) -> None:
+    async def _load(self, load: Load, target: Target) -> None:
         try:
-            await self._workers.load_adapter(load.slot, load.adapter)
+            await target.load_adapter(load.slot, load.adapter)
         except AdapterError as error:
             self._publish(self.scheduler.end_load(load, str(error)))
+        except EngineError as error:
+            if target is self._workers.target:
+                self.lose("target", str(error))
         else:
             self.scheduler.end_load(load)
 
@@ -146,6 +165,50 @@ class Engine:
         if updates:
             self._updates += updates
             self._has_news.set()
+
+    def lose(self, part: Part, reason: str) -> None:
+        """Without a target, requests wait. Without a draft, they go on."""
+        if part not in self._lost:
+            self._lost[part] = reason
+            self._has_lost.set()
+            if part == "target":
+                self.scheduler.new_epoch()
+
+    def replace_target(self, target: Target) -> None:
+        self.lose("target", "it was replaced")
+        del self._lost["target"]
+        self._workers.target = target
+        self._wake()
+
+    def replace_draft(self, draft: Draft) -> None:
+        self._lost.pop("draft", None)
+        self._next_draft = draft
+        self._wake()
+
+    def _draft_has_changed(self) -> bool:
+        is_lost = self._workers.draft_error is not None or "draft" in self._lost
+        return self._next_draft is not None or (is_lost and self._is_drafting)
+
+    def _settle_draft(self) -> None:
+        if not self._draft_has_changed():
+            return
+        if self._next_draft is not None:
+            self._workers.draft, self._next_draft = self._next_draft, None
+        elif self._workers.draft_error is not None:
+            self.lose("draft", self._workers.draft_error)
+        self._workers.draft_error, self._is_drafting = None, "draft" not in self._lost
+        self.scheduler.set_drafting(self._is_drafting)
+
+    async def losses(self, timeout_s: float, known: Collection[Part]) -> dict[Part, str]:
+        """Waits up to that long for one that is not known. A worker that never ends a step is lost too."""
+        if self._lost.keys() <= {*known}:
+            self._has_lost.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_lost.wait(), timeout_s)
+        for part, called_at in self._workers.called_at.items():
+            if time.monotonic() - called_at > STEP_TIMEOUT_S:
+                self.lose(part, f"the {part} did not finish a step within {STEP_TIMEOUT_S:g} s")
+        return {part: reason for part, reason in self._lost.items() if part not in known}
 
     def stats(self) -> EngineStats:
         return replace(self.scheduler.stats(), decode_times=self._decode_times)

@@ -7,15 +7,16 @@ from functools import partial
 from typing import TypeVar
 
 from ..core.config import SchedulerConfig
-from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
-from ..core.requests import AdapterRef
+from ..core.errors import EngineError
+from ..core.messages import DraftBatch, DraftReply, StepTag, VerifyBatch, VerifyReply
 from ..core.stats import StepTimes
 from .sequence import Plan
 from .speculation.calibration import calibrate
 from .speculation.costs import Costs, Size
-from .workers import Draft, Target
+from .workers import Draft, Part, Target
 
 _Reply = TypeVar("_Reply", DraftReply, VerifyReply)
+_STALE = StepTag(-1, -1)
 
 
 def _later(fit: Callable[[Size, float], None], size: Size, seconds: float) -> None:
@@ -27,8 +28,10 @@ class Meter:
     """Stands in for both workers. Each gets one step at a time, so that no call's time includes a queue."""
 
     def __init__(self, target: Target, draft: Draft | None, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._target, self._draft, self._clock = target, draft, clock
-        self._target_turn, self._draft_turn = asyncio.Lock(), asyncio.Lock()
+        self.target, self.draft, self._clock = target, draft, clock
+        self.called_at: dict[Part, float] = {}  # of each step that a worker has yet to answer
+        self.draft_error: str | None = None
+        self._turns = {"target": asyncio.Lock(), "draft": asyncio.Lock()}
         self.costs = Costs()
         self._num_calls, self._ticked = 0, clock()
         self._overlapped_s = 0.0  # with both calls open, since the start
@@ -36,7 +39,7 @@ class Meter:
 
     async def calibrate(self, config: SchedulerConfig) -> None:
         """Before any request."""
-        await calibrate(self.costs, config, self._target, self._draft, self._clock)
+        await calibrate(self.costs, config, self.target, self.draft, self._clock)
 
     def _tick(self, calls_opened: int = 0) -> float:
         now = self._clock()
@@ -59,30 +62,34 @@ class Meter:
         parts = (self._draft_s, self._target_s, self._idle_s, self._messages_s)
         return StepTimes(1, len(plan.entries), num_tokens, *parts, self._overlapped_s - self._overlapped_before_s)
 
-    async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
-        await self._target.load_adapter(slot, adapter)
-
-    async def _timed(self, turn: asyncio.Lock, call: Callable[[], Awaitable[_Reply]]) -> tuple[_Reply, float, float]:
+    async def _timed(self, part: Part, call: Callable[[], Awaitable[_Reply]]) -> tuple[_Reply, float, float]:
         """Also returns the call's seconds, and for how many of them the other worker had a call too."""
-        async with turn:
+        async with self._turns[part]:
             sent, overlapped_s = self._tick(1), self._overlapped_s
+            self.called_at[part] = time.monotonic()
             try:
                 reply = await call()
             finally:
+                del self.called_at[part]
                 seconds = self._tick(-1) - sent
         self._messages_s += seconds - reply.busy_s
         return reply, seconds, self._overlapped_s - overlapped_s
 
     async def verify(self, batch: VerifyBatch) -> VerifyReply:
-        reply, seconds, overlapped_s = await self._timed(self._target_turn, partial(self._target.verify, batch))
+        reply, seconds, overlapped_s = await self._timed("target", partial(self.target.verify, batch))
         self._target_s += reply.busy_s
         if not reply.has_captured:
             _later(self.costs.target.add, self.costs.target.size(batch, overlapped_s), seconds)
         return reply
 
     async def propose(self, batch: DraftBatch) -> DraftReply:
-        assert self._draft is not None
-        reply, seconds, _ = await self._timed(self._draft_turn, partial(self._draft.propose, batch))
+        """A lost draft's reply is stale, so that the step goes on without it."""
+        assert self.draft is not None
+        try:
+            reply, seconds, _ = await self._timed("draft", partial(self.draft.propose, batch))
+        except EngineError as error:
+            self.draft_error = str(error)
+            return DraftReply(_STALE, ())
         self._draft_s += reply.busy_s
         if not reply.has_captured:
             _later(self.costs.draft.add, self.costs.draft.size(batch, reply), seconds)

@@ -38,5 +38,8 @@ class Proposer:
     def observe(self, entry: Entry, states: StateRows | None) -> None:
         """Called once the entry's verdict has been committed to its sequence."""
 
+    def set_drafting(self, has_draft: bool) -> None:
+        """Called with no plan in flight, when the draft is lost and when another has taken its place."""
+
     def reset_memory(self, answers: Iterable[Answered]) -> None:
         """For benchmarks: any memory across requests then holds these answers alone."""

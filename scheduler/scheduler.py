@@ -25,6 +25,8 @@ from .text import Detokenizer, Vocabulary
 SLOT_PATIENCE = 16
 _MAX_PASSED_OVER = 256  # keeps a step's cost independent of the queue's length
 _MAX_COUNTED_ADAPTERS = 2048
+# A sequence that was in this many lost steps runs alone, until it is past them or one more has been its fault.
+_SUSPECT_STRIKES = 2
 _ORDER = attrgetter("order")
 
 
@@ -46,7 +48,8 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._unforked: dict[Sequence, list[Sequence]] = {}  # samples that wait to share the first one's prompt blocks
         self._deferred: dict[Entry, list[Callable[[], None]]] = {}  # releases that wait for a plan to land
-        self._epoch = self._num_plans = self._num_arrivals = 0
+        self._suspects: list[Sequence] = []  # those of them that are running
+        self.epoch = self._num_plans = self._num_arrivals = 0
         self._stats = EngineStats()
 
     def add(self, request: Request, grammar: Compiled | None = None) -> None:
@@ -105,15 +108,33 @@ class Scheduler:
         return [update for request_id in failed for update in self.end(request_id, Finish("error", error=error))]
 
     def wants_halves(self) -> bool:
-        return self._may_speculate() and self._proposer.wants_halves(self._running)
+        return not self._suspects and self._may_speculate() and self._proposer.wants_halves(self._running)
 
     def _may_speculate(self) -> bool:
         return len(self._running) < (self._config.speculation.disable_by_batch_size or inf)
 
     def plan(self, is_half: bool = False) -> Plan | None:
         """Decoding comes first, then proposals, then prompts. Sequences in another plan in flight are left out."""
-        plan = Plan(StepTag(self._epoch, self._num_plans), is_half)
-        budget = self._config.max_num_batched_tokens
+        plan = Plan(StepTag(self.epoch, self._num_plans), is_half)
+        if self._suspects:
+            self._plan_suspect(plan, self._suspects[0])
+        else:
+            self._plan_all(plan)
+        if not plan.entries:
+            return self.plan() if self._suspects and not self._is_flying() else None
+        self._num_plans += 1
+        return plan
+
+    def _is_flying(self) -> bool:
+        return bool(self._deferred) or any(sequence.flight for sequence in self._running)
+
+    def _plan_suspect(self, plan: Plan, sequence: Sequence) -> None:
+        if not self._is_flying() and self._make_room(sequence):
+            self._enter(plan, sequence, self._config.max_num_batched_tokens)
+            self._proposer.prepare(plan)
+
+    def _plan_all(self, plan: Plan) -> None:
+        budget, is_half = self._config.max_num_batched_tokens, plan.is_half
         share = -(-sum(sequence.is_decoding for sequence in self._running) // 2) if is_half else budget
         budget -= self._plan_decodes(plan, min(share, budget))
         plan.load = max(1, -(-len(self._running) // (1 + is_half)))
@@ -124,10 +145,6 @@ class Scheduler:
             if budget:
                 budget -= self._enter(plan, sequence, budget)
         self._admit(plan, budget)
-        if not plan.entries:
-            return None
-        self._num_plans += 1
-        return plan
 
     def _enter(self, plan: Plan, sequence: Sequence, budget: int) -> int:
         count = min(sequence.num_uncomputed, budget)
@@ -139,14 +156,18 @@ class Scheduler:
         for sequence in list(self._running):
             if sequence.flight is not None or not sequence.is_decoding or len(plan.entries) == budget:
                 continue
-            length = len(sequence.token_ids)
-            # If the last in the order is in another plan, this one waits for that to land.
-            while sequence.target.blocks and sequence.target.capacity < length and self._running[-1].flight is None:
-                self.preempt(self._running[-1])
-            if sequence.target.blocks and sequence.target.capacity >= length:
-                sequence.target.grow(length)
+            if self._make_room(sequence):
                 self._enter(plan, sequence, 1)
         return len(plan.entries)
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """For its newest token. If the last in the order is in another plan, this one waits for that to land."""
+        table, length = sequence.target, len(sequence.token_ids)
+        while table.blocks and table.capacity < length and self._running[-1].flight is None:
+            self.preempt(self._running[-1])
+        if has_room := bool(table.blocks) and table.capacity >= length:
+            table.grow(length)
+        return has_room
 
     def _plan_proposals(self, plan: Plan, budget: int) -> int:
         """Proposals use only blocks that are free, so they never cause a preemption."""
@@ -189,7 +210,10 @@ class Scheduler:
                 sequence.adapter_slot = self.slots.acquire(adapter.digest)
             if sequence.num_cached_tokens is None:
                 self._count_admission(sequence)
-            budget -= self._enter(plan, sequence, budget)
+            if sequence.strikes >= _SUSPECT_STRIKES:
+                self._suspects.append(sequence)
+            else:
+                budget -= self._enter(plan, sequence, budget)
 
     def _count_admission(self, sequence: Sequence) -> None:
         sequence.num_cached_tokens, sequence.admitted_at = sequence.target.num_computed, time.monotonic()
@@ -205,8 +229,13 @@ class Scheduler:
         self._enqueue([sequence])
         self._stats.num_preemptions += 1
 
+    def _acquit(self, sequence: Sequence) -> None:
+        if sequence in self._suspects:
+            self._suspects.remove(sequence)
+
     def _stop_running(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
+        self._acquit(sequence)
         sequence.states = []
         tables = [table for table in (sequence.target, sequence.draft) if table is not None]
         releases: list[Callable[[], None]] = [partial(table.pool.release, table.detach()) for table in tables]
@@ -236,6 +265,9 @@ class Scheduler:
         num_emitted = sequence.extend(verdict)
         num_accepted = max(0, len(verdict.token_ids) - 1)
         sequence.target.advance(entry.end + num_accepted)
+        if sequence.strikes and entry.end + num_accepted >= sequence.struck_at:
+            sequence.strikes = 0
+            self._acquit(sequence)
         self._proposer.observe(entry, StateRows(states, verdict.shared_rows) if verdict.shared_rows else None)
 
         self._stats.num_generation_tokens += num_emitted
@@ -264,11 +296,33 @@ class Scheduler:
             name = "(other)"
         by_adapter[name] = by_adapter.get(name, SpeculationStats()) + step
 
+    def blame(self, plan: Plan, reason: str) -> list[Update]:
+        """For the step in which the target was lost. Only a suspect, which ran alone, can be found guilty."""
+        updates = []
+        for entry in plan.live_entries():
+            sequence = entry.sequence
+            sequence.strikes, sequence.struck_at = sequence.strikes + 1, entry.end + len(entry.proposal)
+            if sequence in self._suspects:
+                error = f"the target was lost {sequence.strikes} times while it ran this request: {reason}"
+                updates += self.end(sequence.request.request_id, Finish("error", error=error))
+        return updates
+
+    def set_drafting(self, has_draft: bool) -> None:
+        """With no plan in flight. A new draft holds nothing of what the old one read."""
+        self._proposer.set_drafting(has_draft)
+        for sequence in self._running:
+            sequence.states = []
+            if sequence.draft is not None:
+                sequence.draft.pool.release(sequence.draft.detach())
+        if self._draft_pool is not None:
+            self._draft_pool.forget_prefixes()
+
     def new_epoch(self) -> None:
-        """For workers that have been replaced: nothing on them survives, and no plan in flight counts."""
-        self._epoch += 1
+        """For a target that is lost: nothing on it survives, and no plan in flight counts."""
+        self.epoch += 1
         for sequence in list(self._running):
-            self.preempt(sequence)
+            self._stop_running(sequence)
+            self._enqueue([sequence])
         while self._deferred:
             for release in self._deferred.popitem()[1]:
                 release()

@@ -33,6 +33,8 @@ class Sequence:
     passed_over_at: int | None = None  # the step at which it first found every adapter slot taken
     states: list[StateRows] = field(default_factory=list)  # the target's, which a speculator has yet to read
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
+    strikes: int = 0  # steps of its own that the target was lost in, since it last got past one
+    struck_at: int = 0  # how many tokens the latest of them reached
 
     @property
     def num_output(self) -> int:

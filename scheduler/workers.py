@@ -1,9 +1,14 @@
-"""The workers, as the step loop sees them. Ray actors implement these, and so can objects in the same process."""
+"""The workers, as the step loop sees them. Ray actors implement these, and so can objects in the same process.
 
-from typing import Protocol
+An EngineError from a call means that the worker is lost.
+"""
+
+from typing import Literal, Protocol
 
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef
+
+Part = Literal["target", "draft"]
 
 
 class Target(Protocol):

@@ -44,7 +44,8 @@ class Policy(Proposer):
     def __init__(self, config: SchedulerConfig, costs: Costs, draft: Draft) -> None:
         self._config, self._costs, self._draft = config, costs, draft
         self._adaptive = config.speculation.adaptive
-        self._drafter = DRAFTERS[config.drafter.method](config.drafter) if config.drafter else None
+        self._configured = DRAFTERS[config.drafter.method](config.drafter) if config.drafter else None
+        self._drafter = self._configured  # None while the draft is lost
         self._sources = Sources(config.speculation, config.drafter.method if config.drafter else None)
         self._overlap, self._probes = Overlap(config, costs), Probes()
         self._gained, self._spent = Mean(0.95, 1), Mean(0.95, 1)  # tokens and time, over a plain step's
@@ -63,7 +64,7 @@ class Policy(Proposer):
         return self._overlap.halves(contexts, self._sources.everyone.draft_acceptance)
 
     def draft_table(self, pool: BlockPool, request: Request, token_ids: list[int]) -> BlockTable | None:
-        return self._drafter.table(pool, request, token_ids) if self._drafter else None
+        return self._configured.table(pool, request, token_ids) if self._configured else None
 
     def open(self, sequence: Sequence, load: int) -> bool:
         drafter = self._drafter
@@ -280,6 +281,9 @@ class Policy(Proposer):
         items = {entry: self._with_draw(item, sequence, _Order(entry.proposal, count, stakes))}
         if drafts := await self._call(plan, items, self._costs.target.contention * prices.drafting(num_passes=1)):
             entry.ahead = self._as_lookup(sequence, entry.proposal, drafts[entry])
+
+    def set_drafting(self, has_draft: bool) -> None:
+        self._drafter = self._configured if has_draft else None
 
     def reset_memory(self, answers: Iterable[Answered]) -> None:
         self._sources.reset_memory(answers)

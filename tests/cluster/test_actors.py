@@ -2,48 +2,22 @@
 
 import asyncio
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import ray
-from ray.util.placement_group import placement_group_table
 from safetensors.torch import load_file, save_file
 
-from outrider import LLM, AsyncLLM, ConfigError, EngineError, LoRARequest, ModelError
+from outrider import LLM, AsyncLLM, ConfigError, LoRARequest, ModelError
 from outrider.cluster.supervisor import Supervisor
 from support import reference
 from support.local import drafted_by, greedy, last, ngram, tokens
+from support.processes import actors
 from support.speculators import save_eagle
 from support.zoo import ALL_LINEAR, ATTENTION, prompt_ids
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = pytest.mark.usefixtures("everything_is_given_back")
 PROMPT = prompt_ids(11)
-
-
-def actors():
-    """The engine's processes by class, from the titles that Ray gives them."""
-    found = {}
-    for process in psutil.Process().children(recursive=True):
-        try:
-            title = "".join(process.cmdline()[:1])
-        except psutil.Error:
-            continue
-        for name in ("SchedulerActor", "TargetActor", "DraftActor"):
-            if title.startswith(f"ray::{name}"):
-                found.setdefault(name, []).append(process)
-    return found
-
-
-@pytest.fixture(autouse=True)
-def _everything_is_given_back(ray_cluster):
-    yield
-    deadline = time.monotonic() + 60
-    while actors() or ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
-        assert time.monotonic() < deadline, (actors(), ray.available_resources())
-        time.sleep(0.1)
-    assert {group["state"] for group in placement_group_table().values()} <= {"REMOVED"}
 
 
 def test_two_engines_at_once_with_ranks_a_draft_and_adapters(zoo, target):
@@ -88,33 +62,6 @@ def test_a_speculator_gets_the_states_from_rank_0_and_the_scheduler_no_tensors(t
     assert 0 < outputs[0].metrics.speculation.acceptance_rate < 1
 
 
-def test_a_dead_rank_ends_open_requests_with_an_error(zoo):
-    async def main():
-        stream = llm.generate(PROMPT, greedy(8000))
-        await anext(stream)
-        [rank] = actors()["TargetActor"]
-        rank.kill()
-        with pytest.raises(EngineError, match="target rank 0 failed"):
-            await last(stream)
-
-    with AsyncLLM(zoo.model(max_position_embeddings=8192), max_num_seqs=1) as llm:
-        asyncio.run(main())
-
-
-@pytest.mark.slow
-def test_a_dead_scheduler_ends_open_requests_with_an_error(zoo):
-    async def main():
-        stream = llm.generate(PROMPT, greedy(8000))
-        await anext(stream)
-        [scheduler] = actors()["SchedulerActor"]
-        scheduler.kill()
-        with pytest.raises(EngineError, match="the engine has stopped: the scheduler failed"):
-            await last(stream)
-
-    with AsyncLLM(zoo.model(max_position_embeddings=8192), max_num_seqs=1) as llm:
-        asyncio.run(main())
-
-
 @pytest.mark.slow
 def test_where_no_channel_can_be_opened_ray_calls_are_used(target, monkeypatch, caplog):
     def refused(*_):
@@ -131,7 +78,7 @@ def test_where_no_channel_can_be_opened_ray_calls_are_used(target, monkeypatch, 
         return actor
 
     original = Supervisor._spawn
-    monkeypatch.setattr(Supervisor, "_spawn", staticmethod(spawn))
+    monkeypatch.setattr(Supervisor, "_spawn", spawn)
     monkeypatch.setattr("outrider.cluster.supervisor.accept", refused)
     with LLM(target, max_num_seqs=1, speculative_config=drafted_by(target, 2)) as llm:
         assert tokens(llm.generate([PROMPT], greedy(9))) == [reference.greedy(target, PROMPT, 9)]

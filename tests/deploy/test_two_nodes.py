@@ -1,5 +1,6 @@
 """A cluster of two nodes, with two logical GPUs on one and one on the other. The models still compute on CPU."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from ray import serve
 from ray.cluster_utils import Cluster
 from ray.util.placement_group import placement_group_table
 
-from outrider import LLM, ConfigError
+from outrider import LLM, AsyncLLM, ConfigError
 from outrider.cli.main import main
 from outrider.cluster.connection import private_ray_settings
 from outrider.cluster.placement import node_resources
@@ -18,7 +19,7 @@ from outrider.core.service_options import ServerOptions
 from outrider.deploy.batch import job
 from outrider.deploy.serve import bind
 from support import batches, reference
-from support.local import drafted_by, greedy, inside, tokens
+from support.local import drafted_by, greedy, inside, last, tokens
 from support.serving import deployed, eventually, running_serve
 from support.zoo import prompt_ids
 
@@ -138,3 +139,29 @@ def test_f27_engines_give_back_a_cluster_that_fits_only_one(cluster, target):
     assert "up" in subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     eventually(all_is_free)
     eventually(lambda: not [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["target", "draft"])
+def test_the_text_outlasts_a_node(cluster, zoo, caplog, part):
+    def add_node():
+        return cluster.add_node(num_cpus=1, num_gpus=1, resources={"accelerator_type:Doomed": 1})
+
+    model, nodes = zoo.model(max_position_embeddings=4096), [add_node()]
+    target_type, draft_type = ("Doomed", "Big") if part == "target" else ("Big", "Doomed")
+    config = drafted_by(model, 2, accelerator_type=draft_type)
+
+    async def main():
+        expected = await last(llm.generate(PROMPT, greedy(1500)))
+        stream = llm.generate(PROMPT, greedy(1500))
+        await anext(stream)
+        cluster.remove_node(nodes.pop(), allow_graceful=False)
+        nodes.append(add_node())
+        assert (await last(stream)).outputs == expected.outputs
+
+    try:
+        with AsyncLLM(model, accelerator_type=target_type, speculative_config=config, **LOGICAL) as llm:
+            asyncio.run(main())
+            eventually(lambda: f"The {part} is back" in caplog.text)
+    finally:
+        cluster.remove_node(*nodes)

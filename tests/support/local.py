@@ -103,6 +103,9 @@ class LocalSupervisor:
             await self.after_propose(batch)
         return replace(reply, busy_s=self.clock.propose(batch, reply))
 
+    async def watch(self):
+        """Tests that lose a worker replace it themselves."""
+
     async def submit(self, requests):
         self.engine.submit(requests)
 

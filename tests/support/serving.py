@@ -56,7 +56,7 @@ class Server:
             for line in response.iter_lines(chunk_size=None):
                 if line == b"data: [DONE]":
                     return
-                if line:
+                if line and not line.startswith(b":"):
                     yield json.loads(line.removeprefix(b"data: "))
         raise AssertionError("the stream was cut off")
 
