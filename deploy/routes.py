@@ -62,6 +62,8 @@ class _Gate:
 
 
 class _EventStream(StreamingResponse):
+    _next: asyncio.Future[str | None] | None = None
+
     def __init__(self, first: str, rest: AsyncGenerator[str, None]) -> None:
         async def events() -> AsyncGenerator[str, None]:
             yield first
@@ -79,7 +81,6 @@ class _EventStream(StreamingResponse):
 
         super().__init__(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         self._rest = rest
-        self._next: asyncio.Future[str | None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._rest):  # Starlette would leave that to the garbage collector

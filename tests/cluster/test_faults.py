@@ -62,7 +62,7 @@ def test_f21_the_text_outlasts_a_worker(zoo, model, caplog, victim, harm, stages
         output = await last(stream)
         if stage:
             await asyncio.to_thread(eventually, lambda: caplog.text.count("is back") > num_back)
-            assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+            await asyncio.to_thread(eventually, lambda: process not in actors().get(victim, ()))
         return output.outputs
 
     async def main():
