@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice, takewhile
 from math import inf
 
 from ...core.config import SchedulerConfig
-from ...core.messages import DraftBatch, Drafted, DraftItem, Stakes, StateRows
+from ...core.messages import Drafted, StateRows
 from ...core.requests import Answered, Request
 from ..kv import BlockPool, BlockTable
 from ..proposer import Proposer
 from ..sequence import Entry, Plan, Sequence
 from ..workers import Draft
+from .calls import DraftCalls, Order
 from .chain import Link, as_lookup, weave
 from .costs import Costs
 from .drafters import DRAFTERS
@@ -26,23 +27,11 @@ from .sources import Sources
 _SURE = 0.9  # a looked-up token this likely is not worth a draft's step; the draft goes on after it
 
 
-@dataclass(frozen=True, slots=True)
-class _Order:
-    """What the draft is asked to guess for one sequence."""
-
-    lead: tuple[int, ...] = ()
-    count: int = 0
-    stakes: Stakes | None = None
-
-
-_NO_ORDER = _Order()
-
-
 class Policy(Proposer):
     """With `adaptive` off, costs are left out: the draft always runs, and every guess is proposed."""
 
     def __init__(self, config: SchedulerConfig, costs: Costs, draft: Draft) -> None:
-        self._config, self._costs, self._draft = config, costs, draft
+        self._config, self._costs, self._calls = config, costs, DraftCalls(config, draft)
         self._adaptive = config.speculation.adaptive
         self._configured = DRAFTERS[config.drafter.method](config.drafter) if config.drafter else None
         self._drafter = self._configured  # None while the draft is lost
@@ -184,20 +173,20 @@ class Policy(Proposer):
             offers = renewed([entry for entry, offer in offers.items() if offer.surplus > 0])
         return offers if sum(offer.surplus for offer in offers.values()) > 0 else {}
 
-    def _orders(self, plan: Plan, entries: list[Entry], prices: Prices) -> dict[Entry, _Order]:
+    def _orders(self, plan: Plan, entries: list[Entry], prices: Prices) -> dict[Entry, Order]:
         assert self._drafter is not None
         offers, orders = self._accepted(plan, entries, prices), {}
         for entry, (lead, _) in offers.items():
             count, record = self._room(entry) - len(lead), self._sources.of(entry.sequence).judge.own
             stakes = prices.stakes(lead, count, record, len(offers)) if self._adaptive else None
-            orders[entry] = _Order(tuple(link.ruling.token_id for link in lead), count, stakes)
+            orders[entry] = Order(tuple(link.ruling.token_id for link in lead), count, stakes)
         idle = [entry for entry in entries if self._adaptive and entry.may_propose and entry not in orders]
         idle = [entry for entry in idle if self._sources.of(entry.sequence).ahead is None]
         self._probes.earn(prices, len(idle))
         if able := [entry for entry in idle if self._drafter.room(entry.sequence) > 0]:
             probed = min(able, key=self._probe_turn)
             if self._take_probe(probed.sequence, prices):
-                orders[probed] = _Order(count=1)
+                orders[probed] = Order(count=1)
         return orders
 
     def _probe_turn(self, entry: Entry) -> tuple[int, int]:
@@ -205,52 +194,21 @@ class Policy(Proposer):
         sequence = entry.sequence
         return self._sources.of(sequence).judge.adapter.probed_at, len(sequence.token_ids) - sequence.num_drafted
 
-    def _with_draw(self, item: DraftItem, sequence: Sequence, order: _Order) -> DraftItem:
-        draw = sequence.next_draw()
-        for token_id in order.lead:
-            draw = draw.after(token_id)
-        if self._config.speculation.draft_sample_method == "greedy":
-            draw = replace(draw, sampling=replace(draw.sampling, temperature=0.0))
-        endings = sequence.request.stopping.ending_ids if self._adaptive else frozenset()
-        vocab_size = adapter.vocab_size if (adapter := sequence.request.adapter) else 0
-        return DraftItem(item.chunk, item.max_tokens, item.states, draw, order.stakes, endings, vocab_size)
-
-    def _items(self, entries: list[Entry], orders: dict[Entry, _Order]) -> dict[Entry, DraftItem]:
-        assert self._drafter is not None
-        budget, items = self._config.max_num_batched_tokens, {}
-        for entry in entries:
-            order = orders.get(entry, _NO_ORDER)
-            item = self._drafter.item(entry, order.lead, order.count, budget)
-            entry.shares_states = self._drafter.wants_states(entry.sequence)
-            if item is not None:
-                budget -= len(item.chunk.token_ids)
-                items[entry] = self._with_draw(item, entry.sequence, order) if item.max_tokens else item
-        return items
-
-    async def _call(self, plan: Plan, items: dict[Entry, DraftItem], pass_price: float) -> dict[Entry, Drafted]:
-        """Returns the guesses of those entries that still count."""
-        reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values()), pass_price))
-        if reply.tag != plan.tag:
-            return {}
-        drafts = dict(zip(items, reply.drafts, strict=True))
-        for entry, drafted in drafts.items():
-            entry.note_read(items[entry].chunk, drafted.token_ids[:-1])
-        return {entry: drafted for entry, drafted in drafts.items() if drafted.token_ids and entry.is_live}
-
     def _as_lookup(self, sequence: Sequence, lead: tuple[int, ...], drafted: Drafted) -> Lookup:
         assert self._drafter is not None
         return as_lookup(self._drafter.limits.method, self._sources.of(sequence).text + spell(lead), drafted)
 
     async def _run_draft(self, plan: Plan, entries: list[Entry], prices: Prices) -> float:
         """Weaves the draft's guesses into the chains, and returns what guessing them should have cost."""
+        assert self._drafter is not None
         orders = self._orders(plan, entries, prices)
-        items = self._items(entries, orders)
+        items = self._calls.items(self._drafter, entries, orders)
         if not plan.is_half and self._overlap.hides_reading:
             plan.readings = {entry: item for entry, item in items.items() if not item.max_tokens}
             items = {entry: item for entry, item in items.items() if item.max_tokens}
         if not items:
             return 0.0
-        drafts = await self._call(plan, items, prices.drafting(num_passes=1))
+        drafts = await self._calls.send(plan, items, prices.drafting(num_passes=1))
         for entry, drafted in drafts.items():
             self._weave(entry, prices, self._as_lookup(entry.sequence, orders[entry].lead, drafted))
         lengths = [len(drafted.token_ids) for drafted in drafts.values()]
@@ -260,7 +218,7 @@ class Policy(Proposer):
 
     def beside(self, plan: Plan) -> Awaitable[object] | None:
         if plan.readings:
-            return self._call(plan, plan.readings, 0.0)
+            return self._calls.send(plan, plan.readings, 0.0)
         if not self._overlap.is_allowed or plan.is_half or len(plan.entries) > 1:
             return None
         [entry] = plan.entries
@@ -278,8 +236,9 @@ class Policy(Proposer):
         if (item := self._drafter.item_ahead(entry, count, self._config.max_num_batched_tokens)) is None:
             return
         stakes = replace(prices.stakes([], count, record, 1), num_given=1) if self._adaptive else None
-        items = {entry: self._with_draw(item, sequence, _Order(entry.proposal, count, stakes))}
-        if drafts := await self._call(plan, items, self._costs.target.contention * prices.drafting(num_passes=1)):
+        items = {entry: self._calls.with_draw(item, sequence, Order(entry.proposal, count, stakes))}
+        pass_price = self._costs.target.contention * prices.drafting(num_passes=1)
+        if drafts := await self._calls.send(plan, items, pass_price):
             entry.ahead = self._as_lookup(sequence, entry.proposal, drafts[entry])
 
     def set_drafting(self, has_draft: bool) -> None:

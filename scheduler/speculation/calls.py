@@ -1,0 +1,58 @@
+"""Turns the policy's orders into calls to the draft, and notes what the draft has read."""
+
+from dataclasses import dataclass, replace
+
+from ...core.config import SchedulerConfig
+from ...core.messages import DraftBatch, Drafted, DraftItem, Stakes
+from ..sequence import Entry, Plan, Sequence
+from ..workers import Draft
+from .drafters import Drafter
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What the draft is asked to guess for one sequence."""
+
+    lead: tuple[int, ...] = ()  # the guesses after which it goes on
+    count: int = 0
+    stakes: Stakes | None = None
+
+
+_NO_ORDER = Order()
+
+
+class DraftCalls:
+    def __init__(self, config: SchedulerConfig, draft: Draft) -> None:
+        self._speculation, self._budget, self._draft = config.speculation, config.max_num_batched_tokens, draft
+
+    def with_draw(self, item: DraftItem, sequence: Sequence, order: Order) -> DraftItem:
+        draw = sequence.next_draw()
+        for token_id in order.lead:
+            draw = draw.after(token_id)
+        if self._speculation.draft_sample_method == "greedy":
+            draw = replace(draw, sampling=replace(draw.sampling, temperature=0.0))
+        endings = sequence.request.stopping.ending_ids if self._speculation.adaptive else frozenset()
+        vocab_size = adapter.vocab_size if (adapter := sequence.request.adapter) else 0
+        return DraftItem(item.chunk, item.max_tokens, item.states, draw, order.stakes, endings, vocab_size)
+
+    def items(self, drafter: Drafter, entries: list[Entry], orders: dict[Entry, Order]) -> dict[Entry, DraftItem]:
+        """An entry without an order may still have something to read. Each is told whether to share its states."""
+        budget, items = self._budget, {}
+        for entry in entries:
+            order = orders.get(entry, _NO_ORDER)
+            item = drafter.item(entry, order.lead, order.count, budget)
+            entry.shares_states = drafter.wants_states(entry.sequence)
+            if item is not None:
+                budget -= len(item.chunk.token_ids)
+                items[entry] = self.with_draw(item, entry.sequence, order) if item.max_tokens else item
+        return items
+
+    async def send(self, plan: Plan, items: dict[Entry, DraftItem], pass_price: float) -> dict[Entry, Drafted]:
+        """Returns the guesses of those entries that still count."""
+        reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values()), pass_price))
+        if reply.tag != plan.tag:
+            return {}
+        drafts = dict(zip(items, reply.drafts, strict=True))
+        for entry, drafted in drafts.items():
+            entry.note_read(items[entry].chunk, drafted.token_ids[:-1])
+        return {entry: drafted for entry, drafted in drafts.items() if drafted.token_ids and entry.is_live}
