@@ -6,7 +6,7 @@ import re
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..bench.workload import DEFAULT_PROMPTS, Case, Limits, read_cases, read_memory
 from ..core.errors import ConfigError
@@ -14,21 +14,17 @@ from ..core.options import FLAT_SPECULATIVE_OPTIONS, EngineOptions
 from ..core.settings import unknown_name
 from .flags import add_option_flags, given_options, json_object, positive_int, with_default_models
 
+if TYPE_CHECKING:
+    from ..bench.contenders import Contender
+
 _Configurations = dict[str, dict[str, Any]]
+_Contenders = dict[str, "Contender"]
+_Findings = tuple[str, dict[str, Any]]  # the tables to print, and the content of the JSON file
 
 _SPEED_FLAGS = (
-    "concurrency",
-    "lora",
-    "with_base",
-    "with_few",
-    "ignore_eos",
-    "transformers",
-    "url",
-    "url_model",
-    "plot",
-    "memory",
+    "concurrency", "lora", "with_base", "with_few", "ignore_eos", "transformers", "url", "url_model", "plot", "memory",
     "limit",
-)
+)  # fmt: skip
 _UNUSED_FLAGS = {
     "speed": (),
     "scaling": (*_SPEED_FLAGS, "prompts", "tasks", "per_task", "max_tokens", "rounds"),
@@ -156,47 +152,61 @@ def _check(args: argparse.Namespace, configurations: _Configurations, cases: lis
     if args.plot is not None and args.plot.suffix.lower() not in _PLOT_TYPES:
         raise ConfigError(f"--plot {args.plot} must end in one of {', '.join(_PLOT_TYPES)}")
     for path in filter(None, (args.output, args.plot)):
-        try:
-            is_new = not path.exists()
-            path.open("a").close()
-            if is_new:
-                path.unlink()
-        except OSError as error:
-            raise ConfigError(f"cannot write to {path}: {error.strerror}") from None
+        _check_writable(path)
 
 
-def _speed(args: argparse.Namespace, configurations: _Configurations, cases: list[Case]) -> tuple[str, dict[str, Any]]:
+def _check_writable(path: Path) -> None:
+    try:
+        is_new = not path.exists()
+        path.open("a").close()
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise ConfigError(f"cannot write to {path}: {error.strerror}") from None
+
+
+def _contenders(
+    args: argparse.Namespace, configurations: _Configurations, cases: list[Case], limits: Limits, stack: ExitStack
+) -> tuple[_Contenders, _Contenders]:
+    """Starts the engines, on the stack. Returns those under test, and the others that each is measured against."""
     from ..api.llm import LLM
-    from ..bench.contenders import Contender, TransformersContender, UrlContender
+    from ..bench.contenders import TransformersContender, UrlContender
     from ..bench.engine_contender import EngineContender
+
+    memory = read_memory(args.memory) if args.memory else []
+    if repeated := {earlier.case.prompt for earlier in memory} & {case.prompt for case in cases}:
+        raise ConfigError(f"--memory holds {len(repeated)} of the prompts to be measured")
+    llms = {name: stack.enter_context(LLM(**options)) for name, options in configurations.items()}
+    ours = {name: EngineContender(llm, args.lora, cases, args.concurrency) for name, llm in llms.items()}
+    for name, (engine, limit) in args.limit:
+        if _wanted(args, name):
+            ours[name] = EngineContender(llms[engine], args.lora, cases, args.concurrency, limit)
+    for name in (name for name, options in configurations.items() if _remembers(options)):
+        memory = ours[name].complete(memory, limits)
+        ours[name].start_rounds_from(memory)
+
+    others: _Contenders = {name: UrlContender(url, args.url_model) for name, url in args.url if _wanted(args, name)}
+    if args.with_base and _wanted(args, "base"):
+        others["base"] = EngineContender(llms["plain"], [], cases, args.concurrency)
+    if args.with_few and _wanted(args, "few"):
+        others["few"] = EngineContender(llms["plain"], args.lora[: args.with_few], cases, args.concurrency)
+    if args.transformers and _wanted(args, "transformers"):
+        plain, info = configurations["plain"], llms["plain"].info
+        others["transformers"] = TransformersContender(
+            plain["model"], plain.get("revision"), llms["plain"].get_tokenizer(), info.dtype, info.device
+        )
+    return {**ours}, others
+
+
+def _speed(args: argparse.Namespace, configurations: _Configurations, cases: list[Case]) -> _Findings:
     from ..bench.report import speed_tables
     from ..bench.rounds import run_rounds
     from ..bench.summary import summarize
 
     limits = Limits(args.max_tokens, args.ignore_eos)
-    memory = read_memory(args.memory) if args.memory else []
-    if repeated := {earlier.case.prompt for earlier in memory} & {case.prompt for case in cases}:
-        raise ConfigError(f"--memory holds {len(repeated)} of the prompts to be measured")
     with ExitStack() as stack:
-        llms = {name: stack.enter_context(LLM(**options)) for name, options in configurations.items()}
-        ours = {name: EngineContender(llm, args.lora, cases, args.concurrency) for name, llm in llms.items()}
-        for name, (engine, limit) in args.limit:
-            if _wanted(args, name):
-                ours[name] = EngineContender(llms[engine], args.lora, cases, args.concurrency, limit)
-        for name in (name for name, options in configurations.items() if _remembers(options)):
-            memory = ours[name].complete(memory, limits)
-            ours[name].start_rounds_from(memory)
-        others: dict[str, Contender] = {n: UrlContender(url, args.url_model) for n, url in args.url if _wanted(args, n)}
-        if args.with_base and _wanted(args, "base"):
-            others["base"] = EngineContender(llms["plain"], [], cases, args.concurrency)
-        if args.with_few and _wanted(args, "few"):
-            others["few"] = EngineContender(llms["plain"], args.lora[: args.with_few], cases, args.concurrency)
-        if args.transformers and _wanted(args, "transformers"):
-            plain, info = configurations["plain"], llms["plain"].info
-            others["transformers"] = TransformersContender(
-                plain["model"], plain.get("revision"), llms["plain"].get_tokenizer(), info.dtype, info.device
-            )
-        contenders = {**ours, **others}
+        ours, others = _contenders(args, configurations, cases, limits, stack)
+        contenders = ours | others
         results = asyncio.run(run_rounds(contenders, cases, args.rounds, limits, args.concurrency))
 
     first, *rest = ours or others
@@ -213,7 +223,7 @@ def _speed(args: argparse.Namespace, configurations: _Configurations, cases: lis
     }
 
 
-def _scaling(_: argparse.Namespace, configurations: _Configurations, __: list[Case]) -> tuple[str, dict[str, Any]]:
+def _scaling(_: argparse.Namespace, configurations: _Configurations, __: list[Case]) -> _Findings:
     from ..api.llm import LLM
     from ..bench.report import scaling_tables
     from ..bench.scaling import measure_scaling
@@ -225,7 +235,7 @@ def _scaling(_: argparse.Namespace, configurations: _Configurations, __: list[Ca
     return "\n\n".join(f"{name}\n\n{scaling_tables(own)}" for name, own in summary.items()), {"summary": summary}
 
 
-def _start(args: argparse.Namespace, configurations: _Configurations, cases: list[Case]) -> tuple[str, dict[str, Any]]:
+def _start(args: argparse.Namespace, configurations: _Configurations, cases: list[Case]) -> _Findings:
     from ..bench.report import start_table
     from ..bench.start import measure_start
 
