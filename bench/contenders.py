@@ -31,11 +31,11 @@ class Contender(Protocol):
     description: str
 
     async def start_round(self) -> None:
-        """Forgets the answers of the last one."""
+        """Forgets the answers of the last round."""
         return
 
     async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
-        """Greedily."""
+        """Decodes greedily."""
 
     def step_times(self) -> StepTimes:
         """Of all its decoding so far, if it can tell."""

@@ -21,6 +21,7 @@ from .summary import profile
 MAX_REQUESTS = 64
 _CONTEXT, _LONGEST_CONTEXT = 256, 8192
 _NEW_TOKENS = 9
+_HEADROOM = 15  # leaves a prompt one token past a whole block, so that just that one is not cached
 _QUEUES = (10, 100, 1000, 10_000)
 
 
@@ -59,14 +60,15 @@ def measure_scaling(llm: LLM) -> dict[str, Any]:
     rng, vocab_size, limit = random.Random(0), llm.get_tokenizer().vocab_size, llm.info.max_model_len
 
     def prompt(context: int) -> list[int]:
-        """So long that the answer ends at that context. One token past a whole block leaves just one to compute."""
-        return [rng.randrange(vocab_size) for _ in range(max(1, min(context, limit) - 15))]
+        """So long that the answer ends just short of that context."""
+        return [rng.randrange(vocab_size) for _ in range(max(1, min(context, limit) - _HEADROOM))]
 
     prompts, long_prompt = [prompt(_CONTEXT) for _ in range(MAX_REQUESTS)], prompt(_LONGEST_CONTEXT)
     sizes = [2**n for n in range(MAX_REQUESTS.bit_length())]
     contexts = [2**n for n in range(_CONTEXT.bit_length() - 1, min(_LONGEST_CONTEXT, limit).bit_length())]
+    by_context = {n: [long_prompt[: n - _HEADROOM]] for n in contexts}
     return {
         "step_ms_by_requests": {str(n): _step_ms(llm, prompts[:n]) for n in tqdm(sizes, "Batch sizes")},
-        "step_ms_by_context": {str(n): _step_ms(llm, [long_prompt[: n - 15]]) for n in tqdm(contexts, "Contexts")},
+        "step_ms_by_context": {str(n): _step_ms(llm, by_context[n]) for n in tqdm(contexts, "Contexts")},
         "scheduler_us_by_waiting": {str(n): _scheduler_us(n) for n in _QUEUES},
     }

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.errors import EngineError
 from .kernels.native import NativeKernels
+from .kernels.operands import dense
 from .kernels.reference import Kernels
 
 _HEADER_BYTES = 64  # struct Exchange in exchange.h
@@ -27,9 +28,8 @@ class Exchange:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """In place. It is a kernel, and cannot raise: `check` says whether the result is whole."""
-        assert x.dtype is torch.float32 and x.is_contiguous()
         self._library.call(
-            "all_reduce", self._start, x, x.numel(), self._rank, self._size, _SLOT_FLOATS, self._timeout_s
+            "all_reduce", self._start, dense(x), x.numel(), self._rank, self._size, _SLOT_FLOATS, self._timeout_s
         )
         return x
 

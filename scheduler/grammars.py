@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from ..core.errors import RequestError
 from ..core.requests import Grammar
-from .guide import Compiled, reason
+from .guide import Compiled, mask_of, next_mask, reason
 from .token_index import index_tokens
 
 _MAX_COMPILING, _MAX_KEPT, _MAX_OWN_TOKENIZERS = 4, 128, 8
@@ -37,9 +37,9 @@ class Grammars:
         except ValueError as error:
             raise _refusal("this tokenizer cannot be used for structured output", error) from None
         matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=_LIMITS)
-        end_bits = sum(1 << token_id for token_id in tokenizer.eos_tokens)
+        end_bits = mask_of(tokenizer.eos_tokens)
         # Some faults show only in a mask, and some grammars cannot take a token back.
-        if first := int.from_bytes(matcher.compute_bitmask(), "little") & ~end_bits:
+        if first := next_mask(matcher) & ~end_bits:
             matcher.consume_token(first.bit_length() - 1)
             matcher.rollback(1)
         if matcher.is_error():

@@ -1,6 +1,7 @@
 """Follows one sample through its grammar, and looks ahead along guesses that may yet be rejected."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -24,8 +25,12 @@ def reason(error: str) -> str:
     return "no text can match it" if text == "NoExtensionBias" else text
 
 
-def _bits(token_ids: frozenset[int]) -> int:
+def mask_of(token_ids: Iterable[int]) -> int:
     return sum(1 << token_id for token_id in token_ids)
+
+
+def next_mask(matcher: LLMatcher) -> int:
+    return int.from_bytes(matcher.compute_bitmask(), "little")
 
 
 class Guide:
@@ -34,9 +39,9 @@ class Guide:
     def __init__(self, compiled: Compiled, request: Request) -> None:
         assert request.grammar is not None
         self._compiled, self._size = compiled, request.grammar.vocab_size
-        self._text_bits = ((1 << self._size) - 1) & ~compiled.end_bits & ~_bits(request.stopping.end_token_ids)
+        self._text_bits = ((1 << self._size) - 1) & ~compiled.end_bits & ~mask_of(request.stopping.end_token_ids)
         self._ending_ids = request.stopping.ending_ids
-        self._ending_bits = _bits(self._ending_ids)
+        self._ending_bits = mask_of(self._ending_ids)
         self._own: LLMatcher | None = None
         self._output: list[int] = []
         self._ahead: tuple[int, ...] = ()  # the guesses that the matcher has read after the output
@@ -60,7 +65,7 @@ class Guide:
     def _compute(self, guesses: tuple[int, ...]) -> int:
         for _ in range(2):  # an error is final for a matcher, and an earlier guess may have caused it
             matcher = self._move(guesses)
-            mask = int.from_bytes(matcher.compute_bitmask(), "little") & self._text_bits
+            mask = next_mask(matcher) & self._text_bits
             if not matcher.is_error():
                 return mask | self._ending_bits if matcher.is_accepting() else mask
             self._own = None

@@ -12,7 +12,7 @@ from ...core.settings import Settings
 
 # These describe the training run, or matter only beside another option.
 HARMLESS = {
-    "auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version", "inference_mode",
+    "auto_mapping", "base_model_name_or_path", "revision", "task_type", "inference_mode",
     "lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "loftq_config", "eva_config",
     "corda_config", "lora_ga_config", "astra_config", "modules_to_tie", "target_modules_to_tie",
     "fan_in_fan_out",  # PEFT itself turns it off for linear layers

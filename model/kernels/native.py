@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .library import DTYPE_CODES, Library
 from .memory import Arena, Scratch
-from .operands import NO_NOISE, Choice, LoraStack, Rows, Weight
+from .operands import NO_NOISE, Choice, LoraStack, Rows, Weight, dense
 from .reference import Kernels
 
 _MAX_RECORDINGS = 128
@@ -24,11 +24,6 @@ class _Recording:
     inputs: list[Tensor]
     tape: Tensor
     output: Tensor
-
-
-def _rows(x: Tensor) -> Tensor:
-    assert x.dtype is torch.float32 and x.is_contiguous()
-    return x
 
 
 class NativeKernels(Kernels):
@@ -92,7 +87,7 @@ class NativeKernels(Kernels):
         assert in_features == weight.in_features
         y = self._scratch.take(num_rows, weight.out_features)
         self._call(
-            "linear", _rows(x), weight.data, weight.scales, bias, y,
+            "linear", dense(x), weight.data, weight.scales, bias, y,
             DTYPE_CODES[weight.data.dtype], num_rows, in_features, weight.out_features,
         )  # fmt: skip
         return y
@@ -100,25 +95,25 @@ class NativeKernels(Kernels):
     def add_lora(self, y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
         _, max_rank, width = stack.b.shape
         self._call(
-            "add_lora", _rows(y).data_ptr() + 4 * first_column, _rows(x), stack.a, stack.b, stack.ranks, stack.scales,
+            "add_lora", dense(y).data_ptr() + 4 * first_column, dense(x), stack.a, stack.b, stack.ranks, stack.scales,
             slots, DTYPE_CODES[stack.a.dtype], *x.shape, width, y.shape[1], max_rank,
         )  # fmt: skip
 
     def rescale(self, y: Tensor, first_column: int, factors: Tensor, slots: Tensor) -> None:
-        self._call("rescale", _rows(y).data_ptr() + 4 * first_column, factors, slots, *y.shape, factors.shape[2])
+        self._call("rescale", dense(y).data_ptr() + 4 * first_column, factors, slots, *y.shape, factors.shape[2])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
         y = self._scratch.take(*x.shape)
-        self._call("rms_norm", _rows(x), addend, weight, y, *x.shape, float(eps))
+        self._call("rms_norm", dense(x), addend, weight, y, *x.shape, float(eps))
         return y
 
     def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
-        self._call("norm_heads", _rows(x), weights, *x.shape, *weights.shape, float(eps))
+        self._call("norm_heads", dense(x), weights, *x.shape, *weights.shape, float(eps))
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         num_rows, width = gate_up.shape
         y = self._scratch.take(num_rows, width // 2)
-        self._call("silu_mul", _rows(gate_up), y, num_rows, width // 2)
+        self._call("silu_mul", dense(gate_up), y, num_rows, width // 2)
         return y
 
     def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, rows: Rows, window: int) -> Tensor:
@@ -127,7 +122,7 @@ class NativeKernels(Kernels):
         heads = width // head_dim - 2 * kv_heads
         y = self._scratch.take(num_rows, heads * head_dim)
         self._call(
-            "paged_attention", _rows(qkv), cache, rope, rows.positions, rows.sequences, rows.block_tables, y,
+            "paged_attention", dense(qkv), cache, rope, rows.positions, rows.sequences, rows.block_tables, y,
             DTYPE_CODES[cache.dtype], num_rows, heads, kv_heads, head_dim, block_size, rows.block_tables.shape[1],
             window,
         )  # fmt: skip
@@ -135,7 +130,7 @@ class NativeKernels(Kernels):
 
     def choose(self, scores: Tensor, keys: Sequence[tuple[int, int] | None]) -> list[Choice]:
         words, choices = np.array([key or NO_NOISE for key in keys], np.int64), np.empty(len(keys), _CHOICE)
-        self._call("choose", _rows(scores), words.ctypes.data, choices.ctypes.data, *scores.shape)
+        self._call("choose", dense(scores), words.ctypes.data, choices.ctypes.data, *scores.shape)
         return [Choice(*choice) for choice in choices.tolist()]
 
 

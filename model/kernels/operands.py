@@ -1,13 +1,20 @@
-"""What the kernels take and give, besides activations."""
+"""What the kernels take and give."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 NO_TOKEN = -1
 PADDING = -1
 NO_NOISE = (-1, -1)  # in place of a key
+
+
+def dense(x: Tensor) -> Tensor:
+    """Checks activations that a kernel will read by their address alone."""
+    assert x.dtype is torch.float32 and x.is_contiguous()
+    return x
 
 
 @dataclass(frozen=True, slots=True)

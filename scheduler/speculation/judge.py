@@ -71,7 +71,7 @@ class Record:
 
 
 class Ruling(NamedTuple):
-    """On one position."""
+    """The likeliest of the tokens guessed at one position, and what `Judge.learn` needs to score them all."""
 
     token_id: int
     source: str  # the first that guessed this token

@@ -1,4 +1,4 @@
-"""Gives a draft that does not seem to pay a small share of the time, to show that it has come to."""
+"""Gives a draft that does not seem to pay a small share of the time, in which to show that it now does."""
 
 from .judge import Record
 from .prices import Prices

@@ -21,7 +21,7 @@ _FIRST_LENGTH = 128  # of an answer, until some have finished
 
 @dataclass(slots=True)
 class Guesser:
-    """For one sequence."""
+    """What the policy keeps for one sequence."""
 
     text: str  # its tokens, spelled
     lookups: list[Lookup]

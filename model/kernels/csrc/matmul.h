@@ -1,7 +1,7 @@
 // y = x W^T. Each output is one chain of multiply-adds in the order of k, whatever tile or thread it falls to.
 //
 // W is packed as [panel][k / group][kPanel columns][group], with a group of 2 for bf16 and 1 for other types. The file
-// that includes this one supplies Vec, kLanes, kMaxRows, panels_for(), Input<W> and accumulate().
+// that includes this one supplies Vec, kLanes, kMaxRows, panels_for(), Input<W>, load(), store() and accumulate().
 #pragma once
 #include <cstring>
 #include <vector>

@@ -6,14 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operands import LoraStack, Routing, Rows, Weight
+from ..operands import LoraStack, Routing, Rows, Weight, dense
 from ..reference import Kernels
 from . import attention, choose, lora, matmul, rowwise
-
-
-def _rows(x: Tensor) -> Tensor:
-    assert x.dtype is torch.float32 and x.is_contiguous()
-    return x
 
 
 class TritonKernels(Kernels):
@@ -26,7 +21,7 @@ class TritonKernels(Kernels):
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         if self.is_batch_invariant or weight.scales is not None:
-            return matmul.linear(_rows(x), weight, bias)
+            return matmul.linear(dense(x), weight, bias)
         y = F.linear(x.to(weight.data.dtype), weight.data).float()
         return y if bias is None else y.add_(bias)
 
@@ -34,24 +29,24 @@ class TritonKernels(Kernels):
         return [self.pack(*(part for parts in experts for part in parts), int8=int8)]
 
     def expert_linear(self, x: Tensor, weights: Sequence[Weight], routing: Routing) -> Tensor:
-        return matmul.expert_linear(_rows(x), weights[0], routing)
+        return matmul.expert_linear(dense(x), weights[0], routing)
 
     def add_lora(self, y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
-        lora.add_lora(_rows(y), first_column, _rows(x), stack, slots)
+        lora.add_lora(dense(y), first_column, dense(x), stack, slots)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
         y = torch.empty_like(x)
-        rowwise.normalize(_rows(x), addend, weight[None], eps, y)
+        rowwise.normalize(dense(x), addend, weight[None], eps, y)
         return y
 
     def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
-        rowwise.normalize(_rows(x), None, weights, eps, x)
+        rowwise.normalize(dense(x), None, weights, eps, x)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        return rowwise.silu_mul(_rows(gate_up))
+        return rowwise.silu_mul(dense(gate_up))
 
     def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, rows: Rows, window: int) -> Tensor:
-        return attention.attention(_rows(qkv), cache, rope, rows, window)
+        return attention.attention(dense(qkv), cache, rope, rows, window)
 
     def argmax(self, scores: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        return choose.argmax(_rows(scores), keys)
+        return choose.argmax(dense(scores), keys)
