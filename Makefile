@@ -3,13 +3,14 @@ VENV ?= .venv
 PROMPT ?= Explain in a short paragraph why the sky is blue.
 
 BIN := $(abspath $(VENV))/bin
-INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+CONSTRAINTS ?= constraints.txt
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 SOURCES := pyproject.toml constraints.txt $(wildcard model/kernels/csrc/*)
 # Ray lowers its workers' priority, so the tests beside them must not have a higher one.
 PYTEST := nice -n 15 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 KERNEL_TESTS := tests/model/kernels/test_kernels.py tests/api/test_same_text.py tests/api/test_reference_text.py
 
-.PHONY: demo test quick-tests test-all test-gpu lint
+.PHONY: demo test quick-tests test-all test-gpu test-oldest chaos soak dist lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outrider generate "$(PROMPT)"
@@ -31,6 +32,18 @@ test-gpu:
 	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/outrider" && \
 		export PYTHONPATH="$$link$${PYTHONPATH:+:$$PYTHONPATH}" OUTRIDER_TEST_DEVICE=cuda && \
 		$(PYTHON) -m outrider doctor --device cuda && $(PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu
+
+# Each ">=" of pyproject.toml becomes "==". Where pip has only torch's CUDA build, that is several GB.
+test-oldest:
+	mkdir -p build
+	{ sed -nE 's/^    "([a-z0-9_]+)[^>]*>=([0-9.]+).*/\1==\2/p' pyproject.toml; grep boto constraints.txt; } > build/oldest.txt
+	$(MAKE) --no-print-directory VENV=build/oldest CONSTRAINTS=build/oldest.txt quick-tests
+
+chaos soak: $(VENV)/.installed-dev
+	cd tests && nice -n 15 $(BIN)/python -m stress.$@ $(ARGS)
+
+dist: $(VENV)/.installed-dev
+	$(BIN)/python -m build
 
 # mypy cannot see that this folder is the package `outrider`, so it runs beside a link with that name.
 lint: $(VENV)/.installed-dev

@@ -16,8 +16,6 @@ from ..scheduler.workers import Part
 from .channel import Invitation, answer_calls_async, invite
 from .remote import RemoteDraft, RemoteTarget
 
-_BLAME_S = 0.05  # lets a step that was waiting fail first, so that its requests get their strikes
-
 
 class SchedulerActor:
     def __init__(self, tokenizer_json: str, end_token_id: int | None) -> None:
@@ -42,10 +40,9 @@ class SchedulerActor:
 
     async def lose(self, part: Part, reason: str) -> None:
         """A frozen worker's connection would stay open."""
+        self._engine.lose(part, reason)
         if remote := self._target if part == "target" else self._draft:
             remote.hang_up()
-        await asyncio.sleep(_BLAME_S)
-        self._engine.lose(part, reason)
 
     async def replace(self, part: Part, actors: list[Any]) -> list[str]:
         """Returns any warnings."""
@@ -72,6 +69,9 @@ class SchedulerActor:
 
     async def abort(self, request_ids: list[int]) -> None:
         self._engine.abort(request_ids)
+
+    async def has_begun(self, request_ids: list[int]) -> bool:
+        return any(map(self._engine.scheduler.has_begun, request_ids))
 
     async def next_updates(self) -> list[Update]:
         return await self._engine.next_updates()

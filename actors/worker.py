@@ -1,9 +1,9 @@
 """What the target's ranks and the draft have in common: a node, a device, its kernels, and a channel."""
 
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, ClassVar
 
 import ray
@@ -75,8 +75,8 @@ class Worker:
     def _invite(self, answer: Callable[[bytes], object]) -> Invitation:
         from ..model.host import use_device
 
-        def serve(connection: Connection) -> None:
+        def serve(line: socket.socket) -> None:
             use_device(self._device)
-            answer_calls(connection, answer)
+            answer_calls(line, answer)
 
         return invite(ray.util.get_node_ip_address(), serve)

@@ -3,12 +3,12 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..core.config import RunnerConfig
-from ..core.errors import AdapterNotFoundError, EngineError, ModelError
+from ..core.config import EngineConfig
+from ..core.errors import AdapterError, AdapterNotFoundError, EngineError, ModelError
 from ..model import hub
 from ..model.adapters.files import WEIGHT_FILES
 from ..model.adapters.reader import read_digest
@@ -16,6 +16,8 @@ from . import storage
 from .language import LANGUAGE_FILES, files_digest
 
 ADAPTER_FILES = (*WEIGHT_FILES, *LANGUAGE_FILES)  # all that is looked at
+_DEFAULT_MAX_BYTES = 4 * 2**30
+_MAX_TEXT_BYTES = 2**27  # of a config or a tokenizer, which take many times their size once parsed
 _HUB = "hf://"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 
@@ -26,17 +28,26 @@ def locate(path: str) -> str:
     return _HUB + path if is_on_hub else storage.absolute(path)
 
 
+def _check_sizes(sizes: Mapping[str, int], config: EngineConfig) -> None:
+    limit = config.options.max_adapter_bytes or max(_DEFAULT_MAX_BYTES, config.target.spec.weight_bytes("float32"))
+    if (total := sum(sizes.values())) > limit:
+        raise AdapterError(f"its files hold {total} bytes, more than max_adapter_bytes={limit}")
+    for name, size in sizes.items():
+        if size > _MAX_TEXT_BYTES and not name.endswith((".safetensors", ".bin")):
+            raise AdapterError(f"its {name} has {size} bytes; the limit is {_MAX_TEXT_BYTES}")
+
+
 @contextmanager
-def adapter_folder(location: str) -> Iterator[Path]:
+def adapter_folder(location: str, config: EngineConfig) -> Iterator[Path]:
     """The adapter's files in a local folder, for as long as the context lasts."""
-    if location.startswith(_HUB):
-        yield _download(location.removeprefix(_HUB))
-    elif storage.is_url(location):
-        with tempfile.TemporaryDirectory(prefix="outrider-adapter-") as folder:
-            _copy(location, folder)
-            yield Path(folder)
+    if storage.is_url(location) and not location.startswith(_HUB):
+        with tempfile.TemporaryDirectory(prefix="outrider-adapter-") as copy:
+            _copy(location, copy, config)
+            yield Path(copy)
     else:
-        yield Path(location)
+        folder = _download(location.removeprefix(_HUB)) if location.startswith(_HUB) else Path(location)
+        _check_sizes({n: os.path.getsize(folder / n) for n in ADAPTER_FILES if os.path.isfile(folder / n)}, config)
+        yield folder
 
 
 def pinned(location: str, folder: Path) -> str:
@@ -52,18 +63,20 @@ def _download(name: str) -> Path:
         raise AdapterNotFoundError(str(error)) from None
 
 
-def _copy(location: str, folder: str) -> None:
+def _copy(location: str, folder: str, config: EngineConfig) -> None:
     store, prefix = storage.open_store(location)
     with storage.explaining(f"read {location}", EngineError):  # a fault of the storage is not the request's
         try:
-            found = {entry["name"].rpartition("/")[2] for entry in store.ls(prefix, detail=True) if entry["size"]}
+            listed = {entry["name"].rpartition("/")[2]: entry["size"] for entry in store.ls(prefix, detail=True)}
         except FileNotFoundError:
-            found = set()
+            listed = {}
         except PermissionError:  # it may be allowed to read, but not to list
-            found = {name for name in ADAPTER_FILES if store.isfile(f"{prefix}/{name}")}
-        if found.isdisjoint(WEIGHT_FILES):
+            listed = {name: store.size(path) for name in ADAPTER_FILES if store.isfile(path := f"{prefix}/{name}")}
+        sizes = {name: listed[name] for name in ADAPTER_FILES if listed.get(name)}
+        if sizes.keys().isdisjoint(WEIGHT_FILES):
             raise AdapterNotFoundError(f"there is no adapter at {location}")
-        for name in found.intersection(ADAPTER_FILES):
+        _check_sizes(sizes, config)
+        for name in sizes:
             store.get_file(f"{prefix}/{name}", f"{folder}/{name}")
 
 
@@ -71,10 +84,10 @@ def full_digest(of_weights: str, of_language: str) -> str:
     return f"{of_weights}+{of_language}"
 
 
-def digest_at(location: str, target: RunnerConfig) -> str:
+def digest_at(location: str, config: EngineConfig) -> str:
     """As an engine would find it, but with no engine."""
-    with adapter_folder(location) as folder:
-        return full_digest(read_digest(folder, target), files_digest(folder))
+    with adapter_folder(location, config) as folder:
+        return full_digest(read_digest(folder, config.target), files_digest(folder))
 
 
 def is_same_digest(stored: str | None, current: str | None) -> bool:

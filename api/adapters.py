@@ -154,7 +154,7 @@ class AdapterStore:
         read_at, target, wanted = time.monotonic(), self._resolved.config.target, known.digest if known else digest
 
         def read() -> tuple[Registration, _Cached]:
-            with adapter_source.adapter_folder(known.pinned_path if known else path) as folder:
+            with adapter_source.adapter_folder(known.pinned_path if known else path, self._resolved.config) as folder:
                 adapter = read_adapter(folder, target, self._supervisor)
                 key = files_digest(folder), adapter.vocab_size
                 if wanted not in (None, found := adapter_source.full_digest(adapter.digest, key[0])):
@@ -164,9 +164,8 @@ class AdapterStore:
                 size = adapter.vocab_size or target.spec.vocab_size
                 language = self._languages.get(key) or read_language(folder, size, self._resolved)
                 ref = AdapterRef(found, self._supervisor.share(adapter), adapter.vocab_size)
-                return Registration(path, adapter_source.pinned(path, folder), found, key, read_at), _Cached(
-                    ref, language
-                )
+                registration = Registration(path, adapter_source.pinned(path, folder), found, key, read_at)
+                return registration, _Cached(ref, language)
 
         try:
             async with self._reading:

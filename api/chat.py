@@ -11,6 +11,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from ..core.errors import ConfigError, RequestError, first_line
+from .template_process import TemplateProcess
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -67,7 +68,8 @@ def _normalise(message: object, as_parts: bool) -> dict[str, Any]:
     return normal | {"tool_calls": [_with_parsed_arguments(call) for call in calls]} if calls else normal
 
 
-def render(tokenizer: Any, messages: Conversation, options: ChatOptions) -> str:
+def render(tokenizer: Any, messages: Conversation, options: ChatOptions, apart: TemplateProcess | None = None) -> str:
+    """A template in the options runs `apart`, if that is given."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a non-empty list", "messages")
     if (content_format := options.chat_template_content_format) not in ("auto", "string", "openai"):
@@ -77,16 +79,16 @@ def render(tokenizer: Any, messages: Conversation, options: ChatOptions) -> str:
     if not (options.chat_template or tokenizer.chat_template):
         raise RequestError("the model has no chat template; give one with the chat_template option", "chat_template")
     conversation = [_normalise(message, content_format == "openai") for message in messages]
+    arguments = {name: getattr(options, name) for name in ("add_generation_prompt", "continue_final_message", "tools")}
+    template, variables = options.chat_template, options.chat_template_kwargs or {}
     try:
-        text: str = tokenizer.apply_chat_template(
-            conversation,
-            tokenize=False,
-            chat_template=options.chat_template,
-            add_generation_prompt=options.add_generation_prompt,
-            continue_final_message=options.continue_final_message,
-            tools=options.tools,
-            **options.chat_template_kwargs or {},
-        )
+        if apart is None or template is None:
+            rendered = tokenizer.apply_chat_template(
+                conversation, tokenize=False, chat_template=template, **arguments, **variables
+            )
+            return str(rendered)
+        given = [{key: value for key, value in message.items() if value is not None} for message in conversation]
+        source = tokenizer.get_chat_template(template)  # it may name one of the tokenizer's
+        return apart.render(given, chat_template=source, **arguments, **tokenizer.special_tokens_map | variables)
     except Exception as error:  # a template can raise whatever its expressions do
         raise RequestError(f"the chat template failed on these messages: {first_line(error)}", "messages") from error
-    return text

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ..cluster.supervisor import Supervisor
-from ..core.errors import EngineError, OutriderError, RequestError, first_line
+from ..core.errors import EngineError, OutriderError, QueueTimeoutError, RequestError, first_line
 from ..core.lora_request import LoRARequest
 from ..core.requests import Request
 from ..core.stats import EngineStats
@@ -47,6 +47,10 @@ class Frontend:
         self._thread = threading.Thread(target=self._run_loop, name="outrider-frontend", daemon=True)
         self._thread.start()
 
+    @property
+    def has_stopped(self) -> bool:
+        return self._failure is not None
+
     def call(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """Runs a coroutine on the frontend's loop, from any other thread."""
         with self._close_lock:
@@ -60,7 +64,7 @@ class Frontend:
         return await asyncio.wrap_future(self.call(coroutine))
 
     async def outputs(
-        self, prepared: Sequence[Prepared], ticket: Ticket | None = None
+        self, prepared: Sequence[Prepared], ticket: Ticket | None = None, queue_timeout_s: float | None = None
     ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """Runs requests from any other event loop, and yields each one's number and output whenever it has grown.
 
@@ -71,6 +75,8 @@ class Frontend:
         async def next_outputs() -> list[tuple[int, RequestOutput]]:
             if not own.streams:
                 self.open(prepared, own)
+                if queue_timeout_s is not None:
+                    await self._await_start(own, queue_timeout_s)
             changed = {number: own.streams[number] for number in await own.changes()}
             for stream in changed.values():
                 if stream.error is not None:
@@ -87,6 +93,15 @@ class Frontend:
             if num_unfinished:
                 with suppress(EngineError):  # a closed engine has nothing left to abort
                     self.call(self.abort(own))
+
+    async def _await_start(self, ticket: Ticket, timeout_s: float) -> None:
+        """Of any of its requests. One whose prompt is being read has begun, though it has no token yet."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(ticket.has_changes.wait(), timeout_s)
+        request_ids = [stream.prepared.request.request_id for stream in ticket.streams]
+        has_begun = ticket.has_changes.is_set() or await self.supervisor.has_begun(request_ids)
+        if not (has_begun or ticket.has_changes.is_set()):
+            raise QueueTimeoutError(f"the request did not begin within queue_timeout_s={timeout_s:g}")
 
     async def _until_closed(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
@@ -112,11 +127,9 @@ class Frontend:
 
     async def _serve(self) -> None:
         duties = self._send(), self._receive(), self.supervisor.watch()
-        pumps = [asyncio.create_task(self._guard(duty)) for duty in duties]
+        self._pumps = [asyncio.create_task(self._guard(duty)) for duty in duties]
         await self._closing.wait()
         self._fail(EngineError("the engine is closed"))
-        for pump in pumps:
-            pump.cancel()
 
     async def _guard(self, pump: Coroutine[Any, Any, None]) -> None:
         try:
@@ -130,6 +143,8 @@ class Frontend:
 
     def _fail(self, error: EngineError) -> None:
         self._failure = self._failure or error
+        for pump in self._pumps:  # the watch takes the actors with it
+            pump.cancel()
         for request_id in list(self._streams):
             self._end(request_id, self._failure)
 
@@ -181,9 +196,8 @@ class Frontend:
         request = prepared.request
         try:
             if prepared.lora_request is not None:
-                request = replace(
-                    request, adapter=await self.adapters.acquire(prepared.lora_request, prepared.language)
-                )
+                adapter = await self.adapters.acquire(prepared.lora_request, prepared.language)
+                request = replace(request, adapter=adapter)
         except OutriderError as error:
             self._end(request.request_id, error)
         except Exception as error:

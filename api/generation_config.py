@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError, RequestError
+from ..core.files import read_json
 from ..core.sampling_params import SamplingParams
-from ..model.hub import read_json
 
 GENERATION_CONFIG = "generation_config.json"
 _FIELDS = {

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import AdapterError, ConfigError, first_line
+from ..core.files import read_json
 from ..core.requests import OwnTokens
-from ..model.hub import read_json
 from ..scheduler.text import Vocabulary
 from .generation_config import GENERATION_CONFIG, end_token_ids
 from .resolve import Resolved

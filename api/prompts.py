@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import RequestError
+from ..core.limits import check_count, max_text_characters
 from ..core.lora_request import LoRARequest
 from ..core.messages import Sampling
 from ..core.requests import Grammar, Request, Stopping, TextOptions
@@ -56,12 +57,11 @@ class RequestBuilder:
 
     def chat_prompt(self, messages: Conversation, options: ChatOptions) -> dict[str, Any]:
         text = render(self.language.tokenizer, messages, options)
-        return {
-            "prompt": text,
-            "prompt_token_ids": self.encode(text, add_special_tokens=False),
-        }  # the template has them
+        token_ids = self.encode(text, add_special_tokens=False)  # the template has them
+        return {"prompt": text, "prompt_token_ids": token_ids}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        check_count("prompt", len(text), "characters", max_text_characters(self._max_model_len))
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -186,7 +186,7 @@ class RequestBuilder:
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
             logit_bias=tuple(zip(self.checked_ids("logit_bias", biases), biases.values(), strict=True)),
-            allowed_token_ids=self.checked_ids("allowed_token_ids", params.allowed_token_ids or ()),
+            allowed_token_ids=self.checked_ids("allowed_token_ids", dict.fromkeys(params.allowed_token_ids or ())),
             bad_words=self._spellings(params.bad_words or ()),
             min_tokens=params.min_tokens,
             held_token_ids=tuple(held_token_ids) if params.min_tokens else (),

@@ -96,15 +96,15 @@ class Ticket:
         self.streams: list[Stream] = []
         self.aborted = False
         self._changed: set[int] = set()
-        self._has_changes = asyncio.Event()
+        self.has_changes = asyncio.Event()
 
     def note_change(self, number: int) -> None:
         self._changed.add(number)
-        self._has_changes.set()
+        self.has_changes.set()
 
     async def changes(self) -> list[int]:
         """Waits for some streams to grow or end, and returns their numbers."""
-        await self._has_changes.wait()
-        self._has_changes.clear()
+        await self.has_changes.wait()
+        self.has_changes.clear()
         changed, self._changed = self._changed, set()
         return sorted(changed)

@@ -259,5 +259,6 @@ def run(args: argparse.Namespace) -> int:
 
         kinds = ["decode", "prefill"] if args.concurrency == 1 else ["total"]
         title = f"{len(cases)} prompts, {args.concurrency} at once; {report.processor()}"
-        write_plot(args.plot, content["summary"]["speeds"], list(configurations), kinds, title)
+        ours = [*configurations, *(name for name, _ in args.limit)]
+        write_plot(args.plot, content["summary"]["speeds"], ours, kinds, title)
     return 0

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import sys
 import tempfile
 import threading
@@ -66,6 +67,22 @@ def private_ray_settings() -> Iterator[dict[str, str]]:
             AuthenticationTokenLoader.instance().reset_cache()
 
 
+def _exit_on_signal(number: int, _: object) -> None:
+    """It unwinds the main thread, so that each engine is closed."""
+    sys.exit(128 + number)
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray's handler would replace the program's own, and kill a local Ray under the engines that use it."""
+    own = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, own or _exit_on_signal)  # the default one is 0
+
+
 class _Connection:
     """A process has one connection to Ray, which its engines share. One that the user made is left alone."""
 
@@ -97,7 +114,7 @@ class _Connection:
             environment = stack.enter_context(private_ray_settings()) if self._is_private else {}
             stack.callback(ray.shutdown, wait_for_processes=True)
             try:
-                with _environment(environment):
+                with _environment(environment), _keeping_sigterm():
                     if self._is_private:
                         ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
                     else:

@@ -163,8 +163,8 @@ class Crew:
     def _threads(self, member: Member) -> int:
         """The ranks on a node work at once and split its cores. The draft works while they wait, on all of them."""
         num_ranks = max(1, sum(rank.site.node_id == member.site.node_id for rank in self.ranks))
-        allowed = self._options.cpus_per_rank
-        reserved = allowed * num_ranks if allowed else node_resources()[member.site.node_id].get("CPU", 1)
+        allowed, node = self._options.cpus_per_rank, node_resources().get(member.site.node_id, {})  # it may be lost
+        reserved = allowed * num_ranks if allowed else node.get("CPU", 1)
         cores = min(member.facts.cores, reserved)
         return max(1, int(cores if member is self.draft else cores / num_ranks))
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import ActorUnavailableError, RayActorError, RayError
 
 from ..actors.channel import Channel, accept
 from ..actors.draft import DraftActor
@@ -126,13 +126,16 @@ class Supervisor:
     async def abort(self, request_ids: list[int]) -> None:
         await self._answer(self._scheduler.abort.remote(request_ids))
 
+    async def has_begun(self, request_ids: list[int]) -> bool:
+        return bool(await self._answer(self._scheduler.has_begun.remote(request_ids)))
+
     async def next_updates(self) -> list[Update]:
         await asyncio.sleep(max(0, self._updated_at + _UPDATE_INTERVAL_S - time.monotonic()))
         call = self._updates.call() if self._updates else self._answer(self._scheduler.next_updates.remote())
         updates: list[Update] = await call
         self._updated_at = time.monotonic()
-        if any(update.finish and update.finish.reason != "abort" for update in updates):
-            self._watchdog.note_progress()
+        for update in updates:
+            self._watchdog.note(update)
         return updates
 
     async def stats(self) -> EngineStats:
@@ -148,6 +151,8 @@ class Supervisor:
             actor = self.crew.ranks[0].actor
             try:
                 return ray.get(getattr(actor, method).remote(self.crew.ranks[0].model, argument))
+            except ActorUnavailableError:  # it may be back in a moment, and then is never replaced
+                self._has_ended.wait(PATROL_S)
             except RayActorError:
                 while self.crew.ranks[0].actor is actor:
                     if self._has_ended.wait(PATROL_S):

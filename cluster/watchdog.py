@@ -9,15 +9,18 @@ from typing import Any
 from ray.exceptions import RayError
 
 from ..actors.remote import root_cause
+from ..core.config import STEP_TIMEOUT_S
 from ..core.errors import EngineError, OutriderError, first_line
-from ..core.options import EngineOptions
+from ..core.options import DRAFT_METHODS, EngineOptions
+from ..core.requests import Update
 from ..scheduler.workers import Part
 from .crew import Crew, Member
 
 logger = logging.getLogger(__name__)
 
 PATROL_S = 1.0
-_CALM_S = 600.0  # after this long without a fault, earlier restarts no longer count
+_CALM_S = 2 * STEP_TIMEOUT_S  # after this long without a fault, earlier restarts no longer count
+_LOAD_TIMEOUT_S = 3600.0  # a worker that is stuck on its storage still answers pings
 _RETRY_S = 1.0
 
 
@@ -35,11 +38,19 @@ class Watchdog:
         self._options, self._scheduler, self._crew, self._respawn, self._kill = options, scheduler, crew, respawn, kill
         self._repairs: dict[Part, asyncio.Task[None]] = {}
         self._restarts: dict[Part, int] = {}
-        self._faulted_at = time.monotonic()
+        self._repaired_at = time.monotonic()
 
-    def note_progress(self) -> None:
-        """A request has ended, so the target's restarts until now were not in vain. That says nothing of the draft."""
-        self._restarts.pop("target", None)
+    def note(self, update: Update) -> None:
+        """A request that a worker saw to its end shows that the restarts until now were not in vain."""
+        # A refusal that names a field came before any worker was asked.
+        if update.finish and update.finish.reason != "abort" and update.finish.param is None:
+            self._restarts.pop("target", None)
+            if (
+                "draft" not in self._repairs
+                and update.speculation
+                and update.speculation.by_source.keys() & DRAFT_METHODS
+            ):
+                self._restarts.pop("draft", None)
 
     async def _answer(self, role: str, call: Any) -> Any:
         """The time is counted in short waits, so that a pause of this process is not blamed on the actor."""
@@ -91,11 +102,17 @@ class Watchdog:
             member.is_placed = False
             self._kill(member.actor)
 
+    async def _load(self, part: Part) -> None:
+        timeout_s = self._options.placement_timeout_s + _LOAD_TIMEOUT_S
+        try:
+            await asyncio.wait_for(asyncio.to_thread(self._crew.restart, part), timeout_s)
+        except TimeoutError:
+            raise EngineError(f"the new {part} did not load within {timeout_s:g} s") from None
+
     async def _repair(self, part: Part, reason: str) -> None:
         started, members, limit = time.monotonic(), self._crew.of(part), self._options.max_restarts
-        if started - self._faulted_at > _CALM_S:
+        if started - self._repaired_at > _CALM_S:
             self._restarts.clear()
-        self._faulted_at = started
         while True:
             self._stop(members)
             await self._answer("the scheduler", self._scheduler.lose.remote(part, reason))
@@ -108,7 +125,7 @@ class Watchdog:
             self._restarts[part] = count + 1
             try:
                 self._respawn(part)
-                await asyncio.to_thread(self._crew.restart, part)
+                await self._load(part)
                 for warning in await self._scheduler.replace.remote(part, [member.actor for member in members]):
                     logger.warning(warning)
             except (OutriderError, RayError) as error:
@@ -117,4 +134,5 @@ class Watchdog:
             else:
                 logger.warning("The %s is back after %.1f s", part, time.monotonic() - started)
                 del self._repairs[part]
+                self._repaired_at = time.monotonic()
                 return

@@ -31,6 +31,10 @@ class AdapterNotFoundError(AdapterError):
     """There is nothing at the adapter's path."""
 
 
+class QueueTimeoutError(OutriderError):
+    """The server was too busy to begin a request in time."""
+
+
 class EngineError(OutriderError, RuntimeError):
     """The engine is closed, or has lost an actor that it could not replace."""
 

@@ -1,10 +1,10 @@
-"""Reads the text files that commands are given."""
+"""Reads the text files that commands are given, and the JSON files of models and adapters."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from .errors import ConfigError
+from .errors import ConfigError, ModelError, OutriderError
 
 
 def read_text(path: Path) -> str:
@@ -16,6 +16,18 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 or UTF-16 text") from None
+
+
+def read_json(path: Path, error_type: type[OutriderError] = ModelError) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # given bytes, json allows for a byte-order mark and UTF-16
+    except OSError as error:
+        raise error_type(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise error_type(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise error_type(f"{path} must hold a JSON object")
+    return content
 
 
 def read_prompts(path: Path) -> dict[int, dict[str, Any]]:

@@ -196,6 +196,8 @@ class EngineOptions(Settings):
     """The most adapters in the host cache (default: 8, or max_loras if that is more)."""
     max_lora_rank: int = Field(default=16, ge=1, le=1024)
     """The highest rank that an adapter may have."""
+    max_adapter_bytes: int | None = Field(default=None, ge=1)
+    """The most that an adapter's files may hold (default: 4 GiB, or the model's size in float32 if that is more)."""
 
     speculative_config: SpeculativeConfig | None = None
     """The proposers' settings, as a JSON object (default: lookup in each request's own text)."""

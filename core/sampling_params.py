@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, field_validator, model_validator
 
 from .errors import OutriderError, RequestError
+from .limits import check_sizes
 from .settings import Settings, unknown_name
 from .structured_outputs import StructuredOutputsParams
 
@@ -62,6 +63,13 @@ class SamplingParams(Settings):
     num_speculative_tokens: int | None = Field(default=None, ge=0)
 
     extra_args: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_sizes(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            check_sizes(given)
+        return given
 
     @field_validator("prediction", mode="before")
     @classmethod

@@ -114,7 +114,9 @@ class ServerOptions(ServiceOptions):
     max_replicas: int | None = Field(default=None, ge=1)
     """Scale with the load, up to this many engines."""
     max_queued_requests: int | None = Field(default=None, ge=0)
-    """How many requests may wait at one engine before it answers 429 (default: 4 batches, and at least 1024)."""
+    """How many prompts may wait at one engine before it answers 429 (default: 4 batches, and at least 1024)."""
+    queue_timeout_s: float | None = Field(default=None, gt=0)
+    """Answer 429 to a request that has not begun after this long (default: it waits for as long as its client)."""
     drain_timeout_s: float | None = Field(default=None, ge=0)
     """How long a replica that is being removed may finish its requests (default: from max_model_len)."""
 

@@ -21,7 +21,7 @@ class Settings(BaseModel):
     _error: ClassVar[type[OutriderError]] = ConfigError
     _kind: ClassVar[str] = "option"
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:

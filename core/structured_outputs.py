@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ConfigDict
 
 from .errors import RequestError
+from .limits import Items
 
 _FORMS = ("json", "regex", "choice", "grammar", "json_object")
 
@@ -18,7 +19,7 @@ class StructuredOutputsParams:
 
     json: str | dict[str, Any] | None = None
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
     disable_any_whitespace: bool = False

@@ -1,31 +1,31 @@
 """The HTTP routes. Serve cancels a handler when its client goes away, which aborts the generation."""
 
-import asyncio
-import hmac
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..api.openai import protocol
-from ..api.openai.errors import ApiError, invalid_body, to_api_error
+from ..api.openai.errors import RETRY_AFTER_S, ApiError, invalid_body, to_api_error
 from ..api.openai.service import Service
 from ..core.errors import OutriderError
 from ..core.service_options import ServerOptions
+from .events import Chunk, EventStream
+from .gate import Gate
 from .traffic import Traffic
 
-KEEP_ALIVE_S = 5.0
-_UNGUARDED = ("/health", "/metrics")
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_RETRY = {"Retry-After": str(RETRY_AFTER_S)}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+# In place of FastAPI's 422, which is never sent.
+_REFUSALS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "A refusal, in the shape of OpenAI's errors"}}
 
 
 def _json(content: Any, status: int = 200) -> Response:
@@ -44,60 +44,10 @@ def _refusal(_: Request | None, error: Exception) -> Response:
     return _json(refusal.body(), refusal.status)
 
 
-class _Gate:
-    """Plain ASGI middleware, which does not come between a handler and its cancellation."""
-
-    def __init__(self, app: ASGIApp, keys: list[bytes]) -> None:
-        self._app, self._keys = app, keys
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http":
-            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-            matches = [hmac.compare_digest(token.encode("latin-1"), key) for key in self._keys]
-            is_open = not self._keys or scope["path"].removeprefix(scope.get("root_path", "")) in _UNGUARDED
-            if not is_open and not (scheme.lower() == "bearer" and any(matches)):
-                app = _refusal(None, ApiError(401, "the API key is missing or wrong"))
-        await app(scope, receive, send)
-
-
-class _EventStream(StreamingResponse):
-    _next: asyncio.Future[str | None] | None = None
-
-    def __init__(self, first: str, rest: AsyncGenerator[str, None]) -> None:
-        async def events() -> AsyncGenerator[str, None]:
-            yield first
-            try:
-                while True:
-                    self._next = asyncio.ensure_future(anext(rest, None))
-                    while not (await asyncio.wait([self._next], timeout=KEEP_ALIVE_S))[0]:
-                        yield ": keep-alive\n\n"  # a proxy would cut a stream that is silent while a worker restarts
-                    if (event := self._next.result()) is None:
-                        break
-                    yield event
-            except OutriderError as error:  # the status has gone out already
-                yield _event(to_api_error(error).body())
-            yield "data: [DONE]\n\n"
-
-        super().__init__(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        self._rest = rest
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._rest):  # Starlette would leave that to the garbage collector
-            try:
-                await super().__call__(scope, receive, send)
-            finally:
-                if self._next is not None and self._next.cancel():
-                    await asyncio.wait([self._next])
-
-
-def _event(content: dict[str, Any]) -> str:
-    return f"data: {json.dumps(content)}\n\n"
-
-
 def build_routes(service: Service, traffic: Traffic, options: ServerOptions) -> FastAPI:
-    app = FastAPI(title="Outrider", version=version("outrider"), redoc_url=None)
-    app.add_middleware(_Gate, keys=[key.get_secret_value().encode() for key in options.accepted_keys()])
+    app = FastAPI(title="Outrider", version=version("outrider"), redoc_url=None, responses=_REFUSALS)
+    keys = [key.get_secret_value().encode() for key in options.accepted_keys()]
+    app.add_middleware(Gate, keys=keys, refusal=partial(_refusal, None))
     for error_type in (OutriderError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error_type, _refusal)
 
@@ -106,17 +56,17 @@ def build_routes(service: Service, traffic: Traffic, options: ServerOptions) -> 
             async with traffic.serving(route, body) as exchange:
                 return _json(await exchange.whole(traffic.metrics.observe))
 
-        async def events() -> AsyncGenerator[str, None]:
+        async def events() -> AsyncGenerator[Chunk, None]:
             async with (
                 traffic.serving(route, body) as exchange,
                 aclosing(exchange.chunks(traffic.metrics.observe)) as chunks,
             ):
                 async for chunk in chunks:
-                    yield _event(chunk)
+                    yield chunk
 
         # The status waits for the first token, so that whatever fails before it is an ordinary HTTP error.
         stream = events()
-        return _EventStream(await anext(stream), stream)
+        return EventStream(await anext(stream), stream)
 
     @app.post("/v1/completions")
     async def completions(body: protocol.CompletionBody) -> Response:

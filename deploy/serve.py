@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 
+from ..api.openai.errors import RETRY_AFTER_S
 from ..core.errors import OutriderError
 from ..core.service_options import ServerOptions
 from .shared_state import SharedState
@@ -76,6 +77,7 @@ def deployment_settings(options: ServerOptions) -> dict[str, Any]:
         "ray_actor_options": {"num_cpus": 0},
         "max_ongoing_requests": most_open,
         "max_queued_requests": most_open,  # a burst waits at the proxy for a moment, even if the engine has room
+        "backpressure_config": {"status_code": 429, "retry_after_s": RETRY_AFTER_S},
         "graceful_shutdown_timeout_s": options.drain_s,
         "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
     }

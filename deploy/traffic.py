@@ -37,25 +37,27 @@ class Traffic:
         """`board` is where the replicas show each other their metrics."""
         self._service, self._options, self._engine, self._board = service, options, engine, board
         self.metrics = Metrics(options.base_names[0], engine, options.max_loras if options.enable_lora else 0)
-        self._num_open = 0
+        self._num_open = 0  # prompts
         self._exchanges: set[Exchange] = set()
         self._refreshing = asyncio.Lock()
 
     @asynccontextmanager
     async def serving(self, route: str, body: CompletionBody | ChatBody) -> AsyncIterator[Exchange]:
         started, exchange, status = time.monotonic(), None, 200
-        self._num_open += 1
+        is_full = self._num_open >= self._options.max_num_seqs + self._options.queue_limit
+        num_prompts = len(body.prompts()) if isinstance(body, CompletionBody) else 1
+        self._num_open += 0 if is_full else num_prompts
         try:
-            if self._num_open > self._options.max_num_seqs + self._options.queue_limit:
+            if is_full:
                 raise ApiError(429, f"the queue is full (max_queued_requests={self._options.queue_limit})")
-            exchange = await self._service.accept(body)
+            exchange = await self._service.accept(body, self._options.queue_timeout_s)
             self._exchanges.add(exchange)
             yield exchange
         except BaseException as error:
             status = to_api_error(error).status if isinstance(error, Exception) else _CLIENT_GONE
             raise
         finally:
-            self._num_open -= 1
+            self._num_open -= 0 if is_full else num_prompts
             if exchange is not None:
                 self._exchanges.remove(exchange)
                 if status == _CLIENT_GONE:

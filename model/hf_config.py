@@ -7,8 +7,8 @@ from typing import Any
 from transformers import AutoConfig
 
 from ..core.errors import ModelError
+from ..core.files import read_json
 from ..core.model_spec import DTYPE_BYTES, Llama3Rope, ModelSpec
-from .hub import read_json
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",

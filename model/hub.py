@@ -1,17 +1,16 @@
 """Finds a model's files, in a folder or on the hub."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import disable_progress_bars
 
 from ..core.errors import ModelError, OutriderError, first_line
+from ..core.files import read_json
 from ..core.model_spec import HubAccess, ModelSource
 
 _WEIGHT_FILES = (
@@ -21,18 +20,6 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
-
-
-def read_json(path: Path, error_type: type[OutriderError] = ModelError) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # given bytes, json allows for a byte-order mark and UTF-16
-    except OSError as error:
-        raise error_type(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise error_type(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise error_type(f"{path} must hold a JSON object")
-    return content
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Collection, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from ..core.stats import EngineStats, StepTimes
 from .grammars import Grammars
 from .meter import Meter
 from .proposer import Proposer
-from .scheduler import Scheduler
+from .scheduler import SUSPECT_STRIKES, Scheduler
 from .sequence import Entry, Plan
 from .slots import Load
 from .speculation.policy import Policy
@@ -47,6 +48,10 @@ class Engine:
         self._failure: BaseException | None = None
         self._lost: dict[Part, str] = {}  # with the reason
         self._has_lost = asyncio.Event()
+        # A target takes each of these in order, so only the first can be what it was lost in.
+        self._verifying: list[Plan] = []
+        self._loading: list[Load] = []
+        self._load_strikes: Counter[str] = Counter()  # by digest, like a sequence's
         self._next_draft: Draft | None = None  # it takes over between steps
         self._is_drafting = True
 
@@ -60,19 +65,24 @@ class Engine:
         if "target" in self._lost or (is_half and self._draft_has_changed()):
             return None
         for load in self.scheduler.start_loads():
+            self._loading.append(load)
             self._start_errand(self._load(load, self._workers.target))
+        if self._loading and any(self._load_strikes[load.adapter.digest] >= SUSPECT_STRIKES for load in self._loading):
+            return None
         return self.scheduler.plan(is_half)
 
     async def _verify(self, plan: Plan) -> dict[Entry, Verdict]:
         if not (entries := plan.live_entries()):
             return {}
+        self._verifying.append(plan)
         try:
             reply = await self._workers.verify(VerifyBatch(plan.tag, tuple(entry.verify_item() for entry in entries)))
         except EngineError as error:
             if plan.tag.epoch == self.scheduler.epoch:
-                self._publish(self.scheduler.blame(plan, str(error)))
                 self.lose("target", str(error))
             return {}
+        finally:
+            self._verifying.remove(plan)
         plan.states = reply.states
         return dict(zip(entries, reply.verdicts, strict=True)) if reply.tag == plan.tag else {}
 
@@ -135,15 +145,23 @@ class Engine:
         task.add_done_callback(end)
 
     async def _load(self, load: Load, target: Target) -> None:
+        refusal = loss = None
         try:
-            await target.load_adapter(load.slot, load.adapter)
+            await asyncio.wait_for(target.load_adapter(load.slot, load.adapter), STEP_TIMEOUT_S)
         except AdapterError as error:
-            self._publish(self.scheduler.end_load(load, str(error)))
+            refusal = str(error)
         except EngineError as error:
-            if target is self._workers.target:
-                self.lose("target", str(error))
+            loss = str(error)
+        except TimeoutError:
+            loss = f"the target did not load an adapter within {STEP_TIMEOUT_S:g} s"
+        if load not in self._loading:  # whatever a lost target said is void
+            return
+        if loss is not None:
+            self.lose("target", loss)
         else:
-            self.scheduler.end_load(load)
+            self._loading.remove(load)
+            del self._load_strikes[load.adapter.digest]
+            self._publish(self.scheduler.end_load(load, refusal))
 
     async def _compile(self, request: Request) -> None:
         assert request.grammar is not None
@@ -172,7 +190,19 @@ class Engine:
             self._lost[part] = reason
             self._has_lost.set()
             if part == "target":
+                self._blame(reason)
+                self._loading.clear()
                 self.scheduler.new_epoch()
+
+    def _blame(self, reason: str) -> None:
+        if self._verifying:
+            self._publish(self.scheduler.blame(self._verifying[0], reason))
+        if self._loading:
+            load, strikes = self._loading[0], self._load_strikes
+            strikes[load.adapter.digest] += 1
+            if strikes[load.adapter.digest] > SUSPECT_STRIKES:
+                error = f"the target was lost {strikes.pop(load.adapter.digest)} times while it loaded this adapter"
+                self._publish(self.scheduler.end_load(load, f"{error}: {reason}"))
 
     def replace_target(self, target: Target) -> None:
         self.lose("target", "it was replaced")

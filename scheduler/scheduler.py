@@ -3,7 +3,6 @@
 import time
 from bisect import insort
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from math import inf
@@ -12,21 +11,21 @@ from operator import attrgetter
 from ..core.config import SchedulerConfig
 from ..core.messages import StateRows, StepTag, Verdict
 from ..core.requests import Finish, Request, Update
-from ..core.stats import EngineStats, SpeculationStats
+from ..core.stats import EngineStats
 from .guide import Compiled, Guide
 from .kv import BlockPool, BlockTable
 from .proposer import Proposer
 from .sequence import Entry, Plan, Sequence
 from .slots import AdapterSlots, Load
 from .stops import Ending
+from .tally import Tally
 from .text import Detokenizer, Vocabulary
 
 # Steps for which later requests on loaded adapters may overtake one that finds every slot taken.
 SLOT_PATIENCE = 16
 _MAX_PASSED_OVER = 256  # keeps a step's cost independent of the queue's length
-_MAX_COUNTED_ADAPTERS = 2048
 # A sequence that was in this many lost steps runs alone, until it is past them or one more has been its fault.
-_SUSPECT_STRIKES = 2
+SUSPECT_STRIKES = 2
 _ORDER = attrgetter("order")
 
 
@@ -50,7 +49,7 @@ class Scheduler:
         self._deferred: dict[Entry, list[Callable[[], None]]] = {}  # releases that wait for a plan to land
         self._suspects: list[Sequence] = []  # those of them that are running
         self.epoch = self._num_plans = self._num_arrivals = 0
-        self._stats = EngineStats()
+        self._tally = Tally(config.enable_prefix_caching)
 
     def add(self, request: Request, grammar: Compiled | None = None) -> None:
         self._num_arrivals += 1
@@ -95,6 +94,10 @@ class Scheduler:
             updates.append(sequence.update(Verdict(), 0))
         return updates
 
+    def has_begun(self, request_id: int) -> bool:
+        """Whether it has been admitted, and has not ended."""
+        return any(sequence.num_cached_tokens is not None for sequence in self._samples.get(request_id, ()))
+
     def start_loads(self) -> list[Load]:
         """Also for requests whose turn has not come, so that they need not wait when it does."""
         waiting = islice(self._waiting, _MAX_PASSED_OVER if self._config.max_loras else 0)
@@ -116,12 +119,12 @@ class Scheduler:
     def plan(self, is_half: bool = False) -> Plan | None:
         """Decoding comes first, then proposals, then prompts. Sequences in another plan in flight are left out."""
         plan = Plan(StepTag(self.epoch, self._num_plans), is_half)
-        if self._suspects:
+        if had_suspect := bool(self._suspects):
             self._plan_suspect(plan, self._suspects[0])
         else:
             self._plan_all(plan)
-        if not plan.entries:
-            return self.plan() if self._suspects and not self._is_flying() else None
+        if not plan.entries:  # a suspect may have been admitted, or have preempted itself
+            return self.plan() if (had_suspect or self._suspects) and not self._is_flying() else None
         self._num_plans += 1
         return plan
 
@@ -209,25 +212,18 @@ class Scheduler:
             if adapter is not None:
                 sequence.adapter_slot = self.slots.acquire(adapter.digest)
             if sequence.num_cached_tokens is None:
-                self._count_admission(sequence)
-            if sequence.strikes >= _SUSPECT_STRIKES:
+                sequence.num_cached_tokens, sequence.admitted_at = sequence.target.num_computed, time.monotonic()
+                self._tally.admission(sequence)
+            if sequence.strikes >= SUSPECT_STRIKES:
                 self._suspects.append(sequence)
             else:
                 budget -= self._enter(plan, sequence, budget)
-
-    def _count_admission(self, sequence: Sequence) -> None:
-        sequence.num_cached_tokens, sequence.admitted_at = sequence.target.num_computed, time.monotonic()
-        if sequence.sample_index == 0:
-            self._stats.num_prompt_tokens += len(sequence.token_ids)
-            if self._config.enable_prefix_caching:
-                self._stats.prefix_cache_queries += len(sequence.token_ids)
-                self._stats.prefix_cache_hits += sequence.num_cached_tokens
 
     def preempt(self, sequence: Sequence) -> None:
         """It keeps its tokens and its place in the order, and is recomputed when there is room."""
         self._stop_running(sequence)
         self._enqueue([sequence])
-        self._stats.num_preemptions += 1
+        self._tally.preemption()
 
     def _acquit(self, sequence: Sequence) -> None:
         if sequence in self._suspects:
@@ -257,7 +253,7 @@ class Scheduler:
                     updates += self._commit_entry(entry, verdicts[entry], plan.states)
             for release in self._deferred.pop(entry, ()):
                 release()
-        self._stats.steps_by_size[sum(entry.end - entry.start + len(entry.proposal) for entry in verdicts)] += 1
+        self._tally.step(sum(entry.end - entry.start + len(entry.proposal) for entry in verdicts))
         return updates
 
     def _commit_entry(self, entry: Entry, verdict: Verdict, states: object) -> list[Update]:
@@ -270,9 +266,7 @@ class Scheduler:
             self._acquit(sequence)
         self._proposer.observe(entry, StateRows(states, verdict.shared_rows) if verdict.shared_rows else None)
 
-        self._stats.num_generation_tokens += num_emitted
-        if entry.proposal:
-            self._count_proposal(sequence, SpeculationStats.of_proposal(entry.sources, num_accepted, num_emitted))
+        self._tally.verdict(entry, num_accepted, num_emitted)
 
         # EAGLE-3 reads the prompt a step after the target, and the other samples need the blocks of both.
         is_early = sequence.draft and sequence.states and sequence.num_output == 1 and not sequence.ending.finish
@@ -287,14 +281,6 @@ class Scheduler:
         elif error := (sequence.guide and sequence.guide.error) or verdict.error:
             updates += self.end(request_id, Finish("error", error=error))
         return updates
-
-    def _count_proposal(self, sequence: Sequence, step: SpeculationStats) -> None:
-        sequence.speculation += step
-        self._stats.speculation += step
-        by_adapter, name = self._stats.speculation_by_adapter, sequence.request.adapter_name
-        if name not in by_adapter and len(by_adapter) >= _MAX_COUNTED_ADAPTERS:
-            name = "(other)"
-        by_adapter[name] = by_adapter.get(name, SpeculationStats()) + step
 
     def blame(self, plan: Plan, reason: str) -> list[Update]:
         """For the step in which the target was lost. Only a suspect, which ran alone, can be found guilty."""
@@ -340,11 +326,5 @@ class Scheduler:
         self.slots.check_idle()
 
     def stats(self) -> EngineStats:
-        return replace(
-            self._stats,
-            steps_by_size=self._stats.steps_by_size.copy(),
-            speculation_by_adapter=self._stats.speculation_by_adapter.copy(),
-            num_running=len(self._running),
-            num_waiting=len(self._waiting),
-            kv_cache_usage=1 - self._target_pool.num_free / self._target_pool.num_blocks,
-        )
+        usage = 1 - self._target_pool.num_free / self._target_pool.num_blocks
+        return self._tally.read(len(self._running), len(self._waiting), usage)

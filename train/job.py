@@ -38,7 +38,7 @@ def _distinct_prompts(path: Path) -> dict[int, str]:
 
 
 def _identify(options: TrainOptions, resolved: Resolved, prompts: dict[int, str]) -> dict[str, Any]:
-    adapter = None if options.lora is None else digest_at(locate(options.lora), resolved.config.target)
+    adapter = None if options.lora is None else digest_at(locate(options.lora), resolved.config)
     lengths = options.model_dump(include={"max_tokens", "max_model_len"})
     return {"prompts": digest(json.dumps(prompts)), **identify_model(resolved), "lora": adapter, **lengths}
 

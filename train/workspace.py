@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ..api.adapter_source import is_same_digest
 from ..core.errors import ConfigError, OutriderError, first_line
+from ..core.files import read_json
 from ..model.checkpoint import Checkpoint
-from ..model.hub import read_json
 
 FORMAT_VERSION = 1
 

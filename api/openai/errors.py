@@ -5,7 +5,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ...core.errors import AdapterNotFoundError, EngineError, OutriderError, RequestError
+from ...core.errors import AdapterNotFoundError, EngineError, OutriderError, QueueTimeoutError, RequestError
+
+RETRY_AFTER_S = 1
 
 _TYPES = {
     400: "BadRequestError",
@@ -37,6 +39,8 @@ def invalid_body(problems: list[Any]) -> ApiError:
     problem = max((p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]), key=lambda p: len(p["loc"]))
     if problem["type"] == "json_invalid":
         return ApiError(400, f"the body is not valid JSON: {problem['ctx']['error']}")
+    if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
+        return to_api_error(cause)
     if not problem["loc"]:
         return ApiError(400, "the body must be a JSON object")
     field = str(problem["loc"][0])
@@ -51,6 +55,8 @@ def to_api_error(error: Exception) -> ApiError:
         return invalid_body(error.errors())
     if isinstance(error, RequestError):
         return ApiError(404 if isinstance(error, AdapterNotFoundError) else 400, str(error), error.param)
+    if isinstance(error, QueueTimeoutError):
+        return ApiError(429, str(error))
     if isinstance(error, EngineError):
         return ApiError(503, str(error))
     return ApiError(500, f"internal error: {type(error).__name__}")

@@ -20,16 +20,23 @@ Observer = Callable[[RequestOutput | None, RequestOutput], None]
 
 
 class Exchange:
-    def __init__(self, frontend: Frontend, model: str, prepared: list[Prepared], writer: ChoiceWriter) -> None:
+    def __init__(
+        self,
+        frontend: Frontend,
+        model: str,
+        prepared: list[Prepared],
+        writer: ChoiceWriter,
+        queue_timeout_s: float | None,
+    ) -> None:
         self.id = f"{writer.id_prefix}-{writer.body.request_id or uuid.uuid4().hex}"
-        self.model, self.prepared = model, prepared
+        self.model, self.prepared, self._queue_timeout_s = model, prepared, queue_timeout_s
         self.outputs: dict[int, RequestOutput] = {}  # the latest of each prompt
         self._frontend, self._writer, self._created = frontend, writer, int(time.time())
         self._sent: defaultdict[int, Sent] = defaultdict(Sent)
 
     async def _progress(self, observe: Observer | None) -> AsyncGenerator[int, None]:
         """Yields the number of each prompt whose output has grown. Closing it aborts what is left."""
-        async with aclosing(self._frontend.outputs(self.prepared)) as outputs:
+        async with aclosing(self._frontend.outputs(self.prepared, queue_timeout_s=self._queue_timeout_s)) as outputs:
             with naming_fields(self._writer.body):
                 async for number, output in outputs:
                     if observe is not None:

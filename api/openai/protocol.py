@@ -4,11 +4,13 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
 from ...core.errors import RequestError
+from ...core.limits import MAX_CHOICES, MAX_N, MAX_PROMPTS, Items, check_count, check_sizes
 from ...core.sampling_params import SamplingParams
 from ..chat import ChatOptions
 from .errors import ApiError
@@ -32,6 +34,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 # Known fields that cannot change the answer. length_penalty matters only to beam search.
 _IGNORED = {"user", "store", "metadata", "service_tier", "length_penalty", "guided_decoding_backend"}
 _BIAS_LIMIT = 100.0
+_MAX_WARNINGS = 8  # for one request
 
 
 @lru_cache(256)  # not once for each request
@@ -42,22 +45,25 @@ def _warn_once(message: str) -> None:
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    model: str | None = None
+    model: str | None = Field(default=None, max_length=4096)
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_default(cls, given: Any) -> Any:
+    def _read_fields(cls, given: Any) -> Any:
+        """A null stands for the default."""
         if not isinstance(given, dict):
             return given
+        check_sizes(given)
         return {name: value for name, value in given.items() if value is not None or name == "max_tokens"}
 
     def check_supported(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED:
-                if value not in _UNSUPPORTED[name]:
-                    raise ApiError(400, f"{name} is not supported", name)
-            elif name not in _IGNORED:
-                _warn_once(f"Ignoring the unknown request field {name[:64]!r}")
+        extra = self.model_extra or {}
+        for name, harmless in _UNSUPPORTED.items():
+            if name in extra and extra[name] not in harmless:
+                raise ApiError(400, f"{name} is not supported", name)
+        unknown = (name for name in extra if name not in _UNSUPPORTED and name not in _IGNORED)
+        for name in islice(unknown, _MAX_WARNINGS):
+            _warn_once(f"Ignoring the unknown request field {name[:64]!r}")
 
 
 class StreamOptions(BaseModel):
@@ -69,11 +75,11 @@ class GenerationBody(Body):
     """Ranges are checked by SamplingParams. A field that is left out takes the server's default."""
 
     max_tokens: int | None = None
-    n: int = Field(default=1, le=128)
+    n: int = Field(default=1, le=MAX_N)
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
+    stop: str | Items[str] | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
@@ -86,7 +92,7 @@ class GenerationBody(Body):
     structured_outputs: dict[str, Any] | None = None
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
     top_k: int | None = None
@@ -94,12 +100,12 @@ class GenerationBody(Body):
     repetition_penalty: float | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Items[int] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
+    allowed_token_ids: Items[int] | None = None
+    bad_words: Items[str] | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     priority: int = 0
@@ -161,11 +167,11 @@ class GenerationBody(Body):
             raise ApiError(400, "truncate_prompt_tokens must be positive, or -1", "truncate_prompt_tokens")
 
 
-_TokenIds = list[StrictInt]
+_TokenIds = Items[StrictInt]
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[str | list[str] | _TokenIds | list[_TokenIds], Field(union_mode="left_to_right")]
+    prompt: Annotated[str | Items[str] | _TokenIds | Items[_TokenIds], Field(union_mode="left_to_right")]
     logprobs: int | None = None
     best_of: int | None = None
     add_special_tokens: bool = True
@@ -187,6 +193,8 @@ class CompletionBody(GenerationBody):
 
     def check_supported(self) -> None:
         super().check_supported()
+        check_count("prompt", len(self.prompts()), "prompts", MAX_PROMPTS)
+        check_count("n", len(self.prompts()) * self.n, "choices over all prompts", MAX_CHOICES)
         if self.best_of not in (None, self.n):
             raise ApiError(400, "best_of is supported only when it equals n", "best_of")
 
@@ -196,8 +204,8 @@ class TemplateFields(BaseModel):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    tools: list[dict[str, Any]] | None = None
-    documents: list[dict[str, Any]] | None = None
+    tools: Items[dict[str, Any]] | None = None
+    documents: Items[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
 
     def chat_options(self) -> ChatOptions:
@@ -212,7 +220,7 @@ class TemplateFields(BaseModel):
 
 
 class ChatBody(GenerationBody, TemplateFields):
-    messages: list[dict[str, Any]]
+    messages: Items[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
@@ -248,13 +256,13 @@ def naming_fields(body: GenerationBody) -> Iterator[None]:
 
 class TokenizeBody(Body, TemplateFields):
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: Items[dict[str, Any]] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Items[int]
 
 
 class LoadAdapterBody(BaseModel):
@@ -264,5 +272,5 @@ class LoadAdapterBody(BaseModel):
 
 
 class UnloadAdapterBody(BaseModel):
-    lora_name: str
+    lora_name: str = Field(max_length=4096)
     lora_int_id: int | None = None

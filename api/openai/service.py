@@ -8,15 +8,16 @@ from typing import Any
 from ...core.errors import RequestError
 from ...core.sampling_params import SamplingParams
 from ...core.service_options import ServiceOptions
-from ..chat import render
+from ..chat import Conversation, render
 from ..frontend import Frontend
 from ..prompts import Prepared, Prompt, RequestBuilder
+from ..template_process import TemplateProcess
 from .catalog import Catalog
 from .choices import ChatWriter, ChoiceWriter, CompletionWriter
 from .errors import ApiError
 from .exchange import Exchange
 from .parsing import reasoning_after
-from .protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, naming_fields
+from .protocol import ChatBody, CompletionBody, DetokenizeBody, TemplateFields, TokenizeBody, naming_fields
 from .tools import read_tool_use, tool_grammar
 
 
@@ -25,18 +26,19 @@ class Service:
         self.frontend, self.options = frontend, options
         self.catalog = Catalog(frontend, options, adapter_changes)
         self._builder, self._max_model_len = frontend.builder, frontend.supervisor.info.max_model_len
+        self._templates = TemplateProcess()
 
     async def _builder_for(self, model: str | None) -> RequestBuilder:
         if (adapter := await self.catalog.resolve(model)) is None:
             return self._builder
         return await self.frontend.ask(self.frontend.builder_for(adapter))
 
-    async def accept(self, body: CompletionBody | ChatBody) -> Exchange:
+    async def accept(self, body: CompletionBody | ChatBody, queue_timeout_s: float | None = None) -> Exchange:
         body.check_supported()
         builder = await self._builder_for(body.model)
         with naming_fields(body):
             prepared, writer = await asyncio.to_thread(self._prepare, builder, body, self._sampling_params(body))
-        return Exchange(self.frontend, body.model or self.options.base_names[0], prepared, writer)
+        return Exchange(self.frontend, body.model or self.options.base_names[0], prepared, writer, queue_timeout_s)
 
     def _sampling_params(self, body: CompletionBody | ChatBody) -> SamplingParams:
         defaults = self._builder.default_sampling_params().model_dump(exclude_unset=True)
@@ -48,6 +50,9 @@ class Service:
                 raise RequestError(f"{field}={count} asks for more than max_logprobs={limit}", field)
         return params
 
+    def _render(self, builder: RequestBuilder, messages: Conversation, fields: TemplateFields) -> str:
+        return render(builder.language.tokenizer, messages, fields.chat_options(), self._templates)
+
     def _prepare(
         self, builder: RequestBuilder, body: CompletionBody | ChatBody, params: SamplingParams
     ) -> tuple[list[Prepared], ChoiceWriter]:
@@ -56,7 +61,7 @@ class Service:
             prepare = partial(builder.prepare, params=params, priority=body.priority)
             return self._fit(builder, body, body.prompts(), prepare), CompletionWriter(body, tokenizer, params.logprobs)
         tools = read_tool_use(body, self.options)
-        prompt = render(tokenizer, body.messages, body.chat_options())
+        prompt = self._render(builder, body.messages, body)
         reasoning = reasoning_after(prompt, self.options.reasoning_parser)
         markers = (
             *(tools.format.markers if tools else ()),
@@ -65,9 +70,8 @@ class Service:
         if tools is not None:
             params.structured_outputs = tool_grammar(tools, params.structured_outputs, builder.language.special_ids)
         prepare = partial(builder.prepare, params=params, priority=body.priority, markers=markers, reasoning=reasoning)
-        return self._fit(builder, body, [prompt], prepare), ChatWriter(
-            body, tokenizer, params.logprobs, reasoning, tools
-        )
+        prepared = self._fit(builder, body, [prompt], prepare)
+        return prepared, ChatWriter(body, tokenizer, params.logprobs, reasoning, tools)
 
     def _fit(
         self,
@@ -114,14 +118,15 @@ class Service:
         tokenizer = builder.language.tokenizer
 
         def encode() -> list[int]:
-            text = body.prompt if body.messages is None else render(tokenizer, body.messages, body.chat_options())
+            text = body.prompt if body.messages is None else self._render(builder, body.messages, body)
             special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
             return builder.encode(text or "", special)
 
         tokens = await asyncio.to_thread(encode)
-        names = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        names = await asyncio.to_thread(tokenizer.convert_ids_to_tokens, tokens) if body.return_token_strs else None
         return {"count": len(tokens), "max_model_len": self._max_model_len, "tokens": tokens, "token_strs": names}
 
     async def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
         builder = await self._builder_for(body.model)
-        return {"prompt": builder.language.tokenizer.decode(list(builder.checked_ids("tokens", body.tokens)))}
+        decode = builder.language.tokenizer.decode
+        return {"prompt": await asyncio.to_thread(lambda: decode(list(builder.checked_ids("tokens", body.tokens))))}

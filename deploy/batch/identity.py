@@ -15,7 +15,7 @@ def adapter_digest(options: BatchOptions, resolved: Resolved, name: str) -> str 
     listed = {module.name: locate(module.path) for module in options.lora_modules}
     try:
         location = listed.get(name) or (options.lora_root and under_root(options.lora_root, name))
-        return digest_at(location, resolved.config.target) if location else None
+        return digest_at(location, resolved.config) if location else None
     except AdapterError:
         return None
 

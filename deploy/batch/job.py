@@ -9,7 +9,6 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
@@ -18,13 +17,12 @@ from pydantic import ValidationError
 from tqdm.auto import tqdm
 
 from ...api import storage
-from ...api.frontend import Frontend
 from ...api.openai.errors import ApiError, to_api_error
-from ...api.openai.service import Service
-from ...api.resolve import Resolved, resolve
+from ...api.resolve import resolve
 from ...cluster.connection import connected
 from ...core.errors import ConfigError, RequestError
 from ...core.service_options import BatchOptions
+from .engines import Engines
 from .identity import adapter_digest, identify
 from .reader import Line, read_lines, survey
 from .state import Output, Progress
@@ -34,39 +32,22 @@ _MAX_UNSAVED = 1000
 _LOG_EVERY_S = 10
 
 
-class _Dispatcher:
-    def __init__(self, options: BatchOptions, services: list[Service]) -> None:
-        self._seed = options.seed
-        # Each engine gets a batch and a few more, so that it never idles, yet an engine that is free finds work left.
-        self._places: asyncio.Queue[Service] = asyncio.Queue()
-        for _ in range(options.max_num_seqs * 5 // 4 + 1):
-            for service in services:
-                self._places.put_nowait(service)
-        self.window = _BATCHES_AHEAD * self._places.qsize()
-
-    async def answer(self, line: Line) -> dict[str, Any]:
-        """A lost engine is no fault of the line's: it ends the job, which can then be resumed."""
-        body, error, status = None, None, 200
-        try:
-            body = await self._generate(line)
-        except (ApiError, RequestError, ValidationError) as failure:
-            refusal = to_api_error(failure)
-            status = refusal.status
-            error = refusal.body()["error"] | {"message": f"line {line.number}: {refusal}", "line": line.number}
-        name = uuid.uuid4().hex
-        response = {"status_code": status, "request_id": f"req-{name}", "body": body}
-        return {"id": f"batch-{name}", "custom_id": line.custom_id, "response": response, "error": error}
-
-    async def _generate(self, line: Line) -> dict[str, Any]:
-        body = line.body()
-        if body.seed is None and self._seed is not None:
+async def _answer(engines: Engines, line: Line, seed: int | None) -> dict[str, Any]:
+    """An engine that cannot be replaced is no fault of the line's: it ends the job, which can then be resumed."""
+    body, error, status = None, None, 200
+    try:
+        request = line.body()
+        if request.seed is None and seed is not None:
             # From the line's own id, so that the text does not depend on the engine that it meets, or on a resume.
-            body.seed = int.from_bytes(hashlib.sha256(ascii((self._seed, line.custom_id)).encode()).digest()[:7])
-        service = await self._places.get()
-        try:
-            return await (await service.accept(body)).whole()
-        finally:
-            self._places.put_nowait(service)
+            request.seed = int.from_bytes(hashlib.sha256(ascii((seed, line.custom_id)).encode()).digest()[:7])
+        body = await engines.answer(request)
+    except (ApiError, RequestError, ValidationError) as failure:
+        refusal = to_api_error(failure)
+        status = refusal.status
+        error = refusal.body()["error"] | {"message": f"line {line.number}: {refusal}", "line": line.number}
+    name = uuid.uuid4().hex
+    response = {"status_code": status, "request_id": f"req-{name}", "body": body}
+    return {"id": f"batch-{name}", "custom_id": line.custom_id, "response": response, "error": error}
 
 
 class _Meter:
@@ -88,28 +69,25 @@ class _Meter:
 
 
 async def _answer_all(
-    options: BatchOptions, frontends: list[Frontend], lines: Iterator[Line], output: Output, total: int
+    options: BatchOptions, engines: Engines, lines: Iterator[Line], output: Output, total: int
 ) -> None:
-    adapter_changes: dict[str, str] = {}
-    services = [Service(frontend, options, adapter_changes) for frontend in frontends]
-    catalog = services[0].catalog
-    for service in services:
-        await service.catalog.load_initial()
-
-    async def save(answers: list[dict[str, Any]]) -> None:
-        output.note_adapters({name: listing.digest for name, listing in catalog.adapters().items()})
-        if answers:
-            await asyncio.to_thread(output.append, answers)
-
-    dispatcher = _Dispatcher(options, services)
+    await engines.load_adapters()
+    window = _BATCHES_AHEAD * engines.num_places
     pending: deque[asyncio.Task[dict[str, Any]]] = deque()
     unsaved: list[dict[str, Any]] = []
     saved_at = time.monotonic()
+
+    async def save() -> None:
+        answers, unsaved[:] = unsaved[:], []
+        output.note_adapters(engines.adapter_digests())
+        if answers:
+            await asyncio.to_thread(output.append, answers)
+
     with closing(_Meter(output.progress.num_lines, total)) as meter:
         try:
             while True:
-                more = await asyncio.to_thread(list, itertools.islice(lines, dispatcher.window - len(pending)))
-                pending.extend(asyncio.create_task(dispatcher.answer(line)) for line in more)
+                more = await asyncio.to_thread(list, itertools.islice(lines, window - len(pending)))
+                pending.extend(asyncio.create_task(_answer(engines, line, options.seed)) for line in more)
                 if not pending:
                     break
                 await asyncio.wait([pending[0]], timeout=1)
@@ -117,22 +95,13 @@ async def _answer_all(
                     unsaved.append(pending.popleft().result())
                 meter.show(output.progress.num_lines + len(unsaved))
                 if len(unsaved) >= _MAX_UNSAVED or time.monotonic() - saved_at >= options.checkpoint_interval_s:
-                    await save(unsaved)
-                    unsaved, saved_at = [], time.monotonic()
-        finally:
+                    await save()
+                    saved_at = time.monotonic()
+        finally:  # also after a signal, or an engine's end
             for task in pending:
                 task.cancel()
             await asyncio.gather(*pending, return_exceptions=True)
-        await save(unsaved)
-
-
-def _start_engines(stack: ExitStack, options: BatchOptions, resolved: Resolved) -> list[Frontend]:
-    with ThreadPoolExecutor(options.replicas) as threads:
-        starting = [threads.submit(Frontend, resolved) for _ in range(options.replicas)]
-    for start in starting:
-        if start.exception() is None:
-            stack.callback(start.result().close)
-    return [start.result() for start in starting]
+            await save()
 
 
 def run_batch(options: BatchOptions) -> Progress:
@@ -150,11 +119,10 @@ def run_batch(options: BatchOptions) -> Progress:
     if done < total:
         with ExitStack() as stack:
             stack.enter_context(connected())  # on the main thread, where Ray can handle signals
-            frontends = _start_engines(stack, options, resolved)
-            info = frontends[0].supervisor.info
-            output.note_engine(device=info.device, max_model_len=info.max_model_len)
+            engines = Engines(stack, options, resolved)
+            output.note_engine(device=engines.info.device, max_model_len=engines.info.max_model_len)
             lines = itertools.islice(read_lines(options.input_file), done, None)
-            asyncio.run(_answer_all(options, frontends, lines, output, total))
+            asyncio.run(_answer_all(options, engines, lines, output, total))
         if survey(options.input_file)[1] != input_digest:
             output.disown_input()
             raise output.cannot_resume("the input changed while the job ran")

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from ...api import storage
 from ...api.openai.errors import ApiError
+from ...api.openai.json_size import json_excess
 from ...api.openai.protocol import ChatBody, CompletionBody
 from ...core.errors import ConfigError
 
@@ -74,13 +75,15 @@ def survey(location: str) -> tuple[int, str]:
 def _parse(number: int, text: str | None) -> Line:
     if text is None:
         return Line(number, fault=f"the line is longer than {MAX_LINE_CHARACTERS} characters")
+    if excess := json_excess(text):
+        return Line(number, fault=f"the line {excess}")
     try:
         text.encode()
         fields = json.loads(text)
     except UnicodeEncodeError:
         return Line(number, fault="the line is not valid text in the file's encoding (UTF-8, -16 or -32)")
-    except (ValueError, RecursionError) as error:
-        return Line(number, fault=f"the line is not valid JSON: {getattr(error, 'msg', 'it is too deep or large')}")
+    except ValueError as error:
+        return Line(number, fault=f"the line is not valid JSON: {getattr(error, 'msg', 'a number is too long')}")
     if not isinstance(fields, dict) or not isinstance(fields.get("custom_id"), str) or not fields["custom_id"]:
         return Line(number, fault="the line must be a JSON object with a custom_id string")
     return Line(number, fields["custom_id"], fields)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...core.config import RunnerConfig
 from ...core.errors import AdapterError, AdapterNotFoundError, name_some
+from ...core.files import read_json
 from ...core.model_spec import EMBEDDING, HEAD, ModelSpec, Shapes
 from ..checkpoint import Checkpoint
-from ..hub import read_json
 from .config import PeftConfig
 
 PREFIX = "base_model.model."

@@ -6,12 +6,12 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import AliasChoices, ConfigDict, Field, PositiveInt
 
 from ...core.errors import ConfigError, ModelError
+from ...core.files import read_json
 from ...core.model_spec import ModelSpec
 from ...core.options import MAX_SPECULATIVE_TOKENS
 from ...core.settings import Settings
 from ...core.speculator_spec import EagleSpec, MlpSpec
 from ..hf_config import spec_of
-from ..hub import read_json
 
 _EAGLE_FLAGS = {"norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"}
 
@@ -60,7 +60,7 @@ _K = TypeVar("_K", bound=_Keys)
 def _read(keys: type[_K], folder: Path, name: str) -> tuple[_K, dict[str, Any]]:
     raw = {key: value for key, value in read_json(folder / "config.json").items() if value is not None}
     try:
-        return keys(**{key: value for key, value in raw.items() if key != "self"}), raw
+        return keys(**raw), raw
     except ConfigError as error:
         raise ModelError(f"cannot run {name}: {error}") from None
 

@@ -47,3 +47,19 @@ def test_a_peer_that_has_gone_is_an_error():
     channel = accept(invite("127.0.0.1", lambda connection: connection.close()), "the peer")
     with pytest.raises(EngineError, match="the peer failed: its process has ended"):
         asyncio.run(channel.call(b"a"))
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+@pytest.mark.parametrize(("message", "half_reply"), [(b"x" * 2**25, b""), (b"x", b"\0\0\0")], ids=["call", "reply"])
+def test_a_peer_that_freezes_in_the_middle_of_a_message_does_not_block_the_loop(loop, message, half_reply):
+    frozen = []
+    channel = accept(invite("127.0.0.1", lambda line: (frozen.append(line), line.sendall(half_reply))), "the peer")
+
+    async def main():
+        call = asyncio.ensure_future(channel.call(message))
+        assert not (await asyncio.wait([call], timeout=0.05))[0]
+        channel.hang_up()
+        await call
+
+    with pytest.raises(EngineError, match="the peer failed"):
+        pytest.importorskip(loop).run(main())

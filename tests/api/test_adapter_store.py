@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import shutil
 import threading
 import weakref
@@ -11,14 +12,14 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from outrider import AdapterError, AsyncLLM, LoRARequest
+from outrider import AdapterError, AsyncLLM, LoRARequest, RequestError
 from outrider.api import adapter_source, adapters
 from outrider.api.resolve import resolve
 from outrider.core.options import EngineOptions
 from support import reference
 from support.local import greedy, inside, last, tokens
 from support.tuned import WEIGHTS, save_adapter, save_added_tokenizer
-from support.zoo import VOCAB, prompt_ids
+from support.zoo import VOCAB, edit_json, prompt_ids, save_tokenizer
 
 PROMPT = prompt_ids(11)
 
@@ -167,7 +168,7 @@ def test_the_digest_that_resume_states_hold_never_changes(target, tmp_path):
     halves = {"A": torch.arange(128.0).view(2, 64), "B": torch.arange(512.0).view(256, 2)}
     tensors = {f"base_model.model.lm_head.lora_{half}.weight": tensor for half, tensor in halves.items()}
     save_file(tensors, tmp_path / WEIGHTS)
-    config = resolve(EngineOptions(model=target, enable_lora=True)).config.target
+    config = resolve(EngineOptions(model=target, enable_lora=True)).config
     stored = "373efa8f2de74adfdadc734e26f9fb7e8bb27887fef372aeb3c1afe61d118923"
     plain = adapter_source.digest_at(str(tmp_path), config)
 
@@ -178,3 +179,37 @@ def test_the_digest_that_resume_states_hold_never_changes(target, tmp_path):
     with_tokenizer = adapter_source.digest_at(str(tmp_path), config)
     assert all(adapter_source.is_same_digest(stored, own) for own in (plain, with_table, with_tokenizer))
     assert not any(adapter_source.is_same_digest(own, with_tokenizer) for own in (plain, with_table, "0" * 64))
+
+
+def test_an_adapter_past_a_size_limit_is_refused_before_it_is_read(engine, zoo, target):
+    folder = zoo.copy(zoo.adapter(target))
+    with (folder / "tokenizer.json").open("wb") as file:
+        file.truncate(2**27 + 1)
+    with pytest.raises(AdapterError, match=r"its tokenizer\.json has 134217729 bytes; the limit is 134217728"):
+        engine(target, enable_lora=True).add_lora(LoRARequest("a", 1, folder))
+    with pytest.raises(AdapterError, match=r"its files hold \d+ bytes, more than max_adapter_bytes=1000"):
+        engine(target, enable_lora=True, max_adapter_bytes=1000).add_lora(LoRARequest("a", 1, zoo.adapter(target)))
+
+
+def test_no_file_of_a_model_or_an_adapter_runs_code(engine, zoo, target, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    model, templated, pickled = zoo.copy(target), zoo.copy(zoo.adapter(target)), zoo.copy(zoo.adapter(target))
+    save_tokenizer(templated, VOCAB)
+    for folder in (model, templated):
+        (folder / "own.py").write_text(f"import os; os.mkdir({str(tmp_path / 'ran')!r})")
+        edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Own", "own.Own"]})
+    edit_json(model / "config.json", auto_map={"AutoConfig": "own.Own", "AutoModelForCausalLM": "own.Own"})
+    escape = f"{{{{ cycler.__init__.__globals__.os.mkdir({str(tmp_path / 'ran')!r}) }}}}"
+    (templated / "chat_template.jinja").write_text(escape)
+    (pickled / "adapter_model.safetensors").unlink()
+    torch.save({"weight": Payload()}, pickled / "adapter_model.bin")
+
+    llm = engine(model, enable_lora=True, trust_remote_code=True)
+    with pytest.raises(RequestError, match="unsafe"):
+        llm.chat([{"role": "user", "content": "w5"}], lora_request=LoRARequest("a", 1, templated))
+    with pytest.raises(AdapterError, match="objects other than weights"):
+        llm.add_lora(LoRARequest("b", 2, pickled))
+    assert not (tmp_path / "ran").exists()

@@ -1,13 +1,15 @@
 """Lost workers, on the real scheduler and runners in one process. A worker comes back with nothing in its memory."""
 
 import asyncio
+import itertools
 import random
 from contextlib import contextmanager
 
 import pytest
 
 from outrider import EngineError, LoRARequest, SamplingParams
-from support.local import drafted_by, greedy, inside, spoil, tokens
+from outrider.api.stream import Ticket
+from support.local import drafted_by, greedy, inside, ngram, spoil, tokens
 from support.speculators import save_eagle, save_mlp
 from support.zoo import prompt_ids
 
@@ -125,3 +127,56 @@ def test_a_request_that_keeps_killing_the_target_fails_alone(engine, target, pos
         outputs = llm.generate(prompts, params)
     assert "lost 3 times while it ran this request: an illegal memory access" in outputs.pop(2).error
     assert tokens(outputs) == expected[:2] + expected[3:] and replaced == ["target"] * 3
+
+
+def test_a_request_that_keeps_hanging_the_target_fails_alone(engine, target, monkeypatch):
+    llm, prompts = engine(target), [prompt_ids(6, seed) for seed in range(3)]
+    params = [greedy(30, seed=seed) for seed in range(3)]
+    expected, workers = tokens(llm.generate(prompts, params)), inside(llm)
+
+    async def hang(batch):
+        if any(item.draw.sampling.seed == 1 for item in batch.items):
+            with monkeypatch.context() as patch:  # its time is up when the watchdog next asks
+                patch.setattr("outrider.scheduler.engine.STEP_TIMEOUT_S", 0)
+                await workers.engine.losses(0, ())
+            raise EngineError("the line was hung up")
+
+    workers.before_verify = hang
+    with repairing(llm):
+        outputs = llm.generate(prompts, params)
+    assert "lost 3 times while it ran this request: the target did not finish a step" in outputs.pop(1).error
+    assert tokens(outputs) == expected[::2]
+
+
+def test_an_adapter_that_keeps_killing_the_target_fails_alone(engine, zoo, target):
+    llm, prompts = engine(target, enable_lora=True), [prompt_ids(6)] * 2
+    [expected] = tokens(llm.generate(prompts[:1], greedy(200)))
+
+    async def kill(_):
+        raise EngineError("out of memory")
+
+    inside(llm).before_load = kill
+    with repairing(llm) as replaced:
+        base, tuned = llm.generate(prompts, greedy(200), lora_request=[None, LoRARequest("a", 1, zoo.adapter(target))])
+    assert tuned.error == "the target was lost 3 times while it loaded this adapter: out of memory"
+    assert tokens([base]) == [expected] and replaced == ["target"] * 3
+
+
+@pytest.mark.parametrize("length", [12, 13, 14, 15])
+def test_a_suspect_may_have_to_give_its_blocks_to_a_more_urgent_request(engine, target, length):
+    llm = engine(target, speculative_config=ngram(3), num_gpu_blocks_override=3)
+    workers, params, steps = inside(llm), greedy(16, allowed_token_ids=[7]), itertools.count(1)
+    urgent, ticket = llm._frontend.builder.prepare([9] * 20, greedy(8), priority=-1), Ticket()
+
+    async def fail_twice(_):
+        if (step := next(steps)) == 4:
+            llm._frontend.open([urgent], ticket)
+            while not workers.engine.stats().num_waiting:
+                await asyncio.sleep(0)
+        if step in (2, 4):
+            raise EngineError("lost")
+
+    workers.before_verify = fail_twice
+    with repairing(llm):
+        assert tokens(llm.generate([[7] * length], params)) == [[7] * 16]
+    assert ticket.streams[0].output.outputs[0].finish_reason == "length"

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -48,6 +49,12 @@ def test_a_mistake_is_one_line(capsys, arguments, cause):
     assert main(arguments.split()) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith("outrider: error: ") and cause in line
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["--version"])
+    assert stop.value.code == 0 and re.fullmatch(r"outrider \d+\.\d+\.\d+\n", capsys.readouterr().out)
 
 
 def test_only_the_default_model_gets_the_default_draft():

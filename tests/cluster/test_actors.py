@@ -8,7 +8,7 @@ import pytest
 import ray
 from safetensors.torch import load_file, save_file
 
-from outrider import LLM, AsyncLLM, ConfigError, LoRARequest, ModelError
+from outrider import LLM, AsyncLLM, ConfigError, EngineError, LoRARequest, ModelError
 from outrider.cluster.supervisor import Supervisor
 from support import reference
 from support.local import drafted_by, greedy, last, ngram, tokens
@@ -86,6 +86,7 @@ def test_where_no_channel_can_be_opened_ray_calls_are_used(target, monkeypatch, 
     assert caplog.text.count("slower Ray calls") == 3
 
 
+@pytest.mark.slow
 def test_a_workers_own_error_ends_start_up_and_names_its_node(zoo, target):
     draft = zoo.copy(target)
     tensors = load_file(draft / "model.safetensors")
@@ -93,6 +94,27 @@ def test_a_workers_own_error_ends_start_up_and_names_its_node(zoo, target):
     save_file(tensors, draft / "model.safetensors")
     with pytest.raises(ModelError, match=r"the draft on node 127\.0\.0\.1: .*missing tensors: model\.norm\.weight"):
         LLM(target, max_num_seqs=1, speculative_config=drafted_by(draft, 2))
+
+
+def test_f22_a_rank_that_runs_out_of_memory_ends_start_up_while_the_other_waits_for_it(target, monkeypatch):
+    def exhaust(_):
+        from outrider.model import parallel
+
+        def join(*_):
+            raise MemoryError("out of memory: tried to allocate 2 GiB")
+
+        parallel.Group.__init__ = join
+
+    def spawn(self, part):
+        spawned = original(self, part)
+        if part == "target":
+            ray.get(spawned[1].__ray_call__.remote(exhaust))
+        return spawned
+
+    original = Supervisor._spawn_workers
+    monkeypatch.setattr(Supervisor, "_spawn_workers", spawn)
+    with pytest.raises(EngineError, match=r"target rank 1 on .* failed to start: MemoryError: out of memory: tried"):
+        LLM(target, tensor_parallel_size=2, max_num_seqs=1)
 
 
 def test_too_little_memory_is_refused_with_the_numbers(target):

@@ -112,12 +112,13 @@ def test_each_broken_line_gets_one_error_line_and_the_rest_run(run, target, monk
         "temperature=-1": completion(5, temperature=-1),
         "'absent' does not exist": completion(6, model="absent"),
         "longer than 400 characters": completion(7, prompt="w5 " * 500),
+        "nests JSON 129 levels": "[" * 129 + "]" * 129,
         "not valid text": completion(8, prompt="DAMAGE"),
     }
     text = as_text([completion(0), "", *broken.values(), completion(9)])
     Path("in").write_bytes(text.encode().replace(b"DAMAGE", b"\xe9"))
     assert run() == 3
-    assert "84.6% of the lines failed" in capsys.readouterr().err
+    assert "85.7% of the lines failed" in capsys.readouterr().err
     assert run("--max-failure-rate", 0.9) == 0
 
     first, *failed, final = answers(Path("out").read_text())
@@ -128,6 +129,39 @@ def test_each_broken_line_gets_one_error_line_and_the_rest_run(run, target, monk
         )
     assert first["error"] is None
     assert final["response"]["body"]["choices"][0]["token_ids"] == reference.greedy(target, prompt_ids(5, 9), 6)
+
+
+def losing_the_scheduler(monkeypatch, *steps):
+    """The first engine stops at the first of these steps, the second at the second, and so on."""
+    verify, fates, left = LocalSupervisor.verify, {}, iter(steps)
+
+    async def verify_or_fail(self, batch):
+        if self.engine.scheduler.stats().num_running:  # not while it calibrates
+            if self not in fates:
+                fates[self] = next(left, None)
+            if len(self.steps) == fates[self]:
+                raise RuntimeError("the scheduler is gone")
+        return await verify(self, batch)
+
+    monkeypatch.setattr(LocalSupervisor, "verify", verify_or_fail)
+
+
+def test_the_lines_of_a_stopped_engine_go_to_a_new_one(run, engines, zoo, target, monkeypatch, caplog):
+    Path("in").write_text(as_text([completion(n, temperature=1, model="a" if n % 2 else None) for n in range(30)]))
+    flags = ["--seed", 1, "--lora-modules", f"a={zoo.adapter(target)}", "--max-restarts", 1]
+    assert run(*flags, output="expected") == 0
+    losing_the_scheduler(monkeypatch, 20, 20)
+    assert run(*flags) == 0 and len(engines) == 4 and caplog.text.count("Starting another engine (1 of 1)") == 2
+    assert [*token_ids(Path("out").read_text()).items()] == [*token_ids(Path("expected").read_text()).items()]
+
+
+def test_engines_that_keep_stopping_end_the_job_with_its_answers_saved(run, engines, monkeypatch, capsys):
+    Path("in").write_text(as_text([completion(number) for number in range(30)]))
+    losing_the_scheduler(monkeypatch, 30, 0, 0)
+    assert run("--max-restarts", 2, "--checkpoint-interval-s", 1000) == 1 and len(engines) == 3
+    assert "the scheduler is gone. The job has restarted it max_restarts=2 times" in capsys.readouterr().err
+    assert 0 < json.loads(Path("out.state/state.json").read_text())["num_lines"] < 30
+    assert run() == 0 and len(answers(Path("out").read_text())) == 30
 
 
 def test_a_resumed_job_gives_the_text_of_an_unbroken_one(run, engines, monkeypatch):

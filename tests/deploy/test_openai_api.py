@@ -18,6 +18,7 @@ import requests
 from outrider import LLM, LoRARequest, SamplingParams
 from outrider.cli.main import main
 from support import local, reference
+from support.excesses import excesses
 from support.letters import save_letters
 from support.local import drafted_by, tokens
 from support.serving import KEY, deployed, eventually
@@ -266,6 +267,41 @@ def test_bodies_and_routes_that_make_no_sense(server):
     assert server.post("/detokenize", tokens=[-1]).json()["error"]["param"] == "tokens"
 
 
+def test_past_a_limit_the_refusal_names_it(server):
+    for route, data, status, said in excesses():
+        response = server.send(route, data)
+        assert response.status_code == status and said in response.json()["error"]["message"], response.text[:300]
+    at_the_limits = {
+        "stop": ["x" * 4096] * 256,
+        "bad_words": ["w7"] * 1024,
+        "metadata": json.loads("[" * 127 + "]" * 127),
+    }
+    assert server.post("/v1/completions", prompt=PROMPT, max_tokens=1, **at_the_limits).ok
+
+
+def test_a_clients_own_template_runs_sandboxed_with_the_tokenizers_variables(server):
+    template = "{{ bos_token }} w{{ n }} {{ messages[1].content }} {{ 'name' in messages[0] and 'w6' or 'w7' }}"
+    body = {"messages": [{**HELLO[0], "name": None}, HELLO[1]], "chat_template_kwargs": {"n": 8}}
+    assert server.post("/tokenize", chat_template=template, **body).json()["tokens"] == [1, 8, 10, 11, 7]
+    refused = server.post("/tokenize", chat_template="{{ messages.__class__.__mro__ }}", **body)
+    assert refused.status_code == 400 and "unsafe" in refused.text
+
+
+def test_users_text_stays_text_in_events_headers_and_metric_labels(server):
+    nasty = 'x"\r\n\ndata: [DONE]\n\nSet-Cookie: a=b\u2028'
+    body = {"prompt": f"w5 {nasty}", "echo": True, "request_id": nasty, "max_tokens": 2}
+    first, *_ = server.events(**body)
+    assert first["id"] == f"cmpl-{nasty}" and first["choices"][0]["text"].startswith(body["prompt"])
+    assert not server.post("/v1/completions", **body).cookies
+    assert server.post("/v1/load_lora_adapter", lora_name=nasty, lora_path="a").status_code == 400
+
+    name = 'x"} 1 # \\'
+    assert server.post("/v1/load_lora_adapter", lora_name=name, lora_path="a").ok
+    server.complete(PROMPT, 8, model=name)
+    assert server.metric("spec_decode_source_draft_tokens_total", adapter=name) > 0
+    assert server.post("/v1/unload_lora_adapter", lora_name=name).ok
+
+
 def test_a_form_is_refused_with_the_content_type_to_use(server):
     headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/x-www-form-urlencoded"}  # as `curl -d`
     response = server.request("POST", "/tokenize", data='{"prompt": "w7"}', headers=headers)
@@ -369,6 +405,16 @@ def test_f25_f29_64_streams_share_a_step_and_a_full_queue_leaves_health_alone(se
         for connection in connections:
             connection.close()
     eventually(lambda: is_idle(server))
+
+
+def test_a_reader_that_has_stalled_delays_no_one_and_loses_nothing(server, model):
+    body = {"prompt": PROMPT, "n": 16, "max_tokens": 300, "ignore_eos": True, "logprobs": 20, "stream": True}
+    ended = server.metric("request_success_total", finished_reason="length")
+    stalled = send_without_reading(server, **body)
+    eventually(lambda: server.metric("request_success_total", finished_reason="length") == ended + 16)
+    assert server.complete(PROMPT, 8) == reference.greedy(model, PROMPT, 8)
+    *events, _ = re.findall(rb"^data: (.*)", stalled.getresponse().read(), re.MULTILINE)
+    assert sum(len(json.loads(event)["choices"][0]["logprobs"]["tokens"]) for event in events) == 16 * 300
 
 
 def test_f25_the_first_token_goes_out_without_waiting_for_later_ones(server):

@@ -62,9 +62,9 @@ def _everything_is_given_back(cluster):
 def test_a_batch_with_target_and_draft_on_different_nodes(zoo, target, tmp_path, monkeypatch):
     seen, answer_all = {}, job._answer_all
 
-    async def watched(options, frontends, *rest):
-        await answer_all(options, frontends, *rest)
-        [frontend] = frontends
+    async def watched(options, engines, *rest):
+        await answer_all(options, engines, *rest)
+        [frontend] = (service.frontend for service in engines.services)
         seen["nodes"] = [member.site.node_id for member in frontend.supervisor.crew.members]
         seen["stats"] = await frontend.ask(frontend.stats())
 

@@ -112,6 +112,9 @@ class LocalSupervisor:
     async def abort(self, request_ids):
         self.engine.abort(request_ids)
 
+    async def has_begun(self, request_ids):
+        return any(map(self.engine.scheduler.has_begun, request_ids))
+
     async def next_updates(self):
         return await self.engine.next_updates()
 

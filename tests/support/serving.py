@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager
 
 import openai
+import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
@@ -32,8 +33,8 @@ def eventually(condition, seconds=90):
 
 
 class Server:
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, url, process=None):
+        self.url, self.process = url, process
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=240)
 
     def request(self, method, route, **settings):
@@ -42,6 +43,10 @@ class Server:
 
     def post(self, route, **body):
         return self.request("POST", route, json=body)
+
+    def send(self, route, data):
+        headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+        return self.request("POST", route, data=data, headers=headers)
 
     def complete(self, prompt, max_tokens, **body):
         """Greedy token ids."""
@@ -105,7 +110,7 @@ def serve_command(arguments, log):
         try:
             eventually(lambda: process.poll() is not None or "outrider: serving" in log.read_text(), 400)
             assert process.poll() is None, log.read_text()
-            yield Server(f"http://127.0.0.1:{port}")
+            yield Server(f"http://127.0.0.1:{port}", psutil.Process(process.pid))
         finally:
             process.terminate()
     assert process.returncode == 0, log.read_text()

@@ -1,19 +1,19 @@
 import asyncio
 
-from outrider.deploy import routes
+from outrider.deploy import events
 
 
 def test_a_silent_stream_gets_comments_and_its_source_is_closed_with_it(monkeypatch):
-    monkeypatch.setattr(routes, "KEEP_ALIVE_S", 0.001)
+    monkeypatch.setattr(events, "KEEP_ALIVE_S", 0.001)
     sent, closed = [], []
 
     async def main():
         has_waited, has_left = asyncio.Event(), asyncio.Event()
 
-        async def events():
+        async def chunks():
             try:
                 await has_waited.wait()
-                yield "second"
+                yield 2
                 await asyncio.Event().wait()
             finally:
                 closed.append(True)
@@ -21,14 +21,14 @@ def test_a_silent_stream_gets_comments_and_its_source_is_closed_with_it(monkeypa
         async def send(message):
             sent.append(message.get("body"))
             if sent.count(b": keep-alive\n\n") >= 2:
-                (has_left if b"second" in sent else has_waited).set()
+                (has_left if b"data: 2\n\n" in sent else has_waited).set()
 
         async def receive():
             await has_left.wait()
             return {"type": "http.disconnect"}
 
-        await routes._EventStream("first", events())({"type": "http"}, receive, send)
+        await events.EventStream(1, chunks())({"type": "http"}, receive, send)
         assert closed
 
     asyncio.run(main())
-    assert sent[1:4] == [b"first", b": keep-alive\n\n", b": keep-alive\n\n"] and b"second" in sent
+    assert sent[1:4] == [b"data: 1\n\n", b": keep-alive\n\n", b": keep-alive\n\n"] and b"data: 2\n\n" in sent

@@ -1,0 +1,83 @@
+"""Runs the chat templates that clients send in a process of its own, under a cap on time and memory.
+
+Jinja's sandbox keeps a template from running code, but not from looping for hours, or from asking for a terabyte.
+"""
+
+import json
+import math
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from typing import Any
+
+MAX_SECONDS = 2
+MAX_BYTES = 2**29
+MAX_CHARACTERS = 2**24
+
+
+class TemplateProcess:
+    """It starts with the first call, and again after a template has been stopped."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def render(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
+        """The arguments are those of transformers' renderer. Raises ValueError if the template fails."""
+        call = json.dumps({"conversations": [messages], **arguments}).encode() + b"\n"
+        with self._lock:
+            process = self._process if self._process and self._process.poll() is None else self._start()
+            assert process.stdin is not None and process.stdout is not None
+            with suppress(BrokenPipeError):
+                process.stdin.write(call)
+                process.stdin.flush()
+            if not (line := process.stdout.readline()).endswith(b"\n"):
+                if process.wait() == -signal.SIGXCPU:
+                    raise ValueError(f"it ran for more than the limit of {MAX_SECONDS} s")
+                raise ValueError(f"its process ended with status {process.returncode}")
+        reply = json.loads(line)
+        if "error" in reply:
+            raise ValueError(reply["error"])
+        return str(reply["text"])
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        # -P, or this folder's modules would hide others. The process ends with its input, and so with this one.
+        command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+        weakref.finalize(self, self._process.kill)
+        return self._process
+
+
+def _cap(kind: int, limit: int) -> None:
+    _, most = resource.getrlimit(kind)
+    resource.setrlimit(kind, (limit if most == resource.RLIM_INFINITY else min(limit, most), most))
+
+
+def _serve() -> None:
+    import psutil
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    signal.signal(signal.SIGXCPU, signal.SIG_DFL)
+    _cap(resource.RLIMIT_CORE, 0)
+    own = psutil.Process()
+    _cap(resource.RLIMIT_AS, own.memory_info().vms + MAX_BYTES)
+    for line in sys.stdin.buffer:
+        _cap(resource.RLIMIT_CPU, math.ceil(sum(own.cpu_times()[:2])) + MAX_SECONDS)
+        try:
+            text = render_jinja_template(**json.loads(line))[0][0]
+            if len(text) > MAX_CHARACTERS:
+                raise ValueError(f"it wrote more than the limit of {MAX_CHARACTERS} characters")
+            reply = json.dumps({"text": text})
+        except MemoryError:
+            reply = json.dumps({"error": f"it needs more than the limit of {MAX_BYTES >> 20} MiB"})
+        except Exception as error:
+            reply = json.dumps({"error": str(error)[:1000] or type(error).__name__})
+        print(reply, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,44 @@
+"""The most that one request may hold. Each limit lies above real use, and docs/limits.md lists them."""
+
+from collections.abc import Sized
+from typing import Annotated, TypeVar
+
+from pydantic import Field
+
+from .errors import RequestError
+
+MAX_BODY_BYTES = 2**24
+MAX_JSON_DEPTH = 128
+MAX_JSON_VALUES = 2**21  # room for a million token ids, twice
+MAX_PROMPTS = 2048
+MAX_N = 128
+MAX_CHOICES = 8192
+
+_MAX_ENTRIES = {"stop": 256, "bad_words": 1024, "logit_bias": 2**15, "messages": 2**14}
+_MAX_ENTRY_CHARACTERS = {"stop": 4096, "bad_words": 256}
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""A list that is refused at its first bad item. A complaint about each of a million would take a gigabyte."""
+
+
+def check_count(field: str, count: int, what: str, limit: int) -> None:
+    if count > limit:
+        raise RequestError(f"{field} has {count} {what}; the limit is {limit}", field)
+
+
+def check_sizes(fields: dict[str, object]) -> None:
+    """Before the fields are validated, so a value of the wrong type passes."""
+    for field, limit in _MAX_ENTRIES.items():
+        given = fields.get(field)
+        entries = [given] if isinstance(given, str) else given
+        if isinstance(entries, Sized):
+            check_count(field, len(entries), "entries", limit)
+        if field in _MAX_ENTRY_CHARACTERS and isinstance(entries, list | tuple):
+            longest = max((len(entry) for entry in entries if isinstance(entry, str)), default=0)
+            check_count(field, longest, "characters in one entry", _MAX_ENTRY_CHARACTERS[field])
+
+
+def max_text_characters(max_model_len: int) -> int:
+    """No real text has 16 characters a token. Tokenizing takes about a second, and 100 MB, for each million."""
+    return max(2**21, 16 * max_model_len)

@@ -1,0 +1,1 @@
+"""Long runs on real Ray, outside CI: `make chaos` and `make soak`."""
