@@ -134,9 +134,7 @@ async def run(llm, zoo, model, args):
     print("\n| Fault | Count | Back after, s: median (most) | Longest pause, s: median (most) |\n|---|---|---|---|")
     for kind, pairs in sorted(times.items()):
         print(f"| {kind} | {len(pairs)} | {' | '.join(map(spread, zip(*pairs, strict=True)))} |")
-    print(
-        f"\n{clients.counts['finished']} requests finished with their text, and {clients.counts['cancelled']} were cancelled."
-    )
+    print(f"\n{clients.counts['finished']} requests finished with their text; {clients.counts['cancelled']} cancelled.")
     print(f"The scheduler had {descriptors} descriptors before, and {scheduler.num_fds()} after.")
 
 
