@@ -169,7 +169,8 @@ class RequestBuilder:
     def checked_ids(self, field: str, token_ids: Iterable[Any]) -> tuple[int, ...]:
         checked, last = [], self.language.vocab_size - 1
         for token_id in token_ids:
-            if not isinstance(token_id, numbers.Integral) or not 0 <= int(token_id) <= last:
+            is_integer = type(token_id) is int or isinstance(token_id, numbers.Integral)  # the second is slow
+            if not is_integer or not 0 <= int(token_id) <= last:
                 raise RequestError(f"{field} holds {reprlib.repr(token_id)}, but token ids run from 0 to {last}", field)
             checked.append(int(token_id))
         return tuple(checked)

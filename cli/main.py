@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -22,6 +23,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
 
     logging.basicConfig(format="outrider: %(message)s")
+    stopped_by = signal.SIGINT
+
+    def interrupt(*_: object) -> None:
+        nonlocal stopped_by
+        stopped_by = signal.SIGTERM
+        raise KeyboardInterrupt  # inside a call to Ray, a SystemExit would lose its status
+
+    earlier_handler = signal.signal(signal.SIGTERM, interrupt)
     try:
         args = parser.parse_args(sys.argv[1:] if argv is None else argv)
         status: int = args.run(args)
@@ -29,8 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"outrider: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError | RequestError) else 1
     except KeyboardInterrupt:
-        return 130
+        return 128 + stopped_by
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler or signal.SIG_DFL)
     return status

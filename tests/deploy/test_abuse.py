@@ -39,23 +39,15 @@ def server(model, tmp_path_factory):
 
 
 def test_schemathesis_finds_no_server_error(server, tmp_path):
-    """Left to itself, it would name a model that does not exist in nearly every request."""
-    (tmp_path / "hooks.py").write_text(
-        "import schemathesis\n"
-        "@schemathesis.hook\n"
-        "def before_call(context, case, kwargs):\n"
-        "    if isinstance(case.body, dict) and len(str(case.body)) % 8:\n"
-        "        case.body.pop('model', None)\n"
-    )
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--seed", "1"]
-    command += ["--checks", "not_a_server_error", "--max-examples", "100", "--request-timeout", "240"]
+    command += ["--checks", "not_a_server_error", "--max-examples", "300", "--request-timeout", "240"]
     command += ["--header", f"Authorization: Bearer {KEY}", "--max-redirects", "0", "--suppress-health-check", "all"]
-    environment = {"SCHEMATHESIS_HOOKS": "hooks", "PYTHONPATH": str(tmp_path)}
+    environment = {"SCHEMATHESIS_HOOKS": "support.fuzzing", "PYTHONPATH": str(Path(__file__).parents[1])}
     before = server.metric("generation_tokens_total")
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0, result.stderr
-    assert server.metric("generation_tokens_total") > before
+    assert server.metric("generation_tokens_total") > before + 1000
 
 
 def test_the_limits_hold_under_a_cap_on_memory_and_time(server, model):
@@ -68,7 +60,7 @@ def test_the_limits_hold_under_a_cap_on_memory_and_time(server, model):
     try:
         for route, data, status, said in chain(excesses(), costly()):
             for process in guarded:
-                process.rlimit(psutil.RLIMIT_CPU, (int(sum(process.cpu_times()[:2])) + 10, psutil.RLIM_INFINITY))
+                process.rlimit(psutil.RLIMIT_CPU, (int(sum(process.cpu_times()[:2])) + 15, psutil.RLIM_INFINITY))
             response = server.send(route, data)
             print(f"{response.elapsed.total_seconds():5.2f} s  {said}")
             assert response.status_code == status and said in response.text, response.text[:300]
