@@ -71,7 +71,7 @@ class SchedulerActor:
         self._engine.abort(request_ids)
 
     async def has_begun(self, request_ids: list[int]) -> bool:
-        return any(map(self._engine.scheduler.has_begun, request_ids))
+        return self._engine.has_begun(request_ids)
 
     async def next_updates(self) -> list[Update]:
         return await self._engine.next_updates()

@@ -11,6 +11,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from ..core.errors import ConfigError, RequestError, first_line
+from ..core.limits import MAX_JSON_VALUES, check_count
 from .template_process import TemplateProcess
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -43,13 +44,17 @@ def install_template(tokenizer: Any, template_or_path: str) -> None:
             raise ConfigError(f"chat_template is not valid Jinja: {error.__cause__}") from None
 
 
-def _with_parsed_arguments(call: Any) -> Any:
+def _parse_arguments(conversation: list[dict[str, Any]]) -> None:
     """OpenAI's arguments are a string of JSON, but templates expect the object."""
-    match call:
-        case {"function": {"arguments": str(arguments)} as function}:
-            with suppress(ValueError, RecursionError):
-                return {**call, "function": {**function, "arguments": json.loads(arguments or "{}")}}
-    return call
+    num_values = 0  # or fewer: marks inside strings count too
+    for calls in (message.get("tool_calls", []) for message in conversation):
+        for index, call in enumerate(calls):
+            match call:
+                case {"function": {"arguments": str(arguments)} as function}:
+                    num_values += sum(map(arguments.count, "[{,"))
+                    check_count("messages", num_values, "JSON values in the arguments of calls", MAX_JSON_VALUES)
+                    with suppress(ValueError, RecursionError):
+                        calls[index] = {**call, "function": {**function, "arguments": json.loads(arguments or "{}")}}
 
 
 def _normalise(message: object, as_parts: bool) -> dict[str, Any]:
@@ -65,7 +70,7 @@ def _normalise(message: object, as_parts: bool) -> dict[str, Any]:
     calls = normal.pop("tool_calls", None)  # clients send null or [] back, and templates test only for the key
     if calls and not isinstance(calls, list):
         raise RequestError("messages: tool_calls must be a list", "messages")
-    return normal | {"tool_calls": [_with_parsed_arguments(call) for call in calls]} if calls else normal
+    return normal | {"tool_calls": list(calls)} if calls else normal
 
 
 def render(tokenizer: Any, messages: Conversation, options: ChatOptions, apart: TemplateProcess | None = None) -> str:
@@ -79,6 +84,7 @@ def render(tokenizer: Any, messages: Conversation, options: ChatOptions, apart: 
     if not (options.chat_template or tokenizer.chat_template):
         raise RequestError("the model has no chat template; give one with the chat_template option", "chat_template")
     conversation = [_normalise(message, content_format == "openai") for message in messages]
+    _parse_arguments(conversation)
     arguments = {name: getattr(options, name) for name in ("add_generation_prompt", "continue_final_message", "tools")}
     template, variables = options.chat_template, options.chat_template_kwargs or {}
     try:

@@ -36,6 +36,7 @@ class Frontend:
         self._streams: dict[int, Stream] = {}
         self._admissions: dict[int, asyncio.Task[None]] = {}  # of the requests that wait for their adapter
         self._held: dict[int, Request] = {}  # handed to the scheduler, or about to be
+        self._submitted: set[int] = set()  # those of them that it has taken
         self._to_submit: list[Request] = []
         self._to_abort: list[int] = []
         self._has_mail = asyncio.Event()
@@ -98,7 +99,7 @@ class Frontend:
         """Of any of its requests. One whose prompt is being read has begun, though it has no token yet."""
         with suppress(TimeoutError):
             await asyncio.wait_for(ticket.has_changes.wait(), timeout_s)
-        request_ids = [stream.prepared.request.request_id for stream in ticket.streams]
+        request_ids = [key for s in ticket.streams if (key := s.prepared.request.request_id) in self._submitted]
         has_begun = ticket.has_changes.is_set() or await self.supervisor.has_begun(request_ids)
         if not (has_begun or ticket.has_changes.is_set()):
             raise QueueTimeoutError(f"the request did not begin within queue_timeout_s={timeout_s:g}")
@@ -156,6 +157,7 @@ class Frontend:
             self._to_submit, self._to_abort = [], []
             if requests:
                 await self.supervisor.submit(requests)
+                self._submitted.update(r.request_id for r in requests if r.request_id in self._held)
             if aborted:
                 await self.supervisor.abort(aborted)
 
@@ -220,6 +222,7 @@ class Frontend:
 
     def _end(self, key: int, error: OutriderError | None = None) -> None:
         self._streams.pop(key).end(error)
+        self._submitted.discard(key)
         if (admission := self._admissions.pop(key, None)) is not None:
             admission.cancel()
         if (request := self._held.pop(key, None)) is not None and request.adapter is not None:

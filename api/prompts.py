@@ -5,12 +5,13 @@ import itertools
 import numbers
 import random
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ..core.errors import RequestError
-from ..core.limits import check_count, max_text_characters
+from ..core.limits import MAX_SALT_CHARACTERS, check_count, max_text_characters
 from ..core.lora_request import LoRARequest
 from ..core.messages import Sampling
 from ..core.requests import Grammar, Request, Stopping, TextOptions
@@ -70,23 +71,54 @@ class RequestBuilder:
             ) from None
         return list(self.language.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def prepare(
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, priority: int = 0) -> Prepared:
+        return self.preparer(params, priority)(prompt)
+
+    def preparer(
         self,
-        prompt: Prompt,
         params: SamplingParams | None,
         priority: int = 0,
         markers: tuple[str, ...] = (),
         reasoning: Reasoning | None = None,
-    ) -> Prepared:
-        """`markers` stay in the text even if they are special tokens."""
+    ) -> Callable[[Prompt], Prepared]:
+        """Its prompts share one copy of the settings. `markers` stay in the text even if they are special tokens."""
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
         if not isinstance(priority, numbers.Integral):
             raise RequestError(f"priority must be an integer, not {priority!r}")
         # Built again, since its fields may have been assigned to.
         params = self.default_sampling_params() if params is None else SamplingParams(**vars(params))
-        text, prompt_ids, cache_salt = self._read_prompt(prompt)
+        stop_token_ids = frozenset(self.checked_ids("stop_token_ids", params.stop_token_ids or ()))
+        end_token_ids = self.language.end_token_ids
+        stopping = Stopping(
+            max_tokens=params.max_tokens or self._max_model_len,
+            min_tokens=params.min_tokens,
+            end_token_ids=frozenset() if params.ignore_eos else end_token_ids,
+            stop_token_ids=stop_token_ids,
+            stop_strings=(params.stop,) if isinstance(params.stop, str) else tuple(params.stop or ()),
+            include_stop=params.include_stop_str_in_output,
+        )
+        text_options = TextOptions(
+            params.skip_special_tokens, params.spaces_between_special_tokens, self.language.own_tokens, markers
+        )
+        shared = Request(
+            request_id=-1,
+            prompt_ids=(),
+            sampling=self._sampling(params, held_token_ids=end_token_ids | stop_token_ids),
+            stopping=stopping,
+            text=text_options if params.detokenize else None,
+            n=params.n,
+            prompt_logprobs=params.prompt_logprobs,
+            priority=int(priority),
+            adapter_name=self._adapter.lora_name if self._adapter else "",
+            prediction_ids=self._prediction_ids(params.prediction),
+            max_proposal=params.num_speculative_tokens,
+            grammar=self._grammar(params, reasoning),
+        )
+        return partial(self._with_prompt, shared, params.seed not in (None, -1))
 
+    def _with_prompt(self, shared: Request, has_seed: bool, prompt: Prompt) -> Prepared:
+        text, prompt_ids, cache_salt = self._read_prompt(prompt)
         room = self._max_model_len - len(prompt_ids)
         if room < 1:
             raise RequestError(
@@ -94,35 +126,16 @@ class RequestBuilder:
                 f"max_model_len={self._max_model_len}",
                 "prompt",
             )
-        stop_token_ids = frozenset(self.checked_ids("stop_token_ids", params.stop_token_ids or ()))
-        end_token_ids = self.language.end_token_ids
-        stopping = Stopping(
-            max_tokens=min(params.max_tokens or room, room),
-            min_tokens=params.min_tokens,
-            end_token_ids=frozenset() if params.ignore_eos else end_token_ids,
-            stop_token_ids=stop_token_ids,
-            stop_strings=(params.stop,) if isinstance(params.stop, str) else tuple(params.stop or ()),
-            include_stop=params.include_stop_str_in_output,
-        )
-        self._check_logprobs("logprobs", params.logprobs, params.n * stopping.max_tokens)
-        self._check_logprobs("prompt_logprobs", params.prompt_logprobs, len(prompt_ids))
-        text_options = TextOptions(
-            params.skip_special_tokens, params.spaces_between_special_tokens, self.language.own_tokens, markers
-        )
-        request = Request(
+        max_tokens = min(shared.stopping.max_tokens, room)
+        self._check_logprobs("logprobs", shared.sampling.logprobs, shared.n * max_tokens)
+        self._check_logprobs("prompt_logprobs", shared.prompt_logprobs, len(prompt_ids))
+        request = replace(
+            shared,
             request_id=next(self._ids),
             prompt_ids=prompt_ids,
-            sampling=self._sampling(params, held_token_ids=end_token_ids | stop_token_ids),
-            stopping=stopping,
-            text=text_options if params.detokenize else None,
-            n=params.n,
-            prompt_logprobs=params.prompt_logprobs,
+            sampling=shared.sampling if has_seed else replace(shared.sampling, seed=self._seeds.getrandbits(63)),
+            stopping=replace(shared.stopping, max_tokens=max_tokens),
             cache_salt=cache_salt,
-            priority=int(priority),
-            adapter_name=self._adapter.lora_name if self._adapter else "",
-            prediction_ids=self._prediction_ids(params.prediction),
-            max_proposal=params.num_speculative_tokens,
-            grammar=self._grammar(params, reasoning),
         )
         return Prepared(request, text, self._adapter, self.language)
 
@@ -158,6 +171,7 @@ class RequestBuilder:
         for key, value in (("prompt", text), ("cache_salt", cache_salt)):
             if not isinstance(value, str | None):
                 raise RequestError(f"{key} must be a string, not {reprlib.repr(value)}")
+        check_count("cache_salt", len(cache_salt or ""), "characters", MAX_SALT_CHARACTERS)
         if token_ids is None:
             token_ids = [] if text is None else self.encode(text, add_special_tokens=True)
         if not isinstance(token_ids, Iterable) or isinstance(token_ids, str | bytes):
@@ -179,7 +193,7 @@ class RequestBuilder:
         biases = params.logit_bias or {}
         return Sampling(
             temperature=params.temperature and max(params.temperature, _LOWEST_TEMPERATURE),
-            seed=self._seeds.getrandbits(63) if params.seed is None or params.seed == -1 else params.seed,
+            seed=params.seed or 0,
             top_k=params.top_k,
             top_p=params.top_p,
             min_p=params.min_p,

@@ -20,7 +20,7 @@ MAX_CHARACTERS = 2**24
 
 
 class TemplateProcess:
-    """It starts with the first call, and again after a template has been stopped."""
+    """It starts with the first call, and again after a template has been stopped or many have filled it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -39,7 +39,9 @@ class TemplateProcess:
                 if process.wait() == -signal.SIGXCPU:
                     raise ValueError(f"it ran for more than the limit of {MAX_SECONDS} s")
                 raise ValueError(f"its process ended with status {process.returncode}")
-        reply = json.loads(line)
+            if (reply := json.loads(line))["is_last"]:
+                process.kill()
+                process.wait()
         if "error" in reply:
             raise ValueError(reply["error"])
         return str(reply["text"])
@@ -64,19 +66,21 @@ def _serve() -> None:
     signal.signal(signal.SIGXCPU, signal.SIG_DFL)
     _cap(resource.RLIMIT_CORE, 0)
     own = psutil.Process()
-    _cap(resource.RLIMIT_AS, own.memory_info().vms + MAX_BYTES)
+    size_at_start = own.memory_info().vms
     for line in sys.stdin.buffer:
+        _cap(resource.RLIMIT_AS, own.memory_info().vms + MAX_BYTES)
         _cap(resource.RLIMIT_CPU, math.ceil(sum(own.cpu_times()[:2])) + MAX_SECONDS)
         try:
             text = render_jinja_template(**json.loads(line))[0][0]
             if len(text) > MAX_CHARACTERS:
                 raise ValueError(f"it wrote more than the limit of {MAX_CHARACTERS} characters")
-            reply = json.dumps({"text": text})
+            reply = {"text": text}
         except MemoryError:
-            reply = json.dumps({"error": f"it needs more than the limit of {MAX_BYTES >> 20} MiB"})
+            reply = {"error": f"it needs more than the limit of {MAX_BYTES >> 20} MiB"}
         except Exception as error:
-            reply = json.dumps({"error": str(error)[:1000] or type(error).__name__})
-        print(reply, flush=True)
+            reply = {"error": str(error)[:1000] or type(error).__name__}
+        is_last = own.memory_info().vms - size_at_start > MAX_BYTES // 2  # transformers keeps compiled templates
+        print(json.dumps({**reply, "is_last": is_last}), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from types import FrameType
 
 from ..core.errors import ConfigError, OutriderError, RequestError
 from . import bench, doctor, generate, run_batch, serve, train
@@ -25,10 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="outrider: %(message)s")
     stopped_by = signal.SIGINT
 
-    def interrupt(*_: object) -> None:
+    def interrupt(_: int, frame: FrameType | None) -> None:
         nonlocal stopped_by
         stopped_by = signal.SIGTERM
-        raise KeyboardInterrupt  # inside a call to Ray, a SystemExit would lose its status
+        # An event loop has a handler of its own, which is safe at any point. Inside Ray, a SystemExit loses its status.
+        handler = signal.getsignal(signal.SIGINT)
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
 
     earlier_handler = signal.signal(signal.SIGTERM, interrupt)
     try:

@@ -39,18 +39,22 @@ class Watchdog:
         self._repairs: dict[Part, asyncio.Task[None]] = {}
         self._restarts: dict[Part, int] = {}
         self._repaired_at = time.monotonic()
+        self._has_served = False  # a token, since a request last failed
 
     def note(self, update: Update) -> None:
         """A request that a worker saw to its end shows that the restarts until now were not in vain."""
+        finish, speculation = update.finish, update.speculation
+        self._has_served |= bool(update.token_ids)
         # A refusal that names a field came before any worker was asked.
-        if update.finish and update.finish.reason != "abort" and update.finish.param is None:
-            self._restarts.pop("target", None)
-            if (
-                "draft" not in self._repairs
-                and update.speculation
-                and update.speculation.by_source.keys() & DRAFT_METHODS
-            ):
-                self._restarts.pop("draft", None)
+        if finish is None or finish.reason == "abort" or finish.param is not None:
+            return
+        if finish.reason == "error":  # a target that fails in every step would blame one request after another
+            had_served, self._has_served = self._has_served, False
+            if not had_served:
+                return
+        self._restarts.pop("target", None)
+        if "draft" not in self._repairs and speculation and speculation.by_source.keys() & DRAFT_METHODS:
+            self._restarts.pop("draft", None)
 
     async def _answer(self, role: str, call: Any) -> Any:
         """The time is counted in short waits, so that a pause of this process is not blamed on the actor."""

@@ -13,8 +13,10 @@ MAX_JSON_VALUES = 2**21  # room for a million token ids, twice
 MAX_PROMPTS = 2048
 MAX_N = 128
 MAX_CHOICES = 8192
+MAX_PROMPT_TOKENS = 2**24  # over all choices, since each holds a copy of its prompt
+MAX_SALT_CHARACTERS = 1024
 
-_MAX_ENTRIES = {"stop": 256, "bad_words": 1024, "logit_bias": 2**15, "messages": 2**14}
+_MAX_ENTRIES = {"stop": 256, "stop_token_ids": 1024, "bad_words": 1024, "logit_bias": 2**15, "messages": 2**14}
 _MAX_ENTRY_CHARACTERS = {"stop": 4096, "bad_words": 256}
 
 T = TypeVar("T")

@@ -37,14 +37,18 @@ class Traffic:
         """`board` is where the replicas show each other their metrics."""
         self._service, self._options, self._engine, self._board = service, options, engine, board
         self.metrics = Metrics(options.base_names[0], engine, options.max_loras if options.enable_lora else 0)
-        self._num_open = 0  # prompts
+        self._num_open = 0  # prompts, until their whole request ends
         self._exchanges: set[Exchange] = set()
         self._refreshing = asyncio.Lock()
+
+    def _is_full(self) -> bool:
+        spare = self._options.max_num_seqs + self._options.queue_limit - self._num_open
+        return spare <= 0 and spare + sum(exchange.num_finished for exchange in self._exchanges) <= 0
 
     @asynccontextmanager
     async def serving(self, route: str, body: CompletionBody | ChatBody) -> AsyncIterator[Exchange]:
         started, exchange, status = time.monotonic(), None, 200
-        is_full = self._num_open >= self._options.max_num_seqs + self._options.queue_limit
+        is_full = self._is_full()
         num_prompts = len(body.prompts()) if isinstance(body, CompletionBody) else 1
         self._num_open += 0 if is_full else num_prompts
         try:
@@ -61,8 +65,7 @@ class Traffic:
             if exchange is not None:
                 self._exchanges.remove(exchange)
                 if status == _CLIENT_GONE:
-                    finished = sum(output.finished for output in exchange.outputs.values())
-                    self.metrics.count_finish("abort", (len(exchange.prepared) - finished) * body.n)
+                    self.metrics.count_finish("abort", (len(exchange.prepared) - exchange.num_finished) * body.n)
             if not self._options.disable_log_requests:
                 self._log(route, body, exchange, status, time.monotonic() - started)
 

@@ -255,6 +255,10 @@ class Engine:
                 self._start_errand(self._compile(request))
         self._wake()
 
+    def has_begun(self, request_ids: Iterable[int]) -> bool:
+        """Whether any of them has. One that is no longer here has ended, and its updates may be on their way."""
+        return not all(key in self._compiling or self.scheduler.awaits_admission(key) for key in request_ids)
+
     def abort(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
             self._end(request_id, Finish("abort"))

@@ -94,9 +94,9 @@ class Scheduler:
             updates.append(sequence.update(Verdict(), 0))
         return updates
 
-    def has_begun(self, request_id: int) -> bool:
-        """Whether it has been admitted, and has not ended."""
-        return any(sequence.num_cached_tokens is not None for sequence in self._samples.get(request_id, ()))
+    def awaits_admission(self, request_id: int) -> bool:
+        samples = self._samples.get(request_id, [])
+        return bool(samples) and samples[0].sample_index == 0 and samples[0].num_cached_tokens is None
 
     def start_loads(self) -> list[Load]:
         """Also for requests whose turn has not come, so that they need not wait when it does."""

@@ -31,6 +31,7 @@ class Exchange:
         self.id = f"{writer.id_prefix}-{writer.body.request_id or uuid.uuid4().hex}"
         self.model, self.prepared, self._queue_timeout_s = model, prepared, queue_timeout_s
         self.outputs: dict[int, RequestOutput] = {}  # the latest of each prompt
+        self.num_finished = 0  # prompts
         self._frontend, self._writer, self._created = frontend, writer, int(time.time())
         self._sent: defaultdict[int, Sent] = defaultdict(Sent)
 
@@ -42,6 +43,7 @@ class Exchange:
                     if observe is not None:
                         observe(self.outputs.get(number), output)
                     self.outputs[number] = output
+                    self.num_finished += output.finished
                     yield number
 
     def _choices(self, number: int) -> list[dict[str, Any]]:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, MutableMapping
-from functools import partial
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from ...core.errors import RequestError
+from ...core.limits import MAX_PROMPT_TOKENS, check_count
 from ...core.sampling_params import SamplingParams
 from ...core.service_options import ServiceOptions
 from ..chat import Conversation, render
@@ -17,8 +18,10 @@ from .choices import ChatWriter, ChoiceWriter, CompletionWriter
 from .errors import ApiError
 from .exchange import Exchange
 from .parsing import reasoning_after
-from .protocol import ChatBody, CompletionBody, DetokenizeBody, TemplateFields, TokenizeBody, naming_fields
+from .protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TemplateFields, TokenizeBody, naming_fields
 from .tools import read_tool_use, tool_grammar
+
+T = TypeVar("T")
 
 
 class Service:
@@ -27,6 +30,12 @@ class Service:
         self.catalog = Catalog(frontend, options, adapter_changes)
         self._builder, self._max_model_len = frontend.builder, frontend.supervisor.info.max_model_len
         self._templates = TemplateProcess()
+        self._template_thread = ThreadPoolExecutor(1, "outrider-template")
+
+    async def _off_loop(self, body: Body, work: Callable[[], T]) -> T:
+        """Bodies with a template of their own take turns, and must not fill the common threads while they wait."""
+        has_template = isinstance(body, TemplateFields) and body.chat_template is not None
+        return await asyncio.get_running_loop().run_in_executor(self._template_thread if has_template else None, work)
 
     async def _builder_for(self, model: str | None) -> RequestBuilder:
         if (adapter := await self.catalog.resolve(model)) is None:
@@ -37,7 +46,8 @@ class Service:
         body.check_supported()
         builder = await self._builder_for(body.model)
         with naming_fields(body):
-            prepared, writer = await asyncio.to_thread(self._prepare, builder, body, self._sampling_params(body))
+            params = self._sampling_params(body)
+            prepared, writer = await self._off_loop(body, lambda: self._prepare(builder, body, params))
         return Exchange(self.frontend, body.model or self.options.base_names[0], prepared, writer, queue_timeout_s)
 
     def _sampling_params(self, body: CompletionBody | ChatBody) -> SamplingParams:
@@ -58,7 +68,7 @@ class Service:
     ) -> tuple[list[Prepared], ChoiceWriter]:
         tokenizer = builder.language.tokenizer
         if not isinstance(body, ChatBody):
-            prepare = partial(builder.prepare, params=params, priority=body.priority)
+            prepare = builder.preparer(params, body.priority)
             return self._fit(builder, body, body.prompts(), prepare), CompletionWriter(body, tokenizer, params.logprobs)
         tools = read_tool_use(body, self.options)
         prompt = self._render(builder, body.messages, body)
@@ -69,8 +79,7 @@ class Service:
         )
         if tools is not None:
             params.structured_outputs = tool_grammar(tools, params.structured_outputs, builder.language.special_ids)
-        prepare = partial(builder.prepare, params=params, priority=body.priority, markers=markers, reasoning=reasoning)
-        prepared = self._fit(builder, body, [prompt], prepare)
+        prepared = self._fit(builder, body, [prompt], builder.preparer(params, body.priority, markers, reasoning))
         return prepared, ChatWriter(body, tokenizer, params.logprobs, reasoning, tools)
 
     def _fit(
@@ -82,7 +91,7 @@ class Service:
     ) -> list[Prepared]:
         # A default length yields to the context. One that the client asked for is not cut in silence.
         asked = 0 if body.max_tokens == 0 else body.sampling_fields().get("max_tokens") or 0
-        prepared = []
+        prepared, num_tokens = [], 0
         for prompt in prompts:
             text = prompt if isinstance(prompt, str) else None
             token_ids = prompt if text is None else builder.encode(text, body.add_special_tokens)
@@ -92,6 +101,8 @@ class Service:
                 text, token_ids = None, token_ids[-keep:]
             given = {"prompt": text, "prompt_token_ids": token_ids, "cache_salt": body.cache_salt}
             prepared.append(prepare(given))
+            num_tokens += len(token_ids) * body.n
+            check_count("prompt", num_tokens, "tokens or more over all choices", MAX_PROMPT_TOKENS)
             if len(token_ids) + asked > self._max_model_len:
                 raise RequestError(
                     f"the prompt's {len(token_ids)} tokens and the {asked} asked for exceed the context of "
@@ -122,7 +133,7 @@ class Service:
             special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
             return builder.encode(text or "", special)
 
-        tokens = await asyncio.to_thread(encode)
+        tokens = await self._off_loop(body, encode)
         names = await asyncio.to_thread(tokenizer.convert_ids_to_tokens, tokens) if body.return_token_strs else None
         return {"count": len(tokens), "max_model_len": self._max_model_len, "tokens": tokens, "token_strs": names}
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from contextlib import contextmanager, suppress
@@ -72,7 +73,7 @@ def test_a_batch_job_saves_what_it_has_answered(model, tmp_path, number):
     (tmp_path / "in").write_text(batches.as_text(lines))
     arguments = ["run-batch", "-i", "in", "-o", "out", "--model", model, "--checkpoint-interval-s", 1000]
     with stopped_afterwards(number, arguments, tmp_path) as (process, log):
-        eventually(lambda: "1 of 99 lines" in log.read_text(), 300)
+        eventually(lambda: re.search(r"[1-9]\d* of 99 lines", log.read_text()), 300)
     assert process.returncode == 128 + number
     assert json.loads(Path(tmp_path, "out.state/state.json").read_text())["num_lines"] >= 1
 

@@ -6,10 +6,11 @@ import shutil
 import psutil
 import pytest
 
-from outrider import LLM, AsyncLLM, EngineError, LoRARequest, SamplingParams
+from outrider import LLM, AsyncLLM, EngineError
 from support.local import drafted_by, greedy, last
 from support.processes import actors
 from support.serving import eventually
+from support.stages import STAGED, STAGES, harmed_at
 from support.zoo import prompt_ids
 
 pytestmark = pytest.mark.usefixtures("everything_is_given_back")
@@ -31,64 +32,48 @@ def model(zoo):
     ("victim", "harm", "stages", "size"),
     [
         ("TargetActor", KILL, ["decoding"], 1),
-        *(slow("TargetActor", harm, ["idle", "loading", "prefill", "decoding"], 2) for harm in (KILL, FREEZE)),
-        *(slow("DraftActor", harm, ["idle", "loading", "prefill", "decoding"], 1) for harm in (KILL, FREEZE)),
+        *(slow("TargetActor", harm, ["idle", *STAGES], 2) for harm in (KILL, FREEZE)),
+        *(slow("DraftActor", harm, ["idle", *STAGES], 1) for harm in (KILL, FREEZE)),
     ],
 )
 def test_f21_the_text_outlasts_a_worker(zoo, model, caplog, victim, harm, stages, size):
-    # The slow cases' budget makes the prompt take a hundred steps.
-    options = {"speculative_config": drafted_by(model, 2), "max_num_batched_tokens": 8} if len(stages) > 1 else {}
-    prompt, params = prompt_ids(800), SamplingParams(seed=1, max_tokens=600, ignore_eos=True)
-    lora = LoRARequest("a", 1, zoo.adapter(model, modules=("q_proj", "lm_head"), use_dora=True, lora_alpha=1))
+    options = {**STAGED, "speculative_config": drafted_by(model, 2)} if len(stages) > 1 else {"enable_lora": True}
 
-    async def run(stage=None):
-        if stage == "loading":  # so that it has to be read and loaded again
-            await llm.remove_lora("a")
-            await last(llm.generate(PROMPT, greedy(1), lora_request=LoRARequest("b", 2, zoo.adapter(model))))
-        process, num_back = min(actors()[victim], key=lambda own: own.pid), caplog.text.count("is back")
-        if stage in ("idle", "loading"):
-            harm(process)
+    async def run(stage, count):
+        process = min(actors()[victim], key=lambda own: own.pid)
+
+        def is_back():
+            return caplog.text.count("is back") == count and process not in actors().get(victim, ())
+
         if stage == "idle":
-            await asyncio.to_thread(eventually, lambda: caplog.text.count("is back") > num_back)
-        stream = llm.generate({"prompt_token_ids": prompt, "cache_salt": stage}, params, lora_request=lora)
-        first = asyncio.ensure_future(anext(stream))
-        while stage == "prefill" and not (await llm.stats()).num_running:
-            pass
-        if stage == "decoding":
-            assert not (await first).finished
-        if stage in ("prefill", "decoding"):
             harm(process)
-        await first
-        output = await last(stream)
-        if stage:
-            await asyncio.to_thread(eventually, lambda: caplog.text.count("is back") > num_back)
-            await asyncio.to_thread(eventually, lambda: process not in actors().get(victim, ()))
-        return output.outputs
+            await asyncio.to_thread(eventually, is_back)
+        samples = await harmed_at(stage, lambda: harm(process), llm, zoo, model)
+        await asyncio.to_thread(eventually, is_back)
+        return samples
 
     async def main():
-        expected = await run()
-        for stage in stages:
-            assert await run(stage) == expected, stage
-        if options:
-            assert (await last(llm.generate(prompt[:50], greedy(30)))).metrics.speculation.acceptance_rate == 1
+        expected = await harmed_at(None, None, llm, zoo, model)
+        for count, stage in enumerate(stages, 1):
+            assert await run(stage, count) == expected, stage
+        if len(stages) > 1:
+            assert (await last(llm.generate(PROMPT, greedy(30)))).metrics.speculation.acceptance_rate == 1
 
-    with AsyncLLM(model, tensor_parallel_size=size, enable_lora=True, **OPTIONS, **options) as llm:
+    with AsyncLLM(model, tensor_parallel_size=size, **OPTIONS | options) as llm:
         asyncio.run(main())
     assert caplog.text.count("is back") == len(stages)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stage", STAGES[1:])
 @pytest.mark.parametrize("harm", [KILL, FREEZE])
-def test_a_lost_scheduler_ends_open_requests_and_health_and_leaves_no_worker(model, harm):
+def test_a_lost_scheduler_ends_open_requests_and_health_and_leaves_no_worker(zoo, model, harm, stage):
     async def main():
-        stream = llm.generate(PROMPT, greedy(4000))
-        await anext(stream)
-        harm(*actors()["SchedulerActor"])
-        for call in (last(stream), llm.stats()):
+        for call in (harmed_at(stage, lambda: harm(*actors()["SchedulerActor"]), llm, zoo, model), llm.stats()):
             with pytest.raises(EngineError, match="the engine has stopped: the scheduler"):
                 await call
 
-    with AsyncLLM(model, **OPTIONS) as llm:
+    with AsyncLLM(model, **OPTIONS | STAGED) as llm:
         asyncio.run(main())
         eventually(lambda: not actors())
 

@@ -81,6 +81,41 @@ def test_the_queue_counts_prompts_and_a_lower_priority_leaves_it_first(replica):
     assert [item.chunk.token_ids[0] for [(item, _)] in inside(llm).steps if not item.chunk.start] == [5, 7, 8, 6, 5]
 
 
+def test_a_finished_prompt_leaves_the_queue_before_its_request_ends(replica):
+    llm, ask = replica(max_queued_requests=1)
+
+    async def main():
+        async def hold_the_third(batch):
+            if 7 in batch.items[0].chunk.token_ids[:1] and not batch.items[0].chunk.start:
+                while len(asked) < 2:
+                    await asyncio.sleep(0.01)
+
+        inside(llm).before_verify, asked = hold_the_third, [asyncio.create_task(ask(["w5", "w6", "w7"]))]
+        while not inside(llm).steps:
+            await asyncio.sleep(0.01)
+        async with asyncio.timeout(60):
+            while (await ask(top_k=-5))[0] == 429:  # it is a 400 once there is room
+                await asyncio.sleep(0.01)
+        asked.append(asyncio.create_task(ask()))
+        assert await asyncio.gather(*asked) == [(200, None)] * 2
+
+    asyncio.run(main())
+
+
+def test_the_deadline_spares_a_request_whose_answer_is_on_its_way(replica):
+    llm, ask = replica(queue_timeout_s=0.5)
+    workers, has_begun, publish, held = inside(llm), inside(llm).has_begun, inside(llm).engine._publish, []
+
+    async def deliver_after_the_question(request_ids):
+        answer = await has_begun(request_ids)
+        workers.engine._publish = publish
+        asyncio.get_running_loop().call_later(0.05, publish, held)
+        return answer
+
+    workers.engine._publish, workers.has_begun = held.extend, deliver_after_the_question
+    assert asyncio.run(ask()) == (200, None)
+
+
 def test_users_text_stays_on_its_line_of_the_log(replica, caplog):
     _, ask = replica(log_prompts=True)
     caplog.set_level(logging.INFO, "outrider.requests")

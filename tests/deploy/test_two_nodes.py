@@ -19,8 +19,9 @@ from outrider.core.service_options import ServerOptions
 from outrider.deploy.batch import job
 from outrider.deploy.serve import bind
 from support import batches, reference
-from support.local import drafted_by, greedy, inside, last, tokens
+from support.local import drafted_by, greedy, inside, tokens
 from support.serving import deployed, eventually, running_serve
+from support.stages import STAGED, STAGES, harmed_at
 from support.zoo import prompt_ids
 
 PROMPT = prompt_ids(9)
@@ -151,17 +152,18 @@ def test_the_text_outlasts_a_node(cluster, zoo, caplog, part):
     target_type, draft_type = ("Doomed", "Big") if part == "target" else ("Big", "Doomed")
     config = drafted_by(model, 2, accelerator_type=draft_type)
 
-    async def main():
-        expected = await last(llm.generate(PROMPT, greedy(1500)))
-        stream = llm.generate(PROMPT, greedy(1500))
-        await anext(stream)
+    def replace_node():
         cluster.remove_node(nodes.pop(), allow_graceful=False)
         nodes.append(add_node())
-        assert (await last(stream)).outputs == expected.outputs
+
+    async def main():
+        expected = await harmed_at(None, None, llm, zoo, model)
+        for count, stage in enumerate(STAGES[1:], 1):
+            assert await harmed_at(stage, replace_node, llm, zoo, model) == expected, stage
+            await asyncio.to_thread(eventually, lambda: caplog.text.count(f"The {part} is back") == count)  # noqa: B023
 
     try:
-        with AsyncLLM(model, accelerator_type=target_type, speculative_config=config, **LOGICAL) as llm:
+        with AsyncLLM(model, accelerator_type=target_type, speculative_config=config, **LOGICAL, **STAGED) as llm:
             asyncio.run(main())
-            eventually(lambda: f"The {part} is back" in caplog.text)
     finally:
         cluster.remove_node(*nodes)

@@ -29,6 +29,10 @@ def excesses():
     yield _completion("bad_words has 1025 entries; the limit is 1024", bad_words=["x"] * 1025)
     yield _completion("32769 entries; the limit is 32768", logit_bias=dict.fromkeys(range(2**15 + 1), 1))
     yield _completion("characters; the limit is 2097152", prompt="w5 " * 2**20, truncate_prompt_tokens=4)
+    yield _completion("stop_token_ids has 1025 entries; the limit is 1024", stop_token_ids=[5] * 1025)
+    yield _completion("cache_salt has 1025 characters; the limit is 1024", cache_salt="x" * 1025)
+    calling = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[" + "0," * 2**20 + "0]"}}]}
+    yield _chat("in the arguments of calls; the limit is 2097152", messages=[calling] * 2)
     yield _chat("messages has 16385 entries; the limit is 16384", messages=HELLO * (2**14 + 1))
 
 
@@ -42,6 +46,10 @@ def costly():
     yield _completion("max_model_len", prompt=[5] * 2_000_000)
     yield _completion("max_model_len", prompt="w5 " * 699_000)
     yield _completion("suffix", **dict.fromkeys(map(str, range(1_000_000)), 0), suffix="x")
+    yield _completion("over all choices; the limit is 16777216", prompt=[[5] * 4000] * 64, n=128)
+    yield _completion(
+        "the prompt is empty", prompt=["w5"] * 2047 + [""], bad_words=[f"{n:256}x"[1:] for n in range(1024)]
+    )
     yield _chat("tools", tools=many)
     yield _chat(
         "limit of 2 s", chat_template="{% for a in range(99999) %}{% for b in range(99999) %}" + "{% endfor %}" * 2

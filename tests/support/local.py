@@ -113,7 +113,7 @@ class LocalSupervisor:
         self.engine.abort(request_ids)
 
     async def has_begun(self, request_ids):
-        return any(map(self.engine.scheduler.has_begun, request_ids))
+        return self.engine.has_begun(request_ids)
 
     async def next_updates(self):
         return await self.engine.next_updates()
