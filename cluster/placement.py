@@ -56,7 +56,8 @@ class Layout:
 
 def beside_caller() -> dict[str, Any]:
     """The scheduler's place. It holds what cannot be rebuilt, so it must not be lost with a worker's node."""
-    strategy = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    # Under a soft affinity, Ray puts an actor that reserves nothing on a random node.
+    strategy = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return {"num_cpus": 0, "scheduling_strategy": strategy}
 
 

@@ -14,7 +14,7 @@ from ray.util.placement_group import placement_group_table
 from outrider import LLM, AsyncLLM, ConfigError
 from outrider.cli.main import main
 from outrider.cluster.connection import private_ray_settings
-from outrider.cluster.placement import node_resources
+from outrider.cluster.placement import beside_caller, node_resources
 from outrider.core.service_options import ServerOptions
 from outrider.deploy.batch import job
 from outrider.deploy.serve import bind
@@ -79,6 +79,16 @@ def test_a_batch_with_target_and_draft_on_different_nodes(zoo, target, tmp_path,
     assert list(batches.token_ids((tmp_path / "out").read_text()).values()) == expected
     first_rank, second_rank, draft = seen["nodes"]
     assert first_rank == second_rank != draft and seen["stats"].speculation.num_accepted_tokens > 0
+
+
+@pytest.mark.slow
+def test_the_schedulers_place_is_always_the_callers_node():
+    class Probe:
+        def node(self):
+            return ray.get_runtime_context().get_node_id()
+
+    probes = [ray.remote(Probe).options(**beside_caller()).remote() for _ in range(8)]
+    assert set(ray.get([probe.node.remote() for probe in probes])) == {Probe().node()}
 
 
 def gpu_of(member):
