@@ -41,6 +41,7 @@ class Frontend:
         self._to_abort: list[int] = []
         self._has_mail = asyncio.Event()
         self._failure: EngineError | None = None
+        self.has_answered = False  # a request, to its end
 
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
@@ -167,6 +168,7 @@ class Frontend:
                 if (stream := self._streams.get(update.request_id)) is not None:
                     stream.apply(update)
                     if stream.output.finished:
+                        self.has_answered |= stream.error is None
                         self._end(update.request_id)
 
     async def stats(self) -> EngineStats:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -32,7 +31,7 @@ def _json(content: Any, status: int = 200) -> Response:
     return Response(json.dumps(content), status, _ERROR_HEADERS.get(status), "application/json")
 
 
-def _refusal(_: Request | None, error: Exception) -> Response:
+def _refusal(error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         if isinstance(error.body, bytes):  # FastAPI parses only what is labelled JSON, which keeps web forms out
             error = ApiError(400, "the body must be sent with Content-Type: application/json")
@@ -44,12 +43,17 @@ def _refusal(_: Request | None, error: Exception) -> Response:
     return _json(refusal.body(), refusal.status)
 
 
+async def _handle_error(_: Request, error: Exception) -> Response:
+    """A plain function would run in anyio's threads, whose every call walks all of the loop's tasks."""
+    return _refusal(error)
+
+
 def build_routes(service: Service, traffic: Traffic, options: ServerOptions) -> FastAPI:
     app = FastAPI(title="Outrider", version=version("outrider"), redoc_url=None, responses=_REFUSALS)
     keys = [key.get_secret_value().encode() for key in options.accepted_keys()]
-    app.add_middleware(Gate, keys=keys, refusal=partial(_refusal, None))
+    app.add_middleware(Gate, keys=keys, refusal=_refusal)
     for error_type in (OutriderError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(error_type, _refusal)
+        app.add_exception_handler(error_type, _handle_error)
 
     async def generate(route: str, body: protocol.CompletionBody | protocol.ChatBody) -> Response:
         if not body.stream:

@@ -63,14 +63,11 @@ class Engines:
             while True:
                 service = self.services[number]
                 try:
-                    answer = await (await service.accept(body)).whole()
+                    return await (await service.accept(body)).whole()
                 except EngineError as error:
                     if not service.frontend.has_stopped:  # an adapter's storage is at fault
                         raise
                     await self._await_successor(number, service, error)
-                else:
-                    self._restarts[number] = 0
-                    return answer
         finally:
             self._places.put_nowait(number)
 
@@ -82,6 +79,8 @@ class Engines:
 
     async def _replace(self, number: int, cause: EngineError) -> None:
         lost, limit = self.services[number], self._options.max_restarts
+        if lost.frontend.has_answered:
+            self._restarts[number] = 0
         if self._restarts[number] >= limit:
             raise EngineError(f"{cause}. The job has restarted it max_restarts={limit} times in a row") from cause
         self._restarts[number] += 1

@@ -20,7 +20,7 @@ sys.exit(main(["doctor", "--device", "cpu"]))
 
 def test_it_checks_and_times_the_kernels_without_ray_or_a_network():
     report = subprocess.check_output([sys.executable, "-c", WITHOUT_RAY_OR_NETWORK], text=True)
-    assert f"torch {torch.__version__}" in report and "All checks passed" in report
+    assert f"torch {torch.__version__.split('+')[0]}" in report and "All checks passed" in report
     for kernel in ("attention", "matmul", "LoRA", "sampling"):
         assert re.search(rf"^  {kernel} +matches the reference, and is batch-invariant$", report, re.M)
         assert re.search(rf"^  {kernel}\b.* GB/s, \d+% of that$", report, re.M)

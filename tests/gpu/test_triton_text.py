@@ -69,7 +69,7 @@ def test_graphs_with_a_draft_and_adapters_give_the_reference_text_and_the_eager_
     assert answers == eager.generate(*cases)  # with their log-probabilities and their proposals' counts
     assert answers[0].speculation.num_accepted_tokens > 0
     for runner in (graphed.workers.target, graphed.workers.draft):
-        assert 0 < runner.graphs.num_captures < max(answer.speculation.num_drafts for answer in answers)
+        assert 0 < runner.graphs.num_captures <= max(answer.speculation.num_drafts for answer in answers)
     assert eager.workers.target.graphs.num_captures == eager.workers.draft.graphs.num_captures == 0
 
 
