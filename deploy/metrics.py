@@ -144,10 +144,11 @@ class Metrics:
         self._record("set", "num_requests_waiting", stats.num_waiting)
         self._record("set", "kv_cache_usage_perc", stats.kv_cache_usage)
         if self._max_loras:
-            self._pairs["lora_requests_info"][0].clear()  # or every mix of adapters would stay as a series
+            gauge, _ = self._pairs["lora_requests_info"]  # not Ray's, which cannot be cleared
+            gauge.clear()  # or every mix of adapters would stay as a series
             lists = [",".join(sorted(set(names))) for names in (running_adapters, waiting_adapters)]
             labels = dict(zip(_OWN_LABELS["lora_requests_info"], [str(self._max_loras), *lists], strict=True))
-            self._record("set", "lora_requests_info", time.time(), **labels)
+            gauge.labels(**self._labels, **labels).set(time.time())
 
     def _count_sources(self, adapter: str, now: SpeculationStats, before: SpeculationStats) -> None:
         for source, total in now.by_source.items() if now.num_drafts > before.num_drafts else ():

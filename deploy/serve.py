@@ -15,6 +15,7 @@ from .shared_state import SharedState
 
 DEPLOYMENT_NAME = "Outrider"
 _HEADROOM = 64  # requests beyond the engine's own limit, so that /health and /metrics never queue behind generations
+_HEALTH_TIMEOUT_S = 120
 
 
 def shared_state(app_name: str, topic: str) -> SharedState:
@@ -78,6 +79,8 @@ def deployment_settings(options: ServerOptions) -> dict[str, Any]:
         "max_ongoing_requests": most_open,
         "max_queued_requests": most_open,  # a burst waits at the proxy for a moment, even if the engine has room
         "backpressure_config": {"status_code": 429, "retry_after_s": RETRY_AFTER_S},
+        # A flood delays the check. A stopped engine fails it at once, and a frozen one is found by its own watchdog.
+        "health_check_timeout_s": _HEALTH_TIMEOUT_S,
         "graceful_shutdown_timeout_s": options.drain_s,
         "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
     }

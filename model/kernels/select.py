@@ -46,7 +46,11 @@ def runnable_native_back_ends() -> list[str]:
 def open_native(name: str, threads: int) -> NativeKernels:
     library = find_spec(f"{__package__}._{name}")
     if library is None or library.origin is None:
-        raise OSError("they were not built; install a C++20 compiler, then reinstall Outrider")
+        # Ray's workers import from the working directory first, so this may not be the copy that was installed.
+        raise OSError(
+            f"they were not built in {os.path.dirname(__file__)}; install a C++20 compiler and reinstall Outrider, "
+            "or, if that is not the installed copy, run from another folder"
+        )
     return NativeKernels(name, library.origin, threads)
 
 
