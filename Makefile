@@ -8,6 +8,8 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 SOURCES := pyproject.toml constraints.txt $(wildcard model/kernels/csrc/*)
 # Ray lowers its workers' priority, so the tests beside them must not have a higher one.
 PYTEST := nice -n 15 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# Nothing is compiled at install. Without a cache, each Ray worker would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
 KERNEL_TESTS := tests/model/kernels/test_kernels.py tests/api/test_same_text.py tests/api/test_reference_text.py
 
 .PHONY: demo test quick-tests test-all test-gpu test-oldest chaos soak dist lint

@@ -46,7 +46,7 @@ def install_template(tokenizer: Any, template_or_path: str) -> None:
 
 def _parse_arguments(conversation: list[dict[str, Any]]) -> None:
     """OpenAI's arguments are a string of JSON, but templates expect the object."""
-    num_values = 0  # or fewer: marks inside strings count too
+    num_values = 0  # at most: marks inside strings count too, since an exact count is slow over many small calls
     for calls in (message.get("tool_calls", []) for message in conversation):
         for index, call in enumerate(calls):
             match call:

@@ -115,9 +115,9 @@ class RequestBuilder:
             max_proposal=params.num_speculative_tokens,
             grammar=self._grammar(params, reasoning),
         )
-        return partial(self._with_prompt, shared, params.seed not in (None, -1))
+        return partial(self._with_prompt, shared, None if params.seed == -1 else params.seed)
 
-    def _with_prompt(self, shared: Request, has_seed: bool, prompt: Prompt) -> Prepared:
+    def _with_prompt(self, shared: Request, seed: int | None, prompt: Prompt) -> Prepared:
         text, prompt_ids, cache_salt = self._read_prompt(prompt)
         room = self._max_model_len - len(prompt_ids)
         if room < 1:
@@ -133,7 +133,7 @@ class RequestBuilder:
             shared,
             request_id=next(self._ids),
             prompt_ids=prompt_ids,
-            sampling=shared.sampling if has_seed else replace(shared.sampling, seed=self._seeds.getrandbits(63)),
+            sampling=replace(shared.sampling, seed=self._seeds.getrandbits(63) if seed is None else seed),
             stopping=replace(shared.stopping, max_tokens=max_tokens),
             cache_salt=cache_salt,
         )
@@ -193,7 +193,6 @@ class RequestBuilder:
         biases = params.logit_bias or {}
         return Sampling(
             temperature=params.temperature and max(params.temperature, _LOWEST_TEMPERATURE),
-            seed=params.seed or 0,
             top_k=params.top_k,
             top_p=params.top_p,
             min_p=params.min_p,

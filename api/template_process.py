@@ -39,10 +39,11 @@ class TemplateProcess:
                 if process.wait() == -signal.SIGXCPU:
                     raise ValueError(f"it ran for more than the limit of {MAX_SECONDS} s")
                 raise ValueError(f"its process ended with status {process.returncode}")
-            if (reply := json.loads(line))["is_last"]:
+            is_last, encoded = line.split(b" ", 1)
+            if int(is_last):
                 process.kill()
                 process.wait()
-        if "error" in reply:
+        if "error" in (reply := json.loads(encoded)):
             raise ValueError(reply["error"])
         return str(reply["text"])
 
@@ -74,13 +75,13 @@ def _serve() -> None:
             text = render_jinja_template(**json.loads(line))[0][0]
             if len(text) > MAX_CHARACTERS:
                 raise ValueError(f"it wrote more than the limit of {MAX_CHARACTERS} characters")
-            reply = {"text": text}
+            reply = json.dumps({"text": text})  # escaped, it can be twelve times as long
         except MemoryError:
-            reply = {"error": f"it needs more than the limit of {MAX_BYTES >> 20} MiB"}
+            reply = json.dumps({"error": f"it needs more than the limit of {MAX_BYTES >> 20} MiB"})
         except Exception as error:
-            reply = {"error": str(error)[:1000] or type(error).__name__}
+            reply = json.dumps({"error": str(error)[:1000] or type(error).__name__})
         is_last = own.memory_info().vms - size_at_start > MAX_BYTES // 2  # transformers keeps compiled templates
-        print(json.dumps({**reply, "is_last": is_last}), flush=True)
+        print(int(is_last), reply, flush=True)
 
 
 if __name__ == "__main__":

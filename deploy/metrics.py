@@ -32,7 +32,6 @@ _GAUGES = {
     "num_requests_running": "Sequences in the batch.",
     "num_requests_waiting": "Sequences waiting for a place in the batch.",
     "kv_cache_usage_perc": "The share of the target's KV blocks in use, from 0 to 1.",
-    "lora_requests_info": "The adapters of open requests. The value is the time of the reading.",
 }
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens admitted.",
@@ -53,7 +52,6 @@ _OWN_LABELS = {
     "spec_decode_num_accepted_tokens_per_pos": ("position",),
     "spec_decode_source_draft_tokens": ("source", "adapter"),
     "spec_decode_source_accepted_tokens": ("source", "adapter"),
-    "lora_requests_info": ("max_lora", "running_lora_adapters", "waiting_lora_adapters"),
 }
 
 
@@ -80,6 +78,13 @@ class Metrics:
         for kind, table in (("Gauge", _GAUGES), ("Counter", _COUNTERS)):
             for name, about in table.items():
                 self._declare(kind, name, about, {}, {})
+        # It has no twin in Ray, whose series cannot be cleared.
+        self._adapters = prometheus.Gauge(
+            "vllm:lora_requests_info",
+            "The adapters of open requests. The value is the time of the reading.",
+            (*self._labels, "max_lora", "running_lora_adapters", "waiting_lora_adapters"),
+            registry=self._registry,
+        )
         for reason in ("stop", "length", "abort"):
             self.count_finish(reason, 0)
         self._seen = EngineStats()
@@ -144,11 +149,9 @@ class Metrics:
         self._record("set", "num_requests_waiting", stats.num_waiting)
         self._record("set", "kv_cache_usage_perc", stats.kv_cache_usage)
         if self._max_loras:
-            gauge, _ = self._pairs["lora_requests_info"]  # not Ray's, which cannot be cleared
-            gauge.clear()  # or every mix of adapters would stay as a series
+            self._adapters.clear()  # or every mix of adapters would stay as a series
             lists = [",".join(sorted(set(names))) for names in (running_adapters, waiting_adapters)]
-            labels = dict(zip(_OWN_LABELS["lora_requests_info"], [str(self._max_loras), *lists], strict=True))
-            gauge.labels(**self._labels, **labels).set(time.time())
+            self._adapters.labels(*self._labels.values(), self._max_loras, *lists).set(time.time())
 
     def _count_sources(self, adapter: str, now: SpeculationStats, before: SpeculationStats) -> None:
         for source, total in now.by_source.items() if now.num_drafts > before.num_drafts else ():

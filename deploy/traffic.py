@@ -37,19 +37,17 @@ class Traffic:
         """`board` is where the replicas show each other their metrics."""
         self._service, self._options, self._engine, self._board = service, options, engine, board
         self.metrics = Metrics(options.base_names[0], engine, options.max_loras if options.enable_lora else 0)
-        self._num_open = 0  # prompts, until their whole request ends
+        self._num_open = 0  # prompts
         self._exchanges: set[Exchange] = set()
-        self._of_several: set[Exchange] = set()  # those with several prompts, so that a refusal need not visit all
         self._refreshing = asyncio.Lock()
 
-    def _is_full(self) -> bool:
-        spare = self._options.max_num_seqs + self._options.queue_limit - self._num_open
-        return spare <= 0 and spare + sum(exchange.num_finished for exchange in self._of_several) <= 0
+    def _end_prompt(self) -> None:
+        self._num_open -= 1
 
     @asynccontextmanager
     async def serving(self, route: str, body: CompletionBody | ChatBody) -> AsyncIterator[Exchange]:
         started, exchange, status = time.monotonic(), None, 200
-        is_full = self._is_full()
+        is_full = self._num_open >= self._options.max_num_seqs + self._options.queue_limit
         num_prompts = len(body.prompts()) if isinstance(body, CompletionBody) else 1
         self._num_open += 0 if is_full else num_prompts
         try:
@@ -57,17 +55,15 @@ class Traffic:
                 raise ApiError(429, f"the queue is full (max_queued_requests={self._options.queue_limit})")
             exchange = await self._service.accept(body, self._options.queue_timeout_s)
             self._exchanges.add(exchange)
-            if num_prompts > 1:
-                self._of_several.add(exchange)
+            exchange.on_prompt_end = self._end_prompt
             yield exchange
         except BaseException as error:
             status = to_api_error(error).status if isinstance(error, Exception) else _CLIENT_GONE
             raise
         finally:
-            self._num_open -= 0 if is_full else num_prompts
+            self._num_open -= 0 if is_full else num_prompts - (exchange.num_finished if exchange else 0)
             if exchange is not None:
                 self._exchanges.remove(exchange)
-                self._of_several.discard(exchange)
                 if status == _CLIENT_GONE:
                     self.metrics.count_finish("abort", (len(exchange.prepared) - exchange.num_finished) * body.n)
             if not self._options.disable_log_requests:

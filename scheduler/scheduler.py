@@ -95,6 +95,7 @@ class Scheduler:
         return updates
 
     def awaits_admission(self, request_id: int) -> bool:
+        """A request whose first sample has ended has begun."""
         samples = self._samples.get(request_id, [])
         return bool(samples) and samples[0].sample_index == 0 and samples[0].num_cached_tokens is None
 

@@ -32,6 +32,7 @@ class Exchange:
         self.model, self.prepared, self._queue_timeout_s = model, prepared, queue_timeout_s
         self.outputs: dict[int, RequestOutput] = {}  # the latest of each prompt
         self.num_finished = 0  # prompts
+        self.on_prompt_end: Callable[[], None] = lambda: None
         self._frontend, self._writer, self._created = frontend, writer, int(time.time())
         self._sent: defaultdict[int, Sent] = defaultdict(Sent)
 
@@ -43,7 +44,9 @@ class Exchange:
                     if observe is not None:
                         observe(self.outputs.get(number), output)
                     self.outputs[number] = output
-                    self.num_finished += output.finished
+                    if output.finished:
+                        self.num_finished += 1
+                        self.on_prompt_end()
                     yield number
 
     def _choices(self, number: int) -> list[dict[str, Any]]:

@@ -64,12 +64,13 @@ def test_graphs_with_a_draft_and_adapters_give_the_reference_text_and_the_eager_
     adapters = [None, zoo.adapter(model, modules=(*ATTENTION, "lm_head"))]
     cases = [(prompt, Sampling(logprobs=2), adapter) for prompt, adapter in zip(PROMPTS, adapters, strict=True)]
     graphed, eager = (Setup(kernels, model, zoo.blurred(model), enforce_eager=e) for e in (False, True))
-    answers = graphed.generate(*cases)
-    assert texts(answers) == [reference.greedy(model, prompt, LENGTH, adapter) for prompt, _, adapter in cases]
-    assert answers == eager.generate(*cases)  # with their log-probabilities and their proposals' counts
+    length = LENGTH + 3  # so that some graph must be used twice
+    answers = graphed.generate(*cases, length=length)
+    assert texts(answers) == [reference.greedy(model, prompt, length, adapter) for prompt, _, adapter in cases]
+    assert answers == eager.generate(*cases, length=length)  # with their log-probabilities and their proposals' counts
     assert answers[0].speculation.num_accepted_tokens > 0
     for runner in (graphed.workers.target, graphed.workers.draft):
-        assert 0 < runner.graphs.num_captures <= max(answer.speculation.num_drafts for answer in answers)
+        assert 0 < runner.graphs.num_captures < max(answer.speculation.num_drafts for answer in answers)
     assert eager.workers.target.graphs.num_captures == eager.workers.draft.graphs.num_captures == 0
 
 
