@@ -17,20 +17,21 @@ ALL = slice(None)
 
 
 class Checkpoint:
-    def __init__(self, paths: Iterable[Path], error_type: type[OutriderError] = ModelError) -> None:
+    def __init__(self, paths: Iterable[Path], error_type: type[OutriderError] = ModelError, mmap: bool = True) -> None:
+        """With `mmap`, safetensors leaks two integers at each read, so files that are read often go without it."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._mapped: dict[str, Any] = {}  # anything that can be sliced into a tensor
         for path in paths:
             try:
-                self._open(path)
+                self._open(path, mmap)
             except pickle.UnpicklingError:
                 raise error_type(f"{path} is damaged, or holds objects other than weights") from None
             except Exception as error:  # safetensors, zip and pickle each have their own
                 raise error_type(f"cannot read {path}: {first_line(error)}") from None
 
-    def _open(self, path: Path) -> None:
+    def _open(self, path: Path, mmap: bool) -> None:
         if path.suffix == ".safetensors":
-            file = safe_open(path, framework="pt")
+            file = safe_open(path, framework="pt", backend="mmap" if mmap else "pread")
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 self._mapped[name] = file.get_slice(name)
                 self.shapes[name] = tuple(self._mapped[name].get_shape())

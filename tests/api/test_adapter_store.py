@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import shutil
+import sys
 import threading
 import weakref
 
@@ -16,6 +17,7 @@ from outrider import AdapterError, AsyncLLM, LoRARequest, RequestError
 from outrider.api import adapter_source, adapters
 from outrider.api.resolve import resolve
 from outrider.core.options import EngineOptions
+from outrider.model.adapters.reader import read_adapter
 from support import reference
 from support.local import greedy, inside, last, tokens
 from support.tuned import WEIGHTS, save_adapter, save_added_tokenizer
@@ -54,6 +56,19 @@ def test_many_adapters_stay_within_the_caches(engine, zoo, target, tmp_path, cou
     assert tokens(outputs) == [reference.greedy(target, PROMPT, 3, sources[number % 4]) for number in range(count)]
     assert len({digest for _, digest in inside(llm).adapter_loads}) == len(inside(llm).adapter_loads) == count
     assert max(counts) <= 4 + adapters._MAX_READING + 2  # a finished request may outlive its step
+
+
+def test_reading_an_adapter_again_and_again_leaves_nothing_behind(zoo, target):
+    folder, config = zoo.adapter(target), resolve(EngineOptions(model=target, enable_lora=True)).config.target
+
+    def blocks_after(count):
+        for _ in range(count):
+            read_adapter(folder, config)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    warm = blocks_after(20)
+    assert blocks_after(100) - warm < 1000  # one for each tensor would be 2,800
 
 
 def test_a_table_that_peft_saved_whole_is_kept_only_where_it_differs(engine, target, tmp_path):

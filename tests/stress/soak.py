@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import os
 import random
 import resource
 import shutil
@@ -89,6 +90,22 @@ async def complete(server, count, rng, counts):
         await asyncio.gather(*(client(http) for _ in range(CLIENTS)))
 
 
+async def fill_word_caches(server):
+    """The tokenizer keeps 10,000 words for each thread, and to this one a whole prompt is a word.
+
+    The traffic would take 20,000 requests a thread to fill them. The empty prompt gets a body refused once encoded.
+    """
+    left = iter(range(300 * min(32, os.cpu_count() + 4)))  # three times what asyncio's threads can hold
+
+    async def client(http):
+        for _ in left:
+            prompts = [f"user: {random.random()}assistant:" for _ in range(100)]
+            await ask(http, "/v1/completions", {"prompt": [*prompts, ""]}, 400)
+
+    async with session(server) as http:
+        await asyncio.gather(*(client(http) for _ in range(8)))
+
+
 async def flood(server):
     async def one(http):
         async with http.post("/v1/completions", json={"prompt": "x", "max_tokens": 64, "ignore_eos": True}) as response:
@@ -117,6 +134,8 @@ def soak(server, args):
     print(f"MiB and descriptors:\n| Requests | {' | '.join(ROLES)} |")
     for number in range(1, READINGS + 1):
         asyncio.run(complete(server, args.requests // READINGS, rng, counts))
+        if number == 2:
+            asyncio.run(fill_word_caches(server))
         memory, descriptors = read(server)
         readings.append((memory, descriptors))
         cells = (f"{memory[role]:.1f}, {descriptors[role]}" for role in ROLES)
