@@ -23,7 +23,7 @@ def shared_state(app_name: str, topic: str) -> SharedState:
 
 
 class _Replica:
-    _publisher: asyncio.Task[None] | None = None
+    _upkeep: asyncio.Task[None] | None = None
     _frontend: Any = None
 
     async def __init__(self, options: ServerOptions) -> None:  # type: ignore[misc]
@@ -52,7 +52,7 @@ class _Replica:
         await service.catalog.load_initial()
         self._traffic = Traffic(service, options, engine, shared_state(app_name, "metrics"))
         self._routes = build_routes(service, self._traffic, options)
-        self._publisher = asyncio.create_task(self._traffic.publish_forever())
+        self._upkeep = asyncio.create_task(self._traffic.keep_up())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._routes
@@ -62,10 +62,10 @@ class _Replica:
 
     async def __del__(self) -> None:
         """Serve awaits this once the replica has drained."""
-        if self._publisher is not None:
-            self._publisher.cancel()
+        if self._upkeep is not None:
+            self._upkeep.cancel()
             with suppress(asyncio.CancelledError):
-                await self._publisher
+                await self._upkeep
         if self._frontend is not None:
             await asyncio.to_thread(self._frontend.close)
 

@@ -1,6 +1,7 @@
 """A replica's open requests: it limits them, measures them, and logs a line for each."""
 
 import asyncio
+import ctypes
 import json
 import logging
 import sys
@@ -32,12 +33,19 @@ def log_requests_to_stdout() -> None:
     request_log.propagate = False
 
 
+def _trim_heaps() -> None:
+    """glibc would keep what a burst has freed, in a heap for each thread. Other C libraries lack this call."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class Traffic:
     def __init__(self, service: Service, options: ServerOptions, engine: str, board: MutableMapping[str, str]) -> None:
         """`board` is where the replicas show each other their metrics."""
         self._service, self._options, self._engine, self._board = service, options, engine, board
         self.metrics = Metrics(options.base_names[0], engine, options.max_loras if options.enable_lora else 0)
         self._num_open = 0  # prompts
+        self._has_served = False  # since the heaps were trimmed
         self._exchanges: set[Exchange] = set()
         self._refreshing = asyncio.Lock()
 
@@ -62,6 +70,7 @@ class Traffic:
             raise
         finally:
             self._num_open -= 0 if is_full else num_prompts - (exchange.num_finished if exchange else 0)
+            self._has_served = True
             if exchange is not None:
                 self._exchanges.remove(exchange)
                 if status == _CLIENT_GONE:
@@ -97,13 +106,17 @@ class Traffic:
             )
             self._board[self._engine] = json.dumps({"time": time.time(), "text": self.metrics.text()})
 
-    async def publish_forever(self) -> None:
+    async def keep_up(self) -> None:
+        """Each second, it publishes the metrics, and gives memory back if the replica has fallen idle."""
         try:
             while True:
                 try:
                     await self._refresh()
                 except Exception as error:  # a lost engine is for the health check, and a lost head may come back
                     logger.warning("This replica's metrics were not published: %s", error)
+                if self._has_served and not self._num_open:
+                    self._has_served = False
+                    await asyncio.to_thread(_trim_heaps)
                 await asyncio.sleep(_PUBLISH_EVERY_S)
         finally:
             with suppress(Exception):  # they go stale in any case

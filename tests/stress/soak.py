@@ -120,7 +120,7 @@ def read(server):
     """Each role's private memory in MiB, and its descriptors. An idle engine stops if a block or a slot has leaked."""
     eventually(lambda: not sum(server.metric(name) for name in ("num_requests_running", "num_requests_waiting")))
     assert server.request("GET", "/health").ok and not server.metric("kv_cache_usage_perc")
-    time.sleep(1)  # for the last connections to close
+    time.sleep(2)  # for the last connections to close, and the replica to trim its heaps
     found = actors(server.process, ROLES)
     memory = {
         role: sum(m.rss - m.shared for m in map(psutil.Process.memory_info, found[role])) / 2**20 for role in ROLES
