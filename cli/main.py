@@ -5,17 +5,17 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from types import FrameType
 
 from ..core.errors import ConfigError, OutriderError, RequestError
+from ..core.versions import installed_version
 from . import bench, doctor, generate, run_batch, serve, train
 from .flags import Parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="outrider", description="Speculative LLM inference on Ray.")
-    parser.add_argument("--version", action="version", version=f"outrider {version('outrider')}")
+    parser.add_argument("--version", action="version", version=f"outrider {installed_version('outrider')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for module in (generate, serve, run_batch, bench, train, doctor):
         name = module.__name__.rpartition(".")[2].replace("_", "-")

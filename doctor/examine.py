@@ -2,11 +2,11 @@
 
 import platform
 from collections.abc import Callable
-from importlib import metadata
 
 import torch
 
 from ..core.errors import ConfigError, first_line
+from ..core.versions import installed_version
 from ..model import host
 from ..model.kernels.probe import check
 from ..model.kernels.reference import Kernels
@@ -19,15 +19,8 @@ _SPEED_BYTES = 2**29
 _REFERENCE_SPEED_BYTES = 2**24  # it is far from being bound by memory
 
 
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def versions() -> str:
-    found = {"Python": platform.python_version(), **{package: _version(package) for package in _PACKAGES}}
+    found = {"Python": platform.python_version(), **{package: installed_version(package) for package in _PACKAGES}}
     if torch.version.cuda:
         found["CUDA"] = torch.version.cuda
     if torch.cuda.is_available() and torch.distributed.is_nccl_available():

@@ -57,6 +57,14 @@ def test_the_version(capsys):
     assert stop.value.code == 0 and re.fullmatch(r"outrider \d+\.\d+\.\d+\n", capsys.readouterr().out)
 
 
+def test_a_checkout_that_was_never_installed_runs_its_commands(monkeypatch, capsys):
+    """`make test-gpu` runs it so."""
+    monkeypatch.setattr("importlib.metadata.Distribution.discover", lambda **_: iter(()))
+    with pytest.raises(SystemExit) as stop:
+        main(["--version"])
+    assert (stop.value.code, capsys.readouterr().out) == (0, "outrider not installed\n")
+
+
 def test_only_the_default_model_gets_the_default_draft():
     assert with_default_models({})["speculative_config"] == {"model": DEFAULT_DRAFT}
     assert with_default_models({"speculative_config": {"method": "none"}})["speculative_config"] == {"method": "none"}
