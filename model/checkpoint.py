@@ -1,5 +1,6 @@
 """Reads parts of tensors from weight files, without loading the rest and without running any code from them."""
 
+import math
 import pickle
 import zipfile
 from collections.abc import Callable, Iterable
@@ -7,33 +8,39 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..core.errors import ModelError, OutriderError, first_line, name_some
 from ..core.model_spec import Shapes
 
 ALL = slice(None)
+_MAX_COPIED_VALUES = 2**22  # a copy holds the GIL
 
 
 class Checkpoint:
-    def __init__(self, paths: Iterable[Path], error_type: type[OutriderError] = ModelError, mmap: bool = True) -> None:
-        """With `mmap`, safetensors leaks two integers at each read, so files that are read often go without it."""
+    def __init__(
+        self, paths: Iterable[Path], error_type: type[OutriderError] = ModelError, copy_small: bool = False
+    ) -> None:
+        """`copy_small` is for files that are read often: safetensors leaks two integers at each read of a mapping."""
+        self._error_type = error_type
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._mapped: dict[str, Any] = {}  # anything that can be sliced into a tensor
         for path in paths:
             try:
-                self._open(path, mmap)
+                self._open(path, copy_small)
             except pickle.UnpicklingError:
                 raise error_type(f"{path} is damaged, or holds objects other than weights") from None
             except Exception as error:  # safetensors, zip and pickle each have their own
                 raise error_type(f"cannot read {path}: {first_line(error)}") from None
 
-    def _open(self, path: Path, mmap: bool) -> None:
+    def _open(self, path: Path, copy_small: bool) -> None:
         if path.suffix == ".safetensors":
-            file = safe_open(path, framework="pt", backend="mmap" if mmap else "pread")
+            file = safe_open(path, framework="pt")
+            copier = safe_open(path, framework="pt", backend="pread") if copy_small else file
             for name in file.keys():  # noqa: SIM118 (not a dict)
-                self._mapped[name] = file.get_slice(name)
+                is_small = 0 < math.prod(file.get_slice(name).get_shape()) <= _MAX_COPIED_VALUES
+                self._mapped[name] = (copier if is_small else file).get_slice(name)
                 self.shapes[name] = tuple(self._mapped[name].get_shape())
         else:
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -42,7 +49,10 @@ class Checkpoint:
 
     def read(self, name: str, *index: slice) -> Tensor:
         """The result may be a view of the file."""
-        tensor: Tensor = self._mapped[name][index or ALL]
+        try:
+            tensor: Tensor = self._mapped[name][index or ALL]
+        except SafetensorError as error:
+            raise self._error_type(f"cannot read the tensor {name}: {first_line(error)}") from None
         return tensor
 
     def rename(self, new_name: Callable[[str], str]) -> None:

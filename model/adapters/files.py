@@ -68,7 +68,7 @@ class AdapterFiles:
         if not (paths := _first(folder, _ADAPTER_FILES)):
             raise AdapterError(f"{folder} has neither {' nor '.join(_ADAPTER_FILES)}")
         new_rows = _first(folder, _NEW_ROW_FILES)
-        self.checkpoint = Checkpoint(paths + new_rows, AdapterError, mmap=False)
+        self.checkpoint = Checkpoint(paths + new_rows, AdapterError, copy_small=True)
         self.has_new_rows = bool(new_rows)
 
         self.loras: defaultdict[str, dict[str, str]] = defaultdict(dict)  # by module, then by part

@@ -17,6 +17,7 @@ from outrider import AdapterError, AsyncLLM, LoRARequest, RequestError
 from outrider.api import adapter_source, adapters
 from outrider.api.resolve import resolve
 from outrider.core.options import EngineOptions
+from outrider.model.adapters.files import AdapterFiles
 from outrider.model.adapters.reader import read_adapter
 from support import reference
 from support.local import greedy, inside, last, tokens
@@ -69,6 +70,14 @@ def test_reading_an_adapter_again_and_again_leaves_nothing_behind(zoo, target):
 
     warm = blocks_after(20)
     assert blocks_after(100) - warm < 1000  # one for each tensor would be 2,800
+
+
+def test_a_file_that_is_cut_short_while_it_is_read_is_refused(zoo, target):
+    folder = zoo.copy(zoo.adapter(target))
+    files = AdapterFiles(folder, resolve(EngineOptions(model=target, enable_lora=True)).config.target)
+    os.truncate(folder / WEIGHTS, 100)
+    with pytest.raises(AdapterError, match="cannot read the tensor base_model"):
+        files.checkpoint.read(next(iter(files.checkpoint.shapes)))
 
 
 def test_a_table_that_peft_saved_whole_is_kept_only_where_it_differs(engine, target, tmp_path):
