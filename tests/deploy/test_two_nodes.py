@@ -19,7 +19,7 @@ from outrider.core.service_options import ServerOptions
 from outrider.deploy.batch import job
 from outrider.deploy.serve import bind
 from support import batches, reference
-from support.local import drafted_by, greedy, inside, tokens
+from support.local import drafted_by, greedy, inside, last, tokens
 from support.serving import deployed, eventually, running_serve
 from support.stages import STAGED, STAGES, harmed_at
 from support.zoo import prompt_ids
@@ -171,6 +171,8 @@ def test_the_text_outlasts_a_node(cluster, zoo, caplog, part):
         for count, stage in enumerate(STAGES[1:], 1):
             assert await harmed_at(stage, replace_node, llm, zoo, model) == expected, stage
             await asyncio.to_thread(eventually, lambda: caplog.text.count(f"The {part} is back") == count)  # noqa: B023
+            # This also starts the count of restarts again, of which a lost node takes two.
+            assert (await last(llm.generate(PROMPT, greedy(12)))).metrics.speculation.num_accepted_tokens
 
     try:
         with AsyncLLM(model, accelerator_type=target_type, speculative_config=config, **LOGICAL, **STAGED) as llm:
