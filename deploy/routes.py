@@ -3,7 +3,6 @@
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -17,6 +16,7 @@ from ..api.openai.errors import RETRY_AFTER_S, ApiError, invalid_body, to_api_er
 from ..api.openai.service import Service
 from ..core.errors import OutriderError
 from ..core.service_options import ServerOptions
+from ..core.versions import installed_version
 from .events import Chunk, EventStream
 from .gate import Gate
 from .traffic import Traffic
@@ -49,7 +49,7 @@ async def _handle_error(_: Request, error: Exception) -> Response:
 
 
 def build_routes(service: Service, traffic: Traffic, options: ServerOptions) -> FastAPI:
-    app = FastAPI(title="Outrider", version=version("outrider"), redoc_url=None, responses=_REFUSALS)
+    app = FastAPI(title="Outrider", version=installed_version("outrider"), redoc_url=None, responses=_REFUSALS)
     keys = [key.get_secret_value().encode() for key in options.accepted_keys()]
     app.add_middleware(Gate, keys=keys, refusal=_refusal)
     for error_type in (OutriderError, RequestValidationError, HTTPException, Exception):
