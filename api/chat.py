@@ -12,6 +12,7 @@ from jinja2 import TemplateSyntaxError
 
 from ..core.errors import ConfigError, RequestError, first_line
 from ..core.limits import MAX_JSON_VALUES, check_count
+from .notices import warn_once
 from .template_process import TemplateProcess
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -88,13 +89,15 @@ def render(tokenizer: Any, messages: Conversation, options: ChatOptions, apart: 
     arguments = {name: getattr(options, name) for name in ("add_generation_prompt", "continue_final_message", "tools")}
     template, variables = options.chat_template, options.chat_template_kwargs or {}
     try:
+        source = tokenizer.get_chat_template(template, options.tools)  # it may name one of the tokenizer's
+        if options.tools and "tools" not in source:
+            warn_once("The chat template has no place for tools, so the model does not see them; set chat_template")
         if apart is None or template is None:
             rendered = tokenizer.apply_chat_template(
                 conversation, tokenize=False, chat_template=template, **arguments, **variables
             )
             return str(rendered)
         given = [{key: value for key, value in message.items() if value is not None} for message in conversation]
-        source = tokenizer.get_chat_template(template)  # it may name one of the tokenizer's
         return apart.render(given, chat_template=source, **arguments, **tokenizer.special_tokens_map | variables)
     except Exception as error:  # a template can raise whatever its expressions do
         raise RequestError(f"the chat template failed on these messages: {first_line(error)}", "messages") from error

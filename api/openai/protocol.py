@@ -1,9 +1,7 @@
 """Request bodies: OpenAI's fields, and vLLM's additions."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from itertools import islice
 from typing import Annotated, Any, Literal
 
@@ -13,9 +11,8 @@ from ...core.errors import RequestError
 from ...core.limits import MAX_CHOICES, MAX_N, MAX_PROMPTS, Items, check_count, check_sizes
 from ...core.sampling_params import SamplingParams
 from ..chat import ChatOptions
+from ..notices import warn_once
 from .errors import ApiError
-
-logger = logging.getLogger(__name__)
 
 # Fields that would change the answer and are not supported, with the values at which they change nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -35,11 +32,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _IGNORED = {"user", "store", "metadata", "service_tier", "length_penalty", "guided_decoding_backend"}
 _BIAS_LIMIT = 100.0
 _MAX_WARNINGS = 8  # for one request
-
-
-@lru_cache(256)  # not once for each request
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)
 
 
 class Body(BaseModel):
@@ -63,7 +55,7 @@ class Body(BaseModel):
                 raise ApiError(400, f"{name} is not supported", name)
         unknown = (name for name in extra if name not in _UNSUPPORTED and name not in _IGNORED)
         for name in islice(unknown, _MAX_WARNINGS):
-            _warn_once(f"Ignoring the unknown request field {name[:64]!r}")
+            warn_once(f"Ignoring the unknown request field {name[:64]!r}")
 
 
 class StreamOptions(BaseModel):
@@ -122,7 +114,7 @@ class GenerationBody(Body):
         try:
             return SamplingParams(prediction=given).prediction
         except RequestError as error:
-            _warn_once(f"Ignoring a request's prediction: {error}")
+            warn_once(f"Ignoring a request's prediction: {error}")
             return None
 
     def _response_form(self) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from outrider import LLM, AsyncLLM, ConfigError, EngineError, LoRARequest, RequestError, SamplingParams
+from outrider.api.notices import warn_once
 from support import local, reference
 from support.local import drafted_by, greedy, inside, last, tokens
 from support.zoo import END, edit_json, prompt_ids, words
@@ -85,6 +86,16 @@ def test_chat_applies_the_template(engine, target):
         prompt_of([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
     with pytest.raises(RequestError, match="unsafe"):
         prompt_of(chat_template="{{ messages.__class__.__mro__ }}")
+
+
+def test_tools_that_the_template_leaves_out_get_one_warning(engine, target, caplog):
+    llm = engine(target)
+    warn_once.cache_clear()
+    llm.chat(HELLO, greedy(1), tools=[{}], chat_template="w{{ tools | length + 4 }}")
+    llm.chat(HELLO, greedy(1), chat_template="w5")
+    assert "no place for tools" not in caplog.text
+    llm.chat([HELLO, HELLO], greedy(1), tools=[{}], chat_template="w5")
+    assert caplog.text.count("no place for tools") == 1
 
 
 def test_the_chat_template_can_be_replaced(engine, zoo, target, tmp_path):
