@@ -1,9 +1,8 @@
 """What steps cost on this hardware, fitted to every step that the workers have run."""
 
 from collections.abc import Sequence
-from math import cbrt, log
-
-import numpy as np
+from math import cbrt, exp, log
+from operator import mul
 
 from ...core.messages import DraftBatch, DraftReply, VerifyBatch
 
@@ -19,11 +18,18 @@ Size = tuple[float, ...]
 
 
 class _Fit:
-    """Positive coefficients, in seconds, tracked by an extended Kalman filter on their logarithms."""
+    """Positive coefficients, in seconds, tracked by an extended Kalman filter on their logarithms.
+
+    It runs in every step, and at this size lists are faster than numpy.
+    """
 
     def __init__(self, *first_guesses: float) -> None:
         self._coefficients = list(first_guesses)
-        self._covariance = np.eye(len(first_guesses)) * _FIRST_DOUBT**2
+        self._doubt()
+
+    def _doubt(self) -> None:
+        indices = range(len(self._coefficients))
+        self._covariance = [[_FIRST_DOUBT**2 * (i == j) for j in indices] for i in indices]
 
     def _parts(self, size: Size) -> Sequence[float]:
         """The expected time, split between the coefficients."""
@@ -35,20 +41,25 @@ class _Fit:
         scale = seconds / sum(parts := self._parts(size))
         self._coefficients = [old * scale if part else old for old, part in zip(self._coefficients, parts, strict=True)]
         for _ in range(_SETTLING_ROUNDS):
-            self._covariance = np.eye(len(self._coefficients)) * _FIRST_DOUBT**2
+            self._doubt()
             for size, seconds in samples:
                 self.add(size, seconds)
 
     def add(self, size: Size, seconds: float) -> None:
-        own_drift = _OWN_DRIFT**2 * (self._covariance.diagonal() < _FIRST_DOUBT**2)
-        covariance = self._covariance + _COMMON_DRIFT**2 + np.diag(own_drift)
-        parts = np.array(self._parts(size))
-        shares = parts / parts.sum()
-        leverage, error = covariance @ shares, log(seconds / parts.sum())
+        covariance, common = self._covariance, _COMMON_DRIFT**2
+        for index, row in enumerate(covariance):
+            if row[index] < _FIRST_DOUBT**2:
+                row[index] += _OWN_DRIFT**2
+        expected = sum(parts := self._parts(size))
+        leverage = [sum(map(mul, row, parts)) / expected + common for row in covariance]
+        error = log(seconds / expected)
         # A stall counts as a noisier measurement, so that it cannot throw the fit far off.
-        variance = max(shares @ leverage + _NOISE**2, (max(0, error) / _OUTLIER) ** 2)
-        self._coefficients = (self._coefficients * np.exp(leverage * error / variance)).tolist()
-        self._covariance = covariance - np.outer(leverage, leverage) / variance
+        variance = max(sum(map(mul, parts, leverage)) / expected + _NOISE**2, (max(0, error) / _OUTLIER) ** 2)
+        for index, row in enumerate(covariance):
+            gain = leverage[index] / variance
+            self._coefficients[index] *= exp(gain * error)
+            for column, other in enumerate(leverage):
+                row[column] += common - gain * other
 
 
 class TargetCost(_Fit):
