@@ -42,6 +42,14 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def _triton_cache(own_home: Path) -> dict[str, str]:
+    """Triton would otherwise make its cache in the temporary home, and compile every kernel again at each start."""
+    is_chosen = "TRITON_CACHE_DIR" in os.environ or "TRITON_HOME" in os.environ
+    if is_chosen or not os.access(own_home, os.W_OK):
+        return {}
+    return {"TRITON_CACHE_DIR": str(own_home / ".triton" / "cache")}
+
+
 @contextmanager
 def private_ray_settings() -> Iterator[dict[str, str]]:
     """Yields the environment to start a local Ray in. Its files last as long as the context."""
@@ -61,7 +69,7 @@ def private_ray_settings() -> Iterator[dict[str, str]]:
         was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         AuthenticationTokenLoader.instance().reset_cache()
         try:
-            yield {**_LOCAL_ENVIRONMENT, "HOME": name}
+            yield {**_LOCAL_ENVIRONMENT, **_triton_cache(own_home), "HOME": name}
         finally:
             ray_constants.ENABLE_RAY_CLUSTER = was_enabled
             AuthenticationTokenLoader.instance().reset_cache()

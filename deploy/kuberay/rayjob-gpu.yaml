@@ -71,6 +71,7 @@ spec:
                 envFrom:
                   - secretRef: {name: outrider-s3, optional: true}
                 env:
+                  - {name: TRITON_CACHE_DIR, value: /models/triton}
                   - name: HF_TOKEN
                     valueFrom:
                       secretKeyRef: {name: outrider, key: hf-token, optional: true}
@@ -90,7 +91,7 @@ spec:
                   - {name: models, mountPath: /models}
                   - {name: shared-memory, mountPath: /dev/shm}
             volumes:
-              - name: models  # a persistentVolumeClaim here keeps the downloads between pods
+              - name: models  # a persistentVolumeClaim here keeps the downloads and compiled kernels between pods
                 emptyDir: {sizeLimit: 100Gi}
               - name: shared-memory
                 emptyDir: {medium: Memory, sizeLimit: 8Gi}

@@ -6,17 +6,19 @@ from pathlib import Path
 import psutil
 import ray
 
-from outrider.cluster.connection import connected
+from outrider.cluster.connection import connected, private_ray_settings
 
 
 def test_a_private_ray_from_start_to_finish(tmp_path, monkeypatch):
     (tmp_path / ".aws").mkdir()
     (tmp_path / ".aws" / "credentials").write_text("kept")
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     environment, children = dict(os.environ), set(psutil.Process().children(recursive=True))
 
     def seen_by_a_worker():
         home = Path.home()
+        assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / ".triton" / "cache")  # which outlasts this Ray
         return (home / "ray_bootstrap_config.yaml").read_text(), (home / ".aws" / "credentials").read_text()
 
     for _ in range(2):  # the second has a new token
@@ -33,3 +35,9 @@ def test_a_private_ray_from_start_to_finish(tmp_path, monkeypatch):
         assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     assert [path.name for path in tmp_path.iterdir()] == [".aws"]
     assert {name: os.environ.get(name) for name in environment} == environment
+
+
+def test_the_users_own_place_for_tritons_cache_is_kept(monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "/elsewhere")
+    with private_ray_settings() as environment:
+        assert "TRITON_CACHE_DIR" not in environment

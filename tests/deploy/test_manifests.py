@@ -73,3 +73,12 @@ def test_the_jobs_command_is_valid_and_has_a_worker_for_each_engine(device):
     options = BatchOptions(**given_options(parser.parse_args(arguments), BatchOptions))
     assert (program, command) == ("outrider", "run-batch")
     assert options.replicas == spec["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.endswith("gpu")])
+def test_tritons_cache_lies_on_a_volume(name):
+    spec = load(name)["spec"]
+    cluster = spec.get("rayClusterConfig") or spec.get("rayClusterSpec") or spec
+    [worker] = cluster["workerGroupSpecs"][0]["template"]["spec"]["containers"]
+    [folder] = [variable["value"] for variable in worker["env"] if variable["name"] == "TRITON_CACHE_DIR"]
+    assert any(Path(folder).is_relative_to(mount["mountPath"]) for mount in worker["volumeMounts"])
