@@ -39,13 +39,14 @@ def _plain_greedy(folder, prompt, count, adapter):
 
 
 def _greedy(folder, prompt, count, adapter, adjust):
-    output, unread, past = [], list(prompt), None
+    """Each token comes from a pass over the whole text. Releases of transformers name their cache's argument
+    differently, and ignore the other name in silence.
+    """
+    output = []
     for _ in range(count):
-        result = _model(folder, adapter)(torch.tensor([unread]), cache=past, use_cache=True)
-        row, past = result.logits[0, -1].clone(), result.past_key_values
+        row = _model(folder, adapter)(torch.tensor([[*prompt, *output]]), use_cache=False).logits[0, -1].clone()
         adjust(row, output)
         best = row.topk(2)
         assert best.values[0] - best.values[1] > _SAFE_MARGIN, "a near tie in the reference: choose another prompt"
-        unread = [int(best.indices[0])]
-        output += unread
+        output.append(int(best.indices[0]))
     return output
