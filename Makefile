@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 PROMPT ?= Explain in a short paragraph why the sky is blue.
+WHEELS ?= build/gpu-wheels
+WHEEL_PYTHON ?= 3.12
 
 BIN := $(abspath $(VENV))/bin
 CONSTRAINTS ?= constraints.txt
@@ -13,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 REAL_MODEL_TESTS := tests/api/test_real_model.py
 KERNEL_TESTS := tests/model/kernels/test_kernels.py tests/api/test_same_text.py tests/api/test_reference_text.py
 
-.PHONY: demo test quick-tests test-all test-gpu test-oldest chaos soak dist lint
+.PHONY: demo test quick-tests test-all gpu-wheels doctor test-gpu test-oldest chaos soak dist lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outrider generate "$(PROMPT)"
@@ -32,11 +34,25 @@ test-all: lint
 	OUTRIDER_KERNELS=avx2 $(PYTEST) $(KERNEL_TESTS)
 	OUTRIDER_KERNELS=reference $(PYTEST) $(KERNEL_TESTS)
 
-# It installs nothing, and uses the torch and Triton that $(PYTHON) has. Without Ray, the last part is skipped.
+# The small wheels that a stock PyTorch image lacks, for a GPU machine without a network. WHEEL_PYTHON is its Python.
+gpu-wheels:
+	rm -rf $(WHEELS)
+	$(PYTHON) -m pip download --quiet --constraint constraints.txt --dest $(WHEELS) --only-binary=:all: \
+		--python-version $(WHEEL_PYTHON) $(foreach glibc,2_17 2_28 2_31 2_34,--platform manylinux_$(glibc)_x86_64) \
+		"pydantic>=2.12,<3" llguidance
+
+# These two leave $(PYTHON) as it is, and use its torch and Triton. Any wheels from above go into a temporary folder,
+# beside a link that makes this checkout the package `outrider`.
+FROM_CHECKOUT = site=$$(mktemp -d) && trap 'rm -r "$$site"' EXIT && ln -s "$(CURDIR)" "$$site/outrider" && \
+	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --target "$$site" $(WHEELS)/*.whl &&) \
+	PYTHONPATH="$$site$${PYTHONPATH:+:$$PYTHONPATH}"
+
+doctor:
+	$(FROM_CHECKOUT) $(PYTHON) -m outrider doctor --full $(ARGS)
+
+# Without Ray, the tests of whole engines are skipped.
 test-gpu:
-	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/outrider" && \
-		export PYTHONPATH="$$link$${PYTHONPATH:+:$$PYTHONPATH}" OUTRIDER_TEST_DEVICE=cuda && \
-		$(PYTHON) -m outrider doctor --device cuda && $(PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu
+	$(FROM_CHECKOUT) OUTRIDER_TEST_DEVICE=cuda $(PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
 
 # Each ">=" of pyproject.toml becomes "==". Where pip has only torch's CUDA build, that is several GB.
 test-oldest:

@@ -11,7 +11,7 @@ class DraftActor(Worker):
     def load(self, config: DraftConfig, choice: KernelChoice, target_vocab_size: int) -> Loaded:
         from ..model.draft_runner import DraftRunner
 
-        kernels, loaded = self._select_kernels(config.dtype, choice)
+        kernels, loaded = self._select_kernels(config, choice)
         self._runner = DraftRunner(config, kernels, target_vocab_size)
         return loaded
 
@@ -21,10 +21,10 @@ class DraftActor(Worker):
         return draft_working_bytes(self._runner, limits)
 
     def allocate_cache(self, num_blocks: int, limits: StepLimits) -> None:
-        from ..model.profiling import capture_draft_graph
+        from ..model.profiling import capture_draft_graphs
 
         self._runner.allocate_cache(num_blocks)
-        capture_draft_graph(self._runner, num_blocks, limits)
+        capture_draft_graphs(self._runner, num_blocks, limits)
 
     def open_channel(self, max_sequences: int) -> Invitation:
         wire = Wire(DraftBatch, max_sequences)

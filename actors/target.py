@@ -15,7 +15,7 @@ from .worker import KernelChoice, Loaded, Worker
 if TYPE_CHECKING:
     from ..model.adapters.base import BaseWeights
     from ..model.adapters.weights import Adapter, Floats
-    from ..model.parallel import Address
+    from ..model.collectives import Address
 
 # A thread for each, so that no step waits for an adapter, and no copy into a slot for a pass over the base weights.
 LOADING, READING = "loading", "reading"
@@ -33,7 +33,7 @@ class TargetActor(Worker):
     concurrency_groups: ClassVar[dict[str, int]] = {**Worker.concurrency_groups, LOADING: 1, READING: 1}
 
     def open_rendezvous(self) -> "Address":
-        from ..model.parallel import Rendezvous
+        from ..model.collectives import Rendezvous
 
         node = ray._private.worker.global_worker.node
         assert node is not None
@@ -41,8 +41,8 @@ class TargetActor(Worker):
         self._rendezvous = Rendezvous(ray.util.get_node_ip_address(), node.get_session_dir_path())
         return self._rendezvous.address
 
-    def choose_kernels(self, dtype: str, choice: KernelChoice) -> Loaded:
-        self._kernels, loaded = self._select_kernels(dtype, choice)
+    def choose_kernels(self, config: RunnerConfig, choice: KernelChoice) -> Loaded:
+        self._kernels, loaded = self._select_kernels(config, choice)
         return loaded
 
     def join(self, rank: int, size: int, address: "Address | None") -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import ray
 
+from ..core.config import DraftConfig
 from .channel import Invitation, answer_calls, invite
 
 if TYPE_CHECKING:
@@ -53,7 +54,6 @@ class Worker:
     def show_gpus(self, gpu_ids: list[str]) -> None:
         """Before CUDA starts. Ray shows a worker only its own GPU, but NCCL checks its paths only to those it sees."""
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
-        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # some releases order its all-gather by GPU instead of by rank
         if self._device != "cpu":
             self._device = f"cuda:{gpu_ids.index(self.site().gpu_id or '')}"
 
@@ -62,14 +62,18 @@ class Worker:
 
         return host.device_facts(host.use_device(self._device), gpu_memory_utilization)
 
-    def _select_kernels(self, dtype: str, choice: KernelChoice) -> tuple["Kernels", Loaded]:
+    def _select_kernels(self, config: DraftConfig, choice: KernelChoice) -> tuple["Kernels", Loaded]:
         import torch
 
         from ..model.host import use_device
         from ..model.kernels.select import select_kernels
 
-        device = use_device(self._device)
-        chosen = select_kernels(device, getattr(torch, dtype), choice.threads, choice.fastest, choice.batch_invariant)
+        if choice.batch_invariant:  # some releases of NCCL order that route's all-gather by GPU instead of by rank
+            os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+        device, dtype = use_device(self._device), getattr(torch, config.dtype)
+        chosen = select_kernels(
+            device, dtype, choice.threads, choice.fastest, choice.batch_invariant, config.quantization
+        )
         return chosen.kernels, Loaded(chosen.kernels.name, chosen.warnings)
 
     def _invite(self, answer: Callable[[bytes], object]) -> Invitation:

@@ -27,7 +27,7 @@ def _weights(source: ModelSource) -> str:
 def identify_model(resolved: Resolved) -> dict[str, Any]:
     target, defaults = resolved.config.target, resolved.defaults
     return {
-        "model weights": _weights(target.source),
+        "model weights": ("dummy " if target.source.is_dummy else "") + _weights(target.source),
         "tokenizer": digest(resolved.config.tokenizer_json),
         "chat_template": digest(str(resolved.tokenizer.chat_template)),
         "generation_config": {**defaults.sampling, "end_token_ids": sorted(defaults.end_token_ids)},

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..core.config import DraftConfig, DrafterLimits, EagleConfig, EngineConfig, MlpConfig, RunnerConfig
 from ..core.errors import ConfigError
-from ..core.model_spec import ModelSpec
+from ..core.model_spec import ModelSource, ModelSpec
 from ..core.options import DEFAULT_SPECULATIVE_TOKENS, EngineOptions
 from ..model import hub
 from ..model.drafts import speculator_config
@@ -31,7 +31,9 @@ class Resolved:
 def resolve(options: EngineOptions, log_idle_options: bool = True) -> Resolved:
     if log_idle_options:
         options.log_idle_options()
-    source, folder = hub.resolve(options.model, options.revision)
+        if options.load_format == "dummy":
+            logger.warning("load_format='dummy' uses random weights, so the text is meaningless")
+    source, folder = _locate(options, options.model, options.revision)
     spec = read_spec(folder, options.model)
     spec.check_divides(options.tensor_parallel_size)
     target = RunnerConfig(
@@ -64,7 +66,7 @@ def _resolve_draft(
 ) -> tuple[DraftConfig, DrafterLimits]:
     speculation, name = options.speculation, options.speculation.model
     assert name is not None
-    source, folder = hub.resolve(name, speculation.revision)
+    source, folder = _locate(options, name, speculation.revision)
     method = speculator_config.recognize(folder, name, speculation.method)
     given, quantization = speculation.num_speculative_tokens, speculation.quantization
     is_eager = options.enforce_eager or speculation.enforce_eager
@@ -95,6 +97,11 @@ def _resolve_draft(
     length = longest(spec.max_positions)
     config = make(source, spec, dtype, length, options.block_size, quantization, enforce_eager=is_eager)
     return config, DrafterLimits(method, config.max_model_len, given or DEFAULT_SPECULATIVE_TOKENS)
+
+
+def _locate(options: EngineOptions, name: str, revision: str | None) -> tuple[ModelSource, Path]:
+    source, folder = hub.resolve(name, revision)
+    return replace(source, is_dummy=options.load_format == "dummy"), folder
 
 
 def _dtype(options: EngineOptions, spec: ModelSpec) -> str:

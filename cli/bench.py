@@ -87,6 +87,8 @@ def _configurations(args: argparse.Namespace) -> _Configurations:
     given = with_default_models(given_options(args))
     if args.suite == "speed":
         given = {"max_num_seqs": args.concurrency, **given}
+    if args.transformers and given.get("load_format") == "dummy":
+        raise ConfigError("--transformers runs the model's own weights, so it cannot be compared with dummy ones")
     if args.lora:
         given = {"enable_lora": True, "max_loras": args.with_few or len(args.lora), **given}
 

@@ -16,6 +16,7 @@ from ..core.config import DraftConfig, EngineConfig, SchedulerConfig
 from ..core.errors import ConfigError, EngineError, OutriderError, first_line
 from ..model.host import BFLOAT16_CAPABILITY, DeviceFacts
 from ..model.hub import fetch_weights
+from ..model.kernels.gpu.tiles import TENSOR_CORE_CAPABILITY
 from ..scheduler.workers import Part
 from . import capacity
 from .placement import node_resources
@@ -168,31 +169,29 @@ class Crew:
         cores = min(member.facts.cores, reserved)
         return max(1, int(cores if member is self.draft else cores / num_ranks))
 
+    def _is_batch_invariant(self, member: Member) -> bool:
+        """A rank on an old card gives that up. All ranks must agree, because it decides which collectives they call."""
+        group = self.ranks if member in self.ranks else [member]
+        has_old_card = any((m.facts.capability or TENSOR_CORE_CAPABILITY) < TENSOR_CORE_CAPABILITY for m in group)
+        return self._options.batch_invariant and not has_old_card
+
     def _load(self, members: list[Member]) -> str:
         def choice(member: Member) -> KernelChoice:
-            return KernelChoice(self._threads(member), self._fastest_kernels, self._options.batch_invariant)
+            return KernelChoice(self._threads(member), self._fastest_kernels, self._is_batch_invariant(member))
 
         target, draft = self._config.target, self.draft if self.draft in members else None
         ranks = [member for member in members if member is not draft]
         loading = [draft.actor.load.remote(draft.model, choice(draft), target.spec.vocab_size)] if draft else []
         chosen: list[Loaded] = _all_answers(
-            ranks, [rank.actor.choose_kernels.remote(target.dtype, choice(rank)) for rank in ranks]
+            ranks, [rank.actor.choose_kernels.remote(target, choice(rank)) for rank in ranks]
         )
         if ranks:
-            self._check_same_kernels(chosen)
             self._join()
         loads = [rank.actor.load.remote(target, self._config.tapped_layers) for rank in ranks]
         chosen += _all_answers(members, loads + loading)[len(loads) :]
         for warning in dict.fromkeys(warning for report in chosen for warning in report.warnings):
             logger.warning(warning)
         return chosen[0].kernels
-
-    def _check_same_kernels(self, chosen: list[Loaded]) -> None:
-        """Ranks with graphs pad their rows, so they cannot work with ranks that have none."""
-        lacking = [(rank, own) for rank, own in zip(self.ranks, chosen, strict=True) if own.kernels != "triton"]
-        if 0 < len(lacking) < len(chosen):
-            rank, own = lacking[0]
-            raise ConfigError(f"other ranks run the Triton kernels, but {rank.role} cannot. {own.warnings[0]}")
 
     def _join(self) -> None:
         size, address = len(self.ranks), None

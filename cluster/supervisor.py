@@ -17,10 +17,11 @@ from ..actors.scheduler import SchedulerActor
 from ..actors.target import TargetActor
 from ..actors.worker import Worker
 from ..core.config import EngineConfig, EngineInfo
-from ..core.errors import EngineError, OutriderError, first_line
+from ..core.errors import ConfigError, EngineError, OutriderError, first_line
 from ..core.requests import Answered, Request, Update
 from ..core.stats import EngineStats
 from ..model.adapters.weights import Adapter, Floats
+from ..model.driver import explain_missing_gpu
 from ..model.kernels.select import requested_back_end
 from ..scheduler.workers import Part
 from .connection import connected
@@ -40,6 +41,9 @@ class Supervisor:
             is_private = stack.enter_context(connected())
             nodes = list(node_resources().values())
             device = choose_device(options, nodes)
+            # On this machine alone, the cause can be named. A cluster may have other nodes, or grow.
+            if is_private and device == "cuda" and not any(node.get("GPU") for node in nodes):
+                raise ConfigError(f"cannot place the engine, since Ray found no GPU. {explain_missing_gpu()}")
             layout = lay_out(options, config.draft is not None, device, nodes, ray.available_resources().get("GPU", 0))
             self._group = stack.enter_context(reserved(layout, options.placement_timeout_s, can_grow=not is_private))
             self._options, self._layout, self._device = options, layout, device

@@ -27,6 +27,7 @@ class HubAccess:
 class ModelSource:
     name: str  # a hub name, or an absolute folder
     hub: HubAccess | None = None
+    is_dummy: bool = False  # whether random weights stand in for its own, which are then never fetched
 
 
 @dataclass(frozen=True, slots=True)

@@ -143,6 +143,8 @@ class EngineOptions(Settings):
     """A Jinja template, or a file that holds one, to use instead of the tokenizer's."""
     generation_config: _NameOrPath = "auto"
     """Sampling defaults: auto (the model's), vllm (neutral ones), or a generation_config.json or its folder."""
+    load_format: Literal["auto", "dummy"] = "auto"
+    """dummy gives the target and the draft seeded random weights, made from their configs alone."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the weights and KV caches (auto: as the target's config says)."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -1,50 +1,30 @@
 """Runs the checks on each device, and writes the report."""
 
-import platform
 from collections.abc import Callable
 
 import torch
 
-from ..core.errors import ConfigError, first_line
-from ..core.versions import installed_version
+from ..core.errors import first_line
 from ..model import host
 from ..model.kernels.probe import check
 from ..model.kernels.reference import Kernels
 from ..model.kernels.select import candidates, requested_back_end
 from .generation import check_generation
-from .speed import bandwidth, kernel_speeds
+from .machine import choose_dtype, describe
+from .speed import kernel_speeds
+from .timing import bandwidth
 
-_PACKAGES = ("outrider", "torch", "triton", "transformers", "ray")
 _SPEED_BYTES = 2**29
 _REFERENCE_SPEED_BYTES = 2**24  # it is far from being bound by memory
-
-
-def versions() -> str:
-    found = {"Python": platform.python_version(), **{package: installed_version(package) for package in _PACKAGES}}
-    if torch.version.cuda:
-        found["CUDA"] = torch.version.cuda
-    if torch.cuda.is_available() and torch.distributed.is_nccl_available():
-        found["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
-    return ", ".join(f"{name} {version}" for name, version in found.items())
-
-
-def devices(kind: str) -> list[str]:
-    if kind == "cuda":
-        host.use_device(kind)  # which refuses if there is none
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    return gpus if gpus and kind != "cpu" else ["cpu"]
 
 
 class Examination:
     def __init__(self, device_name: str, dtype: str, say: Callable[[str], None]) -> None:
         self._device, self._say, self.num_faults = host.use_device(device_name), say, 0
         self._facts = facts = host.device_facts(self._device)
-        kind = "compute capability {}.{}".format(*facts.capability) if facts.capability else f"{facts.cores} cores"
-        if dtype == "bfloat16" and not facts.has_bfloat16:
-            raise ConfigError(f"{facts.name} has {kind}, and so no bfloat16; use --dtype float16")
-        self._dtype_name = ("bfloat16" if facts.has_bfloat16 else "float16") if dtype == "auto" else dtype
+        self._dtype_name = choose_dtype(dtype, facts)
         self._dtype: torch.dtype = getattr(torch, self._dtype_name)
-        say(f"\n{device_name}: {facts.name}, {kind}, {facts.available_bytes / 2**30:.1f} GiB free")
+        say(f"\n{device_name}: {facts.name}, {describe(facts)}, {facts.available_bytes / 2**30:.1f} GiB free")
 
     def _line(self, name: str, text: str) -> None:
         self._say(f"  {name:<18}{text}")
@@ -67,10 +47,11 @@ class Examination:
         kernels = self._open_kernels()
         self._line("kernels", f"{kernels.name}, in {self._dtype_name}")
         try:
-            for name, fault in check(kernels, self._dtype):
-                self._finding(name, fault, "matches the reference, and is batch-invariant")
+            invariance = ", and is batch-invariant" if kernels.is_batch_invariant else ""
+            for name, fault in check(kernels, self._dtype, kernels.has_int8):
+                self._finding(name, fault, f"matches the reference{invariance}")
             seen, fault = check_generation(kernels, self._dtype_name)
-            self._finding("generation", fault, f"the same text as plain decoding; {seen}")
+            self._finding("generation", fault, seen)
             if with_speed:
                 self._measure(kernels)
         except Exception as error:  # a kernel that does not compile or launch is a finding too

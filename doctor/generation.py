@@ -9,19 +9,14 @@ from safetensors.torch import save_file
 
 from ..core.config import DrafterLimits, RunnerConfig, SchedulerConfig
 from ..core.messages import Sampling
-from ..core.model_spec import ModelSource, ModelSpec
+from ..core.model_spec import ModelSource
 from ..core.options import SpeculativeConfig
-from ..core.requests import AdapterRef, Request, Stopping
+from ..core.requests import Request, Stopping
 from ..core.stats import SpeculationStats
-from ..model.adapters.weights import Adapter, LoraMatrices
 from ..model.kernels.reference import Kernels
 from .local import Answer, LocalWorkers
+from .models import TINY, random_adapter
 
-_SPEC = ModelSpec(
-    vocab_size=256, hidden_size=64, intermediate_size=96, num_heads=4, num_kv_heads=2, head_dim=16, windows=(0, 12),
-    max_positions=64, norm_eps=1e-5, rope_theta=1e4, rope_factor=1.0, llama3_rope=None, tied_head=False, qkv_bias=True,
-    output_bias=False, mlp_bias=False, qk_norm=True, num_experts=0, experts_per_token=0, stored_dtype="float32",
-)  # fmt: skip
 _LENGTH, _DRAFT_LENGTH, _LORA_RANK = 16, 3, 4
 _PROMPT = 23  # three of them are more than a GPU's tile of rows
 _MAX_LOGPROB_ERROR = 0.1  # in the mean; a back end may round its inputs to bf16, and a wrong index costs about 1
@@ -29,27 +24,20 @@ _MAX_LOGPROB_ERROR = 0.1  # in the mean; a back end may round its inputs to bf16
 
 def _save_models(folder: Path, dtype: str, generator: torch.Generator) -> list[RunnerConfig]:
     """A target, and a blurred copy as its draft."""
-    shapes, configs = _SPEC.tensor_shapes(), []
+    shapes, configs = TINY.tensor_shapes(), []
     weights = {name: ("norm" in name) + 0.15 * torch.randn(s, generator=generator) for name, s in shapes.items()}
     for name, blur in (("target", 0.0), ("draft", 0.005)):
         (folder / name).mkdir()
         tensors = {key: w + blur * torch.randn(w.shape, generator=generator) for key, w in weights.items()}
         save_file(tensors, folder / name / "model.safetensors")
-        configs.append(RunnerConfig(ModelSource(str(folder / name)), _SPEC, dtype, _SPEC.max_positions, 16))
+        configs.append(RunnerConfig(ModelSource(str(folder / name)), TINY, dtype, TINY.max_positions, 16))
     return configs
 
 
 def _requests(generator: torch.Generator) -> list[Request]:
-    def matrix(*shape: int) -> torch.Tensor:
-        return 0.1 * torch.randn(shape, generator=generator)
-
-    modules = {
-        name: LoraMatrices(matrix(_LORA_RANK, p.in_features).numpy(), matrix(p.out_features, _LORA_RANK).numpy(), 1.0)
-        for name, p in _SPEC.projections().items()
-    }
-    adapter = AdapterRef("adapter", Adapter(modules, "adapter"))
+    adapter = random_adapter(TINY, TINY.projections(), _LORA_RANK)
     cases = [(Sampling(), None), (Sampling(), adapter), (Sampling(temperature=0.8, top_p=0.9, seed=1), None)]
-    prompts = torch.randint(_SPEC.vocab_size, (len(cases), _PROMPT), generator=generator).tolist()
+    prompts = torch.randint(TINY.vocab_size, (len(cases), _PROMPT), generator=generator).tolist()
     return [
         Request(number, tuple(prompts[number]), sampling, Stopping(_LENGTH), prompt_logprobs=0, adapter=own)
         for number, (sampling, own) in enumerate(cases)
@@ -64,13 +52,13 @@ def _mean_error(answers: list[Answer], expected: list[Answer]) -> float:
 def check_generation(kernels: Kernels, dtype: str) -> tuple[str, str | None]:
     """What was seen, and what is wrong if anything is."""
     generator = torch.Generator().manual_seed(0)
-    plain = SchedulerConfig(16, 16, _SPEC.max_positions, 1, 64, False, 1, SpeculativeConfig(method="none"))
+    plain = SchedulerConfig(16, 16, TINY.max_positions, 1, 64, False, 1, SpeculativeConfig(method="none"))
     drafted = replace(
         plain,
         max_num_seqs=4,
         max_num_batched_tokens=128,
         speculation=SpeculativeConfig(model="draft", adaptive=False, num_speculative_tokens=_DRAFT_LENGTH),
-        drafter=DrafterLimits("draft_model", _SPEC.max_positions, _DRAFT_LENGTH),
+        drafter=DrafterLimits("draft_model", TINY.max_positions, _DRAFT_LENGTH),
     )
     with tempfile.TemporaryDirectory() as folder:
         target, draft = _save_models(Path(folder), dtype, generator)
@@ -87,8 +75,10 @@ def check_generation(kernels: Kernels, dtype: str) -> tuple[str, str | None]:
     seen += ", in CUDA graphs" if workers.target.graphs.num_captures else ""
     if not (error := _mean_error(answers, reference)) < _MAX_LOGPROB_ERROR:
         return seen, f"its log-probabilities are {error:.2f} from the reference's"
-    if [answer.token_ids for answer in answers] != [answer.token_ids for answer in expected]:
-        return seen, "its text differs from plain decoding's"
-    if [answer.prompt_logprobs for answer in answers] != [answer.prompt_logprobs for answer in expected]:
-        return seen, "its log-probabilities depend on the batch"
+    if kernels.is_batch_invariant:
+        if [answer.token_ids for answer in answers] != [answer.token_ids for answer in expected]:
+            return seen, "its text differs from plain decoding's"
+        if [answer.prompt_logprobs for answer in answers] != [answer.prompt_logprobs for answer in expected]:
+            return seen, "its log-probabilities depend on the batch"
+        seen = f"the same text as plain decoding; {seen}"
     return seen, None if counts.num_accepted_tokens else "the draft was never right"

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from ..core.config import DraftConfig, RunnerConfig, SchedulerConfig
+from ..core.config import DraftConfig, RunnerConfig, SchedulerConfig, StepLimits
 from ..core.errors import EngineError
 from ..core.messages import DraftBatch, DraftReply, TokenLogprobs, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef, Request
 from ..core.stats import SpeculationStats
+from ..model import profiling
 from ..model.adapters.weights import Adapter
 from ..model.decoder import Decoder
 from ..model.draft_runner import DraftRunner
@@ -37,6 +38,26 @@ class LocalWorkers:
     ) -> None:
         self.target = TargetRunner(Decoder(target, kernels, Group(kernels)), taps)
         self.draft = DraftRunner(draft, kernels, target.spec.vocab_size) if draft else None
+        self._runners: list[TargetRunner | DraftRunner] = [self.target, *([self.draft] if self.draft else [])]
+        self._num_blocks = 0
+
+    @property
+    def num_captures(self) -> int:
+        return sum(runner.graphs.num_captures for runner in self._runners)
+
+    def clear_graphs(self) -> None:
+        for runner in self._runners:
+            runner.graphs.clear()
+
+    def allocate_caches(self, num_blocks: int, limits: StepLimits | None = None) -> None:
+        """With limits, it also captures the graphs that a worker does at start."""
+        self._num_blocks = num_blocks
+        for runner in self._runners:
+            runner.allocate_cache(num_blocks)
+        if limits is not None:
+            profiling.capture_target_graphs(self.target, limits)
+            if self.draft is not None:
+                profiling.capture_draft_graphs(self.draft, num_blocks, limits)
 
     async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
         self.target.decoder.load_adapter(slot, cast(Adapter, adapter.weights))
@@ -51,10 +72,9 @@ class LocalWorkers:
         return self.draft.propose(batch)
 
     def generate(self, config: SchedulerConfig, requests: Sequence[Request]) -> list[Answer]:
-        """Each call starts from empty caches."""
-        self.target.allocate_cache(config.num_blocks)
-        if self.draft is not None:
-            self.draft.allocate_cache(config.num_blocks)
+        """Each call has a new scheduler, so it finds nothing in the prefix cache or the adapter slots."""
+        if config.num_blocks != self._num_blocks:
+            self.allocate_caches(config.num_blocks)
         return asyncio.run(self._generate(config, requests))
 
     async def _generate(self, config: SchedulerConfig, requests: Sequence[Request]) -> list[Answer]:

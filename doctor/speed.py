@@ -1,66 +1,29 @@
 """How fast the kernels read their operands in a decoding step, beside a bare pass over memory."""
 
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 
-from ..model.graphs import new_recorder
 from ..model.kernels.noise import noise_key
 from ..model.kernels.operands import LoraStack, Rows
 from ..model.kernels.reference import Kernels
+from . import timing
 
 _WIDTH, _HEADS, _KV_HEADS, _HEAD_DIM = 4096, 32, 8, 128  # of an 8B model
 _BLOCK_SIZE, _CONTEXT, _LORA_RANK, _VOCAB = 16, 2048, 64, 128_256
-_ROUNDS = 5
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The best of a few rounds. On a GPU each round queues several calls, so that starting one hides behind another."""
-    repeats, times = 8 if device.type == "cuda" else 1, []
-    for _ in range(_ROUNDS):
-        started = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        times.append((time.perf_counter() - started) / repeats)
-    return min(times)
-
-
-def _replayed(work: Callable[[], object], kernels: Kernels) -> Callable[[], object]:
-    """As a graph, where a step would be one. Launching from Python takes longer than most of these kernels."""
-    if (recorder := new_recorder(kernels)) is None:
-        return work
-
-    def without_outputs() -> list[torch.Tensor]:
-        work()
-        return []
-
-    work()
-    return recorder.capture(without_outputs)[0]
-
-
-def bandwidth(device: torch.device, threads: int, num_bytes: int) -> float:
-    """Bytes a second."""
-    data = torch.ones(num_bytes // 4, device=device)
-    if device.type == "cuda":
-        return num_bytes / _seconds(data.sum, device)
-    with ThreadPoolExecutor(threads) as pool:
-        return num_bytes / _seconds(lambda: list(pool.map(torch.sum, data.chunk(threads))), device)
 
 
 def kernel_speeds(kernels: Kernels, dtype: torch.dtype, num_bytes: int) -> Iterator[tuple[str, float]]:
     """Bytes a second, over operands of about that size, which should be far more than any cache holds."""
     device = kernels.device
 
-    def seconds(work: Callable[[], object]) -> float:
-        return _seconds(_replayed(work, kernels), device)
+    def seconds(work: timing.Work) -> float:
+        return timing.seconds(timing.replayed(work, kernels), device)
 
     def filled(*shape: int) -> torch.Tensor:
-        return kernels.empty(shape, dtype).fill_(0.01)
+        """Random values, since a GPU runs faster on constant ones. One random part is repeated, to save time."""
+        return kernels.empty(shape, dtype).copy_(0.01 * torch.randn(shape[1:], device=device))
 
     def rows(count: int, width: int) -> torch.Tensor:
         return torch.randn(count, width, device=device)
@@ -69,7 +32,7 @@ def kernel_speeds(kernels: Kernels, dtype: torch.dtype, num_bytes: int) -> Itera
         for weight in weights:
             kernels.linear(x, weight)
 
-    matrix = torch.full((_WIDTH, _WIDTH), 0.01, dtype=dtype)
+    matrix = (0.01 * torch.randn(_WIDTH, _WIDTH, device=device)).to(dtype)
     weights = [kernels.pack(matrix) for _ in range(max(1, num_bytes // matrix.nbytes))]
     for name, count in (("matmul, 1 row", 1), ("matmul, 4 rows", 4)):
         yield name, len(weights) * matrix.nbytes / seconds(partial(multiply, rows(count, _WIDTH)))

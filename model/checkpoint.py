@@ -12,9 +12,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..core.errors import ModelError, OutriderError, first_line, name_some
-from ..core.model_spec import Shapes
+from ..core.model_spec import ModelSource, Shapes
+from .dummy import DummyTensor
+from .hub import fetch_weights
 
 ALL = slice(None)
+_CPU = torch.device("cpu")
 _MAX_COPIED_VALUES = 2**22  # a copy holds the GIL
 
 
@@ -33,6 +36,15 @@ class Checkpoint:
                 raise error_type(f"{path} is damaged, or holds objects other than weights") from None
             except Exception as error:  # safetensors, zip and pickle each have their own
                 raise error_type(f"cannot read {path}: {first_line(error)}") from None
+
+    @classmethod
+    def of_model(cls, source: ModelSource, shapes: Shapes, device: torch.device = _CPU) -> "Checkpoint":
+        """A model's weight files. A dummy model has none, and its tensors of these shapes are made on this device."""
+        checkpoint = cls(fetch_weights(source))
+        if source.is_dummy:
+            checkpoint.shapes = dict(shapes)
+            checkpoint._mapped = {name: DummyTensor(name, shape, device) for name, shape in shapes.items()}
+        return checkpoint
 
     def _open(self, path: Path, copy_small: bool) -> None:
         if path.suffix == ".safetensors":

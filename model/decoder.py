@@ -15,7 +15,6 @@ from .adapters.slots import Work
 from .adapters.weights import Adapter
 from .batch import Batch, RowAdapters
 from .checkpoint import Checkpoint
-from .hub import fetch_weights
 from .kernels.operands import Rows
 from .kernels.reference import Kernels
 from .layers import Layer
@@ -36,7 +35,7 @@ def empty_caches(config: RunnerConfig, kernels: Kernels, world_size: int, num_bl
 class Decoder:
     def __init__(self, config: RunnerConfig, kernels: Kernels, group: Group) -> None:
         self.config, self.kernels, self.group = config, kernels, group
-        checkpoint = Checkpoint(fetch_weights(config.source))
+        checkpoint = Checkpoint.of_model(config.source, config.spec.tensor_shapes(), kernels.device)
         # A checkpoint may store its head even if that is tied.
         stored_head: Shapes = {f"{HEAD}.weight": (config.spec.vocab_size, config.spec.hidden_size)}
         checkpoint.check_fits(config.spec.tensor_shapes(), stored_head, config.source.name)
@@ -48,16 +47,18 @@ class Decoder:
         self.head = Head(loader, self.embedding)
         self._work: dict[int, int] = {}  # for each slot, a byte of `Work` for each adaptable
         self._eager_slots: set[int] = set()
+        self._covering_key = 0
         self._loading = threading.Lock()  # two loads could both allocate what a module's slots share
         self._rope = rope_table(config.spec, config.max_model_len).to(kernels.device)
-        self._caches: list[Tensor] = []
+        self.caches: list[Tensor] = []
         # Routing to experts, and the process group's all-reduce, are torch code, which no recording would hold.
         self._can_repeat = not config.spec.num_experts and group.reduces_in_kernels
         self._version = object()  # stands for the caches, whose addresses a recording holds
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._caches = empty_caches(self.config, self.kernels, self.group.size, num_blocks)
+        self.caches = empty_caches(self.config, self.kernels, self.group.size, num_blocks)
         self._version = object()
+        self._covering_key = 0  # the graphs hold those addresses too
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         """It may run on another thread, beside steps that do not use this slot."""
@@ -76,6 +77,21 @@ class Decoder:
         if not self._eager_slots.isdisjoint(adapters.in_use):
             return None
         return reduce(or_, (self._work.get(slot, 0) for slot in adapters.in_use), 0)
+
+    def cover_with(self, slot: int) -> None:
+        """Notes that every size of graph has been captured for the modules of this slot's adapter."""
+        self._covering_key = self._work[slot]
+
+    def graph_key(self, adapters: RowAdapters) -> int | None:
+        """The `replay_key`, but for a mix of adapters on different modules, which takes the covering graphs if it can.
+
+        Each such mix would otherwise need graphs of its own. A LoRA kernel does nothing for an adapter without its
+        module, so a graph with more of them gives the same bits.
+        """
+        key = self.replay_key(adapters)
+        if not key or self.embedding.is_adapted(adapters) or any(self._work[slot] == key for slot in adapters.in_use):
+            return key
+        return key if key & ~self._covering_key else self._covering_key
 
     def forward(self, batch: Batch) -> Tensor:
         """Caches every row's keys and values, and returns [num_rows, hidden_size] after the final norm."""
@@ -104,7 +120,7 @@ class Decoder:
     def _run_layers(self, first: int, stop: int, in_use: frozenset[int], residual: Tensor, *places: Tensor) -> Tensor:
         all_reduce = self.group.all_reduce
         rows, adapters, update = Rows(*places[:3]), RowAdapters(places[3], in_use), None
-        for layer, cache in zip(self._layers[first:stop], self._caches[first:stop], strict=True):
+        for layer, cache in zip(self._layers[first:stop], self.caches[first:stop], strict=True):
             x = layer.attention_norm(residual, adapters, update)
             update = all_reduce(layer.attention(x, rows, adapters, cache, self._rope))
             update = all_reduce(layer.mlp(layer.mlp_norm(residual, adapters, update), rows, adapters))

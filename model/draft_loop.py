@@ -1,4 +1,8 @@
-"""The draft's whole loop as one graph. Each token feeds the next pass on the device, and all are read at the end."""
+"""The draft's loop on a GPU. Each token feeds the next pass on the device, and all are read at the end.
+
+A pass replays two graphs, one for the layers and one for the head and the sampler. Neither depends on how many passes
+a call has, so there are few enough of them to capture at start.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,7 +13,7 @@ from torch import Tensor
 
 from ..core.messages import DraftBatch, Drafted, DraftItem, Sampling
 from . import sampler
-from .batch import NO_ADAPTERS, Batch
+from .batch import Batch, RowAdapters
 from .drafts.base import DraftModel
 from .graphs import Graphs
 from .kernels.operands import NO_NOISE, PADDING, Rows
@@ -25,36 +29,37 @@ def fits(message: DraftBatch, graphs: Graphs) -> bool:
     return graphs.holds(num_rows) and bool(draws) and not any(map(sampler.has_edits, draws))
 
 
+def _stage(model: DraftModel, depth: int) -> int:
+    return min(depth, model.num_stages - 1)
+
+
+def forward(model: DraftModel, graphs: Graphs, depth: int, batch: Batch, *states: Tensor) -> Tensor:
+    """The layers of one pass. The result lasts until the next graph is replayed."""
+    stage = _stage(model, depth)
+
+    def layers(batch: Batch, states: Tensor | None = None) -> list[Tensor]:
+        return [model.forward(batch, states, stage)]
+
+    [hidden] = graphs.run_batch(("layers", stage), layers, batch, *states)
+    return hidden
+
+
+def _sample(
+    model: DraftModel, kernels: Kernels, stage: int, with_cuts: bool, hidden: Tensor, keys: Tensor, shaping: Tensor
+) -> list[Tensor]:
+    """Returns [num_rows, 2] for each token with its chance, and the ids that the next pass reads."""
+    logits = model.logits(hidden, stage)
+    sampler.shape(logits, shaping, with_cuts)
+    token_ids, chances = kernels.argmax(logits, keys)
+    return [torch.stack([token_ids, chances], dim=1), token_ids.clamp(0, model.vocab_size - 1)]
+
+
 def _schedule(item: DraftItem, num_passes: int) -> list[tuple[int, int, int]]:
     """For each pass, the position of the token that it reads last, and the key of its noise."""
     assert item.draw is not None
     last, count = item.chunk.start + len(item.chunk.token_ids) - 1, min(num_passes, item.max_tokens)
     own = [(last + depth, *(sampler.key_of(item.draw, depth) or NO_NOISE)) for depth in range(count)]
     return own + [_IDLE] * (num_passes - count)
-
-
-def _loop(
-    model: DraftModel,
-    kernels: Kernels,
-    with_cuts: bool,
-    batch: Batch,
-    places: Tensor,  # [2, num_chains]: each chain's last row in the batch, and its sequence
-    schedules: Tensor,  # [num_chains, num_passes, 3]
-    shaping: Tensor,
-    states: Tensor | None = None,
-) -> list[Tensor]:
-    found: list[tuple[Tensor, Tensor]] = []
-    for depth, schedule in enumerate(schedules.unbind(1)):
-        if depth:
-            rows = Rows(schedule[:, 0].contiguous(), places[1], batch.rows.block_tables)
-            batch = Batch(found[-1][0].clamp(0, model.vocab_size - 1), rows, NO_ADAPTERS, [])
-        hidden = model.forward(batch, states, depth)
-        hidden = hidden if depth else hidden[places[0]]
-        logits = model.logits(hidden, depth)
-        sampler.shape(logits, shaping, with_cuts)
-        found.append(kernels.argmax(logits, schedule[:, 1:].contiguous()))
-        states = None if states is None else hidden
-    return [torch.stack([torch.stack(parts, dim=1) for parts in zip(*found, strict=True)], dim=1)]
 
 
 def _cut(item: DraftItem, token_ids: Sequence[float], chances: Sequence[float]) -> Drafted:
@@ -68,17 +73,30 @@ def run(
 ) -> tuple[Drafted, ...]:
     """`states` holds the target's, or nothing."""
     chains = {index: item for index, item in enumerate(message.items) if item.draw}
-    num_passes, missing = message.expected_passes(), graphs.padded(len(chains)) - len(chains)
+    num_passes, num_rows = message.expected_passes(), graphs.padded(len(chains))
+    missing = num_rows - len(chains)
     samplings = [item.draw.sampling for item in message.items if item.draw]
     with_cuts = any(map(sampler.has_cuts, samplings))
-    [results] = graphs.run(
-        ("loop", with_cuts),
-        partial(_loop, model, kernels, with_cuts),
-        batch,
-        kernels.upload([[batch.ends[index] - 1 for index in chains] + [0] * missing, [*chains] + [0] * missing]),
-        kernels.upload([_schedule(item, num_passes) for item in chains.values()] + [[_IDLE] * num_passes] * missing),
-        sampler.shaping(samplings + [Sampling()] * missing, kernels),
-        *states,
-    )
-    drafts = {index: _cut(chains[index], *own) for index, own in zip(chains, results.tolist(), strict=False)}
+    shaping = sampler.shaping(samplings + [Sampling()] * missing, kernels)
+    last_rows = kernels.upload([batch.ends[index] - 1 for index in chains] + [0] * missing)
+    sequences = kernels.upload([*chains] + [0] * missing)
+    schedules = [_schedule(item, num_passes) for item in chains.values()] + [[_IDLE] * num_passes] * missing
+    no_adapters = RowAdapters(batch.adapters.slots[:num_rows], frozenset())
+
+    choices, token_ids = [], batch.token_ids
+    for depth, schedule in enumerate(kernels.upload(schedules).unbind(1)):  # schedule: [num_rows, 3]
+        if depth:
+            batch = Batch(token_ids, Rows(schedule[:, 0], sequences, batch.rows.block_tables), no_adapters, [])
+        hidden = forward(model, graphs, depth, batch, *states)
+        if depth == 0:
+            hidden = hidden[last_rows]
+        if states:
+            states = [hidden.clone()]
+        stage = _stage(model, depth)
+        sample = partial(_sample, model, kernels, stage, with_cuts)
+        choice, token_ids = graphs.run(("sampler", stage, with_cuts), sample, hidden, schedule[:, 1:], shaping)
+        choices.append(choice.clone())
+
+    results = torch.stack(choices, dim=2).tolist()  # [num_rows, 2, num_passes]
+    drafts = {index: _cut(chains[index], *own) for index, own in zip(chains, results, strict=False)}
     return tuple(drafts.get(index, Drafted()) for index in range(len(message.items)))

@@ -83,12 +83,8 @@ class DraftRunner:
 
     def _extend(self, chains: list[_Chain], states: Tensor | None, depth: int) -> tuple[list[_Chain], Tensor | None]:
         """Adds a token to each chain that wants one. Returns those that want another, and a speculator's states."""
-
-        def forward(batch: Batch, states: Tensor | None = None) -> list[Tensor]:
-            return [self.model.forward(batch, states, depth)]
-
         batch, padded = self._flatten([chain.chunk for chain in chains], states)
-        [hidden] = self.graphs.run(depth if padded else 0, forward, batch, *padded)  # only a speculator heeds the depth
+        hidden = draft_loop.forward(self.model, self.graphs, depth, batch, *padded)
         drawing = [(chain, chain.draw, end - 1) for chain, end in zip(chains, batch.ends, strict=True) if chain.draw]
         if not drawing:
             self._kernels.wait()

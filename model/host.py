@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
 import torch
 
 from ..core.errors import ConfigError, first_line
+from .driver import explain_missing_gpu, explain_refusal
 
 _CGROUP = Path("/sys/fs/cgroup")
 BFLOAT16_CAPABILITY = (8, 0)
@@ -53,9 +55,33 @@ def use_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda":
         if not torch.cuda.is_available():
-            raise ConfigError(f"torch {torch.__version__} cannot use a GPU; install a CUDA build, or set device='cpu'")
-        torch.cuda.set_device(device.index or 0)
+            raise ConfigError(explain_missing_gpu())
+        try:
+            torch.cuda.set_device(device.index or 0)
+            torch.cuda.mem_get_info()  # this needs a context on the card, so a refusal shows here
+        except RuntimeError as error:
+            raise ConfigError(explain_refusal(error)) from None
     return device
+
+
+def compute_capability(device: torch.device) -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+
+@cache
+def side_stream(device: torch.device, purpose: str) -> "torch.cuda.Stream":
+    """The process's one stream for this purpose.
+
+    torch deals its streams round from a pool of 32. Asking for a new one each time would sooner or later give an
+    adapter's load the stream of a graph capture or of NCCL.
+    """
+    return torch.cuda.Stream(device)
+
+
+def spare_gpu_bytes(device: torch.device, gpu_memory_utilization: float) -> int:
+    """What is left of that share of the card, beside all that any process holds."""
+    free, total = torch.cuda.mem_get_info(device)
+    return int(total * gpu_memory_utilization) - (total - free)
 
 
 def device_facts(device: torch.device, gpu_memory_utilization: float = 1.0) -> DeviceFacts:
@@ -63,11 +89,8 @@ def device_facts(device: torch.device, gpu_memory_utilization: float = 1.0) -> D
     if device.type == "cpu":
         return DeviceFacts(processor_facts().get("model name", "CPU"), usable_cores(), available_host_bytes())
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    available = int(total * gpu_memory_utilization) - (total - free)
-    return DeviceFacts(
-        torch.cuda.get_device_name(device), usable_cores(), available, torch.cuda.get_device_capability(device)
-    )
+    available = spare_gpu_bytes(device, gpu_memory_utilization)
+    return DeviceFacts(torch.cuda.get_device_name(device), usable_cores(), available, compute_capability(device))
 
 
 def peak_gpu_bytes(work: Callable[[], object]) -> int:

@@ -95,6 +95,8 @@ def _find_file(source: ModelSource, filename: str) -> Path | None:
 
 def fetch_weights(source: ModelSource) -> list[Path]:
     """The weight files on this node, downloaded if need be."""
+    if source.is_dummy:
+        return []
     if source.hub is None and not os.path.isdir(source.name):
         raise ModelError(f"the model folder {source.name} does not exist here; every worker's node needs it")
     where = source.name if source.hub is None else f"{source.name} (as far as the cache and the hub can provide it)"

@@ -22,9 +22,7 @@ class WeightReader:
     def __init__(self, config: DraftConfig, kernels: Kernels, checkpoint: Checkpoint) -> None:
         self.kernels, self.checkpoint, self._name = kernels, checkpoint, config.source.name
         self.dtype: torch.dtype = getattr(torch, config.dtype)
-        self._int8 = config.quantization == "int8" or (
-            config.quantization == "auto" and kernels.prefers_int8 and self.dtype.itemsize == 2
-        )
+        self._int8 = kernels.uses_int8(config.quantization, self.dtype)
 
     def _read(self, name: str, *index: slice) -> Tensor:
         tensor = self.checkpoint.read(name, *index)

@@ -138,8 +138,10 @@ def token_logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> list[Toke
     peak, width = logits.amax(dim=1, keepdim=True), logits.shape[1]
     logprobs = logits - peak - (_weights(logits, peak).sum(dim=1, keepdim=True).double() / _UNIT).log().float()
     own, top = logprobs.gather(1, token_ids[:, None]), logprobs.topk(width if num_top < 0 else min(num_top, width))
-    fields = (own[:, 0], (logprobs > own).sum(dim=1) + 1, top.indices, top.values)
+    ranks = (logprobs > own).sum(dim=1, keepdim=True) + 1
+    # Each read waits for the device, so the fields come in one. float64 holds both the ids and the values exactly.
+    rows = torch.cat([field.double() for field in (own, ranks, top.indices, top.values)], dim=1).tolist()
+    values_at = 2 + top.indices.shape[1]
     return [
-        TokenLogprobs(logprob, rank, tuple(top_ids), tuple(top_logprobs))
-        for logprob, rank, top_ids, top_logprobs in zip(*(field.tolist() for field in fields), strict=True)
+        TokenLogprobs(row[0], int(row[1]), tuple(map(int, row[2:values_at])), tuple(row[values_at:])) for row in rows
     ]

@@ -90,7 +90,9 @@ class TargetRunner:
         started, items, upload = time.perf_counter(), message.items, self.decoder.kernels.upload
         num_captures = self.graphs.num_captures
         batch = self.graphs.flatten([item.chunk for item in items], [item.adapter_slot for item in items])
-        hidden, *taps = self._forward(batch, self._tapped_layers if any(i.shares_states for i in items) else ())
+        # A graph always has the taps, so that one serves the steps that share states and those that do not.
+        is_tapped = self.graphs.holds(len(batch.token_ids)) or any(item.shares_states for item in items)
+        hidden, *taps = self._forward(batch, self._tapped_layers if is_tapped else ())
 
         judgements = [_Judgement() for _ in items]
         questions = [q for parts in zip(items, batch.ends, judgements, strict=True) for q in _questions(*parts)]
@@ -117,11 +119,11 @@ class TargetRunner:
             hidden, taps = decoder.forward_tapped(batch, tapped_layers, embedded)
             return [hidden, *taps]
 
-        if (key := decoder.replay_key(batch.adapters)) is None:
+        if (key := decoder.graph_key(batch.adapters)) is None:
             return run(batch)
         if decoder.embedding.is_adapted(batch.adapters):  # a graph cannot hold that
-            return self.graphs.run((tapped_layers, key), run, batch, decoder.embedding(batch.token_ids, batch.adapters))
-        return self.graphs.run((tapped_layers, key), run, batch)
+            return self.graphs.run_batch(key, run, batch, decoder.embedding(batch.token_ids, batch.adapters))
+        return self.graphs.run_batch(key, run, batch)
 
     def _hand_over(
         self, items: Sequence[VerifyItem], ends: list[int], judgements: list[_Judgement], hidden: Tensor

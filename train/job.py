@@ -18,7 +18,6 @@ from ..core.speculator_spec import MlpSpec
 from ..core.train_options import TrainOptions
 from ..model.checkpoint import Checkpoint
 from ..model.drafts.mlp import PREFIX
-from ..model.hub import fetch_weights
 from .answers import write_answers
 from .corpus import Corpus
 from .evaluate import Report, evaluate
@@ -53,7 +52,7 @@ def _split(prompts: dict[int, str], answers: dict[int, Answer], held_out: float)
 
 
 def _tables(target: RunnerConfig) -> tuple[Tensor, Tensor]:
-    checkpoint = Checkpoint(fetch_weights(target.source))
+    checkpoint = Checkpoint.of_model(target.source, target.spec.tensor_shapes())
     embedding = checkpoint.read(f"{EMBEDDING}.weight")
     return embedding, checkpoint.read(f"{HEAD}.weight") if f"{HEAD}.weight" in checkpoint.shapes else embedding
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from ...core.config import RunnerConfig
 from ...core.model_spec import EMBEDDING, HEAD
 from ..checkpoint import Checkpoint
-from ..hub import fetch_weights
 from .weights import Adapter, Floats, from_bits
 
 BAND_ROWS = 64
@@ -39,7 +38,7 @@ class BaseWeights:
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(fetch_weights(self._config.source))
+        return Checkpoint.of_model(self._config.source, self._config.spec.tensor_shapes())
 
     def _name(self, module: str) -> str:
         is_tied = module == HEAD and f"{HEAD}.weight" not in self._checkpoint.shapes

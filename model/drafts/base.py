@@ -11,6 +11,7 @@ class DraftModel(Protocol):
     """`depth` counts the passes of one call from 0."""
 
     vocab_size: int  # it can read the ids below this
+    num_stages: int  # how many passes differ in their computation; any later ones repeat the last
 
     def allocate_cache(self, num_blocks: int) -> None: ...
 

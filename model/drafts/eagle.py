@@ -11,7 +11,6 @@ from ...core.model_spec import EMBEDDING, HEAD, Shapes
 from ..batch import NO_ADAPTERS, Batch
 from ..checkpoint import Checkpoint
 from ..decoder import empty_caches
-from ..hub import fetch_weights
 from ..kernels.operands import Weight
 from ..kernels.reference import Kernels
 from ..layers import Layer
@@ -20,15 +19,16 @@ from ..parallel import Group
 from ..rope import rope_table
 
 
-def _open(config: EagleConfig) -> Checkpoint:
+def _open(config: EagleConfig, device: torch.device) -> Checkpoint:
     """Checked under its own names, which errors then show, and read under a decoder's."""
-    eagle, checkpoint = config.eagle, Checkpoint(fetch_weights(config.source))
+    eagle = config.eagle
     required = eagle.tensor_shapes(config.spec)
     optional: Shapes = {"d2t": (eagle.draft_vocab_size,), "t2d": (config.spec.vocab_size,)}
     embedding = {f"{EMBEDDING}.weight": required[f"{EMBEDDING}.weight"]}
     if eagle.target_hidden_size == config.spec.hidden_size:  # so that the target's can stand in
         required, optional = {k: v for k, v in required.items() if k not in embedding}, optional | embedding
     stored = [{eagle.stored_name(name): shape for name, shape in shapes.items()} for shapes in (required, optional)]
+    checkpoint = Checkpoint.of_model(config.source, stored[0], device)
     checkpoint.check_fits(stored[0], stored[1], config.source.name)
     names = {eagle.stored_name(name): name for name in required | optional}
     checkpoint.rename(lambda name: names.get(name, name))
@@ -38,7 +38,8 @@ def _open(config: EagleConfig) -> Checkpoint:
 def _embedding(config: EagleConfig, loader: Loader) -> Weight:
     if f"{EMBEDDING}.weight" in loader.checkpoint.shapes:
         return loader.matrix(EMBEDDING)
-    target = Checkpoint(fetch_weights(config.target_source))
+    shapes: Shapes = {f"{EMBEDDING}.weight": (config.spec.vocab_size, config.spec.hidden_size)}
+    target = Checkpoint.of_model(config.target_source, shapes, loader.kernels.device)
     return WeightReader(replace(config, source=config.target_source), loader.kernels, target).matrix(EMBEDDING)
 
 
@@ -55,10 +56,12 @@ def _target_ids(config: EagleConfig, checkpoint: Checkpoint) -> Tensor:
 
 
 class Eagle:
+    num_stages = 2  # the first pass alone projects the target's states
+
     def __init__(self, config: EagleConfig, kernels: Kernels) -> None:
         self._config, self._kernels, eagle = config, kernels, config.eagle
         self.vocab_size = config.spec.vocab_size
-        loader = Loader(config, kernels, Group(kernels), _open(config))
+        loader = Loader(config, kernels, Group(kernels), _open(config, kernels.device))
         self._target_ids = _target_ids(config, loader.checkpoint).to(kernels.device)
         self._embedding, self._fc, self._head = _embedding(config, loader), loader.matrix("fc"), loader.matrix(HEAD)
         self._feature_norms = None  # [num_parts, width]: each part of the features is normalized alone
@@ -69,10 +72,10 @@ class Eagle:
         self._layers = [Layer(loader, layer) for layer in range(config.spec.num_layers)]
         self._norm = loader.vector("model.norm.weight")
         self._rope = rope_table(config.spec, config.max_model_len).to(kernels.device)
-        self._caches: list[Tensor] = []
+        self.caches: list[Tensor] = []
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._caches = empty_caches(self._config, self._kernels, 1, num_blocks)
+        self.caches = empty_caches(self._config, self._kernels, 1, num_blocks)
 
     def _normalize(self, x: Tensor, gain: Tensor) -> Tensor:
         return self._kernels.rms_norm(x, gain, self._config.spec.norm_eps)
@@ -87,7 +90,7 @@ class Eagle:
         token = self._layers[0].attention_norm(kernels.embed(batch.token_ids, self._embedding), NO_ADAPTERS)
         state = self._normalize(states, self._state_norm)
         residual = state if eagle.norm_before_residual else states
-        for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
+        for index, (layer, cache) in enumerate(zip(self._layers, self.caches, strict=True)):
             x = layer.attention_norm(residual, NO_ADAPTERS) if index else torch.cat([token, state], dim=1)
             residual = residual + layer.attention(x, batch.rows, NO_ADAPTERS, cache, self._rope)
             residual = residual + layer.mlp(layer.mlp_norm(residual, NO_ADAPTERS), batch.rows, NO_ADAPTERS)

@@ -9,7 +9,6 @@ from torch import Tensor
 from ...core.config import MlpConfig
 from ..batch import Batch
 from ..checkpoint import Checkpoint
-from ..hub import fetch_weights
 from ..kernels.operands import Weight
 from ..kernels.reference import Kernels
 from ..loader import WeightReader
@@ -30,8 +29,8 @@ class _Stage:
 class MlpSpeculator:
     def __init__(self, config: MlpConfig, kernels: Kernels) -> None:
         self._spec, self._kernels, spec = config.spec, kernels, config.spec
-        self.vocab_size = spec.vocab_size
-        checkpoint = Checkpoint(fetch_weights(config.source))
+        self.vocab_size, self.num_stages = spec.vocab_size, spec.num_stages
+        checkpoint = Checkpoint.of_model(config.source, spec.tensor_shapes(), kernels.device)
         checkpoint.rename(lambda name: name.removeprefix(PREFIX))
         copies = replace(spec, is_tied=False).tensor_shapes()  # tied tensors may be stored under every stage's name
         checkpoint.check_fits(spec.tensor_shapes(), copies, config.source.name)

@@ -25,6 +25,7 @@ class Weight:
     out_features: int
     in_features: int
     scales: Tensor | None = None  # [out_features] float32, for int8 data
+    input_dtype: torch.dtype | None = None  # what a back end rounds the inputs to, where it records that
 
 
 @dataclass(frozen=True, slots=True)

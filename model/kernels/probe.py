@@ -10,17 +10,27 @@ from .operands import LoraStack, Rows
 from .reference import Kernels
 
 _CPU_ROWS = 29
-_QUEUED_ROWS = 70  # more than a tile of rows or of keys, so that the whole batch takes the other route through a kernel
 # One of each tile height up to 6, and a batch of several tiles.
 _CPU_SUBSETS = [(0, 1), (28, 29), (3, 5), (5, 8), (8, 12), (12, 17), (0, 6), (4, 28)]
-_QUEUED_SUBSETS = [(0, 1), (69, 70), (61, 67)]
+_TILE_ROWS = 64  # a GPU's batch has more rows than this, so that it spans several tiles of rows and of keys
 
 _Case = Callable[[Kernels, slice], Tensor]
 
 
-def cases(device: torch.device, dtype: torch.dtype, is_queued: bool) -> Iterator[tuple[str, _Case]]:
+def batches(kernels: Kernels) -> tuple[slice, list[slice]]:
+    """The rows of the whole batch, and the parts of it that must get the same bits alone. Each tile serves one."""
+    if not kernels.is_queued:
+        return slice(0, _CPU_ROWS), [slice(*ends) for ends in _CPU_SUBSETS]
+    end = max((_TILE_ROWS, *kernels.row_limits)) + 6
+    larger = [slice(end - limit, end) for limit in kernels.row_limits[1:]]
+    return slice(0, end), [slice(0, 1), slice(end - 1, end), slice(end - 9, end - 3), *larger]
+
+
+def cases(tested: Kernels, dtype: torch.dtype, int8: bool) -> Iterator[tuple[str, _Case]]:
+    """A name and a computation for each kernel, on operands that suit the tested back end."""
+    device, num_rows = tested.device, batches(tested)[0].stop
     # On CPU, odd sizes reach every path. Triton compiles other code for multiples of 16, which real models have.
-    num_rows, width, outputs, head_dim = (_QUEUED_ROWS, 1024, 144, 128) if is_queued else (_CPU_ROWS, 1100, 150, 24)
+    width, outputs, head_dim = (1024, 144, 128) if tested.is_queued else (1100, 150, 24)
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
@@ -28,7 +38,8 @@ def cases(device: torch.device, dtype: torch.dtype, is_queued: bool) -> Iterator
 
     x, gain, matrix = normal(num_rows, width), normal(width), (normal(outputs, width) * width**-0.5).to(dtype)
     yield "matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(matrix), gain[:outputs])
-    yield "int8 matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(matrix, int8=True))
+    if int8:
+        yield "int8 matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(matrix, int8=True))
     yield "norm", lambda kernels, rows: kernels.rms_norm(x[rows], gain, 1e-5)
     yield "activation", lambda kernels, rows: kernels.silu_mul(x[rows])
 
@@ -70,13 +81,13 @@ def cases(device: torch.device, dtype: torch.dtype, is_queued: bool) -> Iterator
     yield "sampling", lambda kernels, rows: torch.tensor(kernels.choose(scores[rows], keys[rows]))[:, 0]
 
 
-def check(kernels: Kernels, dtype: torch.dtype) -> Iterator[tuple[str, str | None]]:
-    """Each kernel's name, and what is wrong with it if anything is."""
+def check(kernels: Kernels, dtype: torch.dtype, int8: bool = False) -> Iterator[tuple[str, str | None]]:
+    """Each kernel's name, and what is wrong with it if anything is. The int8 matmul runs only if it is asked for."""
     reference = Kernels(kernels.device, threads=1)
-    num_rows, subsets = (_QUEUED_ROWS, _QUEUED_SUBSETS) if kernels.is_queued else (_CPU_ROWS, _CPU_SUBSETS)
-    parts = [slice(*ends) for ends in subsets] if kernels.is_batch_invariant else []
-    for name, run in cases(kernels.device, dtype, kernels.is_queued):
-        together, expected = (run(own, slice(0, num_rows)) for own in (kernels, reference))
+    whole, parts = batches(kernels)
+    parts = parts if kernels.is_batch_invariant else []
+    for name, run in cases(kernels, dtype, int8):
+        together, expected = (run(own, whole) for own in (kernels, reference))
         # Loose enough for a back end that rounds its inputs to bf16, and far tighter than any wrong index.
         if not torch.allclose(together, expected, atol=0.03, rtol=0 if name == "sampling" else 0.01):
             yield name, "disagrees with the reference"
@@ -86,6 +97,6 @@ def check(kernels: Kernels, dtype: torch.dtype) -> Iterator[tuple[str, str | Non
             yield name, None
 
 
-def find_fault(kernels: Kernels, dtype: torch.dtype) -> str | None:
+def find_fault(kernels: Kernels, dtype: torch.dtype, int8: bool = False) -> str | None:
     """Describes the first kernel that fails, if any does."""
-    return next((f"{name} {fault}" for name, fault in check(kernels, dtype) if fault), None)
+    return next((f"{name} {fault}" for name, fault in check(kernels, dtype, int8) if fault), None)

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
+from ..host import side_stream
 from . import noise
 from .operands import NO_NOISE, NO_TOKEN, Choice, LoraStack, Routing, Rows, Weight
 
@@ -43,15 +44,24 @@ def quantize_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 class Kernels:
     name = "reference"
+    has_int8 = True  # whether int8 weights run at a useful speed
     prefers_int8 = False  # whether int8 weights run faster than 16-bit ones
     is_queued = False  # whether its kernels never wait for the device, and skip padding, so that a graph can hold them
     is_batch_invariant = True
+    row_limits: tuple[int, ...] = ()  # the sizes of step above which a kernel changes its tile
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
+        self._loading_stream = side_stream(device, "loading") if device.type == "cuda" else None
         # A BLAS may split a sum between its threads. Threads here take whole panels instead.
         torch.set_num_threads(1)
         self._panel_threads = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+
+    def uses_int8(self, quantization: str, dtype: torch.dtype) -> bool:
+        """Whether a model with this `quantization` setting gets int8 weights."""
+        if quantization == "auto":
+            return self.prefers_int8 and dtype.itemsize == 2
+        return quantization == "int8" and self.has_int8
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory that lasts as long as the model. On CPU, a page is taken only once it has been written."""
@@ -71,12 +81,12 @@ class Kernels:
     @contextmanager
     def aside(self) -> Iterator["Kernels"]:
         """For a second thread that packs and copies while steps run. What it packs is freed with its tensor."""
-        if self.device.type != "cuda":
+        if self._loading_stream is None:
             yield self
             return
-        with torch.cuda.stream(stream := torch.cuda.Stream(self.device)):
+        with torch.cuda.stream(self._loading_stream):
             yield self
-        stream.synchronize()
+        self._loading_stream.synchronize()
 
     def repeat(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
         """function(*inputs), which a back end may record, and replay for the same key and shapes.

@@ -9,7 +9,8 @@ from importlib.util import find_spec
 import torch
 
 from ...core.errors import ConfigError, first_line
-from ..host import processor_facts
+from ..host import compute_capability, processor_facts
+from .gpu.tiles import TENSOR_CORE_CAPABILITY, read_tiles
 from .native import NativeKernels
 from .probe import find_fault
 from .reference import Kernels
@@ -18,6 +19,7 @@ _AVX2_FLAGS = {"avx2", "fma", "f16c"}
 _NATIVE_FLAGS = {"avx512": _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512vl", "avx512_bf16"}, "avx2": _AVX2_FLAGS}
 BACK_ENDS = ("triton", *_NATIVE_FLAGS, "reference")  # fastest first
 _FASTEST_NATIVE = BACK_ENDS[1]
+INTERPRETED_CAPABILITY = (9, 0)  # on CPU, Triton's interpreter runs the tiles of this kind of card
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +67,11 @@ def open_triton(device: torch.device, dtype: torch.dtype, batch_invariant: bool 
         raise OSError("on CPU they need TRITON_INTERPRET=1")
     if knobs.runtime.interpret and dtype is torch.bfloat16:
         raise OSError("Triton's interpreter cannot multiply in bfloat16")
-    return TritonKernels(device, batch_invariant)
+    capability = compute_capability(device) or INTERPRETED_CAPABILITY
+    has_tensor_cores = capability >= TENSOR_CORE_CAPABILITY
+    kernels = TritonKernels(device, read_tiles(capability, dtype), batch_invariant and has_tensor_cores)
+    kernels.has_int8 = has_tensor_cores
+    return kernels
 
 
 def candidates(
@@ -80,24 +86,49 @@ def candidates(
     return found
 
 
+def _old_card_warnings(device: torch.device, quantization: str) -> list[str]:
+    capability = compute_capability(device)
+    if capability is None or capability >= TENSOR_CORE_CAPABILITY:
+        return []
+    warning = (
+        "Triton uses no tensor cores at compute capability {}.{}, so dense layers run on cuBLAS. A target on this card "
+        "gives up batch invariance: its text may depend on the batch and on speculation. Attention, LoRA and experts "
+        "are slow on it".format(*capability)
+    )
+    return [warning, *["The draft's weights are not quantized on this card"] * (quantization == "int8")]
+
+
 def select_kernels(
-    device: torch.device, dtype: torch.dtype, threads: int, fastest: str = _FASTEST_NATIVE, batch_invariant: bool = True
+    device: torch.device,
+    dtype: torch.dtype,
+    threads: int,
+    fastest: str = _FASTEST_NATIVE,
+    batch_invariant: bool = True,
+    quantization: str = "none",
 ) -> Selection:
-    warnings, tuned = [], candidates(device, dtype, threads, fastest, batch_invariant)
+    """On CPU, a back end that fails makes way for the next. On a GPU it is an error, since the next is far too slow."""
+    warnings, tuned = list[str](), candidates(device, dtype, threads, fastest, batch_invariant)
     for name, open_kernels in tuned.items():
         try:
-            fault = find_fault(kernels := open_kernels(), dtype)
+            kernels = open_kernels()
+            fault = find_fault(kernels, dtype, kernels.uses_int8(quantization, dtype))
         except Exception as error:  # Triton compiles here, and its failures have many types
-            warnings.append(f"The {name} kernels are not used: {first_line(error)}")
-            continue
-        if fault is None:
-            return Selection(kernels, tuple(warnings))
-        warnings.append(f"The {name} kernels failed their start-up probe: {fault}")
+            failure = f"The {name} kernels are not used: {first_line(error)}"
+        else:
+            if fault is None:
+                return Selection(kernels, (*warnings, *_old_card_warnings(device, quantization)))
+            failure = f"The {name} kernels failed their start-up probe: {fault}"
+        if device.type == "cuda":
+            raise ConfigError(
+                f"{failure}. `outrider doctor` shows more. OUTRIDER_KERNELS=reference runs without them, but far too "
+                "slowly for serving"
+            )
+        warnings.append(failure)
     if fastest != "reference":
         if not tuned:
             warnings.append("The tuned kernels need Linux and a processor with AVX2")
         warnings.append("Falling back to the torch reference kernels, which are several times slower")
     reference = Kernels(device, threads)
-    if fault := find_fault(reference, dtype):
+    if fault := find_fault(reference, dtype, reference.uses_int8(quantization, dtype)):
         warnings.append(f"On this device the text may depend on the batch: torch's {fault}")
     return Selection(reference, tuple(warnings))

@@ -38,7 +38,7 @@ def repairing(llm, delay_steps=3):
                 else:
                     for _ in range(delay_steps):
                         await asyncio.sleep(0.002)
-                    spoil(getattr(workers.draft.model, "_decoder", workers.draft.model))
+                    spoil(getattr(workers.draft.model, "decoder", workers.draft.model))
                     workers.engine.replace_draft(Fresh(workers))
 
     repairs = llm._frontend.call(repair())
@@ -85,7 +85,7 @@ def test_drafting_stops_with_a_lost_draft_and_is_as_good_as_before_with_the_next
 
     async def bring_back(_):
         if len(workers.steps) == 10:
-            spoil(workers.draft.model._decoder)
+            spoil(workers.draft.model.decoder)
             workers.engine.replace_draft(Fresh(workers))
 
     workers.steps.clear()

@@ -33,8 +33,8 @@ def test_both_pools_come_from_one_budget(engine, zoo, target):
     }  # keys and values, layers, heads, size, bytes
     budget = 96 * sum(per_token.values())
     llm = engine(target, kv_cache_memory_bytes=budget, speculative_config=drafted_by(zoo.small_draft(), 2))
-    decoders = [*inside(llm).ranks.decoders, inside(llm).draft.model._decoder]
-    assert sum(cache.nbytes for decoder in decoders for cache in decoder._caches) == budget
+    decoders = [*inside(llm).ranks.decoders, inside(llm).draft.model.decoder]
+    assert sum(cache.nbytes for decoder in decoders for cache in decoder.caches) == budget
     assert llm.info.max_model_len == 96
 
 

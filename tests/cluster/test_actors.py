@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
+import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import LLM, AsyncLLM, ConfigError, EngineError, LoRARequest, ModelError
@@ -125,6 +126,12 @@ def test_too_little_memory_is_refused_with_the_numbers(target):
 def test_placement_says_what_is_missing(target):
     with pytest.raises(ConfigError, match=r"cannot place the engine.*CPU missing"):
         LLM(target, cpus_per_rank=os.cpu_count() + 1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_asking_for_a_gpu_that_this_machine_cannot_use_names_the_cause(target):
+    with pytest.raises(ConfigError, match=r"cannot use a GPU: (it is a CPU build|NVIDIA's driver)"):
+        LLM(target, device="cuda")
 
 
 @pytest.mark.slow

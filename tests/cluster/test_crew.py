@@ -1,12 +1,14 @@
 """Start-up on GPUs, over made-up cards and workers."""
 
+import os
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 
 from outrider import ConfigError, EngineError
-from outrider.actors.worker import Loaded, Site
+from outrider.actors.target import TargetActor
+from outrider.actors.worker import KernelChoice, Loaded, Site
 from outrider.api.resolve import resolve
 from outrider.cluster import capacity, crew
 from outrider.core.options import EngineOptions
@@ -20,7 +22,6 @@ class Card:
     gpu_id: str
     free: int
     capability: tuple = (8, 0)
-    kernels: str = "triton"
 
 
 class Actor:
@@ -33,10 +34,9 @@ class Actor:
         def remote(*arguments):
             self.calls[name] = arguments
             self.card.free -= 10 * MIB * (name == "load")
-            loaded = Loaded(self.card.kernels, () if self.card.kernels == "triton" else ("Triton is missing",))
             answers = {"site": Site("node", "10.0.0.1", self.card.gpu_id), "profile": 5 * MIB}
             answers["device_facts"] = DeviceFacts("Card", 2, self.card.free, self.card.capability)
-            return answers.get(name, loaded)
+            return answers.get(name, Loaded("triton", ()))
 
         return SimpleNamespace(remote=remote)
 
@@ -53,6 +53,7 @@ def start(target, monkeypatch):
         planned, _ = crew.Crew(config, "cuda", ranks, draft).start("avx512", False, cards[0] is not cards[-1])
         assert {actor.calls["allocate_cache"][0] for actor in (*ranks, draft)} == {planned.num_blocks}
         blocks = [capacity.block_bytes(config.target, len(ranks)), capacity.block_bytes(config.draft, 1)]
+        run.ranks = ranks
         return planned, blocks, draft
 
     return run
@@ -90,9 +91,20 @@ def test_a_card_without_bfloat16_is_refused_for_the_target_and_used_in_float16_f
     assert draft.calls["load"][0].dtype == "float16" and "It runs in float16" in caplog.text
 
 
-def test_ranks_with_and_without_triton_cannot_mix(start):
-    with pytest.raises(ConfigError, match=r"but target rank 1 .* cannot\. Triton is missing"):
-        start(Card("0", 100 * MIB), Card("1", 100 * MIB, kernels="reference"), Card("2", 100 * MIB))
+def test_one_old_card_makes_every_rank_give_up_batch_invariance(start):
+    """Otherwise they would call different collectives."""
+    start(Card("0", 100 * MIB), Card("1", 100 * MIB, (7, 5)), Card("2", 100 * MIB))
+    assert [rank.calls["choose_kernels"][1].batch_invariant for rank in start.ranks] == [False, False]
+    start(Card("0", 100 * MIB), Card("1", 100 * MIB), Card("2", 100 * MIB, (7, 5)))
+    assert [rank.calls["choose_kernels"][1].batch_invariant for rank in start.ranks] == [True, True]
+
+
+@pytest.mark.parametrize(("batch_invariant", "setting"), [(True, "0"), (False, None)])
+def test_nvls_is_turned_off_only_for_batch_invariance(target, monkeypatch, batch_invariant, setting):
+    monkeypatch.setattr(os, "environ", {})
+    config = resolve(EngineOptions(model=target)).config.target
+    TargetActor("cpu").choose_kernels(config, KernelChoice(1, "reference", batch_invariant))
+    assert os.environ.get("NCCL_NVLS_ENABLE") == setting
 
 
 def test_a_group_that_does_not_form_names_the_ranks_and_the_setting(start, monkeypatch):

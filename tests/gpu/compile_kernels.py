@@ -1,64 +1,56 @@
-"""Compiles each launch that a layer of an 8B model makes, for a compute capability and a dtype. It needs no GPU.
+"""Compiles kernels for a compute capability and a dtype, and prints what their machine code shows. It needs no GPU.
 
 It is a program of its own because Triton either interprets or compiles, as decided when it is imported.
 """
 
 import json
 import sys
+from dataclasses import asdict, replace
+from functools import partial
+from importlib.util import module_from_spec, spec_from_file_location
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from outrider.doctor import models
+from outrider.doctor.full import compile_ahead
+from outrider.doctor.full.compiler import compile_jobs
+from outrider.doctor.full.scale import REAL
 from outrider.model.kernels import gpu
-from outrider.model.kernels.gpu.back_end import TritonKernels
-from outrider.model.kernels.operands import LoraStack, Rows
-from outrider.model.kernels.probe import cases
+from outrider.model.kernels.gpu import back_end, launch  # noqa: F401 (the back end imports every kernel)
+from outrider.model.kernels.gpu.tiles import read_tiles
+from outrider.model.kernels.reference import Kernels
+
+ODD_DEPTH = 2372
+ONE_KEY_HEAD = replace(models.LLAMA_1B, num_heads=64, num_kv_heads=1)
 
 
-class AbsentGpu:
-    def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
+def launch_other_matmul(path, depth, int8):
+    """A decoding step through another version of matmul.py, which has the interface of the first release."""
+    launch.FEW_ROWS = 64
+    spec = spec_from_file_location(f"{gpu.__name__}.other_matmul", path)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    weight = Kernels(torch.device("cpu"), 1).pack(torch.zeros(1024, depth, dtype=dtype), int8=int8)
+    module.linear(torch.zeros(1, depth), weight, None)
 
 
-def compile_only(kernel, *arguments, warmup, **options):
-    compiled = run(kernel, *arguments, warmup=True, **options)
-    assert compiled.asm["cubin"]
-    found[compiled.hash] = {
-        "name": kernel.__name__,
-        "shared_bytes": compiled.metadata.shared,
-        "multiplies_bf16": any("mma" in line and ".bf16" in line for line in compiled.asm["ptx"].splitlines()),
-    }
+capability, dtype, what = divmod(int(sys.argv[1]), 10), getattr(torch, sys.argv[2]), sys.argv[3]
+tiles = read_tiles(capability, dtype)
+if what == "model":
+    jobs = [
+        *compile_ahead.model_jobs(tiles, dtype, models.MIXTRAL_4_LAYERS),
+        partial(compile_ahead.launch_matmul, tiles, dtype, ODD_DEPTH, 1),
+        partial(compile_ahead.launch_attention, tiles, dtype, ONE_KEY_HEAD, 1),
+        partial(compile_ahead.launch_probe_case, tiles, dtype, "int8 matmul"),
+    ]
+elif what == "all":
+    jobs = compile_ahead.all_jobs(tiles, dtype, REAL)
+else:
+    jobs = [partial(launch_other_matmul, what, *case) for case in ((4096, False), (4096, True), (ODD_DEPTH, False))]
 
-
-found, run, JITFunction.run = {}, JITFunction.run, compile_only
-triton.runtime.driver.set_active(AbsentGpu())
-
-kernels, width, dtype = TritonKernels(torch.device("cpu")), 4096, getattr(torch, sys.argv[2])
-matrix, vector = torch.zeros(1024, width, dtype=dtype), torch.zeros(width)
-for num_rows in (1, 100):
-    x, index = torch.zeros(num_rows, width), torch.zeros(num_rows, dtype=torch.int64)
-    rows = Rows(index, index, torch.zeros(1, 32, dtype=torch.int64))
-    kernels.linear(x, kernels.pack(matrix), vector)
-    kernels.expert_linear(x, kernels.pack_experts(zip(matrix.chunk(2))), kernels.route(x[:, :2], 1, rows))
-    kernels.add_lora(x, 0, x, LoraStack(matrix.view(-1, 16, width), matrix.view(-1, 16, width), index, vector), index)
-    kernels.rms_norm(x, vector, 1e-5, x)
-    kernels.norm_heads(x, vector.view(-1, 128), 1e-5)
-    kernels.silu_mul(x)
-    kernels.attention(torch.zeros(num_rows, 48 * 128), matrix.view(-1, 8, 2, 16, 128), vector, rows, 0)
-    kernels.argmax(torch.zeros(num_rows, 128_256), index.repeat(2))
-if "--probe" in sys.argv:
-    for _, case in cases(kernels.device, dtype, is_queued=True):
-        case(kernels, slice(0, 1))
-        case(kernels, slice(0, 70))
-
+results = compile_jobs(capability, jobs)
+assert [result for result in results if isinstance(result, str)] == []
 modules = [module for name, module in sys.modules.items() if name.startswith(f"{gpu.__name__}.")]
 declared = [name for module in modules for name, value in vars(module).items() if isinstance(value, JITFunction)]
-print(json.dumps({"compiled": list(found.values()), "declared": declared}))
+compiled = [{**asdict(kernel), "fault": kernel.fault} for result in results for kernel in result]
+print(json.dumps({"compiled": compiled, "declared": declared}))

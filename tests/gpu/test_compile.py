@@ -1,3 +1,5 @@
+"""The kernels' machine code for real cards. A kernel may spill 128 bytes at most, and may not have the wgmma race."""
+
 import json
 import os
 import subprocess
@@ -6,28 +8,61 @@ from pathlib import Path
 
 import pytest
 
-HELPERS = {"_finish", "_own_rows", "_nothing_seen", "_merge", "_scramble", "_best"}  # compiled as parts of the others
-MAX_SHARED_BYTES = 99 * 1024  # what the smaller cards since sm_80 have
+from support.environment import DEVICE
+
+pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="it needs no GPU, whose time is better spent")
+
+# These are compiled as parts of the others.
+HELPERS = {"_finish", "_own_rows", "_nothing_seen", "_merge", "_scramble", "_best"}
+HELPERS |= {"_noise_words", "_estimate_noise", "_choose_exactly"}
+MAX_SHARED_KIB = {"75": 64, "80": 163, "89": 99, "90": 227}
+FIRST_RELEASE = "3bd1ac4"
 
 
-def compile_kernels(cache, *arguments):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *arguments]
-    report = json.loads(subprocess.check_output(command, env=environment))
-    assert {kernel["name"] for kernel in report["compiled"]} == set(report["declared"]) - HELPERS
-    return report["compiled"]
+@pytest.fixture(scope="module")
+def compile_kernels(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("triton")
+
+    def run(*arguments):
+        environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+        command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *arguments]
+        report = json.loads(subprocess.check_output(command, env=environment))
+        return report["compiled"], set(report["declared"]) - HELPERS
+
+    return run
 
 
-@pytest.mark.parametrize("capability", ["80", "90"])
-def test_each_kernel_compiles_in_bf16(capability, tmp_path):
-    compiled = compile_kernels(tmp_path, capability, "bfloat16")
-    assert max(kernel["shared_bytes"] for kernel in compiled) <= MAX_SHARED_BYTES
-    on_tensor_cores = {kernel["name"] for kernel in compiled if kernel["multiplies_bf16"]}
-    assert on_tensor_cores == {"_multiply", "_attend", "_shrink", "_expand"}
+@pytest.mark.parametrize(
+    ("capability", "dtype", "what"),
+    [
+        *[(capability, "bfloat16", "model") for capability in ("80", "89", "90")],
+        pytest.param("90", "bfloat16", "all", marks=pytest.mark.slow),
+        pytest.param("89", "float16", "all", marks=pytest.mark.slow),
+        pytest.param("80", "float32", "model", marks=pytest.mark.slow),
+        pytest.param("75", "float16", "model", marks=pytest.mark.slow),
+    ],
+)
+def test_each_kernel_compiles_without_a_fault(compile_kernels, capability, dtype, what):
+    compiled, declared = compile_kernels(capability, dtype, what)
+    assert {kernel["name"] for kernel in compiled} == declared
+    assert [kernel["fault"] for kernel in compiled if kernel["fault"]] == []
+    assert {kernel["spill_bytes"] for kernel in compiled if kernel["name"] == "_multiply"} == {0}
+    assert max(kernel["shared_bytes"] for kernel in compiled) <= MAX_SHARED_KIB[capability] * 1024
+    products = [kernel for kernel in compiled if kernel["name"] in ("_multiply", "_attend", "_shrink", "_expand")]
+    assert {kernel["uses_tensor_cores"] for kernel in products} == {capability != "75" and dtype != "float32"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("capability", "dtype"), [("90", "bfloat16"), ("80", "float16"), ("80", "float32")])
-def test_the_probes_launches_compile_too(capability, dtype, tmp_path):
-    compiled = compile_kernels(tmp_path, capability, dtype, "--probe")
-    assert max(kernel["shared_bytes"] for kernel in compiled) <= MAX_SHARED_BYTES
+@pytest.mark.parametrize("capability", ["90", *(pytest.param(own, marks=pytest.mark.slow) for own in ("80", "89"))])
+def test_the_first_releases_matmul_is_refused(compile_kernels, capability, tmp_path):
+    """It cast its input inside the loop, multiplied int8 weights in float32, and did not pad an odd depth."""
+    command = ["git", "show", f"{FIRST_RELEASE}:model/kernels/gpu/matmul.py"]
+    shown = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True)
+    if shown.returncode:
+        pytest.skip("needs the repository's history")
+    (path := tmp_path / "matmul.py").write_bytes(shown.stdout)
+    compiled, _ = compile_kernels(capability, "bfloat16", path)
+    plain, int8, odd = [kernel for kernel in compiled if kernel["name"] == "_multiply"]
+    assert plain["has_wgmma_race"] == (capability == "90")
+    assert capability != "90" or "wgmma" in plain["fault"]
+    assert "spills" in int8["fault"] and int8["spill_bytes"] > 4000
+    assert odd["fault"] and odd["spill_bytes"] > 500

@@ -1,11 +1,17 @@
 """Each Triton kernel against the reference, and a row's bits in small and large batches."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from outrider.core.messages import Draw, Sampling
 from outrider.model import sampler
-from outrider.model.kernels.noise import noise_key
+from outrider.model.kernels.gpu import choose
+from outrider.model.kernels.gpu.back_end import TritonKernels
+from outrider.model.kernels.noise import gumbel, noise_key
 from outrider.model.kernels.operands import NO_TOKEN, PADDING, LoraStack, Rows
 from outrider.model.kernels.probe import find_fault
 from outrider.model.kernels.reference import Kernels
@@ -17,6 +23,13 @@ DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if DEVICE == "cuda" e
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 REFERENCE = Kernels(torch.device("cpu"), 1)
+
+
+@pytest.fixture
+def kernels(device, request):
+    """With the tiles for the test's dtype, if it has one."""
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    return open_triton(device, parameters.get("dtype", torch.float32))
 
 
 def normal(*shape, seed=0):
@@ -33,7 +46,20 @@ def assert_close(actual, expected, dtype=torch.float32):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_the_start_up_probe_passes(kernels, dtype):
-    assert find_fault(kernels, dtype) is None
+    assert find_fault(kernels, dtype, int8=True) is None
+
+
+def test_the_probe_meets_every_tile_of_the_table(kernels, monkeypatch):
+    first, last = kernels.tiles.matmul
+    tiles = replace(kernels.tiles, matmul=(first, replace(first, max_rows=80), last))
+    own, linear = TritonKernels(kernels.device, tiles), TritonKernels.linear
+    monkeypatch.setattr(TritonKernels, "linear", lambda k, x, *rest: linear(k, x, *rest) + 1e-4 * (64 < len(x) <= 80))
+    assert find_fault(own, torch.float32) == "matmul gives a row another result in another batch"
+
+
+def test_an_embedding_leaves_out_the_weights_padding(kernels):
+    matrix, [indices] = normal(9, 21), moved(torch.tensor([8, 0]))
+    assert torch.equal(kernels.embed(indices, kernels.pack(matrix)).cpu(), matrix[[8, 0]])
 
 
 @each_dtype
@@ -117,6 +143,13 @@ def test_attention(kernels, dtype, heads, kv_heads, head_dim, block_size, window
         assert torch.equal(attend(rows, padding=1), y[rows])
 
 
+def test_attention_with_more_heads_to_a_key_than_a_tile_holds(kernels):
+    index, cache = torch.arange(3), torch.zeros(1, 2, 2, 16, 16)
+    qkv, rope, places = normal(3, (80 + 4) * 16), normal(3, 2, 8).tanh(), (index, index * 0, index[None, :1])
+    y = kernels.attention(*moved(qkv, cache, rope), Rows(*moved(*places)), 0)
+    assert_close(y, REFERENCE.attention(qkv, cache, rope, Rows(*places), 0))
+
+
 @pytest.mark.parametrize("columns", [slice(0, 48), slice(40, 41)])
 def test_a_later_row_that_is_not_finite_spoils_no_earlier_one(kernels, columns):
     qkv, index = normal(5, 3 * 16), torch.arange(5)
@@ -151,6 +184,33 @@ def test_choose(kernels, width, spread):
     own, expected = kernels.choose(*moved(scores), keys), REFERENCE.choose(scores, keys)
     assert [choice.token_id for choice in own] == [choice.token_id for choice in expected]
     assert [choice.chance for choice in own] == pytest.approx([choice.chance for choice in expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("offset", [0, 30, 3000])
+@pytest.mark.parametrize("num_close", [2, 5000])
+def test_a_near_tie_is_decided_by_the_exact_noise(kernels, offset, num_close):
+    """The scores of some tokens cancel their noise, so they differ by less than its float32 estimate can tell."""
+    keys = [noise_key(offset, num_close, row) for row in range(24)]
+    noise, scores = gumbel(torch.tensor(keys), 5000), torch.full((24, 5000), offset - 30.0)
+    for row in range(24):
+        close = normal(5000, seed=row).topk(num_close).indices
+        scores[row, close] = offset - noise[row, close] + 3e-7 * normal(num_close, seed=row)
+    chosen = [choice.token_id for choice in kernels.choose(*moved(scores), keys)]
+    assert chosen == (scores + noise).argmax(dim=1).tolist()
+
+
+@triton.jit
+def estimate_noise(words, estimates, COUNT: tl.constexpr):
+    at = tl.arange(0, COUNT)
+    tl.store(estimates + at, choose._estimate_noise(tl.load(words + at).to(tl.uint32)))
+
+
+def test_the_noises_estimate_is_far_within_its_margin():
+    ends = (2 ** torch.linspace(0, 32, 2048, dtype=torch.float64)).long() - 1
+    [words] = moved(torch.cat([ends, 2**32 - 1 - ends]))
+    estimate_noise[(1,)](words, estimates := torch.empty(4096, device=DEVICE), 4096)
+    exact = -(-((words.double() + 0.5) / 2**32).log()).log()
+    assert (estimates - exact).abs().max() < choose._NOISE_MARGIN.value / 10
 
 
 @pytest.mark.parametrize("key", [None, (1, 2)])

@@ -5,54 +5,28 @@ from dataclasses import replace
 import pytest
 import torch
 
-from outrider.api.resolve import resolve
-from outrider.core.config import SchedulerConfig, StepLimits
+from outrider.core.config import StepLimits
 from outrider.core.messages import Sampling
-from outrider.core.options import EngineOptions
-from outrider.core.requests import AdapterRef, Request, Stopping
-from outrider.doctor.local import LocalWorkers
 from outrider.model import graphs, profiling
-from outrider.model.adapters.reader import read_adapter
 from outrider.model.kernels.reference import Kernels
+from outrider.model.kernels.select import open_triton
 from support import reference
 from support.environment import DEVICE
 from support.speculators import save_eagle, save_mlp
+from support.triton_engine import LENGTH, Setup
 from support.tuned import save_adapter
 from support.zoo import ATTENTION, prompt_ids
 
-LENGTH = 7 if DEVICE == "cpu" else 40  # the interpreter takes a second for a step
 PROMPTS = [prompt_ids(14), prompt_ids(3, 1)]
 
 
-@pytest.fixture(autouse=True)
-def _fewer_programs(monkeypatch):
-    """These texts fit one tile of keys, and the interpreter pays for each idle lane."""
+@pytest.fixture
+def kernels(device):
+    """These texts fit a few tiles of keys, and the interpreter pays for each idle lane and each small tile."""
+    kernels = open_triton(device, torch.float32 if DEVICE == "cuda" else torch.float16)
     if DEVICE == "cpu":
-        monkeypatch.setattr("outrider.model.kernels.gpu.attention._NUM_LANES", 2)
-
-
-class Setup:
-    def __init__(self, kernels, model, draft=None, method="draft_model", **options):
-        fixed = {"adaptive": False, "quantization": "none", "num_speculative_tokens": 2}
-        speculation = {"method": method, "model": str(draft), **fixed} if draft else {"method": "none"}
-        options = {
-            "dtype": "float32",
-            "enable_lora": True,
-            "max_loras": 2,
-            "speculative_config": speculation,
-            **options,
-        }
-        self.config = config = resolve(EngineOptions(model=model, **options)).config
-        self.workers = LocalWorkers(kernels, config.target, config.draft, config.tapped_layers)
-        self.planned = SchedulerConfig(32, 16, 256, 4, 64, True, 2, config.options.speculation, config.drafter)
-
-    def generate(self, *cases, length=LENGTH):
-        """Each case is a prompt, sampling settings and an adapter's folder."""
-        requests = []
-        for number, (prompt, sampling, folder) in enumerate(cases):
-            adapter = folder and AdapterRef(str(folder), read_adapter(folder, self.config.target))
-            requests.append(Request(number, tuple(prompt), sampling, Stopping(length), adapter=adapter))
-        return self.workers.generate(self.planned, requests)
+        kernels.tiles = replace(kernels.tiles, order=replace(kernels.tiles.order, attention_lanes=2))
+    return kernels
 
 
 def texts(answers):
@@ -114,7 +88,7 @@ def test_each_family(kernels, zoo, family, is_eager):
 
 @pytest.mark.parametrize("sampling", [Sampling(0.9, 5, top_p=0.8), Sampling(0.9, 5, repetition_penalty=1.5)])
 def test_the_target_as_its_own_draft_is_always_right(kernels, zoo, sampling):
-    """The first runs in the draft's one graph, and the second pass by pass."""
+    """The first runs without a pause, and the second with one at each token."""
     model = zoo.model(num_hidden_layers=1)
     cases = [(prompt, own, None) for prompt, own in zip(PROMPTS, (sampling, Sampling()), strict=True)]
     answers = Setup(kernels, model, model).generate(*cases)
@@ -161,6 +135,9 @@ def test_a_step_waits_for_the_device_only_to_read_its_result(kernels, zoo):
     for call, batch in (verify, propose):
         call(batch)  # so that its graph exists
         assert count_waits(lambda call=call, batch=batch: call(batch)) == 1
+    setup.generate((PROMPTS[1], Sampling(logprobs=3), None), length=1)
+    call, batch = calls[-1]
+    assert count_waits(lambda: call(batch)) == 2  # for the token, and for its log-probabilities
 
 
 def count_waits(work):
@@ -195,13 +172,3 @@ def test_the_profiling_pass_runs_the_largest_step(kernels, zoo, tmp_path, monkey
     assert profiling.draft_working_bytes(setup.workers.draft, limits) > 0
     assert max(sizes) == (7 if method == "mlp_speculator" else 600)
     assert texts(setup.generate((PROMPTS[0], Sampling(), None))) == [reference.greedy(model, PROMPTS[0], LENGTH)]
-
-
-def test_the_base_models_graphs_and_the_drafts_largest_are_captured_at_start(kernels, zoo):
-    model, limits = zoo.model(num_hidden_layers=1), StepLimits(12, 4, 2, False)
-    workers = Setup(kernels, model, model).workers
-    workers.target.allocate_cache(1)
-    workers.draft.allocate_cache(1)
-    profiling.capture_target_graphs(workers.target, limits)
-    profiling.capture_draft_graph(workers.draft, 1, limits)
-    assert [[key[1][0] for key in own.graphs._graphs] for own in (workers.target, workers.draft)] == [[16, 8], [16]]

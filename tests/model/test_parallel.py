@@ -1,13 +1,13 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
 import torch
 
 from outrider import EngineError
+from outrider.model.collectives import Rendezvous
 from outrider.model.kernels.select import runnable_native_back_ends, select_kernels
-from outrider.model.parallel import Group, Rendezvous
+from outrider.model.parallel import Group
 
 needs_native = pytest.mark.skipif(not runnable_native_back_ends(), reason="the processor has no AVX2")
 
@@ -56,7 +56,7 @@ def test_without_batch_invariance_the_librarys_all_reduce_is_used(tmp_path, monk
     monkeypatch.setattr("outrider.model.kernels.reference.Kernels.is_batch_invariant", False)
 
     def run(group):
-        group._all_gather = None
+        group._collectives.all_gather = None
         return group.all_reduce(torch.tensor([group.rank + 1.0])).item()
 
     assert on_ranks(["reference"] * 3, tmp_path, run) == [6] * 3
@@ -83,7 +83,7 @@ def test_ranks_on_other_nodes_use_the_process_group(tmp_path, monkeypatch):
 
 @needs_native
 def test_a_rank_that_never_comes_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.model.parallel._TIMEOUT", timedelta(seconds=3))
+    monkeypatch.setattr("outrider.model.parallel.STEP_TIMEOUT_S", 3)
     present, _ = on_ranks(["avx2"] * 2, tmp_path, lambda group: group)
     present.all_reduce(torch.ones(4))
     with pytest.raises(EngineError, match="waiting for more than 3 s"):

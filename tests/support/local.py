@@ -13,10 +13,11 @@ from outrider import SamplingParams
 from outrider.cluster import capacity
 from outrider.core.config import EngineInfo
 from outrider.model.adapters.base import BaseWeights
+from outrider.model.collectives import Rendezvous
 from outrider.model.decoder import Decoder
 from outrider.model.draft_runner import DraftRunner
 from outrider.model.kernels.select import requested_back_end, select_kernels
-from outrider.model.parallel import Group, Rendezvous
+from outrider.model.parallel import Group
 from outrider.model.target_runner import TargetRunner
 from outrider.scheduler.engine import Engine
 from outrider.scheduler.meter import Meter
@@ -33,7 +34,7 @@ def kernels_for(config, threads=1, back_end=None):
 
 def spoil(model):
     """So that reading a slot that was never written shows."""
-    for cache in getattr(model, "_caches", ()):
+    for cache in getattr(model, "caches", ()):
         cache.fill_(torch.nan)
 
 
@@ -68,7 +69,7 @@ class LocalSupervisor:
         if config.draft is not None:
             self.draft = DraftRunner(config.draft, kernels_for(config.draft), config.target.spec.vocab_size)
             self.draft.allocate_cache(planned.num_blocks)
-            spoil(getattr(self.draft.model, "_decoder", self.draft.model))
+            spoil(getattr(self.draft.model, "decoder", self.draft.model))
         self.clock, base = Clock(), BaseWeights(config.target)
         self.table_prints, self.merged_norms = base.table_prints, base.merged_norms
         workers = Meter(self, self.draft and self, self.clock)

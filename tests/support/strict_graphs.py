@@ -9,7 +9,7 @@ from functools import partial
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -29,16 +29,26 @@ def _redo(operation, arguments, options, outputs):
             old.copy_(new)
 
 
+def launch(kernel):
+    """Runs a function as one kernel: a watch lists it whole, and does not look at the operations inside."""
+    watch = _get_current_dispatch_mode()
+    if watch is not None:
+        watch.steps.append(kernel)
+    if watch is None or not watch.is_capturing:
+        with _disable_current_modes():
+            kernel()
+
+
 class Watch(TorchDispatchMode):
     """Refuses the operations that would wait for a GPU, and lists the others."""
 
     def __init__(self, is_capturing):
         super().__init__()
-        self.steps, self.num_reads, self._is_capturing = [], 0, is_capturing
+        self.steps, self.num_reads, self.is_capturing = [], 0, is_capturing
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         _check(operation, arguments)
-        assert not (self._is_capturing and "lift_fresh" in operation.__name__), (
+        assert not (self.is_capturing and "lift_fresh" in operation.__name__), (
             "a graph cannot hold a copy from the host"
         )
         result = operation(*arguments, **(options or {}))
@@ -51,11 +61,8 @@ class Watch(TorchDispatchMode):
     def watching(self):
         run, tolist = InterpretedFunction.run, torch.Tensor.tolist
 
-        def launch(*arguments, **options):
-            self.steps.append(partial(run, *arguments, **options))
-            if not self._is_capturing:
-                with _disable_current_modes():
-                    run(*arguments, **options)
+        def launch_triton(*arguments, **options):
+            launch(partial(run, *arguments, **options))
 
         def read(tensor):
             self.num_reads += 1
@@ -63,7 +70,7 @@ class Watch(TorchDispatchMode):
                 return tolist(tensor)
 
         with (
-            mock.patch.object(InterpretedFunction, "run", launch),
+            mock.patch.object(InterpretedFunction, "run", launch_triton),
             mock.patch.object(torch.Tensor, "tolist", read),
             self,
         ):
@@ -82,7 +89,7 @@ class StrictRecorder:
 
         def replay():
             for output in self._outputs:  # the graphs share their memory
-                output.fill_(torch.nan)
+                output.fill_(torch.nan if output.is_floating_point() else -1)
             for step in watch.steps:
                 step()
 

@@ -1,6 +1,6 @@
 """The Triton back end.
 
-Every tile has one shape, and every sum is cut into pieces by the weights' shapes or by absolute positions. For a few
-rows each piece gets a program of its own, to fill the device; for many, one program takes them in turn. Either way the
-pieces are added in the same order, so a row's bits do not depend on the batch.
+Every sum is cut into pieces by the weights' shapes or by absolute positions. In a small step each piece gets a program
+of its own, to fill the device; in a large one, a program takes them in turn. Either way the pieces are added in the
+same order, so a row's bits do not depend on the batch. tiles.toml holds the tiles for each kind of card.
 """

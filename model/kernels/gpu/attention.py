@@ -10,11 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..operands import Rows
-from .launch import FEW_ROWS, launch
+from .launch import launch
+from .tiles import Tiles, tile_for
 
-_NUM_LANES = 8
-_TILE_QUERIES = 32  # positions times the heads that share a key
-_TILE_KEY_BYTES = 128  # of one feature
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is 0
 
 
@@ -77,17 +75,20 @@ def _attend(
 ):  # fmt: skip
     """The grid is rows, key heads and lanes. Positions form tiles of SPAN, and a tile's first row computes all of it.
 
+    A key head with more than GROUP_BLOCK query heads has a program for each GROUP_BLOCK of them.
     y: [lanes or 1, num_rows, HEADS, HEAD_DIM]; peaks and weights lack the last dimension.
     """
-    row, kv_head, first_lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    group: tl.constexpr = HEADS // KV_HEADS
+    parts: tl.constexpr = (group + GROUP_BLOCK - 1) // GROUP_BLOCK
+    row, kv_head, first_lane = tl.program_id(0).to(tl.int64), tl.program_id(1) // parts, tl.program_id(2)
     first, sequence = tl.load(positions + row).to(tl.int32), tl.load(sequences + row)
     continues = tl.load(sequences + row - 1, row > 0, -1) == sequence
     if (first < 0) | (continues & (first % SPAN != 0)):
         return
 
-    group: tl.constexpr = HEADS // KV_HEADS
     places, dims = tl.arange(0, SPAN * GROUP_BLOCK), tl.arange(0, DIM_BLOCK)
-    ahead, member = places // GROUP_BLOCK - first % SPAN, places % GROUP_BLOCK
+    ahead = places // GROUP_BLOCK - first % SPAN
+    member = tl.program_id(1) % parts * GROUP_BLOCK + places % GROUP_BLOCK
     rows, own, heads = row + ahead, first + ahead, kv_head * group + member
     is_query = (ahead >= 0) & (rows < num_rows) & (member < group)
     is_query &= (tl.load(sequences + rows, is_query, -1) == sequence) & (tl.load(positions + rows, is_query, -1) == own)
@@ -141,7 +142,7 @@ def _merge_lanes(
     tl.store(y + queries[:, None] * HEAD_DIM + dims, total / weight[:, None], is_inside)
 
 
-def attention(qkv: Tensor, cache: Tensor, rope: Tensor, rows: Rows, window: int) -> Tensor:
+def attention(qkv: Tensor, cache: Tensor, rope: Tensor, rows: Rows, window: int, tiles: Tiles) -> Tensor:
     (num_rows, width), (_, kv_heads, _, block_size, head_dim) = qkv.shape, cache.shape
     heads, places = width // head_dim - 2 * kv_heads, (rows.positions, rows.sequences, rows.block_tables)
     shape = {"HEADS": heads, "KV_HEADS": kv_heads, "HEAD_DIM": head_dim, "BLOCK_SIZE": block_size}
@@ -151,20 +152,22 @@ def attention(qkv: Tensor, cache: Tensor, rope: Tensor, rows: Rows, window: int)
         **shape, HEADS_BLOCK=8, HALF_BLOCK=dim_block // 2,
     )  # fmt: skip
 
-    y, is_split = qkv.new_empty(num_rows, heads * head_dim), num_rows <= FEW_ROWS
-    totals = peaks = weights = y
-    if is_split:
-        totals, peaks, weights = (qkv.new_empty(_NUM_LANES, num_rows, heads * n) for n in (head_dim, 1, 1))
-    group_block, keys = triton.next_power_of_2(heads // kv_heads), _TILE_KEY_BYTES // cache.element_size()
+    tile, lanes, keys = tile_for(tiles.attention, num_rows), tiles.order.attention_lanes, tiles.order.attention_keys
+    totals = peaks = weights = y = qkv.new_empty(num_rows, heads * head_dim)
+    if tile.split:
+        totals, peaks, weights = (qkv.new_empty(lanes, num_rows, heads * n) for n in (head_dim, 1, 1))
+    group_block = min(triton.next_power_of_2(heads // kv_heads), tile.queries)
+    grid = (num_rows, kv_heads * triton.cdiv(heads // kv_heads, group_block), lanes if tile.split else 1)
     launch(
-        _attend, (num_rows, kv_heads, _NUM_LANES if is_split else 1), qkv, cache, *places, totals, peaks, weights,
-        num_rows, table_width, window or 2**30, 1 if is_split else _NUM_LANES, head_dim**-0.5,
-        **shape, SPAN=max(1, _TILE_QUERIES // group_block), GROUP_BLOCK=group_block, DIM_BLOCK=dim_block,
-        KEYS=keys if dim_block <= 128 else keys // 2, LANES=_NUM_LANES, num_stages=2,
+        _attend, grid, qkv, cache, *places, totals, peaks, weights,
+        num_rows, table_width, window or 2**30, 1 if tile.split else lanes, head_dim**-0.5,
+        **shape, SPAN=tile.queries // group_block, GROUP_BLOCK=group_block, DIM_BLOCK=dim_block,
+        KEYS=keys if dim_block <= 128 else max(16, keys // 2), LANES=lanes,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-    if is_split:
+    if tile.split:
         launch(
             _merge_lanes, (triton.cdiv(num_rows * heads, 8),), peaks, weights, totals, y, num_rows * heads,
-            HEAD_DIM=head_dim, QUERIES=8, DIM_BLOCK=dim_block, LANES=_NUM_LANES,
+            HEAD_DIM=head_dim, QUERIES=8, DIM_BLOCK=dim_block, LANES=lanes,
         )  # fmt: skip
     return y

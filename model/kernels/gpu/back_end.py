@@ -1,6 +1,7 @@
 """The kernel interface over the Triton kernels."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -9,30 +10,46 @@ from torch import Tensor
 from ..operands import LoraStack, Routing, Rows, Weight, dense
 from ..reference import Kernels
 from . import attention, choose, lora, matmul, rowwise
+from .tiles import Tiles
 
 
 class TritonKernels(Kernels):
     name = "triton"
     is_queued = True
 
-    def __init__(self, device: torch.device, batch_invariant: bool = True) -> None:
+    def __init__(self, device: torch.device, tiles: Tiles, batch_invariant: bool = True) -> None:
+        """Without batch invariance, dense layers run on cuBLAS."""
         super().__init__(device, threads=1)
+        self.tiles = tiles
+        self.row_limits = tiles.row_limits
         self.is_batch_invariant = batch_invariant
+
+    def pack(self, *parts: Tensor, int8: bool = False) -> Weight:
+        # Both 16-bit dtypes hold every int8 value, so int8 weights are multiplied on the tensor cores too.
+        return replace(super().pack(*parts, int8=int8), input_dtype=parts[0].dtype)
+
+    def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
+        data = super()._lay_out(parts)
+        missing = -data.shape[1] % matmul.DEPTH_MULTIPLE
+        return F.pad(data, (0, missing)) if missing else data
+
+    def _gather(self, indices: Tensor, weight: Weight) -> Tensor:
+        return weight.data[indices][:, : weight.in_features].contiguous()
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         if self.is_batch_invariant or weight.scales is not None:
-            return matmul.linear(dense(x), weight, bias)
-        y = F.linear(x.to(weight.data.dtype), weight.data).float()
+            return matmul.linear(dense(x), weight, bias, self.tiles)
+        y = F.linear(matmul.inputs_for(x, weight), weight.data).float()
         return y if bias is None else y.add_(bias)
 
     def pack_experts(self, experts: Iterable[Sequence[Tensor]], int8: bool = False) -> list[Weight]:
         return [self.pack(*(part for parts in experts for part in parts), int8=int8)]
 
     def expert_linear(self, x: Tensor, weights: Sequence[Weight], routing: Routing) -> Tensor:
-        return matmul.expert_linear(dense(x), weights[0], routing)
+        return matmul.expert_linear(dense(x), weights[0], routing, self.tiles)
 
     def add_lora(self, y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
-        lora.add_lora(dense(y), first_column, dense(x), stack, slots)
+        lora.add_lora(dense(y), first_column, dense(x), stack, slots, self.tiles)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
         y = torch.empty_like(x)
@@ -46,7 +63,7 @@ class TritonKernels(Kernels):
         return rowwise.silu_mul(dense(gate_up))
 
     def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, rows: Rows, window: int) -> Tensor:
-        return attention.attention(dense(qkv), cache, rope, rows, window)
+        return attention.attention(dense(qkv), cache, rope, rows, window, self.tiles)
 
     def argmax(self, scores: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         return choose.argmax(dense(scores), keys)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-FEW_ROWS = 64  # up to here, a sum's pieces run side by side
-
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
     # Without fusion, two kernels that spell the same formula also round it alike.

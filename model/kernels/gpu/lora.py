@@ -6,9 +6,10 @@ from torch import Tensor
 
 from ..operands import LoraStack
 from .launch import launch
+from .tiles import Tiles
 
-_TILE = {"ROWS": 16, "RANKS": 16, "COLUMNS": 128}
-_PIECE_DEPTH = 512
+_TILE = {"ROWS": 16, "RANKS": 16}
+_TILE_COLUMNS = 128
 
 
 @triton.jit
@@ -22,7 +23,7 @@ def _own_rows(slots, ranks, num_rows, ROWS: tl.constexpr):
 @triton.jit(do_not_specialize=["num_rows"])
 def _shrink(
     x, a, ranks, slots, inner, num_rows, depth, max_rank,
-    PIECE: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr,
+    PIECE: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """inner: [pieces, num_rows, max_rank]"""
     rows, is_own, slot, lora_rank = _own_rows(slots, ranks, num_rows, ROWS)
@@ -31,8 +32,8 @@ def _shrink(
         ranked = first + tl.arange(0, RANKS)
         is_rank = (ranked < lora_rank)[None, :]
         total = tl.zeros((ROWS, RANKS), tl.float32)
-        for start in range(piece * PIECE, tl.minimum(depth, (piece + 1) * PIECE), COLUMNS):
-            at = start + tl.arange(0, COLUMNS)
+        for start in range(piece * PIECE, tl.minimum(depth, (piece + 1) * PIECE), DEPTH):
+            at = start + tl.arange(0, DEPTH)
             inputs = tl.load(x + rows[:, None] * depth + at[None, :], is_own[:, None] & (at < depth)[None, :], 0.0)
             weights = a + (slot * max_rank + ranked)[None, :] * depth + at[:, None]
             down = tl.load(weights, (at < depth)[:, None] & is_rank, 0.0)
@@ -66,15 +67,17 @@ def _expand(
     tl.store(outputs, tl.load(outputs, is_output, 0.0) + total * tl.load(scales + slot), is_output)
 
 
-def add_lora(y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
+def add_lora(y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor, tiles: Tiles) -> None:
     (num_rows, depth), (num_slots, max_rank, width) = x.shape, stack.b.shape
-    row_tiles, num_pieces = triton.cdiv(num_rows, _TILE["ROWS"]), triton.cdiv(depth, _PIECE_DEPTH)
+    piece_depth = tiles.order.lora_piece_depth
+    row_tiles, num_pieces = triton.cdiv(num_rows, _TILE["ROWS"]), triton.cdiv(depth, piece_depth)
     inner = x.new_empty(num_pieces, num_rows, max_rank)
     launch(
         _shrink, (row_tiles, num_pieces, num_slots), x, stack.a, stack.ranks, slots, inner, num_rows, depth, max_rank,
-        PIECE=_PIECE_DEPTH, **_TILE,
+        PIECE=piece_depth, DEPTH=tiles.lora_depth, **_TILE,
     )  # fmt: skip
     launch(
-        _expand, (row_tiles, triton.cdiv(width, _TILE["COLUMNS"]), num_slots), inner, stack.b, stack.ranks,
-        stack.scales, slots, y, num_rows, num_pieces, max_rank, first_column, width, y.shape[1], **_TILE,
+        _expand, (row_tiles, triton.cdiv(width, _TILE_COLUMNS), num_slots), inner, stack.b, stack.ranks,
+        stack.scales, slots, y, num_rows, num_pieces, max_rank, first_column, width, y.shape[1],
+        COLUMNS=_TILE_COLUMNS, **_TILE,
     )  # fmt: skip

@@ -6,12 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..operands import Routing, Weight
-from .launch import FEW_ROWS, launch
+from .launch import launch
+from .tiles import MatmulTile, Tiles, tile_for
 
-_TILE_ROWS, _TILE_COLUMNS = 64, 128
-_TILE_DEPTH_BYTES = 128
-_WANTED_PROGRAMS = 192  # somewhat more than a large card has multiprocessors
+DEPTH_MULTIPLE = 16  # at any other depth Triton loses its wide loads and spills, so weights are padded with zeros
+_PIECE_COLUMNS = 128  # pieces are counted as if tiles were this wide, so that the tile cannot change them
 _MIN_PIECE = 256
+_MAX_TILE_DEPTH = 128
 
 
 @triton.jit
@@ -26,7 +27,7 @@ def _finish(total, scales, bias, columns, width):
 @triton.jit(do_not_specialize=["num_rows", "pieces_each"])
 def _multiply(
     x, weight, scales, bias, y, order, starts, num_rows, width, depth, piece_depth, pieces_each,
-    DTYPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """The grid is row tiles, column tiles, and either experts or pieces. y: [pieces or 1, num_rows, width]"""
     places = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -53,7 +54,7 @@ def _multiply(
             a = tl.load(x + rows[:, None] * depth + at[None, :], is_row[:, None] & (at < depth)[None, :], 0.0)
             is_weight = (at < depth)[:, None] & (columns < width)[None, :]
             b = tl.load(weight + weight_rows[None, :] * depth + at[:, None], is_weight, 0)
-            part = tl.dot(a.to(DTYPE), b.to(DTYPE), part, input_precision="ieee")
+            part = tl.dot(a, b.to(a.dtype), part, input_precision="ieee")
         total += part
     if pieces_each * piece_depth >= depth:
         total = _finish(total, scales, bias, columns, width)
@@ -71,42 +72,56 @@ def _add_pieces(pieces, scales, bias, y, num_rows, width, num_pieces, COLUMNS: t
     tl.store(y + row * width + columns[None, :], _finish(total, scales, bias, columns, width), is_column)
 
 
-def _tile(weight: Weight) -> tuple[torch.dtype, dict[str, object]]:
-    """The type in which products are taken, and the kernel's constants."""
-    dtype = torch.float32 if weight.scales is not None else weight.data.dtype  # no 16-bit type holds every input
-    name = str(dtype).removeprefix("torch.")
-    depth = _TILE_DEPTH_BYTES // dtype.itemsize
-    return dtype, {"DTYPE": getattr(tl, name), "ROWS": _TILE_ROWS, "COLUMNS": _TILE_COLUMNS, "DEPTH": depth}
+def inputs_for(x: Tensor, weight: Weight) -> Tensor:
+    """Returns x in the dtype of the products, and padded like the weight.
+
+    The cast must not move into the kernel. On Hopper, Triton would then hand x to `wgmma` in registers, and ptxas
+    before 13.3 can overwrite those while the instruction still reads them.
+    """
+    dtype, missing = weight.input_dtype or weight.data.dtype, weight.data.shape[1] - x.shape[1]
+    return torch.nn.functional.pad(x.to(dtype), (0, missing)) if missing else x.to(dtype)
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    (num_rows, depth), width, (dtype, tile) = x.shape, weight.out_features, _tile(weight)
-    tiles = (triton.cdiv(num_rows, _TILE_ROWS), triton.cdiv(width, _TILE_COLUMNS))
-    piece_depth = _MIN_PIECE * triton.cdiv(depth * tiles[1], _WANTED_PROGRAMS * _MIN_PIECE)
-    piece_depth = min(piece_depth, _TILE_DEPTH_BYTES * triton.cdiv(depth, _TILE_DEPTH_BYTES))
+def _constants(tile: MatmulTile) -> dict[str, int]:
+    shape = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
+    return {**shape, "num_warps": tile.warps, "num_stages": tile.stages}
+
+
+def _piece_depth(width: int, depth: int, wanted_programs: int) -> int:
+    """The length of the stretches in which the depth is summed. It depends on the matrix's shape alone."""
+    piece_depth = _MIN_PIECE * triton.cdiv(depth * triton.cdiv(width, _PIECE_COLUMNS), wanted_programs * _MIN_PIECE)
+    return int(min(piece_depth, _MAX_TILE_DEPTH * triton.cdiv(depth, _MAX_TILE_DEPTH)))
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None, tiles: Tiles) -> Tensor:
+    num_rows, (width, depth) = len(x), weight.data.shape
+    tile = tile_for(tiles.matmul, num_rows)
+    piece_depth = _piece_depth(width, depth, tiles.order.matmul_programs)
     num_pieces = triton.cdiv(depth, piece_depth)
+    is_split = tile.split and num_pieces > 1
     y = x.new_empty(num_rows, width)
-    is_split = num_rows <= FEW_ROWS and num_pieces > 1
     sums = x.new_empty(num_pieces, num_rows, width) if is_split else y
-    if num_rows > FEW_ROWS:  # the same rounding as in the kernel, and each column tile then reads half as much
-        x = x.to(dtype)
+    grid = (triton.cdiv(num_rows, tile.rows), triton.cdiv(width, tile.columns), num_pieces if is_split else 1)
     launch(
-        _multiply, (*tiles, num_pieces if is_split else 1), x, weight.data, weight.scales, bias, sums, None, None,
-        num_rows, width, depth, piece_depth, 1 if is_split else num_pieces, **tile,
+        _multiply, grid, inputs_for(x, weight), weight.data, weight.scales, bias, sums, None, None,
+        num_rows, width, depth, piece_depth, 1 if is_split else num_pieces, **_constants(tile),
     )  # fmt: skip
     if is_split:
-        grid = (num_rows, triton.cdiv(width, 512))
-        launch(_add_pieces, grid, sums, weight.scales, bias, y, num_rows, width, num_pieces, COLUMNS=512)
+        launch(
+            _add_pieces, (num_rows, triton.cdiv(width, 512)), sums, weight.scales, bias, y, num_rows, width, num_pieces,
+            COLUMNS=512,
+        )  # fmt: skip
     return y
 
 
-def expert_linear(x: Tensor, stacked: Weight, routing: Routing) -> Tensor:
-    num_experts, (dtype, tile) = len(routing.starts) - 1, _tile(stacked)
-    (num_pairs, depth), width = x.shape, stacked.out_features // num_experts
-    y = x.new_empty(num_pairs, width)
-    grid = (triton.cdiv(len(routing.weights), _TILE_ROWS), triton.cdiv(width, _TILE_COLUMNS), num_experts)
+def expert_linear(x: Tensor, stacked: Weight, routing: Routing, tiles: Tiles) -> Tensor:
+    num_rows, num_experts = len(routing.weights), len(routing.starts) - 1
+    width, depth = stacked.out_features // num_experts, stacked.data.shape[1]
+    tile = tile_for(tiles.matmul, num_rows)
+    y = x.new_empty(len(x), width)
+    grid = (triton.cdiv(num_rows, tile.rows), triton.cdiv(width, tile.columns), num_experts)
     launch(
-        _multiply, grid, x.to(dtype), stacked.data, stacked.scales, None, y, routing.order, routing.starts,
-        num_pairs, width, depth, depth, 1, **tile,
+        _multiply, grid, inputs_for(x, stacked), stacked.data, stacked.scales, None, y, routing.order, routing.starts,
+        len(x), width, depth, depth, 1, **_constants(tile),
     )  # fmt: skip
     return y

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from outrider import ConfigError
-from outrider.model.kernels import select
+from outrider.model.kernels import probe, select
+from outrider.model.kernels.gpu.tiles import read_tiles, tile_for
 from outrider.model.kernels.native import NativeKernels
+from outrider.model.kernels.reference import Kernels
 
 needs_avx2 = pytest.mark.skipif(not select.runnable_native_back_ends(), reason="the processor has no AVX2")
 
@@ -71,3 +73,55 @@ def test_a_misspelt_back_end_is_refused(monkeypatch):
     monkeypatch.setenv("OUTRIDER_KERNELS", "avx3")
     with pytest.raises(ConfigError, match="OUTRIDER_KERNELS='avx3'"):
         select.requested_back_end()
+
+
+@needs_avx2
+def test_the_int8_matmul_is_probed_only_for_a_model_that_uses_it(monkeypatch):
+    linear = NativeKernels.linear
+    monkeypatch.setattr(NativeKernels, "linear", lambda k, x, w, *b: linear(k, x, w, *b) * (w.scales is None))
+    assert choose()[0] != "reference"
+    selection = select.select_kernels(torch.device("cpu"), torch.bfloat16, 2, quantization="auto")
+    assert selection.kernels.name == "reference" and "int8 matmul disagrees" in selection.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [(lambda *_: "norm is wrong", "probe: norm is wrong"), (lambda *_: 1 / 0, "division by zero")]
+)
+def test_on_a_gpu_a_failed_probe_stops_start_up(monkeypatch, fault, said):
+    monkeypatch.setattr(select, "open_triton", lambda *_: Kernels(torch.device("cpu"), 1))
+    monkeypatch.setattr(select, "find_fault", fault)
+    with pytest.raises(ConfigError, match=rf"{said}.*OUTRIDER_KERNELS=reference"):
+        select.select_kernels(torch.device("cuda"), torch.float16, 1)
+    assert select.candidates(torch.device("cuda"), torch.float16, 1, "reference") == {}
+
+
+def test_below_capability_8_dense_layers_run_on_cublas_with_a_warning(monkeypatch):
+    pytest.importorskip("support.interpreter").adjust(monkeypatch)
+    monkeypatch.setattr(select, "compute_capability", lambda device: (7, 5))
+    monkeypatch.delattr("outrider.model.kernels.gpu.matmul.linear")
+    monkeypatch.setattr(select, "find_fault", lambda *given: next(probe.check(*given))[1])  # the matmul comes first
+    selection = select.select_kernels(torch.device("cpu"), torch.float16, 1, "triton", quantization="int8")
+    kernels, warnings = selection.kernels, " ".join(selection.warnings)
+    assert (kernels.name, kernels.tiles.kind, kernels.is_batch_invariant) == ("triton", "no_tensor_cores", False)
+    assert "7.5, so dense layers run on cuBLAS" in warnings and "text may depend on the batch" in warnings
+    assert not kernels.uses_int8("int8", torch.float16) and "not quantized" in warnings
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "kind"),
+    [
+        ((9, 0), torch.bfloat16, "sm_90"),
+        ((8, 0), torch.float16, "sm_80"),
+        ((8, 6), torch.bfloat16, "sm_89"),
+        ((12, 0), torch.bfloat16, "sm_89"),
+        ((9, 0), torch.float32, "no_tensor_cores"),
+    ],
+)
+def test_each_card_has_a_tile_for_every_size_of_step(capability, dtype, kind):
+    table = read_tiles(capability, dtype)
+    assert table.kind == kind
+    for tiles in (table.matmul, table.attention):
+        *limits, last = [tile.max_rows for tile in tiles]
+        assert last is None and limits == sorted(set(limits))
+        assert [tile_for(tiles, num_rows) for num_rows in (*limits, limits[-1] + 1)] == list(tiles)
+    assert all(128 % tile.depth == 0 for tile in table.matmul)

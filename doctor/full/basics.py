@@ -1,0 +1,39 @@
+"""The stages `machine` and `probe`: what the device can do at most, and the checks of the plain `outrider doctor`."""
+
+import torch
+
+from ...model import host
+from ...model.kernels.probe import check
+from ..generation import check_generation
+from .report import FAILED, PASSED
+from .stage import Failure, Stage
+
+# The kernels' code and torch's take some of this. A kernel that spills takes about a GB, which never comes back.
+_MAX_PROBE_BYTES = 2**29
+
+
+def measure_machine(stage: Stage) -> None:
+    facts = host.device_facts(stage.device)
+    stage.measure("memory", free_gib=facts.available_bytes / 2**30, cores=facts.cores)
+    stage.measure("bandwidth", gb_per_s=stage.ceilings.bytes_per_s / 1e9)
+    stage.measure("torch's matmul", tflop_per_s=stage.ceilings.operations_per_s / 1e12)
+    with stage.attempt("multiprocessors"):
+        stage.need_gpu()
+        stage.measure("multiprocessors", count=torch.cuda.get_device_properties(stage.device).multi_processor_count)
+
+
+def probe(stage: Stage) -> None:
+    kernels = stage.kernels
+    free_before = host.device_facts(stage.device).available_bytes
+    for name, fault in check(kernels, stage.dtype, int8=kernels.has_int8):
+        stage.record(f"{kernels.name} {name}", FAILED if fault else PASSED, fault or "")
+    with stage.check("the probe leaves the GPU's memory free") as seen:
+        stage.need_gpu()
+        kept = free_before - host.device_facts(stage.device).available_bytes
+        seen["kept_mib"] = kept / 2**20
+        if kept > _MAX_PROBE_BYTES:
+            raise Failure(f"{kept / 2**20:.0f} MiB did not come back")
+    with stage.check("a speculative generation on a tiny model") as seen:
+        seen["detail"], fault = check_generation(kernels, stage.setup.dtype_name)
+        if fault:
+            raise Failure(fault)

@@ -1,0 +1,57 @@
+"""The tiles that the stage `tiles` tries beside the table's."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ...model.kernels.gpu.tiles import AttentionTile, MatmulTile, Tiles
+
+_MATMUL_TILES = [
+    # rows, columns, depth, warps, stages
+    (16, 64, 128, 4, 4), (16, 128, 64, 4, 4), (32, 128, 64, 4, 4),
+    (64, 64, 64, 4, 4), (64, 64, 128, 4, 4), (64, 128, 64, 4, 3), (64, 128, 64, 4, 4), (64, 128, 64, 4, 5),
+    (64, 128, 128, 4, 3), (64, 128, 64, 8, 4), (64, 256, 64, 8, 4),
+    (128, 64, 64, 4, 4), (128, 128, 64, 8, 3), (128, 128, 64, 8, 4), (128, 128, 128, 8, 3), (128, 256, 64, 8, 3),
+]  # fmt: skip
+_ATTENTION_TILES = [
+    # queries, warps, stages
+    (16, 4, 2), (16, 4, 5), (32, 2, 2), (32, 2, 5), (32, 4, 2), (32, 4, 5), (32, 8, 2), (64, 4, 5), (128, 8, 2),
+]  # fmt: skip
+_OTHER_LANES = (16, 32)
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    tiles: Tiles  # the table, with one kernel's tile replaced for every size of step
+    fields: dict[str, Any]  # as tiles.toml would hold them
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.fields["split"])
+
+
+def _fields(tile: MatmulTile | AttentionTile) -> dict[str, Any]:
+    return {key: value for key, value in asdict(tile).items() if key != "max_rows"}
+
+
+def matmul_candidates(table: Tiles) -> list[Candidate]:
+    tiles = [
+        MatmulTile(split=split, rows=rows, columns=columns, depth=depth, warps=warps, stages=stages)
+        for split in (True, False)
+        for rows, columns, depth, warps, stages in _MATMUL_TILES
+    ]
+    return [Candidate(replace(table, matmul=(tile,)), _fields(tile)) for tile in tiles]
+
+
+def attention_candidates(table: Tiles) -> list[Candidate]:
+    """Other numbers of lanes change the bits. They are timed to show what the table's `order` costs."""
+    tiles = [
+        AttentionTile(split=split, queries=queries, warps=warps, stages=stages)
+        for split in (True, False)
+        for queries, warps, stages in _ATTENTION_TILES
+    ]
+    found = [Candidate(replace(table, attention=(tile,)), _fields(tile)) for tile in tiles]
+    tile = replace(table.attention[0], max_rows=None)
+    for lanes in _OTHER_LANES:
+        changed = replace(table, attention=(tile,), order=replace(table.order, attention_lanes=lanes))
+        found.append(Candidate(changed, {**_fields(tile), "attention_lanes": lanes}))
+    return found

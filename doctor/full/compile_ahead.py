@@ -1,0 +1,111 @@
+"""The stage `compile`: builds the variants that the later stages launch, and checks their machine code."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+
+import torch
+
+from ...core.model_spec import ModelSpec
+from ...model.kernels import probe
+from ...model.kernels.gpu.tiles import Tiles, read_tiles
+from ...model.kernels.operands import LoraStack, Rows
+from ...model.kernels.reference import Kernels
+from .. import models
+from .compiler import Job, compile_jobs
+from .scale import BLOCK_SIZE, LORA_RANK, Scale
+from .stage import Failure, Stage
+
+# Triton compiles a variant for whether a size is a multiple of 16, not for the size. So few outputs stand for many.
+_OUTPUTS = 256
+
+
+def _kernels(tiles: Tiles) -> Kernels:
+    from ...model.kernels.gpu.back_end import TritonKernels
+
+    return TritonKernels(torch.device("cpu"), tiles)
+
+
+def _rows(num_rows: int) -> Rows:
+    index = torch.zeros(num_rows, dtype=torch.int64)
+    return Rows(index, index, torch.zeros(1, 32, dtype=torch.int64))
+
+
+def launch_matmul(tiles: Tiles, dtype: torch.dtype, depth: int, num_rows: int, has_bias: bool = False) -> None:
+    kernels = _kernels(tiles)
+    weight = kernels.pack(torch.zeros(_OUTPUTS, depth, dtype=dtype))
+    kernels.linear(torch.zeros(num_rows, depth), weight, torch.zeros(_OUTPUTS) if has_bias else None)
+
+
+def launch_attention(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec, num_rows: int) -> None:
+    qkv = torch.zeros(num_rows, models.layer_matrices(spec)["qkv"][0])
+    cache = torch.zeros(1, spec.num_kv_heads, 2, BLOCK_SIZE, spec.head_dim, dtype=dtype)
+    _kernels(tiles).attention(qkv, cache, torch.zeros(1, 2, spec.head_dim // 2), _rows(num_rows), 0)
+
+
+def _launch_experts(tiles: Tiles, dtype: torch.dtype, depth: int, num_rows: int) -> None:
+    kernels, x = _kernels(tiles), torch.zeros(num_rows, depth)
+    weights = kernels.pack_experts([[torch.zeros(_OUTPUTS, depth, dtype=dtype)]] * 2)
+    kernels.expert_linear(x, weights, kernels.route(x[:, :2], 1, _rows(num_rows)))
+
+
+def _launch_lora(tiles: Tiles, dtype: torch.dtype, depth: int) -> None:
+    a, b = (torch.zeros(1, LORA_RANK, width, dtype=dtype) for width in (depth, _OUTPUTS))
+    slots = torch.zeros(1, dtype=torch.int64)
+    stack = LoraStack(a, b, slots, torch.zeros(1))
+    _kernels(tiles).add_lora(torch.zeros(1, _OUTPUTS), 0, torch.zeros(1, depth), stack, slots)
+
+
+def _launch_rowwise(tiles: Tiles, spec: ModelSpec) -> None:
+    kernels, x = _kernels(tiles), torch.zeros(1, spec.hidden_size)
+    for addend in (None, x):
+        kernels.rms_norm(x, x[0], spec.norm_eps, addend)
+    kernels.norm_heads(x, x[:, : spec.head_dim], spec.norm_eps)
+    kernels.silu_mul(torch.zeros(1, 2 * spec.intermediate_size))
+    kernels.argmax(torch.zeros(1, spec.vocab_size), torch.zeros(1, 2, dtype=torch.int64))
+
+
+def launch_probe_case(tiles: Tiles, dtype: torch.dtype, name: str) -> None:
+    kernels = _kernels(tiles)
+    whole, parts = probe.batches(kernels)
+    case = dict(probe.cases(kernels, dtype, int8=True))[name]
+    for rows in (whole, *parts):
+        case(kernels, rows)
+
+
+def model_jobs(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec) -> Iterator[Job]:
+    """Every launch of a model with these shapes, in each of the table's tiles."""
+    for num_rows in (1, *(limit + 1 for limit in tiles.row_limits)):
+        yield partial(launch_attention, tiles, dtype, spec, num_rows)
+        for has_bias in {False, spec.qkv_bias}:
+            yield partial(launch_matmul, tiles, dtype, spec.hidden_size, num_rows, has_bias)
+        if spec.num_experts:
+            yield partial(_launch_experts, tiles, dtype, spec.hidden_size, num_rows)
+    yield partial(_launch_lora, tiles, dtype, spec.hidden_size)
+    yield partial(_launch_rowwise, tiles, spec)
+
+
+def all_jobs(tiles: Tiles, dtype: torch.dtype, scale: Scale) -> list[Job]:
+    """The launches of the probe, and of each model that some stage runs."""
+    names = [name for name, _ in probe.cases(_kernels(tiles), dtype, int8=True)]
+    jobs: list[Job] = [partial(launch_probe_case, tiles, dtype, name) for name in names]
+    shares = [models.rank_share(scale.target, num_ranks) for num_ranks in scale.rank_counts]
+    for spec in (*shares, scale.draft, scale.experts, models.TINY):
+        jobs += model_jobs(tiles, dtype, spec)
+    return jobs
+
+
+def run(stage: Stage) -> None:
+    stage.need_gpu()
+    assert stage.setup.capability is not None
+    tiles = read_tiles(stage.setup.capability, stage.dtype)
+    results = compile_jobs(stage.setup.capability, all_jobs(tiles, stage.dtype, stage.scale))
+
+    with stage.check("every variant compiles"):
+        if errors := [result for result in results if isinstance(result, str)]:
+            raise Failure(errors[0])
+    variants = {kernel.key: kernel for result in results if not isinstance(result, str) for kernel in result}
+    stage.measure("variants", count=len(variants), tiles=asdict(tiles), kernels=list(map(asdict, variants.values())))
+    with stage.check("no variant spills or has the wgmma race"):
+        if faults := sorted({kernel.fault for kernel in variants.values() if kernel.fault}):
+            raise Failure("; ".join(faults))

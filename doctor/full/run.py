@@ -1,0 +1,118 @@
+"""Runs the stages one after another, and keeps the report up to date."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from ...core.errors import ConfigError, OutriderError
+from ...model import host
+from ...model.driver import explain_missing_gpu
+from ...model.kernels.select import requested_back_end
+from ..machine import choose_dtype, devices, versions
+from . import basics, collectives, compile_ahead, engine, loading, memcheck, races, report, shapes, sweep
+from .process import ProcessError, Send, messages_from
+from .report import FAILED, Fields, Report
+from .scale import REAL, TINY
+from .stage import Setup, Stage
+
+_TOTAL_S = 520  # with the imports before it and the exits between the stages, a run stays within nine minutes
+_SURVEY_S = 60
+
+# Each stage, with its share of the total in seconds. Those that check come before those that only measure.
+STAGES: dict[str, tuple[Callable[[Stage], None], float]] = {
+    "machine": (basics.measure_machine, 15),
+    "compile": (compile_ahead.run, 50),
+    "probe": (basics.probe, 35),
+    "shapes": (shapes.run, 55),
+    "races": (races.run, 15),
+    "collectives": (collectives.run, 20),
+    "loading": (loading.run, 20),
+    "engine": (engine.run_dense, 85),
+    "draft": (engine.run_with_draft, 35),
+    "experts": (engine.run_experts, 20),
+    "memcheck": (memcheck.run, 40),
+    "tiles": (sweep.run, 130),
+}
+
+
+def _survey(device_kind: str, dtype: str, send: Send) -> None:
+    """Sends the stages' setup and the machine's description, or an error for the user."""
+    try:
+        device_name = devices(device_kind)[0]
+        facts = host.device_facts(host.use_device(device_name))
+        is_gpu = facts.capability is not None
+        setup = Setup(device_name, choose_dtype(dtype, facts), facts.capability, REAL if is_gpu else TINY)
+        machine = {
+            "measured_gpu": is_gpu,
+            "device": {"name": facts.name, "capability": list(facts.capability or ()) or None},
+            "dtype": setup.dtype_name,
+            "fastest_kernels": requested_back_end() if not is_gpu or requested_back_end() == "reference" else "triton",
+            "versions": versions(),
+        }
+        send((setup, machine, None if is_gpu or device_kind == "cpu" else explain_missing_gpu()))
+    except OutriderError as error:
+        send(error)
+
+
+def _stage_process(name: str, setup: Setup, limit_s: float, send: Send) -> None:
+    stage = Stage(setup, send, limit_s)
+    with stage.attempt("the whole stage"):
+        STAGES[name][0](stage)
+
+
+def _run_stage(name: str, setup: Setup, limit_s: float, say: Callable[[str], None]) -> Fields:
+    result: Fields = {"checks": [], "measurements": []}
+    started = time.monotonic()
+    try:
+        for record in messages_from(partial(_stage_process, name, setup, limit_s), limit_s):
+            say(report.describe(report.add(result, record)))
+    except ProcessError as error:
+        failure = {"name": "the whole stage", "status": FAILED, "detail": str(error)}
+        say(report.describe(report.add(result, ("checks", failure))))
+    seconds = round(time.monotonic() - started, 1)
+    return {"status": report.status_of(result), "seconds": seconds, "limit_s": round(limit_s), **result}
+
+
+def _time_limit(names: Sequence[str], seconds_left: float) -> float:
+    """The first of these stages gets its share of the time that is left, but at most twice its usual seconds."""
+    shares = [STAGES[name][1] for name in names]
+    return shares[0] * min(2.0, seconds_left / sum(shares))
+
+
+def run(
+    device_kind: str, dtype: str, only: Sequence[str], limit_s: float | None, path: Path, say: Callable[[str], None]
+) -> bool:
+    """Runs the stages named in `only`, or else all of them. Returns whether none failed."""
+    if unknown := [name for name in only if name not in STAGES]:
+        raise ConfigError(f"there is no stage {unknown[0]!r}; choose from {', '.join(STAGES)}")
+    deadline = time.monotonic() + _TOTAL_S
+    try:
+        [surveyed] = messages_from(partial(_survey, device_kind, dtype), _SURVEY_S)
+    except ProcessError as error:
+        raise OutriderError(f"cannot examine the device: {error}") from None
+    if isinstance(surveyed, OutriderError):
+        raise surveyed
+    setup, machine, why_no_gpu = surveyed
+    results = Report(path, machine)
+    if only:
+        results.keep_earlier_stages()
+    results.save()
+
+    say(", ".join(f"{name} {version}" for name, version in machine["versions"].items()))
+    say(f"{setup.device_name}: {machine['device']['name']}, in {setup.dtype_name}")
+    if why_no_gpu:
+        say(f"This is a dry run, because {why_no_gpu}.")
+    names = [name for name in STAGES if name in only or not only]
+    for index, name in enumerate(names):
+        own_limit_s = limit_s or _time_limit(names[index:], deadline - time.monotonic())
+        say(f"\n[{index + 1}/{len(names)}] {name}, for up to {own_limit_s:.0f} s")
+        results.stages[name] = _run_stage(name, setup, own_limit_s, say)
+        results.save()
+
+    for line in results.summary(names):
+        say(line)
+    if not machine["measured_gpu"]:
+        say("This dry run measured no GPU. It ran tiny shapes on the CPU, so its times mean nothing.")
+    say(f"The results are in {path}.")
+    return all(results.stages[name]["status"] != FAILED for name in names)

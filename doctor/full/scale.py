@@ -1,0 +1,82 @@
+"""The sizes that the stages work at: real ones on a GPU, and tiny ones for the dry run on CPU."""
+
+from dataclasses import dataclass, replace
+
+from ...core.model_spec import ModelSpec
+from .. import models
+
+BLOCK_SIZE = 16
+LORA_RANK = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Scale:
+    target: ModelSpec
+    draft: ModelSpec
+    experts: ModelSpec
+    rank_counts: tuple[int, ...]  # one rank's shapes are tried for each of these tensor-parallel sizes
+    row_counts: tuple[int, ...]  # the sizes of step whose bits are compared; the last is the largest step
+    timed_row_counts: tuple[int, ...]
+    batch_sizes: tuple[int, ...]  # of sequences with the short context
+    long_batch_sizes: tuple[int, ...]
+    short_context: int
+    long_context: int
+    pool_elements: int  # a KV pool is tried whose last blocks lie beyond this many
+    uncached_bytes: int  # timed operands add up to this, so that no cache holds them
+    square_size: int  # of the matrices that show the device's arithmetic rate
+    num_replays: int
+    num_loads: int
+    num_steps: int  # of decoding, for each timed case
+    rounds: int  # of each kernel's timing
+
+    @property
+    def step_tokens(self) -> int:
+        return self.row_counts[-1]
+
+    @property
+    def batches(self) -> list[tuple[int, int]]:
+        """The number of sequences and the context of each timed decoding step."""
+        short = [(count, self.short_context) for count in self.batch_sizes]
+        return short + [(count, self.long_context) for count in self.long_batch_sizes]
+
+
+REAL = Scale(
+    target=models.LLAMA_8B,
+    draft=models.LLAMA_1B,
+    experts=models.MIXTRAL_4_LAYERS,
+    rank_counts=(1, 8),
+    row_counts=(1, 8, 64, 65, 512, 2048),
+    timed_row_counts=(8, 64, 128, 256, 512, 2048),
+    batch_sizes=(1, 32, 256),
+    long_batch_sizes=(1, 12),
+    short_context=1024,
+    long_context=32_768,
+    pool_elements=2**31,
+    uncached_bytes=2**28,
+    square_size=8192,
+    num_replays=2000,
+    num_loads=40,
+    num_steps=24,
+    rounds=3,
+)
+
+_ONE_LAYER = replace(models.TINY, windows=(0,), max_positions=256)
+TINY = Scale(
+    target=_ONE_LAYER,
+    draft=replace(_ONE_LAYER, hidden_size=32, tied_head=True),
+    experts=replace(_ONE_LAYER, num_experts=4, experts_per_token=2),
+    rank_counts=(1, 2),
+    row_counts=(1, 8, 65, 72),
+    timed_row_counts=(8, 72),
+    batch_sizes=(1, 3),
+    long_batch_sizes=(1,),
+    short_context=12,
+    long_context=144,
+    pool_elements=2**16,
+    uncached_bytes=2**12,
+    square_size=128,
+    num_replays=3,
+    num_loads=4,
+    num_steps=3,
+    rounds=1,
+)

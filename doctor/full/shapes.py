@@ -1,0 +1,137 @@
+"""The stage `shapes`: each kernel at a real model's shapes against float64, and its bits across sizes of step."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...core.model_spec import ModelSpec
+from ...model.kernels import noise
+from ...model.kernels.operands import LoraStack, Rows
+from .. import models
+from .comparing import check_close, check_equal, in_graph
+from .long_context import check_long_context
+from .scale import LORA_RANK
+from .stage import Stage
+
+_COMPARED_ROWS = 64  # float64 is slow on most cards, so only this many rows meet it. The others' bits are compared.
+
+# A kernel's result for a slice of the rows, and the float64 answer for rows given by their numbers.
+_Case = tuple[Callable[[slice], Tensor], Callable[[Tensor], Tensor]]
+
+
+def _inputs(stage: Stage, width: int) -> Tensor:
+    """The values fit the model's dtype, so a back end that rounds its inputs loses nothing."""
+    return stage.normal(stage.scale.step_tokens, width).float()
+
+
+def _matmul(stage: Stage, outputs: int, inputs: int) -> _Case:
+    x, matrix = _inputs(stage, inputs), stage.normal(outputs, inputs, spread=inputs**-0.5)
+    weight = stage.kernels.pack(matrix)
+    return lambda rows: stage.kernels.linear(x[rows], weight), lambda rows: x[rows].double() @ matrix.double().T
+
+
+def _norm(stage: Stage, spec: ModelSpec) -> _Case:
+    x, addend = _inputs(stage, spec.hidden_size), _inputs(stage, spec.hidden_size)
+    gain = stage.normal(spec.hidden_size).float()
+    return (
+        lambda rows: stage.kernels.rms_norm(x[rows].clone(), gain, spec.norm_eps, addend[rows]),
+        lambda rows: F.rms_norm((x + addend)[rows].double(), gain.shape, gain.double(), spec.norm_eps),
+    )
+
+
+def _silu_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.double().chunk(2, dim=1)
+    return F.silu(gate) * up
+
+
+def _activation(stage: Stage, spec: ModelSpec) -> _Case:
+    x = _inputs(stage, 2 * spec.intermediate_size)
+    return lambda rows: stage.kernels.silu_mul(x[rows]), lambda rows: _silu_mul(x[rows])
+
+
+def _lora(stage: Stage, outputs: int, inputs: int) -> _Case:
+    x, num_slots = _inputs(stage, inputs), 3
+    a, b = stage.normal(num_slots, LORA_RANK, inputs, spread=inputs**-0.5), stage.normal(num_slots, LORA_RANK, outputs)
+    ranks = torch.full((num_slots,), LORA_RANK, device=stage.device)
+    stack = LoraStack(a, b, ranks, torch.full((num_slots,), 0.5, device=stage.device))
+    slots = torch.arange(len(x), device=stage.device) % num_slots
+
+    def run(rows: slice) -> Tensor:
+        y = x.new_zeros(len(x[rows]), outputs)
+        stage.kernels.add_lora(y, 0, x[rows], stack, slots[rows].clone())
+        return y
+
+    def exact(rows: Tensor) -> Tensor:
+        own_a, own_b = a[slots[rows]].double(), b[slots[rows]].double()
+        return 0.5 * (x[rows, None].double() @ own_a.mT @ own_b)[:, 0]
+
+    return run, exact
+
+
+def _experts(stage: Stage, spec: ModelSpec) -> _Case:
+    (outputs, inputs), per_token = models.layer_matrices(spec)["down"], spec.experts_per_token
+    x, scores = _inputs(stage, inputs), _inputs(stage, spec.num_experts)
+    matrices = stage.normal(spec.num_experts, outputs, inputs, spread=inputs**-0.5)
+    weights = stage.kernels.pack_experts(zip(matrices))
+    positions = torch.arange(len(x), device=stage.device)
+
+    def run(rows: slice) -> Tensor:
+        routing = stage.kernels.route(scores[rows], per_token, Rows(positions[rows], positions[rows], positions))
+        pairs = x[rows].repeat(1, per_token).view(-1, inputs)
+        return stage.kernels.expert_linear(pairs, weights, routing).view(len(routing.weights), -1)
+
+    def exact(rows: Tensor) -> Tensor:
+        chosen = scores[rows].sort(dim=1, descending=True, stable=True).indices[:, :per_token]
+        by_expert = torch.stack([x[rows].double() @ matrix.double().T for matrix in matrices], dim=1)
+        return by_expert.take_along_dim(chosen[..., None], dim=1).flatten(1)
+
+    return run, exact
+
+
+def _check_case(stage: Stage, name: str, make: Callable[[], _Case]) -> None:
+    with stage.attempt(name):
+        run, exact = make()
+        *counts, total = stage.scale.row_counts
+        whole = run(slice(0, total))
+        with stage.check(f"{name} against float64") as seen:
+            rows = torch.linspace(0, total - 1, _COMPARED_ROWS, device=stage.device).long()
+            seen["error"] = check_close(whole[rows], exact(rows), stage.dtype)
+        parts = [slice(total - count, total) for count in counts]
+        with stage.check(f"{name} has the same bits at {', '.join(map(str, stage.scale.row_counts))} rows"):
+            stage.need_batch_invariance()
+            for part in parts:
+                check_equal(run(part), whole[part], f"{total - part.start} rows against {total}")
+        with stage.check(f"{name} has the same bits in a graph"):
+            for part in parts:
+                check_equal(in_graph(stage, partial(run, part)), run(part), f"{total - part.start} rows")
+
+
+def _check_sampling(stage: Stage, spec: ModelSpec) -> None:
+    with stage.check("sampling chooses by the exact noise"):
+        keys = [noise.noise_key(0, 0, row) for row in range(_COMPARED_ROWS)]
+        gumbel = noise.gumbel(stage.kernels.upload(keys), spec.vocab_size)
+        scores = 3 * stage.normal(len(keys), spec.vocab_size).float()
+        scores[::2] = scores[::2] * 1e-6 - gumbel[::2]  # every token of these rows is within rounding of the winner
+        chosen = [choice.token_id for choice in stage.kernels.choose(scores.clone(), keys)]
+        check_equal(stage.kernels.upload(chosen), (scores + gumbel).argmax(dim=1), "the tokens")
+
+
+def run(stage: Stage) -> None:
+    scale = stage.scale
+    for num_ranks in scale.rank_counts:
+        spec, share = models.rank_share(scale.target, num_ranks), f"at TP={num_ranks}"
+        for name, shape in models.all_matrices(spec).items():
+            _check_case(stage, f"the {name} matmul {share}", partial(_matmul, stage, *shape))
+        check_long_context(stage, spec, f"attention {share}")
+    check_long_context(stage, scale.draft, "the draft's attention")
+    spec = scale.target
+    outputs, inputs = models.layer_matrices(spec)["down"]
+    _check_case(stage, "a matmul of odd sizes", partial(_matmul, stage, outputs - 3, inputs // 6 + 3))
+    _check_case(stage, "the norm", partial(_norm, stage, spec))
+    _check_case(stage, "the activation", partial(_activation, stage, spec))
+    _check_case(stage, "LoRA", partial(_lora, stage, outputs, inputs))
+    _check_case(stage, "the experts' matmul", partial(_experts, stage, scale.experts))
+    _check_sampling(stage, spec)

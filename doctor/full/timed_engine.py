@@ -1,0 +1,174 @@
+"""The real scheduler and runners on dummy weights, started as on a cluster, with each call to a worker timed."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from ...cluster import capacity
+from ...core.config import DrafterLimits, EngineConfig, RunnerConfig
+from ...core.errors import ConfigError
+from ...core.messages import Chunk, DraftBatch, Drafted, DraftReply, Sampling, Verdict, VerifyBatch, VerifyReply
+from ...core.model_spec import ModelSource, ModelSpec
+from ...core.options import EngineOptions, SpeculativeConfig
+from ...core.requests import AdapterRef, Request, Stopping
+from ...model import host, profiling
+from ...model.drafts.language_model import LanguageModel
+from ..local import LocalWorkers
+from .scale import BLOCK_SIZE, LORA_RANK
+from .stage import Skip, Stage
+
+DRAFT_TOKENS, ACCEPTED_TOKENS = 4, 3  # random weights say nothing of acceptance, so it is forced
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """One run over a model's weights."""
+
+    spec: ModelSpec
+    chunks: tuple[Chunk, ...]
+
+
+@dataclass(slots=True)
+class Step:
+    ended_at: float = 0.0
+    workers_s: float = 0.0
+    passes: list[Pass] = field(default_factory=list)
+    calls: list[Callable[[], object]] = field(default_factory=list)  # each may be made again, with the same result
+
+
+def _is_prompt(chunk: Chunk) -> bool:
+    return chunk.start == 0
+
+
+def _engine_config(stage: Stage, target: ModelSpec, draft: ModelSpec | None) -> EngineConfig:
+    scale = stage.scale
+    length = scale.long_context + (scale.num_steps + 2) * (DRAFT_TOKENS + 1)
+
+    def runner_config(name: str, spec: ModelSpec) -> RunnerConfig:
+        return RunnerConfig(ModelSource(name, is_dummy=True), spec, stage.setup.dtype_name, length, BLOCK_SIZE)
+
+    drafting = SpeculativeConfig(
+        method="draft_model", model="draft", adaptive=False, num_speculative_tokens=DRAFT_TOKENS
+    )
+    options = EngineOptions(
+        model="target",
+        speculative_config=drafting if draft else SpeculativeConfig(method="none"),
+        max_num_seqs=max(scale.batch_sizes),
+        max_num_batched_tokens=scale.step_tokens,
+        enable_prefix_caching=False,
+    )
+    return EngineConfig(
+        options,
+        replace(runner_config("target", target), max_loras=1, max_lora_rank=LORA_RANK),
+        runner_config("draft", draft) if draft else None,
+        DrafterLimits("draft_model", length, DRAFT_TOKENS) if draft else None,
+        tokenizer_json="",
+        end_token_id=None,
+    )
+
+
+class TimedEngine(LocalWorkers):
+    def __init__(self, stage: Stage, target: ModelSpec, draft: ModelSpec | None = None) -> None:
+        self._stage, self._target_spec, self._draft_spec = stage, target, draft
+        self._config = config = _engine_config(stage, target, draft)
+        self._models = [model for model in (config.target, config.draft) if model is not None]
+        self._limits = capacity.step_limits(config, stage.device.type)
+        self._steps, self._skips_prompts = [Step()], False
+        weights = sum(capacity.model_bytes(model, 1) for model in self._models)
+        try:
+            capacity.check_fits("this device", weights, 0, self._available_bytes())
+            started = time.perf_counter()
+            super().__init__(stage.kernels, config.target, config.draft)
+            stage.kernels.wait()
+            stage.measure("start-up", weights_gib=weights / 2**30, loading_s=time.perf_counter() - started)
+            num_blocks = self._count_blocks()
+        except ConfigError as error:  # the card is too small for this model
+            raise Skip(str(error)) from None
+        self._planned = capacity.scheduler_config(config, num_blocks, stage.device.type)
+        self._allocate(num_blocks)
+
+    def _available_bytes(self) -> int:
+        return host.device_facts(self._stage.device, self._config.options.gpu_memory_utilization).available_bytes
+
+    def _count_blocks(self) -> int:
+        if self._stage.device.type == "cpu":
+            return capacity.count_blocks(self._config)
+        started = time.perf_counter()
+        working = profiling.target_working_bytes(self.target, self._limits)
+        if self.draft is not None:
+            working += profiling.draft_working_bytes(self.draft, self._limits)
+        self._stage.measure("start-up", working_gib=working / 2**30, profiling_s=time.perf_counter() - started)
+        block_bytes = sum(capacity.block_bytes(model, 1) for model in self._models)
+        gpu = capacity.GpuLoad("this GPU", self._available_bytes(), working, block_bytes)
+        return capacity.count_gpu_blocks(self._config, [gpu])
+
+    def _allocate(self, num_blocks: int) -> None:
+        started = time.perf_counter()
+        self.allocate_caches(num_blocks, self._limits)
+        self._stage.measure(
+            "start-up",
+            pool_tokens=num_blocks * BLOCK_SIZE,
+            graphs=self.num_captures,
+            capturing_s=time.perf_counter() - started,
+        )
+        decoders = [self.target.decoder]
+        if self.draft is not None and isinstance(self.draft.model, LanguageModel):
+            decoders.append(self.draft.model.decoder)
+        for cache in (cache for decoder in decoders for cache in decoder.caches):
+            cache.normal_()  # these stand for the keys and values of the prompts that `decode` does not compute
+
+    def spare_bytes(self) -> int:
+        """What is left of the GPU's share while torch holds the memory of the steps so far."""
+        return host.spare_gpu_bytes(self._stage.device, self._config.options.gpu_memory_utilization)
+
+    async def propose(self, batch: DraftBatch) -> DraftReply:
+        assert self.draft is not None and self._draft_spec is not None
+        chunks = tuple(item.chunk for item in batch.items)
+        if self._skips_prompts and any(map(_is_prompt, chunks)):
+            return DraftReply(batch.tag, (Drafted(),) * len(chunks))
+        reply, step = await super().propose(batch), self._steps[-1]
+        step.workers_s += reply.busy_s
+        step.passes += [Pass(self._draft_spec, chunks)] * max(len(drafted.token_ids) for drafted in reply.drafts)
+        step.calls.append(partial(self.draft.propose, batch))
+        return reply
+
+    async def verify(self, batch: VerifyBatch) -> VerifyReply:
+        chunks = tuple(item.chunk for item in batch.items)
+        if self._skips_prompts and any(map(_is_prompt, chunks)):
+            return VerifyReply(batch.tag, (Verdict((0,)),) * len(chunks))
+        reply, step = await super().verify(batch), self._steps[-1]
+        step.workers_s += reply.busy_s
+        step.passes.append(Pass(self._target_spec, chunks))
+        step.calls.append(partial(self.target.verify, batch))
+        step.ended_at = time.perf_counter()
+        self._steps.append(Step())
+        verdicts = []
+        for item, verdict in zip(batch.items, reply.verdicts, strict=True):
+            accepted = item.chunk.token_ids[len(item.chunk.token_ids) - item.num_proposed :][:ACCEPTED_TOKENS]
+            verdicts.append(replace(verdict, token_ids=accepted + verdict.token_ids[-1:]) if accepted else verdict)
+        return replace(reply, verdicts=tuple(verdicts))
+
+    def _run(self, requests: list[Request], step_tokens: int) -> list[Step]:
+        needed = sum(-(-(len(r.prompt_ids) + r.stopping.max_tokens + DRAFT_TOKENS) // BLOCK_SIZE) for r in requests)
+        if needed > self._planned.num_blocks:
+            raise Skip(f"it needs {needed} blocks, and the pool has {self._planned.num_blocks}")
+        self._steps = [Step()]
+        planned = replace(self._planned, max_num_batched_tokens=step_tokens, max_num_seqs=len(requests))
+        self.generate(planned, requests)
+        return self._steps[:-1]
+
+    def decode(self, count: int, context: int, sampling: Sampling, adapter: AdapterRef | None = None) -> list[Step]:
+        """The decoding steps of that many sequences. Their prompts are not computed, which would take minutes."""
+        tokens_each = 1 + (ACCEPTED_TOKENS if self.draft else 0)
+        num_steps = self._stage.scale.num_steps + 1
+        stopping = Stopping(1 + num_steps * tokens_each + (DRAFT_TOKENS if self.draft else 0))
+        requests = [Request(number, (0,) * context, sampling, stopping, adapter=adapter) for number in range(count)]
+        self._skips_prompts = True
+        return self._run(requests, count * (context + DRAFT_TOKENS))[:num_steps]
+
+    def prefill(self, length: int) -> list[Step]:
+        """The steps of one prompt, up to its first token."""
+        self._skips_prompts = False
+        prompt = tuple(index % self._target_spec.vocab_size for index in range(length))
+        return self._run([Request(0, prompt, Sampling(), Stopping(1))], self._limits.num_tokens)

@@ -1,0 +1,84 @@
+"""The calls that ranks make to NCCL, or on CPU to gloo, and how the ranks find each other."""
+
+import os
+import socket
+import uuid
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..core.config import STEP_TIMEOUT_S
+
+_TIMEOUT = timedelta(seconds=STEP_TIMEOUT_S)
+
+Address = str | tuple[str, int]  # a file, or a host and port
+
+
+class Rendezvous:
+    """Where the ranks find each other. Rank 0 keeps it open."""
+
+    address: Address
+
+    def __init__(self, host: str, scratch_folder: str) -> None:
+        if host in ("127.0.0.1", "::1"):  # all ranks are on this machine, and a TCP store would query the DNS
+            self.address = os.path.join(scratch_folder, f"outrider-ranks-{uuid.uuid4().hex}")
+            return
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.address = (host, listener.getsockname()[1])
+        self._store = dist.TCPStore(
+            *self.address, is_master=True, wait_for_workers=False, timeout=_TIMEOUT, master_listen_fd=listener.detach()
+        )
+
+
+def _open_store(address: Address) -> dist.Store:
+    if isinstance(address, tuple):
+        return dist.TCPStore(*address, timeout=_TIMEOUT)
+    return dist.FileStore(address, -1)
+
+
+def _join(device: torch.device, address: Address, rank: int, size: int) -> Any:
+    if device.type == "cpu":
+        return dist.ProcessGroupGloo(_open_store(address), rank, size, _TIMEOUT)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = _TIMEOUT
+    return dist.ProcessGroupNCCL(_open_store(address), rank, size, options)
+
+
+class Collectives:
+    """A process group of its own rather than torch's global one, so that a process may take part in several.
+
+    With NCCL, each `wait` holds up the device's queue and not the host.
+    """
+
+    def __init__(self, device: torch.device, address: Address, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+        self._group = _join(device, address, rank, size)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Returns [size, *x.shape]."""
+        parts = x.new_empty(self._size * x.numel())
+        self._group._allgather_base(parts, x.flatten()).wait()
+        return parts.view(self._size, *x.shape)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums in place, in an order that the library picks by the size of the message."""
+        self._group.allreduce([x]).wait()
+        return x
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Cuts x into a slice for each rank, and returns [size, slice length] with this rank's slice from each."""
+        slices = x.new_empty(x.numel())
+        self._group.alltoall_base(slices, x.flatten(), [], []).wait()
+        return slices.view(self._size, -1)
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        """Rank 0 gets every rank's x, and the others get an empty list."""
+        parts = [torch.empty_like(x) for _ in range(self._size if self._rank == 0 else 0)]
+        options = dist.GatherOptions()
+        options.rootRank = 0
+        self._group.gather([parts] if parts else [], [x], options).wait()
+        return parts
