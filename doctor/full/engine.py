@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import torch
+
 from ...core.messages import Sampling
 from ...core.model_spec import DTYPE_BYTES, ModelSpec
 from ...core.requests import AdapterRef
@@ -97,9 +99,16 @@ class _Cases:
             stage.need_graphs()
             if num_captures := engine.num_captures - self._captures_at_start:
                 raise Failure(f"{num_captures} were")
-        with stage.check("the pools, graphs and steps fit gpu_memory_utilization") as seen:
+        with stage.check("the pools, graphs and steps fit gpu_memory_utilization"):
             stage.need_gpu()
-            seen["spare_gib"] = spare_gib = engine.spare_bytes() / 2**30
+            spare_gib = engine.spare_bytes() / 2**30
+            # A large gap between torch's two figures means fragmentation, and not too small an allowance for graphs.
+            stage.measure(
+                "memory after these steps",
+                spare_gib=spare_gib,
+                reserved_gib=torch.cuda.memory_reserved() / 2**30,
+                peak_allocated_gib=torch.cuda.max_memory_allocated() / 2**30,
+            )
             if spare_gib < 0:
                 raise Failure(f"they take {-spare_gib:.2f} GiB more")
 

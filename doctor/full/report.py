@@ -78,12 +78,14 @@ class Report:
     def save(self) -> None:
         """Replaces the file in one step, so that it is valid whenever the run is stopped."""
         text = json.dumps({"version": VERSION, **self._machine, "stages": self.stages}, indent=1)
-        partial = Path(f"{self.path}.partial")
+        target = self.path.resolve()
+        if target.exists() and not target.is_file():  # replacing would destroy a device such as /dev/null
+            raise ConfigError(f"cannot write {self.path}: it is not a regular file")
+        partial = Path(f"{target}.partial")
         try:
             partial.write_text(text + "\n")
-            os.replace(partial, self.path)
+            os.replace(partial, target)
         except OSError as error:
-            partial.unlink(missing_ok=True)
             raise ConfigError(f"cannot write {self.path}: {error.strerror}") from None
 
     def summary(self, names: list[str]) -> Iterator[str]:

@@ -18,8 +18,10 @@ from .stage import Setup, Stage
 
 _TOTAL_S = 520  # with the imports before it and the exits between the stages, a run stays within nine minutes
 _SURVEY_S = 60
+_DRY_RUN_LIMIT_S = 30  # for each stage, which takes about a second
 
-# Each stage, with its share of the total in seconds. Those that check come before those that only measure.
+# Each stage, with the seconds that are reserved for it. They leave a minute of the total for any stage that needs it.
+# `tiles` comes last, because it can use all the time that is left, and stops itself when that runs out.
 STAGES: dict[str, tuple[Callable[[Stage], None], float]] = {
     "machine": (basics.measure_machine, 15),
     "compile": (compile_ahead.run, 50),
@@ -32,7 +34,7 @@ STAGES: dict[str, tuple[Callable[[Stage], None], float]] = {
     "draft": (engine.run_with_draft, 35),
     "experts": (engine.run_experts, 20),
     "memcheck": (memcheck.run, 40),
-    "tiles": (sweep.run, 130),
+    "tiles": (sweep.run, 70),
 }
 
 
@@ -74,10 +76,11 @@ def _run_stage(name: str, setup: Setup, limit_s: float, say: Callable[[str], Non
     return {"status": report.status_of(result), "seconds": seconds, "limit_s": round(limit_s), **result}
 
 
-def _time_limit(names: Sequence[str], seconds_left: float) -> float:
-    """The first of these stages gets its share of the time that is left, but at most twice its usual seconds."""
-    shares = [STAGES[name][1] for name in names]
-    return shares[0] * min(2.0, seconds_left / sum(shares))
+def time_limit(names: Sequence[str], seconds_left: float, is_gpu: bool) -> float:
+    """The first of these stages may take three times its own seconds, but none that are reserved for the others."""
+    own, *later = [STAGES[name][1] for name in names]
+    limit_s = max(1.0, min(3 * own, seconds_left - sum(later)))
+    return limit_s if is_gpu else min(limit_s, _DRY_RUN_LIMIT_S)
 
 
 def run(
@@ -105,7 +108,7 @@ def run(
         say(f"This is a dry run, because {why_no_gpu}.")
     names = [name for name in STAGES if name in only or not only]
     for index, name in enumerate(names):
-        own_limit_s = limit_s or _time_limit(names[index:], deadline - time.monotonic())
+        own_limit_s = limit_s or time_limit(names[index:], deadline - time.monotonic(), machine["measured_gpu"])
         say(f"\n[{index + 1}/{len(names)}] {name}, for up to {own_limit_s:.0f} s")
         results.stages[name] = _run_stage(name, setup, own_limit_s, say)
         results.save()

@@ -78,13 +78,13 @@ class TimedEngine(LocalWorkers):
         weights = sum(capacity.model_bytes(model, 1) for model in self._models)
         try:
             capacity.check_fits("this device", weights, 0, self._available_bytes())
-            started = time.perf_counter()
-            super().__init__(stage.kernels, config.target, config.draft)
-            stage.kernels.wait()
-            stage.measure("start-up", weights_gib=weights / 2**30, loading_s=time.perf_counter() - started)
-            num_blocks = self._count_blocks()
-        except ConfigError as error:  # the card is too small for this model
+        except ConfigError as error:
             raise Skip(str(error)) from None
+        started = time.perf_counter()
+        super().__init__(stage.kernels, config.target, config.draft)
+        stage.kernels.wait()
+        stage.measure("start-up", weights_gib=weights / 2**30, loading_s=time.perf_counter() - started)
+        num_blocks = self._count_blocks()
         self._planned = capacity.scheduler_config(config, num_blocks, stage.device.type)
         self._allocate(num_blocks)
 
@@ -92,7 +92,7 @@ class TimedEngine(LocalWorkers):
         return host.device_facts(self._stage.device, self._config.options.gpu_memory_utilization).available_bytes
 
     def _count_blocks(self) -> int:
-        if self._stage.device.type == "cpu":
+        if self._stage.setup.capability is None:
             return capacity.count_blocks(self._config)
         started = time.perf_counter()
         working = profiling.target_working_bytes(self.target, self._limits)

@@ -11,7 +11,7 @@ import torch
 
 from outrider.cli.main import main
 from outrider.doctor import timing
-from outrider.doctor.full.run import STAGES
+from outrider.doctor.full.run import _TOTAL_S, STAGES, time_limit
 
 PROGRAM = """
 import socket, sys
@@ -145,7 +145,7 @@ def test_a_stopped_run_keeps_the_stages_so_far(tmp_path):
         (["--output", "other.json"], "need --full"),
         (["--full", "--no-speed"], "choose its stages with --stage"),
         (["--full", "--output", "absent/results.json"], "cannot write absent/results.json: No such file"),
-        (["--full", "--output", "."], "cannot write .: "),
+        (["--full", "--output", "."], "cannot write .: it is not a regular file"),
         (["--stage", "races", "--output", "other.json"], "other.json is not a doctor's report"),
     ],
 )
@@ -155,6 +155,15 @@ def test_bad_flags_are_refused_before_any_stage(tmp_path, monkeypatch, capsys, f
     assert main(["doctor", "--device", "cpu", *flags]) == 2
     assert said in capsys.readouterr().err
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"other.json": "{}"}
+
+
+def test_on_a_gpu_the_stages_end_within_nine_minutes_even_if_each_one_hangs():
+    names, seconds_left = list(STAGES), _TOTAL_S - 20  # finding the device takes some of the time
+    for index, name in enumerate(names):
+        limit_s = time_limit(names[index:], seconds_left, is_gpu=True)
+        assert limit_s >= STAGES[name][1]
+        seconds_left -= limit_s
+    assert seconds_left >= 0 and _TOTAL_S < 540
 
 
 def test_the_profile_names_the_kernels_that_ran():

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from outrider.doctor import models
-from outrider.doctor.full import candidates, long_context, memcheck, scale
+from outrider.doctor.full import candidates, compile_ahead, long_context, memcheck, scale
+from outrider.doctor.full.machine_code import CompiledKernel
 from outrider.doctor.full.run import STAGES
 from outrider.doctor.full.stage import Failure, Setup, Skip, Stage
 from outrider.model import host
@@ -26,7 +27,7 @@ def run(device, monkeypatch):
     """Runs a stage's function in this process, and returns its checks' statuses and its measurements by their names."""
     monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
 
-    def run_stage(function, **changes):
+    def run_stage(function, capability=None, **changes):
         facts, checks, measurements = host.device_facts(device), {}, {}
         dtype = "bfloat16" if DEVICE == "cuda" and facts.has_bfloat16 else "float16"
         sizes = replace(scale.REAL if DEVICE == "cuda" else INTERPRETED, **changes)
@@ -39,13 +40,15 @@ def run(device, monkeypatch):
             else:
                 measurements.setdefault(fields["name"], {}).update(fields)
 
-        function(Stage(Setup(DEVICE, dtype, facts.capability, sizes), receive, limit_s=600))
+        function(Stage(Setup(DEVICE, dtype, capability or facts.capability, sizes), receive, limit_s=600))
         return checks, measurements
 
     return run_stage
 
 
-@pytest.mark.parametrize("name", [pytest.param("shapes", marks=pytest.mark.slow), "races", "loading"])
+@pytest.mark.parametrize(
+    "name", ["races", *(pytest.param(own, marks=pytest.mark.slow) for own in ("shapes", "loading"))]
+)
 def test_a_stage_passes_with_nothing_skipped(run, name):
     checks, _ = run(STAGES[name][0])
     assert set(checks.values()) == {"passed"}
@@ -65,6 +68,34 @@ def test_the_timed_engines_capture_only_at_start(run, name, num_steps):
     checks, measurements = run(STAGES[name][0], row_counts=(1, 16), long_context=24)
     assert checks["no graph was captured after start-up"] == "passed" and measurements["start-up"]["graphs"] > 1
     assert sum("step_ms" in figures for figures in measurements.values()) == num_steps
+
+
+@on_cpu
+@pytest.mark.slow
+def test_the_parts_of_a_timed_engine_that_only_a_gpu_reaches_run_on_a_made_up_one(run, monkeypatch):
+    monkeypatch.setattr(host, "peak_gpu_bytes", lambda work: len(work()))
+    monkeypatch.setattr(host, "spare_gpu_bytes", lambda *_: 2**30)
+    monkeypatch.setattr("outrider.cluster.capacity._MAX_GPU_BLOCKS", 8)
+    checks, measurements = run(STAGES["experts"][0], capability=(9, 0), row_counts=(1, 8), long_context=24)
+    assert set(checks.values()) == {"passed"}
+    start_up, step, memory = measurements.values()
+    assert (start_up["pool_tokens"], start_up["working_gib"]) == (8 * 16, pytest.approx(0.5))
+    assert {"workers_on_cublas_ms", "device_ms", "host_ms"} <= step.keys() and step["kernels_ms"]
+    assert memory["spare_gib"] == 1
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("result", "said"),
+    [
+        ("ptxas failed", "ptxas failed"),
+        ([CompiledKernel("_attend", "key", 255, 0, 0, True, True)], "_attend ends a loop"),
+    ],
+)
+def test_the_compile_stage_fails_for_an_error_or_a_fault(run, monkeypatch, result, said):
+    monkeypatch.setattr(compile_ahead, "compile_jobs", lambda capability, jobs: [[], result])
+    with pytest.raises(AssertionError, match=said):
+        run(compile_ahead.run, capability=(9, 0))
 
 
 @on_cpu
