@@ -9,9 +9,11 @@ from ..model.kernels.noise import noise_key
 from ..model.kernels.operands import LoraStack, Rows
 from ..model.kernels.reference import Kernels
 from . import timing
+from .models import LLAMA_8B
 
-_WIDTH, _HEADS, _KV_HEADS, _HEAD_DIM = 4096, 32, 8, 128  # of an 8B model
-_BLOCK_SIZE, _CONTEXT, _LORA_RANK, _VOCAB = 16, 2048, 64, 128_256
+_WIDTH, _VOCAB = LLAMA_8B.hidden_size, LLAMA_8B.vocab_size
+_HEADS, _KV_HEADS, _HEAD_DIM = LLAMA_8B.num_heads, LLAMA_8B.num_kv_heads, LLAMA_8B.head_dim
+_BLOCK_SIZE, _CONTEXT, _LORA_RANK = 16, 2048, 64
 
 
 def kernel_speeds(kernels: Kernels, dtype: torch.dtype, num_bytes: int) -> Iterator[tuple[str, float]]:

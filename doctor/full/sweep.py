@@ -78,14 +78,18 @@ def _try(stage: Stage, workload: Workload, trial: _Trial, expected: list[torch.T
     return {**result, "ms": _milliseconds(stage, workload, partial(workload.run, kernels))}
 
 
+def _need_time(stage: Stage) -> None:
+    if stage.seconds_left < _SPARE_S:
+        raise Skip("the stage ran out of time; run it alone with --stage tiles")
+
+
 def _sweep(stage: Stage, name: str, workload: Workload, table: Tiles, trials: list[_Trial]) -> None:
     stage.need_triton()
     if not trials:
         raise Skip("the candidates are for tensor cores")
     expected, results = workload.run(_with_tiles(stage, table), 0), []
     for trial in trials:
-        if stage.seconds_left < _SPARE_S:
-            raise Skip("the stage ran out of time; run it alone with --stage tiles")
+        _need_time(stage)
         if workload.num_rows <= _MAX_SPLIT_ROWS or not trial.candidate.is_split:
             results.append(_try(stage, workload, trial, expected))
     usable = [result for result in results if result.get("same_bits") and not result["fault"]]
@@ -119,8 +123,7 @@ def run(stage: Stage) -> None:
         for kernel, step, make in _cases(stage, spec):
             name = f"a layer's {kernel} at TP={num_ranks}, {step}"
             with stage.attempt(f"other tiles for {name}"):
-                if stage.seconds_left < _SPARE_S:
-                    raise Skip("the stage ran out of time; run it alone with --stage tiles")
+                _need_time(stage)
                 workload = make()
                 own_ms = _milliseconds(stage, workload, partial(workload.run, stage.kernels))
                 stage.measure(name, ms=own_ms, floor_ms=1e3 * workload.floor_s)
