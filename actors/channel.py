@@ -30,7 +30,7 @@ _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_US
 
 
 @dataclass(frozen=True, slots=True)
-class Invitation:
+class Endpoint:
     host: str
     port: int
     key: bytes = field(repr=False)
@@ -56,11 +56,11 @@ def _shake_hands(peer: socket.socket, key: bytes, *steps: Callable[[Any, bytes],
         return peer.dup()
 
 
-def invite(host: str, serve: Callable[[socket.socket], object]) -> Invitation:
+def invite(host: str, serve: Callable[[socket.socket], object]) -> Endpoint:
     """`serve` runs on a thread of its own, once the holder of the invitation has connected."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.settimeout(_OPEN_S)
-    invitation = Invitation(host, listener.getsockname()[1], secrets.token_bytes(32))
+    invitation = Endpoint(host, listener.getsockname()[1], secrets.token_bytes(32))
 
     def admit() -> None:
         connection = None
@@ -147,7 +147,7 @@ class Channel:
         self._line.close()
 
 
-def accept(invitation: Invitation, role: str, blame: str = "") -> Channel:
+def accept(invitation: Endpoint, role: str, blame: str = "") -> Channel:
     """`blame` goes before the other end's own errors. Raises OSError if that end cannot be reached."""
     peer = socket.create_connection((invitation.host, invitation.port), _HANDSHAKE_S)
     try:

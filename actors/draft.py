@@ -1,14 +1,14 @@
 """The draft model or speculator, on one device."""
 
-from ..core.config import DraftConfig, StepLimits
+from ..core.config import ModelConfig, StepLimits
 from ..core.messages import DraftBatch, DraftReply
 from ..core.wire import Wire
-from .channel import Invitation
+from .channel import Endpoint
 from .worker import KernelChoice, Loaded, Worker
 
 
 class DraftActor(Worker):
-    def load(self, config: DraftConfig, choice: KernelChoice, target_vocab_size: int) -> Loaded:
+    def load(self, config: ModelConfig, choice: KernelChoice, target_vocab_size: int) -> Loaded:
         from ..model.draft_runner import DraftRunner
 
         kernels, loaded = self._select_kernels(config, choice)
@@ -26,7 +26,7 @@ class DraftActor(Worker):
         self._runner.allocate_cache(num_blocks)
         capture_draft_graphs(self._runner, num_blocks, limits)
 
-    def open_channel(self, max_sequences: int) -> Invitation:
+    def open_channel(self, max_sequences: int) -> Endpoint:
         wire = Wire(DraftBatch, max_sequences)
         return self._invite(lambda message: self._runner.propose(wire.unpack(message)))
 

@@ -7,13 +7,13 @@ from typing import Any
 import ray
 
 from ..core.config import SchedulerConfig
-from ..core.requests import Answered, Request, Update
+from ..core.requests import PastAnswer, Request, Update
 from ..core.stats import EngineStats
-from ..scheduler.engine import Engine
+from ..scheduler.engine_core import EngineCore
+from ..scheduler.executor import TimedExecutor
 from ..scheduler.grammars import Grammars
-from ..scheduler.meter import Meter
-from ..scheduler.workers import Part
-from .channel import Invitation, answer_calls_async, invite
+from ..scheduler.workers import WorkerKind
+from .channel import Endpoint, answer_calls_async, invite
 from .remote import RemoteDraft, RemoteTarget
 
 
@@ -30,21 +30,21 @@ class SchedulerActor:
         self._target = RemoteTarget(ranks, config.max_num_seqs)
         self._draft = None if draft is None else RemoteDraft(draft, config.max_num_seqs)
         warnings = await self._target.connect() + (await self._draft.connect() if self._draft else [])
-        workers = Meter(self._target, self._draft)
+        workers = TimedExecutor(self._target, self._draft)
         await workers.calibrate(config)
-        self._engine = Engine(config, workers, self._tokenizer_json, self._grammars)
+        self._engine = EngineCore(config, workers, self._tokenizer_json, self._grammars)
         return warnings
 
-    async def losses(self, timeout_s: float, known: list[Part]) -> dict[Part, str]:
+    async def losses(self, timeout_s: float, known: list[WorkerKind]) -> dict[WorkerKind, str]:
         return await self._engine.losses(timeout_s, known)
 
-    async def lose(self, part: Part, reason: str) -> None:
+    async def lose(self, part: WorkerKind, reason: str) -> None:
         """A frozen worker's connection would stay open."""
         self._engine.lose(part, reason)
         if remote := self._target if part == "target" else self._draft:
             remote.hang_up()
 
-    async def replace(self, part: Part, actors: list[Any]) -> list[str]:
+    async def replace(self, part: WorkerKind, actors: list[Any]) -> list[str]:
         """Returns any warnings."""
         if part == "target":
             self._target = RemoteTarget(actors, self._max_sequences)
@@ -56,7 +56,7 @@ class SchedulerActor:
             self._engine.replace_draft(self._draft)
         return warnings
 
-    async def open_channel(self) -> Invitation:
+    async def open_channel(self) -> Endpoint:
         """For `next_updates`, which follows every step."""
         loop = asyncio.get_running_loop()
         return invite(
@@ -76,7 +76,7 @@ class SchedulerActor:
     async def next_updates(self) -> list[Update]:
         return await self._engine.next_updates()
 
-    async def reset_memory(self, answers: list[Answered]) -> None:
+    async def reset_memory(self, answers: list[PastAnswer]) -> None:
         self._engine.reset_memory(answers)
 
     async def stats(self) -> EngineStats:

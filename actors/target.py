@@ -9,7 +9,7 @@ import ray
 from ..core.config import RunnerConfig, StepLimits
 from ..core.messages import VerifyBatch, VerifyReply
 from ..core.wire import Wire
-from .channel import Invitation
+from .channel import Endpoint
 from .worker import KernelChoice, Loaded, Worker
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class TargetActor(Worker):
         self._runner.allocate_cache(num_blocks)
         capture_target_graphs(self._runner, limits)
 
-    def open_channel(self, max_sequences: int) -> Invitation:
+    def open_channel(self, max_sequences: int) -> Endpoint:
         wire = Wire(VerifyBatch, max_sequences)
         return self._invite(lambda message: self._runner.verify(wire.unpack(message)))
 

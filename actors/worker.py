@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 import ray
 
-from ..core.config import DraftConfig
-from .channel import Invitation, answer_calls, invite
+from ..core.config import ModelConfig
+from .channel import Endpoint, answer_calls, invite
 
 if TYPE_CHECKING:
     from ..model.host import DeviceFacts
@@ -62,7 +62,7 @@ class Worker:
 
         return host.device_facts(host.use_device(self._device), gpu_memory_utilization)
 
-    def _select_kernels(self, config: DraftConfig, choice: KernelChoice) -> tuple["Kernels", Loaded]:
+    def _select_kernels(self, config: ModelConfig, choice: KernelChoice) -> tuple["Kernels", Loaded]:
         import torch
 
         from ..model.host import use_device
@@ -76,7 +76,7 @@ class Worker:
         )
         return chosen.kernels, Loaded(chosen.kernels.name, chosen.warnings)
 
-    def _invite(self, answer: Callable[[bytes], object]) -> Invitation:
+    def _invite(self, answer: Callable[[bytes], object]) -> Endpoint:
         from ..model.host import use_device
 
         def serve(line: socket.socket) -> None:

@@ -10,10 +10,10 @@ from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
 from ..core.stats import EngineStats
 from .base import EngineClient
-from .chat import ChatOptions, Conversation
+from .engine.stream import RequestHandle
+from .inputs.chat import ChatOptions, Conversation
+from .inputs.prompts import Prompt, RequestBuilder
 from .outputs import RequestOutput
-from .prompts import Prompt, RequestBuilder
-from .stream import Ticket
 
 
 class AsyncLLM(EngineClient):
@@ -21,7 +21,7 @@ class AsyncLLM(EngineClient):
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, **options)
-        self._tickets: set[Ticket] = set()
+        self._tickets: set[RequestHandle] = set()
 
     def generate(
         self,
@@ -89,7 +89,7 @@ class AsyncLLM(EngineClient):
         lora_request: LoRARequest | None,
         priority: int,
     ) -> AsyncGenerator[RequestOutput, None]:
-        builder, ticket = self._frontend.builder, Ticket(request_id)
+        builder, ticket = self._frontend.builder, RequestHandle(request_id)
         self._tickets.add(ticket)
         try:
             if lora_request is not None:

@@ -7,8 +7,8 @@ from typing import Any, Self
 from ..core.config import EngineInfo
 from ..core.options import EngineOptions
 from ..core.sampling_params import SamplingParams
-from .frontend import Frontend
-from .resolve import resolve
+from .engine.frontend import Frontend
+from .engine.resolve import resolve
 
 
 class EngineClient:

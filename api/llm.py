@@ -14,10 +14,10 @@ from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
 from ..core.stats import EngineStats
 from .base import EngineClient
-from .chat import ChatOptions, Conversation
+from .engine.stream import RequestHandle, Stream
+from .inputs.chat import ChatOptions, Conversation
+from .inputs.prompts import Prepared, Prompt, RequestBuilder
 from .outputs import CompletionOutput, RequestMetrics, RequestOutput
-from .prompts import Prepared, Prompt, RequestBuilder
-from .stream import Stream, Ticket
 
 logger = logging.getLogger(__name__)
 
@@ -183,7 +183,7 @@ class LLM(EngineClient):
             item = prepared[index]
             return item.request.priority, item.lora_request.lora_name if item.lora_request else ""
 
-        order, ticket = sorted(prepared, key=by_adapter), Ticket()
+        order, ticket = sorted(prepared, key=by_adapter), RequestHandle()
         self._frontend.open([prepared[index] for index in order], ticket)
         started, num_tokens, num_unfinished = time.monotonic(), 0, len(order)
         try:

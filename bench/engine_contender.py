@@ -7,7 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from itertools import cycle
 
-from ..api.chat import ChatOptions
+from ..api.inputs.chat import ChatOptions
 from ..api.llm import LLM
 from ..core.lora_request import LoRARequest
 from ..core.messages import Sampling

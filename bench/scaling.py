@@ -14,8 +14,8 @@ from ..core.messages import Sampling, Verdict
 from ..core.options import SpeculativeConfig
 from ..core.requests import Request, Stopping
 from ..core.sampling_params import SamplingParams
-from ..scheduler.proposer import Proposer
 from ..scheduler.scheduler import Scheduler
+from ..scheduler.speculation.proposer import Proposer
 from .summary import profile
 
 MAX_REQUESTS = 64
@@ -49,7 +49,7 @@ def _scheduler_us(num_waiting: int) -> float:
         for _ in range(4):  # a request's whole life
             plan = scheduler.plan()
             assert plan is not None
-            verdicts = {entry: Verdict((0,)) for entry in plan.entries if entry.verify_item().draw}
+            verdicts = {entry: Verdict((0,)) for entry in plan.entries if entry.verify_item().metadata}
             arrive(sum(update.finish is not None for update in scheduler.commit(plan, verdicts)))
         seconds.append((time.perf_counter() - started) / 4)
     return 1e6 * median(seconds)

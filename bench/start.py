@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from ..api.resolve import resolve
+from ..api.engine.resolve import resolve
 from ..core.errors import EngineError
 from ..core.options import EngineOptions
 from .summary import spread

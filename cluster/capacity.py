@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from ..core.config import DraftConfig, EagleConfig, EngineConfig, MlpConfig, SchedulerConfig, StepLimits
+from ..core.config import EagleConfig, EngineConfig, MlpConfig, ModelConfig, SchedulerConfig, StepLimits
 from ..core.errors import ConfigError
 from ..core.model_spec import DTYPE_BYTES
 
@@ -30,14 +30,14 @@ def _gib(num_bytes: float) -> str:
     return f"{num_bytes / 2**30:.3g} GiB"
 
 
-def block_bytes(model: DraftConfig, world_size: int) -> int:
+def block_bytes(model: ModelConfig, world_size: int) -> int:
     """On one worker."""
     if isinstance(model, MlpConfig):
         return 0
     return model.spec.kv_bytes_per_token(model.dtype, world_size) * model.block_size
 
 
-def model_bytes(model: DraftConfig, world_size: int) -> int:
+def model_bytes(model: ModelConfig, world_size: int) -> int:
     """Roughly, the weights and adapter slots on one worker."""
     if isinstance(model, MlpConfig | EagleConfig):
         shapes = model.spec.tensor_shapes() if isinstance(model, MlpConfig) else model.eagle.tensor_shapes(model.spec)
@@ -91,12 +91,12 @@ def count_gpu_blocks(config: EngineConfig, gpus: Sequence[GpuLoad]) -> int:
 
 
 def step_limits(config: EngineConfig, device: str) -> StepLimits:
-    options, drafter = config.options, config.drafter
+    options, draft_spec = config.options, config.draft_spec
     return StepLimits(
         num_tokens=options.max_num_batched_tokens or _DEFAULT_STEP_TOKENS[device],
         num_sequences=options.max_num_seqs,
-        draft_tokens=drafter.max_tokens if drafter else 0,
-        shares_states=drafter is not None and drafter.reads_states,
+        draft_tokens=draft_spec.max_tokens if draft_spec else 0,
+        shares_states=draft_spec is not None and draft_spec.reads_states,
     )
 
 
@@ -123,6 +123,6 @@ def scheduler_config(
         enable_prefix_caching=options.enable_prefix_caching,
         max_loras=config.target.max_loras,
         speculation=options.speculation,
-        drafter=config.drafter,
+        draft_spec=config.draft_spec,
         draft_has_device=draft_has_device,
     )

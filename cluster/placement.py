@@ -23,7 +23,7 @@ def _type_resource(gpu_type: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class BundleSlot:
     bundle: int
     cpus: float
     gpus: float = 0.0
@@ -36,8 +36,8 @@ class Seat:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    ranks: tuple[Seat, ...]
-    draft: Seat | None
+    ranks: tuple[BundleSlot, ...]
+    draft: BundleSlot | None
 
     @property
     def is_draft_apart(self) -> bool:
@@ -82,15 +82,15 @@ def lay_out(
         raise ConfigError(f"accelerator_type={gpu_type or draft_type!r} names a kind of GPU, but device is 'cpu'")
     suitable = [node for node in nodes if gpu_type is None or _type_resource(gpu_type) in node]
     fit_one_node = any(node.get("CPU", 0) >= size * cpus and node.get("GPU", 0) >= size * gpus for node in suitable)
-    ranks = [Seat(0 if fit_one_node else rank, cpus, gpus, gpu_type) for rank in range(size)]
+    ranks = [BundleSlot(0 if fit_one_node else rank, cpus, gpus, gpu_type) for rank in range(size)]
     if draft_type is not None:
         free_gpus = min(free_gpus, sum(node.get("GPU", 0) for node in nodes if _type_resource(draft_type) in node))
     has_spare_gpu = options.wants_another_gpu_type or (gpus and free_gpus >= size + 1)
     draft = None
     if has_draft and (options.draft_placement == "separate" or (options.draft_placement == "auto" and has_spare_gpu)):
-        draft = Seat(ranks[-1].bundle + 1, cpus, gpus, draft_type)
+        draft = BundleSlot(ranks[-1].bundle + 1, cpus, gpus, draft_type)
     elif has_draft:  # it computes while the ranks wait, so it needs no CPU of its own
-        ranks[0], draft = Seat(0, cpus, gpus / 2, gpu_type), Seat(0, 0.0, gpus / 2)
+        ranks[0], draft = BundleSlot(0, cpus, gpus / 2, gpu_type), BundleSlot(0, 0.0, gpus / 2)
     return Layout(tuple(ranks), draft)
 
 

@@ -13,8 +13,8 @@ from ..core.config import STEP_TIMEOUT_S
 from ..core.errors import EngineError, OutriderError, first_line
 from ..core.options import DRAFT_METHODS, EngineOptions
 from ..core.requests import Update
-from ..scheduler.workers import Part
-from .crew import Crew, Member
+from ..scheduler.workers import WorkerKind
+from .worker_group import WorkerGroup, WorkerHandle
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +31,19 @@ class Watchdog:
         self,
         options: EngineOptions,
         scheduler: Any,
-        crew: Crew,
-        respawn: Callable[[Part], None],
+        worker_group: WorkerGroup,
+        respawn: Callable[[WorkerKind], None],
         kill: Callable[[Any], None],
     ) -> None:
-        self._options, self._scheduler, self._crew, self._respawn, self._kill = options, scheduler, crew, respawn, kill
-        self._repairs: dict[Part, asyncio.Task[None]] = {}
-        self._restarts: dict[Part, int] = {}
+        self._options, self._scheduler, self._crew, self._respawn, self._kill = (
+            options,
+            scheduler,
+            worker_group,
+            respawn,
+            kill,
+        )
+        self._repairs: dict[WorkerKind, asyncio.Task[None]] = {}
+        self._restarts: dict[WorkerKind, int] = {}
         self._repaired_at = time.monotonic()
         self._has_served = False  # a token, since a request last failed
 
@@ -84,7 +90,7 @@ class Watchdog:
             for task in [*patrols, *self._repairs.values()]:
                 task.cancel()
 
-    async def _patrol(self, member: Member) -> None:
+    async def _patrol(self, member: WorkerHandle) -> None:
         while True:
             await asyncio.sleep(PATROL_S)
             if member.is_placed:
@@ -97,23 +103,23 @@ class Watchdog:
                         member.is_placed = False
                         self._start_repair(member.part, str(error))
 
-    def _start_repair(self, part: Part, reason: str) -> None:
+    def _start_repair(self, part: WorkerKind, reason: str) -> None:
         if part not in self._repairs:
             self._repairs[part] = asyncio.create_task(self._repair(part, reason))
 
-    def _stop(self, members: Sequence[Member]) -> None:
+    def _stop(self, members: Sequence[WorkerHandle]) -> None:
         for member in members:
             member.is_placed = False
             self._kill(member.actor)
 
-    async def _load(self, part: Part) -> None:
+    async def _load(self, part: WorkerKind) -> None:
         timeout_s = self._options.placement_timeout_s + _LOAD_TIMEOUT_S
         try:
             await asyncio.wait_for(asyncio.to_thread(self._crew.restart, part), timeout_s)
         except TimeoutError:
             raise EngineError(f"the new {part} did not load within {timeout_s:g} s") from None
 
-    async def _repair(self, part: Part, reason: str) -> None:
+    async def _repair(self, part: WorkerKind, reason: str) -> None:
         started, members, limit = time.monotonic(), self._crew.of(part), self._options.max_restarts
         if started - self._repaired_at > _CALM_S:
             self._restarts.clear()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .draft_spec import DraftSpec
 from .model_spec import ModelSource, ModelSpec
 from .options import DEFAULT_SPECULATIVE_TOKENS, EngineOptions, SpeculativeConfig
 from .speculator_spec import EagleSpec, MlpSpec
@@ -39,39 +40,22 @@ class MlpConfig:
     enforce_eager: bool = False
 
 
-DraftConfig = RunnerConfig | MlpConfig
-
-
-@dataclass(frozen=True, slots=True)
-class DrafterLimits:
-    """All that the scheduler knows of the model on the draft actor."""
-
-    method: str
-    max_model_len: int
-    max_tokens: int
-
-    @property
-    def reads_states(self) -> bool:
-        return self.method != "draft_model"
-
-    @property
-    def has_cache(self) -> bool:
-        return self.method != "mlp_speculator"
+ModelConfig = RunnerConfig | MlpConfig
 
 
 @dataclass(frozen=True, slots=True)
 class EngineConfig:
     options: EngineOptions
     target: RunnerConfig
-    draft: DraftConfig | None
-    drafter: DrafterLimits | None
+    draft: ModelConfig | None
+    draft_spec: DraftSpec | None
     tokenizer_json: str
     end_token_id: int | None  # the tokenizer's
 
     @property
     def tapped_layers(self) -> tuple[int, ...]:
         """The target's layers whose inputs the speculator reads. Without any, it reads the head's input."""
-        return self.draft.eagle.tapped_layers if isinstance(self.draft, EagleConfig) else ()
+        return self.draft_spec.tapped_layers if self.draft_spec else ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,13 +68,13 @@ class SchedulerConfig:
     enable_prefix_caching: bool
     max_loras: int
     speculation: SpeculativeConfig
-    drafter: DrafterLimits | None = None
+    draft_spec: DraftSpec | None = None
     draft_has_device: bool = False  # of its own, so that it can compute while the target does
 
     @property
     def max_proposal(self) -> int:
         """A speculator with few stages does not hold back the lookups beside it."""
-        own = self.drafter.max_tokens if self.drafter else 0
+        own = self.draft_spec.max_tokens if self.draft_spec else 0
         return self.speculation.num_speculative_tokens or max(DEFAULT_SPECULATIVE_TOKENS, own)
 
 

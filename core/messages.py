@@ -36,7 +36,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingMetadata:
     """All that is needed, besides the logits, to choose the token at one output position."""
 
     sampling: Sampling
@@ -45,9 +45,9 @@ class Draw:
     prompt_ids: tuple[int, ...] = ()  # empty unless sampling.reads_prompt
     output_ids: tuple[int, ...] = ()  # empty unless sampling.reads_output
 
-    def after(self, token_id: int) -> "Draw":
+    def after(self, token_id: int) -> "SamplingMetadata":
         output_ids = (*self.output_ids, token_id) if self.sampling.reads_output else ()
-        return Draw(self.sampling, self.sample_index, self.output_position + 1, self.prompt_ids, output_ids)
+        return SamplingMetadata(self.sampling, self.sample_index, self.output_position + 1, self.prompt_ids, output_ids)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +96,7 @@ class DraftItem:
     chunk: Chunk
     max_tokens: int = 0
     states: tuple[StateRows, ...] = ()  # for a speculator: one row for each of the chunk's tokens
-    draw: Draw | None = None  # None when the draft only catches up
+    metadata: SamplingMetadata | None = None  # None when the draft only catches up
     stakes: Stakes | None = None  # without them, it guesses all the tokens
     stop_at: frozenset[int] = frozenset()  # these end the answer, so nothing follows them
     vocab_size: int = 0  # the request's, unless that is the target's
@@ -141,7 +141,7 @@ class DraftBatch:
 
 
 @dataclass(frozen=True, slots=True)
-class Drafted:
+class DraftOutput:
     token_ids: tuple[int, ...] = ()
     chances: tuple[float, ...] = ()  # the draft's own belief in each
 
@@ -149,7 +149,7 @@ class Drafted:
 @dataclass(frozen=True, slots=True)
 class DraftReply:
     tag: StepTag
-    drafts: tuple[Drafted, ...]
+    drafts: tuple[DraftOutput, ...]
     busy_s: float = 0.0  # how long the worker computed
     has_captured: bool = False  # a graph, which happens once, so this call's time says nothing of the next
 
@@ -167,7 +167,7 @@ class PromptScoring:
 class VerifyItem:
     chunk: Chunk  # ends with the proposal
     num_proposed: int = 0
-    draw: Draw | None = None  # None for a prefill chunk that is not the last
+    metadata: SamplingMetadata | None = None  # None for a prefill chunk that is not the last
     adapter_slot: int | None = None
     scoring: PromptScoring | None = None
     shares_states: bool = False  # with the speculator

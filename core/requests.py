@@ -86,7 +86,7 @@ class Request:
         return self.cache_salt, self.adapter.digest if self.adapter else None
 
 
-Answered = tuple[Request, tuple[int, ...]]  # with its output
+PastAnswer = tuple[Request, tuple[int, ...]]  # with its output
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,11 +13,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from .messages import (
     Chunk,
     DraftBatch,
-    Drafted,
     DraftItem,
+    DraftOutput,
     DraftReply,
-    Draw,
     Sampling,
+    SamplingMetadata,
     Stakes,
     StepTag,
     TokenLogprobs,
@@ -40,7 +40,7 @@ def _pickle_by_fields(kind: Any) -> None:
     copyreg.pickle(kind, lambda message: (kind, values(message)))
 
 
-for _kind in (StepTag, Stakes, Drafted, DraftReply, Verdict, VerifyReply, TokenLogprobs, Update):
+for _kind in (StepTag, Stakes, DraftOutput, DraftReply, Verdict, VerifyReply, TokenLogprobs, Update):
     _pickle_by_fields(_kind)
 
 
@@ -69,42 +69,42 @@ class Wire(Generic[Batch]):
     def __init__(self, batch_type: type[Batch], max_sequences: int) -> None:
         self._batch_type: type[Batch] = batch_type
         self._item_type: Any = DraftItem if issubclass(batch_type, DraftBatch) else VerifyItem
-        self._names = [field.name for field in fields(self._item_type) if field.name not in ("chunk", "draw")]
+        self._names = [field.name for field in fields(self._item_type) if field.name not in ("chunk", "metadata")]
         self._others = attrgetter(*self._names)
         self._extras = [field.name for field in fields(batch_type)][2:]  # after the tag and the items
         self._known: dict[int, _Known] = {}  # least recently sent first
         self._capacity = 2 * max_sequences
 
-    def _remember(self, chunk: Chunk, draw: Draw | None, old: _Known) -> None:
-        drawn = (draw.sampling, draw.prompt_ids, draw.output_ids) if draw else old[1:]
+    def _remember(self, chunk: Chunk, metadata: SamplingMetadata | None, old: _Known) -> None:
+        drawn = (metadata.sampling, metadata.prompt_ids, metadata.output_ids) if metadata else old[1:]
         self._known[chunk.sequence_id] = _Known(chunk.block_table, *drawn)
         if len(self._known) > self._capacity:
             del self._known[next(iter(self._known))]
 
     def _pack_item(self, item: DraftItem | VerifyItem) -> tuple[Any, ...]:
-        chunk, draw = item.chunk, item.draw
+        chunk, metadata = item.chunk, item.metadata
         drawn = None
         old = self._known.pop(chunk.sequence_id, None) or _Known()
-        if draw is not None:
-            sampling = None if draw.sampling is old.sampling else draw.sampling
-            prompt, output = _change(old.prompt_ids, draw.prompt_ids), _change(old.output_ids, draw.output_ids)
-            drawn = (sampling, draw.sample_index, draw.output_position, prompt, output)
-        self._remember(chunk, draw, old)
+        if metadata is not None:
+            sampling = None if metadata.sampling is old.sampling else metadata.sampling
+            prompt, output = _change(old.prompt_ids, metadata.prompt_ids), _change(old.output_ids, metadata.output_ids)
+            drawn = (sampling, metadata.sample_index, metadata.output_position, prompt, output)
+        self._remember(chunk, metadata, old)
         table = _change(old.block_table, chunk.block_table)
         return chunk.sequence_id, chunk.token_ids, chunk.start, table, drawn, self._others(item)
 
     def _unpack_item(self, packed: tuple[Any, ...]) -> Any:
         sequence_id, token_ids, start, table, drawn, others = packed
-        old, draw = self._known.pop(sequence_id, None) or _Known(), None
+        old, metadata = self._known.pop(sequence_id, None) or _Known(), None
         if drawn is not None:
             sampling, index, position, prompt, output = drawn
             texts = _apply(old.prompt_ids, prompt), _apply(old.output_ids, output)
             sampling = sampling or old.sampling
             assert sampling is not None
-            draw = Draw(sampling, index, position, *texts)
+            metadata = SamplingMetadata(sampling, index, position, *texts)
         chunk = Chunk(token_ids, start, _apply(old.block_table, table), sequence_id)
-        self._remember(chunk, draw, old)
-        return self._item_type(chunk=chunk, draw=draw, **dict(zip(self._names, others, strict=True)))
+        self._remember(chunk, metadata, old)
+        return self._item_type(chunk=chunk, metadata=metadata, **dict(zip(self._names, others, strict=True)))
 
     def pack(self, batch: Batch) -> bytes:
         items, extras = list(map(self._pack_item, batch.items)), [getattr(batch, name) for name in self._extras]

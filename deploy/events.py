@@ -14,18 +14,18 @@ from ..core.errors import OutriderError
 
 KEEP_ALIVE_S = 5.0
 
-Chunk = dict[str, Any]
+Event = dict[str, Any]
 
 
-def _event(chunk: Chunk) -> str:
+def _event(chunk: Event) -> str:
     """As ASCII, so that no text can hold what some client takes for the end of a line."""
     return f"data: {json.dumps(chunk)}\n\n"
 
 
 class EventStream(StreamingResponse):
-    _next: asyncio.Future[Chunk | None] | None = None
+    _next: asyncio.Future[Event | None] | None = None
 
-    def __init__(self, first: Chunk, rest: AsyncGenerator[Chunk, None]) -> None:
+    def __init__(self, first: Event, rest: AsyncGenerator[Event, None]) -> None:
         async def events() -> AsyncGenerator[str, None]:
             yield _event(first)
             try:

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 from ray import serve
 
-from ..api.resolve import resolve
+from ..api.engine.resolve import resolve
 from ..cluster.connection import connected
 from ..core.errors import ConfigError, EngineError
 from ..core.service_options import ServeCommandOptions

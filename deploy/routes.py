@@ -17,9 +17,9 @@ from ..api.openai.service import Service
 from ..core.errors import OutriderError
 from ..core.service_options import ServerOptions
 from ..core.versions import installed_version
-from .events import Chunk, EventStream
-from .gate import Gate
-from .traffic import Traffic
+from .admission import Admission
+from .events import Event, EventStream
+from .middleware import RequestMiddleware
 
 _RETRY = {"Retry-After": str(RETRY_AFTER_S)}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
@@ -48,10 +48,10 @@ async def _handle_error(_: Request, error: Exception) -> Response:
     return _refusal(error)
 
 
-def build_routes(service: Service, traffic: Traffic, options: ServerOptions) -> FastAPI:
+def build_routes(service: Service, traffic: Admission, options: ServerOptions) -> FastAPI:
     app = FastAPI(title="Outrider", version=installed_version("outrider"), redoc_url=None, responses=_REFUSALS)
     keys = [key.get_secret_value().encode() for key in options.accepted_keys()]
-    app.add_middleware(Gate, keys=keys, refusal=_refusal)
+    app.add_middleware(RequestMiddleware, keys=keys, refusal=_refusal)
     for error_type in (OutriderError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error_type, _handle_error)
 
@@ -60,7 +60,7 @@ def build_routes(service: Service, traffic: Traffic, options: ServerOptions) -> 
             async with traffic.serving(route, body) as exchange:
                 return _json(await exchange.whole(traffic.metrics.observe))
 
-        async def events() -> AsyncGenerator[Chunk, None]:
+        async def events() -> AsyncGenerator[Event, None]:
             async with (
                 traffic.serving(route, body) as exchange,
                 aclosing(exchange.chunks(traffic.metrics.observe)) as chunks,

@@ -38,11 +38,11 @@ class _Replica:
 
     async def _start(self, options: ServerOptions, app_name: str, engine: str) -> None:
         # Here, so that building the application on a small head node imports neither torch nor transformers.
-        from ..api.frontend import Frontend
+        from ..api.engine.frontend import Frontend
+        from ..api.engine.resolve import resolve
         from ..api.openai.service import Service
-        from ..api.resolve import resolve
+        from .admission import Admission, log_requests_to_stdout
         from .routes import build_routes
-        from .traffic import Traffic, log_requests_to_stdout
 
         log_requests_to_stdout()
         self._frontend = await asyncio.to_thread(lambda: Frontend(resolve(options)))
@@ -50,7 +50,7 @@ class _Replica:
         origin = hashlib.sha256(repr((options.model, options.lora_root, options.lora_modules)).encode()).hexdigest()
         service = Service(self._frontend, options, shared_state(app_name, f"adapters/{origin[:16]}"))
         await service.catalog.load_initial()
-        self._traffic = Traffic(service, options, engine, shared_state(app_name, "metrics"))
+        self._traffic = Admission(service, options, engine, shared_state(app_name, "metrics"))
         self._routes = build_routes(service, self._traffic, options)
         self._upkeep = asyncio.create_task(self._traffic.keep_up())
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from ..core.config import DrafterLimits, RunnerConfig, SchedulerConfig
+from ..core.config import RunnerConfig, SchedulerConfig
+from ..core.draft_spec import DraftSpec
 from ..core.messages import Sampling
 from ..core.model_spec import ModelSource
 from ..core.options import SpeculativeConfig
@@ -58,7 +59,7 @@ def check_generation(kernels: Kernels, dtype: str) -> tuple[str, str | None]:
         max_num_seqs=4,
         max_num_batched_tokens=128,
         speculation=SpeculativeConfig(model="draft", adaptive=False, num_speculative_tokens=_DRAFT_LENGTH),
-        drafter=DrafterLimits("draft_model", TINY.max_positions, _DRAFT_LENGTH),
+        draft_spec=DraftSpec("draft_model", TINY.max_positions, _DRAFT_LENGTH),
     )
     with tempfile.TemporaryDirectory() as folder:
         target, draft = _save_models(Path(folder), dtype, generator)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from ..core.config import DraftConfig, RunnerConfig, SchedulerConfig, StepLimits
+from ..core.config import ModelConfig, RunnerConfig, SchedulerConfig, StepLimits
 from ..core.errors import EngineError
 from ..core.messages import DraftBatch, DraftReply, TokenLogprobs, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef, Request
@@ -18,8 +18,8 @@ from ..model.draft_runner import DraftRunner
 from ..model.kernels.reference import Kernels
 from ..model.parallel import Group
 from ..model.target_runner import TargetRunner
-from ..scheduler.engine import Engine
-from ..scheduler.meter import Meter
+from ..scheduler.engine_core import EngineCore
+from ..scheduler.executor import TimedExecutor
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class LocalWorkers:
     """An `AdapterRef` holds the adapter itself."""
 
     def __init__(
-        self, kernels: Kernels, target: RunnerConfig, draft: DraftConfig | None = None, taps: tuple[int, ...] = ()
+        self, kernels: Kernels, target: RunnerConfig, draft: ModelConfig | None = None, taps: tuple[int, ...] = ()
     ) -> None:
         self.target = TargetRunner(Decoder(target, kernels, Group(kernels)), taps)
         self.draft = DraftRunner(draft, kernels, target.spec.vocab_size) if draft else None
@@ -78,9 +78,9 @@ class LocalWorkers:
         return asyncio.run(self._generate(config, requests))
 
     async def _generate(self, config: SchedulerConfig, requests: Sequence[Request]) -> list[Answer]:
-        workers = Meter(self, self)
+        workers = TimedExecutor(self, self)
         await workers.calibrate(config)
-        engine, answers, num_open = Engine(config, workers, None), defaultdict[int, Answer](Answer), len(requests)
+        engine, answers, num_open = EngineCore(config, workers, None), defaultdict[int, Answer](Answer), len(requests)
         engine.submit(requests)
         while num_open:
             for update in await engine.next_updates():

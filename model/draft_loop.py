@@ -11,7 +11,7 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from ..core.messages import DraftBatch, Drafted, DraftItem, Sampling
+from ..core.messages import DraftBatch, DraftItem, DraftOutput, Sampling
 from . import sampler
 from .batch import Batch, RowAdapters
 from .drafts.base import DraftModel
@@ -24,7 +24,7 @@ _IDLE = (PADDING, *NO_NOISE)
 
 def fits(message: DraftBatch, graphs: Graphs) -> bool:
     """Penalties and the like are worked out on the host from the tokens so far, so they need a pause at each one."""
-    draws = [item.draw for item in message.items if item.draw]
+    draws = [item.metadata for item in message.items if item.metadata]
     num_rows = sum(len(item.chunk.token_ids) for item in message.items)
     return graphs.holds(num_rows) and bool(draws) and not any(map(sampler.has_edits, draws))
 
@@ -56,26 +56,26 @@ def _sample(
 
 def _schedule(item: DraftItem, num_passes: int) -> list[tuple[int, int, int]]:
     """For each pass, the position of the token that it reads last, and the key of its noise."""
-    assert item.draw is not None
+    assert item.metadata is not None
     last, count = item.chunk.start + len(item.chunk.token_ids) - 1, min(num_passes, item.max_tokens)
-    own = [(last + depth, *(sampler.key_of(item.draw, depth) or NO_NOISE)) for depth in range(count)]
+    own = [(last + depth, *(sampler.key_of(item.metadata, depth) or NO_NOISE)) for depth in range(count)]
     return own + [_IDLE] * (num_passes - count)
 
 
-def _cut(item: DraftItem, token_ids: Sequence[float], chances: Sequence[float]) -> Drafted:
+def _cut(item: DraftItem, token_ids: Sequence[float], chances: Sequence[float]) -> DraftOutput:
     kept = list(takewhile(item.is_known, map(int, token_ids[: item.max_tokens])))
     count = next((index + 1 for index, token_id in enumerate(kept) if token_id in item.stop_at), len(kept))
-    return Drafted(tuple(kept[:count]), tuple(chances[:count]))
+    return DraftOutput(tuple(kept[:count]), tuple(chances[:count]))
 
 
 def run(
     message: DraftBatch, batch: Batch, states: Sequence[Tensor], model: DraftModel, kernels: Kernels, graphs: Graphs
-) -> tuple[Drafted, ...]:
+) -> tuple[DraftOutput, ...]:
     """`states` holds the target's, or nothing."""
-    chains = {index: item for index, item in enumerate(message.items) if item.draw}
+    chains = {index: item for index, item in enumerate(message.items) if item.metadata}
     num_passes, num_rows = message.expected_passes(), graphs.padded(len(chains))
     missing = num_rows - len(chains)
-    samplings = [item.draw.sampling for item in message.items if item.draw]
+    samplings = [item.metadata.sampling for item in message.items if item.metadata]
     with_cuts = any(map(sampler.has_cuts, samplings))
     shaping = sampler.shaping(samplings + [Sampling()] * missing, kernels)
     last_rows = kernels.upload([batch.ends[index] - 1 for index in chains] + [0] * missing)
@@ -99,4 +99,4 @@ def run(
 
     results = torch.stack(choices, dim=2).tolist()  # [num_rows, 2, num_passes]
     drafts = {index: _cut(chains[index], *own) for index, own in zip(chains, results, strict=False)}
-    return tuple(drafts.get(index, Drafted()) for index in range(len(message.items)))
+    return tuple(drafts.get(index, DraftOutput()) for index in range(len(message.items)))

@@ -10,14 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.config import DraftConfig, EagleConfig, MlpConfig
-from ..core.messages import Chunk, DraftBatch, Drafted, DraftItem, DraftReply, Draw
+from ..core.config import ModelConfig
+from ..core.messages import Chunk, DraftBatch, DraftItem, DraftOutput, DraftReply, SamplingMetadata
 from . import draft_loop, sampler
 from .batch import Batch
-from .drafts.base import DraftModel
-from .drafts.eagle import Eagle
-from .drafts.language_model import LanguageModel
-from .drafts.mlp import MlpSpeculator
+from .drafts.registry import load_draft
 from .graphs import Graphs
 from .kernels.reference import Kernels
 
@@ -26,23 +23,15 @@ from .kernels.reference import Kernels
 class _Chain:
     item: DraftItem
     chunk: Chunk  # what the draft reads next
-    draw: Draw | None
+    metadata: SamplingMetadata | None
     token_ids: list[int] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)
     gain: float = 0.0  # of one more token
 
 
-def _load(config: DraftConfig, kernels: Kernels, target_vocab_size: int) -> DraftModel:
-    if isinstance(config, MlpConfig):
-        return MlpSpeculator(config, kernels)
-    if isinstance(config, EagleConfig):
-        return Eagle(config, kernels)
-    return LanguageModel(config, kernels, target_vocab_size)
-
-
 class DraftRunner:
-    def __init__(self, config: DraftConfig, kernels: Kernels, target_vocab_size: int) -> None:
-        self.model, self._kernels = _load(config, kernels, target_vocab_size), kernels
+    def __init__(self, config: ModelConfig, kernels: Kernels, target_vocab_size: int) -> None:
+        self.model, self._kernels = load_draft(config, kernels, target_vocab_size), kernels
         self.config, self.graphs = config, Graphs(kernels, config)
 
     def allocate_cache(self, num_blocks: int) -> None:
@@ -73,19 +62,21 @@ class DraftRunner:
         batch.token_ids.masked_fill_(batch.token_ids >= self.model.vocab_size, 0)
         return batch, [] if states is None else [F.pad(states, (0, 0, 0, len(batch.token_ids) - len(states)))]
 
-    def _pass_by_pass(self, message: DraftBatch, states: Tensor | None) -> tuple[Drafted, ...]:
-        growing = chains = [_Chain(item, item.chunk, item.draw) for item in message.items]
+    def _pass_by_pass(self, message: DraftBatch, states: Tensor | None) -> tuple[DraftOutput, ...]:
+        growing = chains = [_Chain(item, item.chunk, item.metadata) for item in message.items]
         for depth in count():
             growing, states = self._extend(growing, states, depth)
             if sum(chain.gain for chain in growing) <= message.pass_price:
                 break
-        return tuple(Drafted(tuple(chain.token_ids), tuple(chain.chances)) for chain in chains)
+        return tuple(DraftOutput(tuple(chain.token_ids), tuple(chain.chances)) for chain in chains)
 
     def _extend(self, chains: list[_Chain], states: Tensor | None, depth: int) -> tuple[list[_Chain], Tensor | None]:
         """Adds a token to each chain that wants one. Returns those that want another, and a speculator's states."""
         batch, padded = self._flatten([chain.chunk for chain in chains], states)
         hidden = draft_loop.forward(self.model, self.graphs, depth, batch, *padded)
-        drawing = [(chain, chain.draw, end - 1) for chain, end in zip(chains, batch.ends, strict=True) if chain.draw]
+        drawing = [
+            (chain, chain.metadata, end - 1) for chain, end in zip(chains, batch.ends, strict=True) if chain.metadata
+        ]
         if not drawing:
             self._kernels.wait()
             return [], None
@@ -93,10 +84,10 @@ class DraftRunner:
         if (missing := max(chain.item.vocab_size for chain, _, _ in drawing) - logits.shape[1]) > 0:
             logits = F.pad(logits, (0, missing), value=-torch.inf)  # a request's settings may name its added tokens
         # A chance includes the noise, since it is the winner's margin there that the target must overturn.
-        choices = sampler.choose(logits, [draw for _, draw, _ in drawing], self._kernels)
+        choices = sampler.choose(logits, [metadata for _, metadata, _ in drawing], self._kernels)
 
         growing, rows = [], []
-        for (chain, draw, row), (token_id, chance) in zip(drawing, choices, strict=True):
+        for (chain, metadata, row), (token_id, chance) in zip(drawing, choices, strict=True):
             if not chain.item.is_known(token_id):
                 continue
             chain.token_ids.append(token_id)
@@ -105,7 +96,7 @@ class DraftRunner:
             if chain.gain > 0:
                 position = chain.chunk.start + len(chain.chunk.token_ids)
                 chain.chunk = replace(chain.chunk, token_ids=(token_id,), start=position)
-                chain.draw = draw.after(token_id)
+                chain.metadata = metadata.after(token_id)
                 growing.append(chain)
                 rows.append(row)
         return growing, None if states is None else hidden[self._kernels.upload(rows)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.config import DraftConfig, MlpConfig
+from ..core.config import MlpConfig, ModelConfig
 from ..core.messages import Chunk
 from .batch import Batch, RowAdapters, flatten
 from .host import side_stream
@@ -58,7 +58,7 @@ class _Graph:
 class Graphs:
     """Where there are no graphs, it pads nothing and simply runs each pass."""
 
-    def __init__(self, kernels: Kernels, config: DraftConfig) -> None:
+    def __init__(self, kernels: Kernels, config: ModelConfig) -> None:
         self._kernels, self._recorder = kernels, None if config.enforce_eager else new_recorder(kernels)
         self._graphs: dict[Hashable, _Graph] = {}  # least recently used first
         self._pinned: dict[Hashable, _Graph] = {}

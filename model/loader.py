@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..core.config import DraftConfig, RunnerConfig
+from ..core.config import ModelConfig, RunnerConfig
 from ..core.errors import ModelError
 from .adapters.slots import Adaptable, ModuleSlots, Shard
 from .checkpoint import ALL, Checkpoint
@@ -19,7 +19,7 @@ from .parallel import Group
 class WeightReader:
     """Turns a checkpoint's tensors into the kernels' operands."""
 
-    def __init__(self, config: DraftConfig, kernels: Kernels, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: ModelConfig, kernels: Kernels, checkpoint: Checkpoint) -> None:
         self.kernels, self.checkpoint, self._name = kernels, checkpoint, config.source.name
         self.dtype: torch.dtype = getattr(torch, config.dtype)
         self._int8 = kernels.uses_int8(config.quantization, self.dtype)

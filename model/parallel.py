@@ -7,8 +7,8 @@ from torch import Tensor
 from ..core.config import STEP_TIMEOUT_S
 from ..core.errors import EngineError
 from .collectives import Address, Collectives
-from .exchange import open_exchange
 from .kernels.reference import Kernels
+from .shared_memory_reduce import open_exchange
 
 _MAX_GATHERED = 2**18  # numbers; beyond this, an all-reduce is bound by its traffic and not by its rounds
 

@@ -7,8 +7,18 @@ from itertools import product
 
 import numpy as np
 
-from ..core.config import DraftConfig, EagleConfig, MlpConfig, StepLimits
-from ..core.messages import Chunk, DraftBatch, DraftItem, Draw, Sampling, StateRows, StepTag, VerifyBatch, VerifyItem
+from ..core.config import EagleConfig, MlpConfig, ModelConfig, StepLimits
+from ..core.messages import (
+    Chunk,
+    DraftBatch,
+    DraftItem,
+    Sampling,
+    SamplingMetadata,
+    StateRows,
+    StepTag,
+    VerifyBatch,
+    VerifyItem,
+)
 from ..core.model_spec import HEAD, ModelSpec
 from . import host
 from .adapters.weights import Adapter, Floats, LoraMatrices
@@ -17,8 +27,8 @@ from .graphs import SIZES
 from .target_runner import LOGIT_ROWS, TargetRunner
 
 _TAG = StepTag(-1, 0)
-_DEAREST_DRAW = Draw(Sampling(temperature=1.0, top_p=0.9, logprobs=1), 0, 0)
-_GREEDY_DRAW = Draw(Sampling(), 0, 0)
+_DEAREST_DRAW = SamplingMetadata(Sampling(temperature=1.0, top_p=0.9, logprobs=1), 0, 0)
+_GREEDY_DRAW = SamplingMetadata(Sampling(), 0, 0)
 # The largest graph's working memory is measured, and the others share it. This is for their nodes, inputs and outputs.
 OTHER_GRAPHS_BYTES = 2**29
 
@@ -40,7 +50,7 @@ def _verify(runner: TargetRunner, num_tokens: int, longest: int, limits: StepLim
     runner.verify(VerifyBatch(_TAG, tuple(items)))
 
 
-def _state_width(config: DraftConfig) -> int:
+def _state_width(config: ModelConfig) -> int:
     if isinstance(config, EagleConfig):
         return config.eagle.target_hidden_size * len(config.eagle.tapped_layers)
     return config.spec.hidden_size if isinstance(config, MlpConfig) else 0
@@ -65,7 +75,7 @@ def target_working_bytes(runner: TargetRunner, limits: StepLimits) -> int:
     return _working_bytes(runner, num_blocks, limits.num_tokens, lambda size: _verify(runner, size, longest, limits))
 
 
-def _draft_sizes(config: DraftConfig, limits: StepLimits) -> tuple[int, int, int]:
+def _draft_sizes(config: ModelConfig, limits: StepLimits) -> tuple[int, int, int]:
     """Its longest chunk, its blocks' size and its largest step."""
     if isinstance(config, MlpConfig):  # it reads one token of each sequence
         return 1, 1, min(limits.num_tokens, limits.num_sequences)
@@ -73,14 +83,19 @@ def _draft_sizes(config: DraftConfig, limits: StepLimits) -> tuple[int, int, int
 
 
 def _propose(
-    runner: DraftRunner, num_tokens: int, longest: int, block_size: int, limits: StepLimits, draw: Draw = _DEAREST_DRAW
+    runner: DraftRunner,
+    num_tokens: int,
+    longest: int,
+    block_size: int,
+    limits: StepLimits,
+    metadata: SamplingMetadata = _DEAREST_DRAW,
 ) -> None:
     states, is_mlp = np.zeros((longest, _state_width(runner.config)), np.float32), isinstance(runner.config, MlpConfig)
 
     def item(chunk: Chunk) -> DraftItem:
         length = len(chunk.token_ids)
         count = limits.draft_tokens if is_mlp else min(limits.draft_tokens, longest + 1 - length)
-        return DraftItem(chunk, count, (StateRows(states, range(length)),) if states.size else (), draw)
+        return DraftItem(chunk, count, (StateRows(states, range(length)),) if states.size else (), metadata)
 
     runner.propose(DraftBatch(_TAG, tuple(map(item, _chunks(num_tokens, limits.num_sequences, longest, block_size)))))
 
@@ -104,8 +119,10 @@ def capture_draft_graphs(runner: DraftRunner, num_blocks: int, limits: StepLimit
     limits = replace(limits, draft_tokens=min(limits.draft_tokens, runner.model.num_stages))
     sizes = _graph_sizes(num_tokens)
     with runner.graphs.pinning(sizes[0]):
-        for draw, size in product((_DEAREST_DRAW, _GREEDY_DRAW), sizes):  # the sampler has graphs with cuts and without
-            _propose(runner, size, min(longest, num_blocks * block_size), block_size, limits, draw)
+        for metadata, size in product(
+            (_DEAREST_DRAW, _GREEDY_DRAW), sizes
+        ):  # the sampler has graphs with cuts and without
+            _propose(runner, size, min(longest, num_blocks * block_size), block_size, limits, metadata)
 
 
 def usual_modules(spec: ModelSpec) -> list[str]:

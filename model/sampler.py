@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.messages import Draw, Sampling, TokenLogprobs
+from ..core.messages import Sampling, SamplingMetadata, TokenLogprobs
 from .kernels.noise import noise_key
 from .kernels.operands import Choice
 from .kernels.reference import Kernels
@@ -25,10 +25,10 @@ def _weights(logits: Tensor, peak: Tensor) -> Tensor:
     return ((logits - peak).exp() * _UNIT).long()
 
 
-def has_edits(draw: Draw) -> bool:
+def has_edits(metadata: SamplingMetadata) -> bool:
     """Whether its settings single out any tokens."""
-    sampling = draw.sampling
-    is_held = draw.output_position < sampling.min_tokens
+    sampling = metadata.sampling
+    is_held = metadata.output_position < sampling.min_tokens
     return bool(sampling.reads_output or sampling.allowed_token_ids or sampling.logit_bias or is_held)
 
 
@@ -36,9 +36,13 @@ def has_cuts(sampling: Sampling) -> bool:
     return bool(sampling.temperature and (sampling.min_p or sampling.top_k > 0 or sampling.top_p < 1))
 
 
-def key_of(draw: Draw, ahead: int = 0) -> tuple[int, int] | None:
-    sampling = draw.sampling
-    return noise_key(sampling.seed, draw.sample_index, draw.output_position + ahead) if sampling.temperature else None
+def key_of(metadata: SamplingMetadata, ahead: int = 0) -> tuple[int, int] | None:
+    sampling = metadata.sampling
+    return (
+        noise_key(sampling.seed, metadata.sample_index, metadata.output_position + ahead)
+        if sampling.temperature
+        else None
+    )
 
 
 def apply_masks(logits: Tensor, masks: Sequence[bytes | None], kernels: Kernels) -> None:
@@ -49,31 +53,31 @@ def apply_masks(logits: Tensor, masks: Sequence[bytes | None], kernels: Kernels)
             logits[row].masked_fill_(kernels.upload(allowed == 0, np.bool_), -torch.inf)
 
 
-def _restrict(row: Tensor, draw: Draw, kernels: Kernels) -> None:
-    sampling, output = draw.sampling, draw.output_ids
+def _restrict(row: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> None:
+    sampling, output = metadata.sampling, metadata.output_ids
     if sampling.allowed_token_ids:
         allowed = kernels.upload(sampling.allowed_token_ids)
         kept = row[allowed]
         row.fill_(-torch.inf).index_copy_(0, allowed, kept)
     banned = [word[-1] for word in sampling.bad_words if len(word) == 1 or output[1 - len(word) :] == word[:-1]]
-    if draw.output_position < sampling.min_tokens:
+    if metadata.output_position < sampling.min_tokens:
         banned += sampling.held_token_ids
     if banned:
         row.index_fill_(0, kernels.upload(banned), -torch.inf)
 
 
-def _bias(row: Tensor, draw: Draw, kernels: Kernels) -> None:
-    sampling = draw.sampling
+def _bias(row: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> None:
+    sampling = metadata.sampling
     if sampling.logit_bias:
         token_ids, biases = zip(*sampling.logit_bias, strict=True)
         biased = kernels.upload(token_ids)
         row.index_copy_(0, biased, row[biased] + kernels.upload(biases, np.float32))
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = kernels.upload(list({*draw.prompt_ids, *draw.output_ids}))
+        seen = kernels.upload(list({*metadata.prompt_ids, *metadata.output_ids}))
         own = row[seen]
         row.index_copy_(0, seen, torch.where(own > 0, own / penalty, own * penalty))
-    if draw.output_ids and (sampling.presence_penalty or sampling.frequency_penalty):
-        seen, counts = kernels.upload(list(zip(*Counter(draw.output_ids).items(), strict=True)))
+    if metadata.output_ids and (sampling.presence_penalty or sampling.frequency_penalty):
+        seen, counts = kernels.upload(list(zip(*Counter(metadata.output_ids).items(), strict=True)))
         row.index_copy_(0, seen, row[seen] - (counts * sampling.frequency_penalty + sampling.presence_penalty))
 
 
@@ -117,20 +121,20 @@ def shape(logits: Tensor, settings: Tensor, with_cuts: bool) -> None:
     logits.masked_fill_(logits < torch.where(top_p < 1, best.gather(1, num_short), floor), -torch.inf)
 
 
-def choose(logits: Tensor, draws: Sequence[Draw], kernels: Kernels) -> list[Choice]:
+def choose(logits: Tensor, draws: Sequence[SamplingMetadata], kernels: Kernels) -> list[Choice]:
     """One token for each row. It overwrites the logits."""
-    for index, draw in enumerate(draws):
-        if has_edits(draw):
-            _restrict(logits[index], draw, kernels)
-            _bias(logits[index], draw, kernels)
-    samplings = [draw.sampling for draw in draws]
+    for index, metadata in enumerate(draws):
+        if has_edits(metadata):
+            _restrict(logits[index], metadata, kernels)
+            _bias(logits[index], metadata, kernels)
+    samplings = [metadata.sampling for metadata in draws]
     if not kernels.is_queued:
         for index, sampling in enumerate(samplings):
             if sampling.temperature:
                 _truncate(logits[index].div_(sampling.temperature), sampling)
     elif any(sampling.temperature for sampling in samplings):
         shape(logits, shaping(samplings, kernels), any(map(has_cuts, samplings)))
-    return kernels.choose(logits, [key_of(draw) for draw in draws]) if draws else []
+    return kernels.choose(logits, [key_of(metadata) for metadata in draws]) if draws else []
 
 
 def token_logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> list[TokenLogprobs]:

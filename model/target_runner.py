@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..core.messages import Draw, TokenLogprobs, Verdict, VerifyBatch, VerifyItem, VerifyReply
+from ..core.messages import SamplingMetadata, TokenLogprobs, Verdict, VerifyBatch, VerifyItem, VerifyReply
 from . import sampler
 from .batch import Batch
 from .decoder import Decoder
@@ -42,7 +42,7 @@ class _Question:
 
     row: int
     judgement: _Judgement
-    draw: Draw | None  # None for a prompt token
+    metadata: SamplingMetadata | None  # None for a prompt token
     follower: int | None  # the proposed or prompt token after this row; None at the bonus position
     num_top: int | None
     slot: int | None
@@ -66,12 +66,16 @@ def _questions(item: VerifyItem, end: int, judgement: _Judgement) -> list[_Quest
     if (scoring := item.scoring) is not None:
         for row, token_id in enumerate(scoring.token_ids, end - len(token_ids) + scoring.offset):
             questions.append(_Question(row, judgement, None, token_id, scoring.num_top, slot))
-    if (draw := item.draw) is not None:
+    if (metadata := item.metadata) is not None:
         masks = iter(item.masks)
         for row, proposed in enumerate(token_ids[len(token_ids) - item.num_proposed :], end - item.num_proposed - 1):
-            questions.append(_Question(row, judgement, draw, proposed, draw.sampling.logprobs, slot, next(masks, None)))
-            draw = draw.after(proposed)
-        questions.append(_Question(end - 1, judgement, draw, None, draw.sampling.logprobs, slot, next(masks, None)))
+            questions.append(
+                _Question(row, judgement, metadata, proposed, metadata.sampling.logprobs, slot, next(masks, None))
+            )
+            metadata = metadata.after(proposed)
+        questions.append(
+            _Question(end - 1, judgement, metadata, None, metadata.sampling.logprobs, slot, next(masks, None))
+        )
     return questions
 
 
@@ -153,19 +157,21 @@ class TargetRunner:
 
     def _answer(self, questions: list[_Question], logits: Tensor) -> None:
         kernels = self.decoder.kernels
-        drawn = [index for index, question in enumerate(questions) if question.draw is not None]
-        draws = [question.draw for question in questions if question.draw is not None]
+        drawn = [index for index, question in enumerate(questions) if question.metadata is not None]
+        draws = [question.metadata for question in questions if question.metadata is not None]
         is_raw_needed = any(question.num_top is not None for question in questions)
         scores = logits[kernels.upload(drawn)] if is_raw_needed else logits
         sampler.apply_masks(scores, [questions[index].mask for index in drawn], kernels)
         choices = iter(sampler.choose(scores, draws, kernels))
         to_score: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # questions and tokens, by num_top
         for index, question in enumerate(questions):
-            token_id = question.follower if question.draw is None else question.take(next(choices).token_id)
+            token_id = question.follower if question.metadata is None else question.take(next(choices).token_id)
             if token_id is not None and question.num_top is not None:
                 to_score[question.num_top].append((index, token_id))
         for num_top, pairs in to_score.items():
             rows, token_ids = kernels.upload(pairs).T
             for (index, _), scored in zip(pairs, sampler.token_logprobs(logits[rows], token_ids, num_top), strict=True):
                 question = questions[index]
-                (question.judgement.logprobs if question.draw else question.judgement.prompt_logprobs).append(scored)
+                (question.judgement.logprobs if question.metadata else question.judgement.prompt_logprobs).append(
+                    scored
+                )

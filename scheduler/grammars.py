@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from ..core.errors import RequestError
 from ..core.requests import Grammar
-from .guide import Compiled, mask_of, next_mask, reason
+from .grammar_matcher import Compiled, mask_of, next_mask, reason
 from .token_index import index_tokens
 
 _MAX_COMPILING, _MAX_KEPT, _MAX_OWN_TOKENIZERS = 4, 128, 8

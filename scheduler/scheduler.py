@@ -12,14 +12,14 @@ from ..core.config import SchedulerConfig
 from ..core.messages import StateRows, StepTag, Verdict
 from ..core.requests import Finish, Request, Update
 from ..core.stats import EngineStats
-from .guide import Compiled, Guide
+from .detokenizer import Detokenizer, Vocabulary
+from .grammar_matcher import Compiled, GrammarMatcher
 from .kv import BlockPool, BlockTable
-from .proposer import Proposer
-from .sequence import Entry, Plan, Sequence
+from .sequence import Plan, ScheduledSequence, Sequence
 from .slots import AdapterSlots, Load
-from .stops import Ending
-from .tally import Tally
-from .text import Detokenizer, Vocabulary
+from .speculation.proposer import Proposer
+from .stats import SchedulerStats
+from .stops import StopChecker
 
 # Steps for which later requests on loaded adapters may overtake one that finds every slot taken.
 SLOT_PATIENCE = 16
@@ -39,17 +39,17 @@ class Scheduler:
             prefix_caching=config.enable_prefix_caching,
         )
         self._target_pool = pool("target")
-        self._draft_pool = pool("draft") if config.drafter and config.drafter.has_cache else None
+        self._draft_pool = pool("draft") if config.draft_spec and config.draft_spec.has_cache else None
         self.slots = AdapterSlots(config.max_loras)
 
         self._samples: dict[int, list[Sequence]] = {}  # the unfinished ones, by request id
         self._waiting: list[Sequence] = []  # sorted by order, like the next
         self._running: list[Sequence] = []
         self._unforked: dict[Sequence, list[Sequence]] = {}  # samples that wait to share the first one's prompt blocks
-        self._deferred: dict[Entry, list[Callable[[], None]]] = {}  # releases that wait for a plan to land
+        self._deferred: dict[ScheduledSequence, list[Callable[[], None]]] = {}  # releases that wait for a plan to land
         self._suspects: list[Sequence] = []  # those of them that are running
         self.epoch = self._num_plans = self._num_arrivals = 0
-        self._tally = Tally(config.enable_prefix_caching)
+        self._tally = SchedulerStats(config.enable_prefix_caching)
 
     def add(self, request: Request, grammar: Compiled | None = None) -> None:
         self._num_arrivals += 1
@@ -70,10 +70,10 @@ class Scheduler:
             index,
             order=(request.priority, self._num_arrivals, index),
             token_ids=token_ids,
-            ending=Ending(request.stopping, detokenizer),
+            ending=StopChecker(request.stopping, detokenizer),
             target=BlockTable(self._target_pool, token_ids, request.owner),
             draft=self._proposer.draft_table(self._draft_pool, request, token_ids) if self._draft_pool else None,
-            guide=Guide(grammar, request) if grammar else None,
+            guide=GrammarMatcher(grammar, request) if grammar else None,
         )
 
     def _enqueue(self, sequences: Iterable[Sequence]) -> None:
@@ -152,7 +152,9 @@ class Scheduler:
 
     def _enter(self, plan: Plan, sequence: Sequence, budget: int) -> int:
         count = min(sequence.num_uncomputed, budget)
-        sequence.flight = Entry(sequence, sequence.target.num_computed, sequence.target.num_computed + count)
+        sequence.flight = ScheduledSequence(
+            sequence, sequence.target.num_computed, sequence.target.num_computed + count
+        )
         plan.entries.append(sequence.flight)
         return count
 
@@ -244,7 +246,7 @@ class Scheduler:
         else:
             self._deferred[sequence.flight], sequence.flight = releases, None
 
-    def commit(self, plan: Plan, verdicts: dict[Entry, Verdict]) -> list[Update]:
+    def commit(self, plan: Plan, verdicts: dict[ScheduledSequence, Verdict]) -> list[Update]:
         """The only place where a sequence grows. A live entry without a verdict is simply planned again."""
         updates = []
         for entry in plan.entries:
@@ -257,7 +259,7 @@ class Scheduler:
         self._tally.step(sum(entry.end - entry.start + len(entry.proposal) for entry in verdicts))
         return updates
 
-    def _commit_entry(self, entry: Entry, verdict: Verdict, states: object) -> list[Update]:
+    def _commit_entry(self, entry: ScheduledSequence, verdict: Verdict, states: object) -> list[Update]:
         sequence, request_id = entry.sequence, entry.sequence.request.request_id
         num_emitted = sequence.extend(verdict)
         num_accepted = max(0, len(verdict.token_ids) - 1)

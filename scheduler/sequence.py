@@ -3,15 +3,15 @@
 import time
 from dataclasses import dataclass, field
 
-from ..core.messages import Chunk, DraftItem, Draw, PromptScoring, StateRows, StepTag, Verdict, VerifyItem
+from ..core.messages import Chunk, DraftItem, PromptScoring, SamplingMetadata, StateRows, StepTag, Verdict, VerifyItem
 from ..core.requests import Request, Update
 from ..core.stats import SpeculationStats
-from .guide import Guide
+from .grammar_matcher import GrammarMatcher
 from .kv import BlockTable
 from .speculation.chain import Link
 from .speculation.opinion import Lookup
 from .speculation.prices import Offer, Prices
-from .stops import Ending
+from .stops import StopChecker
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -20,13 +20,13 @@ class Sequence:
     sample_index: int
     order: tuple[int, int, int]  # priority, arrival, sample: the lowest runs first and is preempted last
     token_ids: list[int]  # committed tokens only: a proposal never enters this list
-    ending: Ending
+    ending: StopChecker
     target: BlockTable
     draft: BlockTable | None
-    guide: Guide | None = None
+    guide: GrammarMatcher | None = None
 
     adapter_slot: int | None = None
-    flight: "Entry | None" = None  # its part in a plan that has not been committed
+    flight: "ScheduledSequence | None" = None  # its part in a plan that has not been committed
     num_cached_tokens: int | None = None  # the prefix hit when it was first admitted
     admitted_at: float = 0.0
     num_scored: int = 0  # prompt log-probabilities already sent
@@ -72,10 +72,10 @@ class Sequence:
         asked = request.prompt_logprobs is not None and self.sample_index == 0
         return asked and self.num_scored < len(request.prompt_ids) - 1
 
-    def next_draw(self) -> Draw:
+    def sampling_metadata(self) -> SamplingMetadata:
         sampling, prompt_ids = self.request.sampling, self.request.prompt_ids
         output_ids = tuple(self.token_ids[len(prompt_ids) :]) if sampling.reads_output else ()
-        return Draw(
+        return SamplingMetadata(
             sampling, self.sample_index, self.num_output, prompt_ids if sampling.reads_prompt else (), output_ids
         )
 
@@ -123,7 +123,7 @@ class Sequence:
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class ScheduledSequence:
     """A sequence's part in one plan."""
 
     sequence: Sequence
@@ -159,7 +159,7 @@ class Entry:
         return VerifyItem(
             chunk=sequence.chunk(sequence.target, self.end, self.proposal),
             num_proposed=len(self.proposal),
-            draw=sequence.next_draw() if draws else None,
+            metadata=sequence.sampling_metadata() if draws else None,
             adapter_slot=sequence.adapter_slot,
             scoring=sequence.scoring(self.end),
             shares_states=self.shares_states,
@@ -174,9 +174,11 @@ class Plan:
     is_half: bool = False  # of the batch, in flight beside a plan for the other half
     prices: Prices | None = None
     load: int = 1  # how many sequences such a step holds, once they all decode
-    entries: list[Entry] = field(default_factory=list)
-    readings: dict[Entry, DraftItem] = field(default_factory=dict)  # the draft's, put off until the target computes
+    entries: list[ScheduledSequence] = field(default_factory=list)
+    readings: dict[ScheduledSequence, DraftItem] = field(
+        default_factory=dict
+    )  # the draft's, put off until the target computes
     states: object = None  # a reference to those that the target shared
 
-    def live_entries(self) -> list[Entry]:
+    def live_entries(self) -> list[ScheduledSequence]:
         return [entry for entry in self.entries if entry.is_live]

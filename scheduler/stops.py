@@ -1,10 +1,10 @@
 """Decides, token by token, where a sample ends and how much of its text may be shown."""
 
 from ..core.requests import Finish, Stopping
-from .text import Detokenizer
+from .detokenizer import Detokenizer
 
 
-class Ending:
+class StopChecker:
     def __init__(self, stopping: Stopping, detokenizer: Detokenizer | None) -> None:
         self._stopping, self._detokenizer = stopping, detokenizer
         self._num_tokens = 0

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef
 
-Part = Literal["target", "draft"]
+WorkerKind = Literal["target", "draft"]
 
 
 class Target(Protocol):

@@ -47,7 +47,7 @@ def engine():
 @pytest.fixture
 def in_process(monkeypatch):
     """Makes the commands start their engines in this process."""
-    monkeypatch.setattr("outrider.api.frontend.Supervisor", local.LocalSupervisor)
+    monkeypatch.setattr("outrider.api.engine.frontend.RayEngine", local.LocalSupervisor)
 
 
 @pytest.fixture(scope="module")

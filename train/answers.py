@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..api.chat import ChatOptions
-from ..api.frontend import Frontend
-from ..api.prompts import Prepared, RequestBuilder
-from ..api.resolve import Resolved
-from ..api.stream import Ticket
+from ..api.engine.frontend import Frontend
+from ..api.engine.resolve import Resolved
+from ..api.engine.stream import RequestHandle
+from ..api.inputs.chat import ChatOptions
+from ..api.inputs.prompts import Prepared, RequestBuilder
 from ..core.errors import ConfigError, RequestError
 from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
@@ -50,7 +50,7 @@ def _prepare(builder: RequestBuilder, options: TrainOptions, number: int, prompt
 
 
 async def _answer(frontend: Frontend, prepared: Prepared) -> Answer:
-    ticket = Ticket()
+    ticket = RequestHandle()
     async with aclosing(frontend.outputs([prepared], ticket)) as outputs:
         async for _ in outputs:
             pass

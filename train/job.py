@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api.adapter_source import digest_at, locate
-from ..api.identity import digest, identify_model
-from ..api.resolve import Resolved, resolve
+from ..api.adapters.source import digest_at, locate
+from ..api.engine.identity import digest, identify_model
+from ..api.engine.resolve import Resolved, resolve
 from ..core.config import MlpConfig, RunnerConfig
 from ..core.errors import ConfigError, OutriderError
 from ..core.files import read_prompts

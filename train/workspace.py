@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..api.adapter_source import is_same_digest
+from ..api.adapters.source import is_same_digest
 from ..core.errors import ConfigError, OutriderError, first_line
 from ..core.files import read_json
 from ..model.checkpoint import Checkpoint

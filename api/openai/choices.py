@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..inputs.structured import Reasoning
 from ..outputs import CompletionOutput, RequestOutput
-from ..structured import Reasoning
 from .logprobs import LogprobWriter, Table, as_prompt_logprobs
 from .parsing import Call, MessageParser
 from .protocol import ChatBody, CompletionBody, GenerationBody

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from ..structured import Reasoning
+from ..inputs.structured import Reasoning
 from .tools import ToolUse
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 from ...core.errors import RequestError
 from ...core.limits import MAX_CHOICES, MAX_N, MAX_PROMPTS, Items, check_count, check_sizes
 from ...core.sampling_params import SamplingParams
-from ..chat import ChatOptions
+from ..inputs.chat import ChatOptions
 from ..notices import warn_once
 from .errors import ApiError
 

@@ -9,16 +9,16 @@ from ...core.errors import RequestError
 from ...core.limits import MAX_PROMPT_TOKENS, check_count
 from ...core.sampling_params import SamplingParams
 from ...core.service_options import ServiceOptions
-from ..chat import Conversation, render
-from ..frontend import Frontend
-from ..prompts import Prepared, Prompt, RequestBuilder
-from ..template_process import TemplateProcess
-from .catalog import Catalog
+from ..engine.frontend import Frontend
+from ..inputs.chat import Conversation, render
+from ..inputs.prompts import Prepared, Prompt, RequestBuilder
+from ..inputs.template_process import TemplateProcess
 from .choices import ChatWriter, ChoiceWriter, CompletionWriter
 from .errors import ApiError
-from .exchange import Exchange
 from .parsing import reasoning_after
 from .protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TemplateFields, TokenizeBody, naming_fields
+from .response import ResponseBuilder
+from .served_models import ServedModels
 from .tools import read_tool_use, tool_grammar
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ T = TypeVar("T")
 class Service:
     def __init__(self, frontend: Frontend, options: ServiceOptions, adapter_changes: MutableMapping[str, str]) -> None:
         self.frontend, self.options = frontend, options
-        self.catalog = Catalog(frontend, options, adapter_changes)
+        self.catalog = ServedModels(frontend, options, adapter_changes)
         self._builder, self._max_model_len = frontend.builder, frontend.supervisor.info.max_model_len
         self._templates = TemplateProcess()
         self._template_thread = ThreadPoolExecutor(1, "outrider-template")
@@ -42,13 +42,15 @@ class Service:
             return self._builder
         return await self.frontend.ask(self.frontend.builder_for(adapter))
 
-    async def accept(self, body: CompletionBody | ChatBody, queue_timeout_s: float | None = None) -> Exchange:
+    async def accept(self, body: CompletionBody | ChatBody, queue_timeout_s: float | None = None) -> ResponseBuilder:
         body.check_supported()
         builder = await self._builder_for(body.model)
         with naming_fields(body):
             params = self._sampling_params(body)
             prepared, writer = await self._off_loop(body, lambda: self._prepare(builder, body, params))
-        return Exchange(self.frontend, body.model or self.options.base_names[0], prepared, writer, queue_timeout_s)
+        return ResponseBuilder(
+            self.frontend, body.model or self.options.base_names[0], prepared, writer, queue_timeout_s
+        )
 
     def _sampling_params(self, body: CompletionBody | ChatBody) -> SamplingParams:
         defaults = self._builder.default_sampling_params().model_dump(exclude_unset=True)

@@ -9,7 +9,7 @@ from typing import Any
 from ...core.errors import RequestError
 from ...core.service_options import ServiceOptions
 from ...core.structured_outputs import StructuredOutputsParams
-from ..structured import ANY_TEXT, SOME_SPACE, answer_rule, json_rule, literal, marker_rule, through_marker
+from ..inputs.structured import ANY_TEXT, SOME_SPACE, answer_rule, json_rule, literal, marker_rule, through_marker
 from .protocol import ChatBody
 
 _LINE_END = literal("\n")

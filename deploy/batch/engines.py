@@ -7,10 +7,10 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from typing import Any
 
-from ...api.frontend import Frontend
+from ...api.engine.frontend import Frontend
+from ...api.engine.resolve import Resolved
 from ...api.openai.protocol import ChatBody, CompletionBody
 from ...api.openai.service import Service
-from ...api.resolve import Resolved
 from ...core.errors import EngineError, OutriderError
 from ...core.service_options import BatchOptions
 

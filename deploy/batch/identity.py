@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ...api.adapter_source import digest_at, locate
-from ...api.identity import identify_model
-from ...api.openai.catalog import under_root
-from ...api.resolve import Resolved
+from ...api.adapters.source import digest_at, locate
+from ...api.engine.identity import identify_model
+from ...api.engine.resolve import Resolved
+from ...api.openai.served_models import under_root
 from ...core.errors import AdapterError
 from ...core.service_options import BatchOptions
 

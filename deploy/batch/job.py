@@ -17,8 +17,8 @@ from pydantic import ValidationError
 from tqdm.auto import tqdm
 
 from ...api import storage
+from ...api.engine.resolve import resolve
 from ...api.openai.errors import ApiError, to_api_error
-from ...api.resolve import resolve
 from ...cluster.connection import connected
 from ...core.errors import ConfigError, RequestError
 from ...core.service_options import BatchOptions

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, BinaryIO
 
 from ...api import storage
-from ...api.adapter_source import is_same_digest
+from ...api.adapters.source import is_same_digest
 from ...core.errors import ConfigError, OutriderError
 
 FORMAT_VERSION = 1

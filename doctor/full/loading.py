@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 from ...core.config import RunnerConfig
-from ...core.messages import Chunk, Draw, Sampling, StepTag, Verdict, VerifyBatch, VerifyItem
+from ...core.messages import Chunk, Sampling, SamplingMetadata, StepTag, Verdict, VerifyBatch, VerifyItem
 from ...core.model_spec import ModelSource
 from ...model import host
 from ...model.adapters.weights import Adapter
@@ -31,7 +31,9 @@ def run(stage: Stage) -> None:
 
     def step(slot: int) -> Verdict:
         runner.graphs.clear()  # so that each step captures
-        item = VerifyItem(Chunk((3, 4, 5), 0, (0,)), draw=Draw(Sampling(logprobs=1), 0, 0), adapter_slot=slot)
+        item = VerifyItem(
+            Chunk((3, 4, 5), 0, (0,)), metadata=SamplingMetadata(Sampling(logprobs=1), 0, 0), adapter_slot=slot
+        )
         reply = runner.verify(VerifyBatch(StepTag(0, 0), (item,)))
         assert reply is not None
         return reply.verdicts[0]

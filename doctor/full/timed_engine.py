@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ...cluster import capacity
-from ...core.config import DrafterLimits, EngineConfig, RunnerConfig
+from ...core.config import EngineConfig, RunnerConfig
+from ...core.draft_spec import DraftSpec
 from ...core.errors import ConfigError
-from ...core.messages import Chunk, DraftBatch, Drafted, DraftReply, Sampling, Verdict, VerifyBatch, VerifyReply
+from ...core.messages import Chunk, DraftBatch, DraftOutput, DraftReply, Sampling, Verdict, VerifyBatch, VerifyReply
 from ...core.model_spec import ModelSource, ModelSpec
 from ...core.options import EngineOptions, SpeculativeConfig
 from ...core.requests import AdapterRef, Request, Stopping
@@ -62,7 +63,7 @@ def _engine_config(stage: Stage, target: ModelSpec, draft: ModelSpec | None) -> 
         options,
         replace(runner_config("target", target), max_loras=1, max_lora_rank=LORA_RANK),
         runner_config("draft", draft) if draft else None,
-        DrafterLimits("draft_model", length, DRAFT_TOKENS) if draft else None,
+        DraftSpec("draft_model", length, DRAFT_TOKENS) if draft else None,
         tokenizer_json="",
         end_token_id=None,
     )
@@ -126,7 +127,7 @@ class TimedEngine(LocalWorkers):
         assert self.draft is not None and self._draft_spec is not None
         chunks = tuple(item.chunk for item in batch.items)
         if self._skips_prompts and any(map(_is_prompt, chunks)):
-            return DraftReply(batch.tag, (Drafted(),) * len(chunks))
+            return DraftReply(batch.tag, (DraftOutput(),) * len(chunks))
         reply, step = await super().propose(batch), self._steps[-1]
         step.workers_s += reply.busy_s
         step.passes += [Pass(self._draft_spec, chunks)] * max(len(drafted.token_ids) for drafted in reply.drafts)

@@ -14,8 +14,8 @@ from ...core.messages import (
     DraftBatch,
     DraftItem,
     DraftReply,
-    Draw,
     Sampling,
+    SamplingMetadata,
     StateRows,
     StepTag,
     VerifyBatch,
@@ -25,7 +25,7 @@ from ...core.messages import (
 from ..workers import Draft, Target
 from .costs import Costs, Size
 
-_TAG, _DRAW = StepTag(-1, 0), Draw(Sampling(), 0, 0)
+_TAG, _DRAW = StepTag(-1, 0), SamplingMetadata(Sampling(), 0, 0)
 _ROW_COUNTS = (1, 1, 8, 64, 512)  # the first only warms the worker up
 _DRAFT_CALLS = ((1, 1), (1, 1), (1, 3), (16, 1))  # sequences and tokens; likewise
 _CLEARLY_SLOWER = 1.3
@@ -44,13 +44,13 @@ async def calibrate(
 ) -> None:
     if config.speculation.method == "none" or not config.speculation.adaptive:
         return
-    drafter, longest = config.drafter, min(config.max_model_len, config.max_num_batched_tokens)
+    drafter, longest = config.draft_spec, min(config.max_model_len, config.max_num_batched_tokens)
     table = tuple(range(min(config.num_blocks, -(-max(_ROW_COUNTS) // config.block_size))))
     shares_states = drafter is not None and drafter.reads_states
 
     samples: list[tuple[Size, float]] = []
     for num_rows in _ROW_COUNTS:
-        item = VerifyItem(Chunk((0,) * min(num_rows, longest), 0, table), draw=_DRAW, shares_states=shares_states)
+        item = VerifyItem(Chunk((0,) * min(num_rows, longest), 0, table), metadata=_DRAW, shares_states=shares_states)
         batch = VerifyBatch(_TAG, (item,))
         verified, seconds = await _time(partial(target.verify, batch), clock)
         samples.append((costs.target.size(batch), seconds))

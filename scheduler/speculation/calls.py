@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from ...core.config import SchedulerConfig
-from ...core.messages import DraftBatch, Drafted, DraftItem, Stakes
-from ..sequence import Entry, Plan, Sequence
+from ...core.messages import DraftBatch, DraftItem, DraftOutput, Stakes
+from ..sequence import Plan, ScheduledSequence, Sequence
 from ..workers import Draft
 from .drafters import Drafter
 
@@ -26,16 +26,18 @@ class DraftCalls:
         self._speculation, self._budget, self._draft = config.speculation, config.max_num_batched_tokens, draft
 
     def with_draw(self, item: DraftItem, sequence: Sequence, order: Order) -> DraftItem:
-        draw = sequence.next_draw()
+        metadata = sequence.sampling_metadata()
         for token_id in order.lead:
-            draw = draw.after(token_id)
+            metadata = metadata.after(token_id)
         if self._speculation.draft_sample_method == "greedy":
-            draw = replace(draw, sampling=replace(draw.sampling, temperature=0.0))
+            metadata = replace(metadata, sampling=replace(metadata.sampling, temperature=0.0))
         endings = sequence.request.stopping.ending_ids if self._speculation.adaptive else frozenset()
         vocab_size = adapter.vocab_size if (adapter := sequence.request.adapter) else 0
-        return DraftItem(item.chunk, item.max_tokens, item.states, draw, order.stakes, endings, vocab_size)
+        return DraftItem(item.chunk, item.max_tokens, item.states, metadata, order.stakes, endings, vocab_size)
 
-    def items(self, drafter: Drafter, entries: list[Entry], orders: dict[Entry, Order]) -> dict[Entry, DraftItem]:
+    def items(
+        self, drafter: Drafter, entries: list[ScheduledSequence], orders: dict[ScheduledSequence, Order]
+    ) -> dict[ScheduledSequence, DraftItem]:
         """An entry without an order may still have something to read. Each is told whether to share its states."""
         budget, items = self._budget, {}
         for entry in entries:
@@ -47,7 +49,9 @@ class DraftCalls:
                 items[entry] = self.with_draw(item, entry.sequence, order) if item.max_tokens else item
         return items
 
-    async def send(self, plan: Plan, items: dict[Entry, DraftItem], pass_price: float) -> dict[Entry, Drafted]:
+    async def send(
+        self, plan: Plan, items: dict[ScheduledSequence, DraftItem], pass_price: float
+    ) -> dict[ScheduledSequence, DraftOutput]:
         """Returns the guesses of those entries that still count."""
         reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values()), pass_price))
         if reply.tag != plan.tag:

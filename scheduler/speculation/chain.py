@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from math import log
 from typing import NamedTuple
 
-from ...core.messages import Drafted
+from ...core.messages import DraftOutput
 from ...core.stats import GRAMMAR
-from ..guide import Guide, only_token
+from ..grammar_matcher import GrammarMatcher, only_token
 from .judge import Judge, Ruling
 from .opinion import Lookup, Opinion, spell
 
@@ -26,7 +26,7 @@ def _rule(opinions: list[Opinion], judge: Judge, mask: int | None) -> Ruling | N
     return judge.rule(opinions) if opinions else None
 
 
-def weave(text: str, lookups: Sequence[Lookup], judge: Judge, guide: Guide | None = None) -> Iterator[Link]:
+def weave(text: str, lookups: Sequence[Lookup], judge: Judge, guide: GrammarMatcher | None = None) -> Iterator[Link]:
     """The likeliest token at each position, until no source has a guess. An overruled source looks again from there.
 
     A grammar strikes out the guesses that it forbids, and where it leaves no choice, it is the only source.
@@ -47,7 +47,7 @@ def weave(text: str, lookups: Sequence[Lookup], judge: Judge, guide: Guide | Non
         ]
 
 
-def as_lookup(source: str, read: str, drafted: Drafted) -> Lookup:
+def as_lookup(source: str, read: str, drafted: DraftOutput) -> Lookup:
     """A draft's reply as one more source. It has guesses only for the text that it `read`, and what it wrote after."""
     written = read + spell(drafted.token_ids)
 

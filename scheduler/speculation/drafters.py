@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from itertools import takewhile
 from operator import eq
 
-from ...core.config import DrafterLimits
+from ...core.draft_spec import DraftSpec
 from ...core.messages import Chunk, DraftItem, StateRows
 from ...core.requests import Request
 from ..kv import BlockPool, BlockTable
-from ..sequence import Entry, Sequence
+from ..sequence import ScheduledSequence, Sequence
 
 
 def _count_agreeing(read: Iterable[int], text: Iterable[int]) -> int:
@@ -19,7 +19,7 @@ class Drafter:
     takes_lead = False  # whether it can go on from tokens that a lookup has guessed
     can_join_later = True  # whether it can take up a sequence whose prompt it has not read
 
-    def __init__(self, limits: DrafterLimits) -> None:
+    def __init__(self, limits: DraftSpec) -> None:
         self.limits = limits
 
     def table(self, pool: BlockPool, request: Request, token_ids: list[int]) -> BlockTable:
@@ -40,18 +40,18 @@ class Drafter:
         """How many tokens it would have to read first."""
         return 0
 
-    def item(self, entry: Entry, lead: tuple[int, ...], count: int, budget: int) -> DraftItem | None:
+    def item(self, entry: ScheduledSequence, lead: tuple[int, ...], count: int, budget: int) -> DraftItem | None:
         """Its part in this step, if any: what it must read, within the budget, and up to `count` tokens to guess."""
         raise NotImplementedError
 
-    def item_ahead(self, entry: Entry, count: int, budget: int) -> DraftItem | None:
+    def item_ahead(self, entry: ScheduledSequence, count: int, budget: int) -> DraftItem | None:
         """Its part while the entry is verified. A speculator has none, since it needs the target's states."""
         return None
 
     def wants_states(self, sequence: Sequence) -> bool:
         return False
 
-    def observe(self, entry: Entry, states: StateRows | None) -> None:
+    def observe(self, entry: ScheduledSequence, states: StateRows | None) -> None:
         """Called once the entry's verdict has been committed to its sequence."""
 
 
@@ -61,7 +61,7 @@ class MlpDrafter(Drafter):
     def room(self, sequence: Sequence) -> int:
         return super().room(sequence) if sequence.states else 0
 
-    def item(self, entry: Entry, lead: tuple[int, ...], count: int, budget: int) -> DraftItem | None:
+    def item(self, entry: ScheduledSequence, lead: tuple[int, ...], count: int, budget: int) -> DraftItem | None:
         sequence = entry.sequence
         chunk = Chunk((sequence.token_ids[-1],), entry.start - 1, (), id(sequence))
         return DraftItem(chunk, count, tuple(sequence.states)) if count else None
@@ -69,7 +69,7 @@ class MlpDrafter(Drafter):
     def wants_states(self, sequence: Sequence) -> bool:
         return self.fits(sequence)
 
-    def observe(self, entry: Entry, states: StateRows | None) -> None:
+    def observe(self, entry: ScheduledSequence, states: StateRows | None) -> None:
         entry.sequence.states = [states] if states else []
 
 
@@ -106,7 +106,7 @@ class ModelDrafter(_CachingDrafter):
             sequence.draft.open()
         return is_open
 
-    def item(self, entry: Entry, lead: tuple[int, ...], count: int, budget: int) -> DraftItem | None:
+    def item(self, entry: ScheduledSequence, lead: tuple[int, ...], count: int, budget: int) -> DraftItem | None:
         sequence, table = entry.sequence, entry.sequence.draft
         assert table is not None
         # A prompt is read as the target reads it. Tokens decoded without the draft wait until it is wanted again.
@@ -121,7 +121,7 @@ class ModelDrafter(_CachingDrafter):
             return DraftItem(chunk)
         return DraftItem(sequence.chunk(table, end, lead) if lead else chunk, room - len(lead))
 
-    def item_ahead(self, entry: Entry, count: int, budget: int) -> DraftItem | None:
+    def item_ahead(self, entry: ScheduledSequence, count: int, budget: int) -> DraftItem | None:
         """Reads the rest of the proposal, and guesses the bonus token and up to `count` more."""
         sequence, table, length = entry.sequence, entry.sequence.draft, len(entry.proposal) + 1
         assert table is not None
@@ -134,7 +134,7 @@ class ModelDrafter(_CachingDrafter):
             return None
         return DraftItem(sequence.piece(table, text[known:], table.num_computed + known), room - length + 1)
 
-    def observe(self, entry: Entry, states: StateRows | None) -> None:
+    def observe(self, entry: ScheduledSequence, states: StateRows | None) -> None:
         sequence, table = entry.sequence, entry.sequence.draft
         assert table is not None
         if entry.draft_read is not None:
@@ -162,7 +162,7 @@ class EagleDrafter(_CachingDrafter):
     def room(self, sequence: Sequence) -> int:
         return super().room(sequence) if sequence.states else 0
 
-    def item(self, entry: Entry, lead: tuple[int, ...], count: int, budget: int) -> DraftItem | None:
+    def item(self, entry: ScheduledSequence, lead: tuple[int, ...], count: int, budget: int) -> DraftItem | None:
         sequence, table = entry.sequence, entry.sequence.draft
         assert table is not None
         start, end, size = table.num_computed, sequence.target.num_computed, table.pool.block_size
@@ -178,7 +178,7 @@ class EagleDrafter(_CachingDrafter):
     def wants_states(self, sequence: Sequence) -> bool:
         return sequence.draft is not None and bool(sequence.draft.blocks)
 
-    def observe(self, entry: Entry, states: StateRows | None) -> None:
+    def observe(self, entry: ScheduledSequence, states: StateRows | None) -> None:
         sequence = entry.sequence
         assert sequence.draft is not None
         if entry.draft_read is not None:  # the slots of its own guesses are dropped, also the accepted ones

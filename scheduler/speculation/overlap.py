@@ -15,8 +15,8 @@ class Overlap:
         speculation, self._costs = config.speculation, costs
         self._is_forced, self._adaptive = speculation.overlap is True, speculation.adaptive
         is_free = speculation.overlap == "auto" and speculation.adaptive and config.draft_has_device
-        self.is_allowed = config.drafter is not None and (self._is_forced or is_free)
-        self._longest = config.drafter.max_tokens if config.drafter else 0
+        self.is_allowed = config.draft_spec is not None and (self._is_forced or is_free)
+        self._longest = config.draft_spec.max_tokens if config.draft_spec else 0
         self._is_halved = False
         self.exposure = 1.0  # the share of the draft's time that a step of half the batch feels
         self.passes = Mean(0.9, 1)  # of the draft's calls for a lone request

@@ -7,11 +7,10 @@ from itertools import islice, takewhile
 from math import inf
 
 from ...core.config import SchedulerConfig
-from ...core.messages import Drafted, StateRows
-from ...core.requests import Answered, Request
+from ...core.messages import DraftOutput, StateRows
+from ...core.requests import PastAnswer, Request
 from ..kv import BlockPool, BlockTable
-from ..proposer import Proposer
-from ..sequence import Entry, Plan, Sequence
+from ..sequence import Plan, ScheduledSequence, Sequence
 from ..workers import Draft
 from .calls import DraftCalls, Order
 from .chain import Link, as_lookup, weave
@@ -22,6 +21,7 @@ from .opinion import Lookup, spell
 from .overlap import Overlap
 from .prices import Offer, Prices
 from .probes import Probes
+from .proposer import Proposer
 from .sources import Sources
 
 _SURE = 0.9  # a looked-up token this likely is not worth a draft's step; the draft goes on after it
@@ -33,9 +33,9 @@ class Policy(Proposer):
     def __init__(self, config: SchedulerConfig, costs: Costs, draft: Draft) -> None:
         self._config, self._costs, self._calls = config, costs, DraftCalls(config, draft)
         self._adaptive = config.speculation.adaptive
-        self._configured = DRAFTERS[config.drafter.method](config.drafter) if config.drafter else None
+        self._configured = DRAFTERS[config.draft_spec.method](config.draft_spec) if config.draft_spec else None
         self._drafter = self._configured  # None while the draft is lost
-        self._sources = Sources(config.speculation, config.drafter.method if config.drafter else None)
+        self._sources = Sources(config.speculation, config.draft_spec.method if config.draft_spec else None)
         self._overlap, self._probes = Overlap(config, costs), Probes()
         self._gained, self._spent = Mean(0.95, 1), Mean(0.95, 1)  # tokens and time, over a plain step's
 
@@ -70,7 +70,7 @@ class Policy(Proposer):
     def prepare(self, plan: Plan) -> None:
         plan.prices = self._price(plan.load, plan.load, sum(entry.end for entry in plan.entries), plan.is_half)
 
-    def reserve(self, plan: Plan, entry: Entry, limit: int) -> int:
+    def reserve(self, plan: Plan, entry: ScheduledSequence, limit: int) -> int:
         """Lookups are so cheap that they run now, and take room in the step only for what they have found."""
         prices, ahead = plan.prices, self._sources.of(entry.sequence).ahead
         assert prices is not None
@@ -80,7 +80,7 @@ class Policy(Proposer):
         entry.offer = None if ahead else self._offer(entry, prices, plan.load)
         return len(self._worth_checking(entry, prices)) if entry.offer is None else limit
 
-    def _weave(self, entry: Entry, prices: Prices, drafted: Lookup | None) -> None:
+    def _weave(self, entry: ScheduledSequence, prices: Prices, drafted: Lookup | None) -> None:
         """The chain ends with the first token that is not worth proposing, which is still scored for free."""
         guesser, entry.chain = self._sources.of(entry.sequence), []
         lookups = [*guesser.lookups, drafted] if drafted else guesser.lookups
@@ -90,21 +90,21 @@ class Policy(Proposer):
             if not self._is_worth_checking(entry, prices, index):
                 break
 
-    def _is_worth_checking(self, entry: Entry, prices: Prices, index: int) -> bool:
+    def _is_worth_checking(self, entry: ScheduledSequence, prices: Prices, index: int) -> bool:
         """The target's own token comes free, so one that ends the answer is never worth a row."""
         if index >= entry.max_proposal or not self._adaptive:
             return index < entry.max_proposal
         link = entry.chain[index]
         return prices.pays(link.reach, index) and link.ruling.token_id not in entry.sequence.request.stopping.ending_ids
 
-    def _worth_checking(self, entry: Entry, prices: Prices) -> list[Link]:
+    def _worth_checking(self, entry: ScheduledSequence, prices: Prices) -> list[Link]:
         chain = entry.chain
         return chain if chain and self._is_worth_checking(entry, prices, len(chain) - 1) else chain[:-1]
 
-    def _room(self, entry: Entry) -> int:
+    def _room(self, entry: ScheduledSequence) -> int:
         return min(entry.max_proposal, self._drafter.room(entry.sequence)) if self._drafter else 0
 
-    def _offer(self, entry: Entry, prices: Prices, sharers: int) -> Offer | None:
+    def _offer(self, entry: ScheduledSequence, prices: Prices, sharers: int) -> Offer | None:
         """`sharers` is how many sequences split the cost of the call and of each pass.
 
         One that cannot pay its share still gets an offer if it adds to a call that the others pay for.
@@ -160,10 +160,10 @@ class Policy(Proposer):
             self._gained.add(1 + sum(link.reach for link, _ in links) / len(entries))
             self._spent.add((prices.step(len(links)) + draft_s) / prices.plain_step)
 
-    def _accepted(self, plan: Plan, entries: list[Entry], prices: Prices) -> dict[Entry, Offer]:
+    def _accepted(self, plan: Plan, entries: list[ScheduledSequence], prices: Prices) -> dict[ScheduledSequence, Offer]:
         """All the offers, if together they pay for the call; or else those that pay their share, if they then do."""
 
-        def renewed(wanting: list[Entry]) -> dict[Entry, Offer]:
+        def renewed(wanting: list[ScheduledSequence]) -> dict[ScheduledSequence, Offer]:
             return {entry: offer for entry in wanting if (offer := self._offer(entry, prices, len(wanting)))}
 
         offers = {entry: entry.offer for entry in entries if entry.offer}
@@ -173,7 +173,7 @@ class Policy(Proposer):
             offers = renewed([entry for entry, offer in offers.items() if offer.surplus > 0])
         return offers if sum(offer.surplus for offer in offers.values()) > 0 else {}
 
-    def _orders(self, plan: Plan, entries: list[Entry], prices: Prices) -> dict[Entry, Order]:
+    def _orders(self, plan: Plan, entries: list[ScheduledSequence], prices: Prices) -> dict[ScheduledSequence, Order]:
         assert self._drafter is not None
         offers, orders = self._accepted(plan, entries, prices), {}
         for entry, (lead, _) in offers.items():
@@ -189,16 +189,16 @@ class Policy(Proposer):
                 orders[probed] = Order(count=1)
         return orders
 
-    def _probe_turn(self, entry: Entry) -> tuple[int, int]:
+    def _probe_turn(self, entry: ScheduledSequence) -> tuple[int, int]:
         """The adapters take turns, each with the sequence of which the draft has least to read."""
         sequence = entry.sequence
         return self._sources.of(sequence).judge.adapter.probed_at, len(sequence.token_ids) - sequence.num_drafted
 
-    def _as_lookup(self, sequence: Sequence, lead: tuple[int, ...], drafted: Drafted) -> Lookup:
+    def _as_lookup(self, sequence: Sequence, lead: tuple[int, ...], drafted: DraftOutput) -> Lookup:
         assert self._drafter is not None
         return as_lookup(self._drafter.limits.method, self._sources.of(sequence).text + spell(lead), drafted)
 
-    async def _run_draft(self, plan: Plan, entries: list[Entry], prices: Prices) -> float:
+    async def _run_draft(self, plan: Plan, entries: list[ScheduledSequence], prices: Prices) -> float:
         """Weaves the draft's guesses into the chains, and returns what guessing them should have cost."""
         assert self._drafter is not None
         orders = self._orders(plan, entries, prices)
@@ -225,7 +225,7 @@ class Policy(Proposer):
         is_drafted = entry.offer is not None or self._sources.of(entry.sequence).ahead is not None
         return self._draft_ahead(plan, entry) if is_drafted else None
 
-    async def _draft_ahead(self, plan: Plan, entry: Entry) -> None:
+    async def _draft_ahead(self, plan: Plan, entry: ScheduledSequence) -> None:
         """Guesses the bonus token and those after it, as if the whole proposal had been accepted."""
         if self._drafter is None or not entry.is_live:
             return
@@ -244,10 +244,10 @@ class Policy(Proposer):
     def set_drafting(self, has_draft: bool) -> None:
         self._drafter = self._configured if has_draft else None
 
-    def reset_memory(self, answers: Iterable[Answered]) -> None:
+    def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
         self._sources.reset_memory(answers)
 
-    def observe(self, entry: Entry, states: StateRows | None) -> None:
+    def observe(self, entry: ScheduledSequence, states: StateRows | None) -> None:
         sequence = entry.sequence
         judge = self._sources.of(sequence).judge
         for link, token_id in zip(entry.chain, sequence.token_ids[entry.end :], strict=False):

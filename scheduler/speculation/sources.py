@@ -7,7 +7,7 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from ...core.options import SpeculativeConfig
-from ...core.requests import Answered
+from ...core.requests import PastAnswer
 from ..sequence import Sequence
 from . import ngram
 from .judge import Judge, Record
@@ -44,7 +44,7 @@ class Sources:
         self._records: OrderedDict[str | None, Record] = OrderedDict()  # by digest, least recently used first
         self._guessers: WeakKeyDictionary[Sequence, Guesser] = WeakKeyDictionary()
 
-    def reset_memory(self, answers: Iterable[Answered]) -> None:
+    def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
         if (config := self._config).remembers:
             depth, count = config.suffix_decoding_max_tree_depth, config.suffix_decoding_max_cached_requests
             self._memory = SuffixMemory(depth, count)

@@ -14,8 +14,9 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from outrider import AdapterError, AsyncLLM, LoRARequest, RequestError
-from outrider.api import adapter_source, adapters
-from outrider.api.resolve import resolve
+from outrider.api.adapters import source as adapter_source
+from outrider.api.adapters import store as adapters
+from outrider.api.engine.resolve import resolve
 from outrider.core.options import EngineOptions
 from outrider.model.adapters.files import AdapterFiles
 from outrider.model.adapters.reader import read_adapter

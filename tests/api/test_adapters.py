@@ -43,7 +43,7 @@ def assert_logprobs_match(llm, model, adapter):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_f1_one_step_verifies_different_adapters_and_draft_lengths(engine, zoo, target, loras, size):
+def test_one_step_verifies_different_adapters_and_draft_lengths(engine, zoo, target, loras, size):
     config = drafted_by(zoo.small_draft(), 4)
     llm = engine(target, tensor_parallel_size=size, enable_lora=True, max_loras=2, speculative_config=config)
     mix, lengths = [None, loras["A"], loras["B"], loras["A"]], [2, 3, 12, 4]
@@ -59,7 +59,7 @@ def test_f1_one_step_verifies_different_adapters_and_draft_lengths(engine, zoo, 
         assert list(item.chunk.token_ids[1:]) == proposal
 
 
-def test_f1_accepted_and_bonus_positions_use_their_own_adapter(engine, zoo, target):
+def test_accepted_and_bonus_positions_use_their_own_adapter(engine, zoo, target):
     # Weak enough that the base model, as the draft, still gets whole blocks right.
     weak = [zoo.adapter(target, seed, modules=("q_proj", "lm_head"), lora_alpha=0.8) for seed in (1, 2)]
     mix = [LoRARequest(str(i), 1, folder) for i, folder in enumerate(weak)]
@@ -73,7 +73,7 @@ def test_f1_accepted_and_bonus_positions_use_their_own_adapter(engine, zoo, targ
         assert output.metrics.speculation.num_accepted_tokens_per_pos[1] > 0
 
 
-def test_f2_loading_others_leaves_running_requests_their_slots(engine, target, loras):
+def test_loading_others_leaves_running_requests_their_slots(engine, target, loras):
     llm = engine(target, AsyncLLM, enable_lora=True, max_loras=2, max_cpu_loras=2)
     halfway, loaded = asyncio.Event(), asyncio.Event()
 
@@ -81,7 +81,7 @@ def test_f2_loading_others_leaves_running_requests_their_slots(engine, target, l
         loop = asyncio.get_running_loop()
 
         async def pause(batch):
-            if len(batch.items) == 2 and batch.items[0].draw.output_position >= 32 and not halfway.is_set():
+            if len(batch.items) == 2 and batch.items[0].metadata.output_position >= 32 and not halfway.is_set():
                 loop.call_soon_threadsafe(halfway.set)
                 await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(loaded.wait(), loop))
 
@@ -100,7 +100,7 @@ def test_f2_loading_others_leaves_running_requests_their_slots(engine, target, l
     assert len(inside(llm).adapter_loads) == 4
 
 
-def test_f3_cached_blocks_follow_the_weights_not_the_name(engine, zoo, target, loras):
+def test_cached_blocks_follow_the_weights_not_the_name(engine, zoo, target, loras):
     llm, prompt = engine(target, enable_lora=True), prompt_ids(49, 1)
     folder = zoo.copy(loras["A"].lora_path)
 
@@ -139,7 +139,7 @@ def test_an_evicted_adapter_is_read_again_and_checked(engine, zoo, target, loras
         llm.generate([PROMPT], greedy(1), lora_request=own)
 
 
-def test_f5_rslora_scales_by_the_ranks_root(engine, zoo, target):
+def test_rslora_scales_by_the_ranks_root(engine, zoo, target):
     adapter = zoo.adapter(target, r=16, lora_alpha=16, use_rslora=True)
     assert_logprobs_match(engine(target, enable_lora=True), target, adapter)
 
@@ -152,7 +152,7 @@ def test_an_adapter_saved_as_bin(engine, zoo, target, loras):
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
-def test_f7_a_copied_key_value_head_gets_a_copy_of_the_adapter(engine, zoo, size):
+def test_a_copied_key_value_head_gets_a_copy_of_the_adapter(engine, zoo, size):
     model = zoo.model(num_key_value_heads=1)
     adapter = zoo.adapter(model, modules=("q_proj", "k_proj", "v_proj"))
     assert_logprobs_match(engine(model, enable_lora=True, tensor_parallel_size=size), model, adapter)
@@ -170,7 +170,7 @@ def configured(zoo, folder, **changes):
     return folder
 
 
-def test_f5_f6_a_bad_adapter_is_refused_by_cause_and_fails_alone(engine, zoo, target, loras, tmp_path):
+def test_a_bad_adapter_is_refused_by_cause_and_fails_alone(engine, zoo, target, loras, tmp_path):
     good = loras["A"].lora_path
     truncated, unparsable = zoo.copy(good), zoo.copy(good)
     (truncated / WEIGHTS).write_bytes((good / WEIGHTS).read_bytes()[:-100])

@@ -55,7 +55,7 @@ def check_mixed_batch(llm, model, forms):
     assert any(len({(item.adapter_slot is None, item.num_proposed > 0) for item in step}) == 4 for step in steps)
     emitted = outputs[2].outputs[0].token_ids
     first_added = next(position for position, token in enumerate(emitted) if token >= VOCAB)
-    later = [i for step in steps for i in step if i.num_proposed and i.draw.output_position > first_added]
+    later = [i for step in steps for i in step if i.num_proposed and i.metadata.output_position > first_added]
     assert len({item.adapter_slot for item in later} - {None}) == 2
     return outputs
 

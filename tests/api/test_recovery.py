@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from outrider import EngineError, LoRARequest, SamplingParams
-from outrider.api.stream import Ticket
+from outrider.api.engine.stream import RequestHandle
 from support.local import drafted_by, greedy, inside, ngram, spoil, tokens
 from support.speculators import save_eagle, save_mlp
 from support.zoo import prompt_ids
@@ -119,7 +119,11 @@ def test_a_request_that_keeps_killing_the_target_fails_alone(engine, target, pos
 
     async def poison(batch):
         for item in batch.items:
-            if item.draw and item.draw.sampling.seed == 2 and item.draw.output_position + item.num_proposed >= position:
+            if (
+                item.metadata
+                and item.metadata.sampling.seed == 2
+                and item.metadata.output_position + item.num_proposed >= position
+            ):
                 raise EngineError("an illegal memory access")
 
     inside(llm).before_verify = poison
@@ -135,9 +139,9 @@ def test_a_request_that_keeps_hanging_the_target_fails_alone(engine, target, mon
     expected, workers = tokens(llm.generate(prompts, params)), inside(llm)
 
     async def hang(batch):
-        if any(item.draw.sampling.seed == 1 for item in batch.items):
+        if any(item.metadata.sampling.seed == 1 for item in batch.items):
             with monkeypatch.context() as patch:  # its time is up when the watchdog next asks
-                patch.setattr("outrider.scheduler.engine.STEP_TIMEOUT_S", 0)
+                patch.setattr("outrider.scheduler.engine_core.STEP_TIMEOUT_S", 0)
                 await workers.engine.losses(0, ())
             raise EngineError("the line was hung up")
 
@@ -166,7 +170,7 @@ def test_an_adapter_that_keeps_killing_the_target_fails_alone(engine, zoo, targe
 def test_a_suspect_may_have_to_give_its_blocks_to_a_more_urgent_request(engine, target, length):
     llm = engine(target, speculative_config=ngram(3), num_gpu_blocks_override=3)
     workers, params, steps = inside(llm), greedy(16, allowed_token_ids=[7]), itertools.count(1)
-    urgent, ticket = llm._frontend.builder.prepare([9] * 20, greedy(8), priority=-1), Ticket()
+    urgent, ticket = llm._frontend.builder.prepare([9] * 20, greedy(8), priority=-1), RequestHandle()
 
     async def fail_twice(_):
         if (step := next(steps)) == 4:

@@ -81,7 +81,7 @@ def test_the_target_as_its_own_draft_is_always_right(engine, target, params, dty
     assert speculation.acceptance_rate == speculation.system_efficiency == 1
 
 
-def test_f15_a_seed_gives_the_same_text_beside_any_other_requests(engine, zoo, target):
+def test_a_seed_gives_the_same_text_beside_any_other_requests(engine, zoo, target):
     llm = engine(target, speculative_config=drafted_by(zoo.blurred(target), 3))
     [alone] = llm.generate([PROMPTS[0]], sampled(7, temperature=1))
     for count in (1, 3, 7):

@@ -29,7 +29,7 @@ def text(target):
 
 @pytest.mark.parametrize("max_tokens", [9, 10, 11, 20])
 @pytest.mark.parametrize("kind", ["end token", "stop id", "stop string"])
-def test_f13_a_stop_inside_an_accepted_block(engine, zoo, target, text, kind, max_tokens):
+def test_a_stop_inside_an_accepted_block(engine, zoo, target, text, kind, max_tokens):
     stop = text[9]  # the third token of the second block
     model = zoo.copy(target)
     if kind == "end token":
@@ -70,7 +70,7 @@ def penalise(prompt, frequency=0.0, presence=0.0, repetition=1.0):
 
 
 @pytest.mark.parametrize("name", ["frequency", "presence", "repetition", "bias"])
-def test_f14_penalties_count_the_tokens_of_the_same_block(engine, zoo, name):
+def test_penalties_count_the_tokens_of_the_same_block(engine, zoo, name):
     model, prompt = zoo.model(tie_word_embeddings=True, initializer_range=0.04), prompt_ids(5)
     looping = reference.greedy(model, prompt, 24)
     [(token, count)] = Counter(looping).most_common(1)
@@ -89,7 +89,7 @@ def test_f14_penalties_count_the_tokens_of_the_same_block(engine, zoo, name):
 
 
 @pytest.mark.parametrize("settings", [{"min_p": 0.3}, {"top_k": 3}, {"top_p": 0.3}, {"top_p": 0.3, "temperature": 2}])
-def test_f14_no_sampled_token_lies_outside_the_cut(llm, target, settings):
+def test_no_sampled_token_lies_outside_the_cut(llm, target, settings):
     [output] = tokens(llm.generate([PROMPT], SamplingParams(seed=1, max_tokens=100, ignore_eos=True, **settings)))
     rows = reference.logits(target, PROMPT + output)[len(PROMPT) - 1 : -1]
     probabilities = (rows / settings.get("temperature", 1)).softmax(-1)
@@ -195,7 +195,7 @@ def test_text_options(llm):
 
 @pytest.mark.parametrize("bad", [-1, 256])
 @pytest.mark.parametrize("field", ["prompt_token_ids", "logit_bias", "stop_token_ids", "allowed_token_ids"])
-def test_f16_bad_ids_are_refused_by_field_and_others_go_on(llm, text, field, bad):
+def test_bad_ids_are_refused_by_field_and_others_go_on(llm, text, field, bad):
     prompt = [5, bad] if field == "prompt_token_ids" else PROMPT
     params = greedy(4, **{} if prompt is not PROMPT else {field: {bad: 1.0} if field == "logit_bias" else [bad]})
     good, refused = llm.generate([PROMPT, prompt], [greedy(20), params])
@@ -205,6 +205,6 @@ def test_f16_bad_ids_are_refused_by_field_and_others_go_on(llm, text, field, bad
         llm.generate([prompt], params)
 
 
-def test_f16_a_huge_top_k_is_no_cut(llm):
+def test_a_huge_top_k_is_no_cut(llm):
     huge, none = tokens(llm.generate([PROMPT] * 2, [SamplingParams(seed=1, top_k=k) for k in (9999999, 0)]))
     assert huge == none

@@ -8,12 +8,12 @@ from support.local import drafted_by, greedy, inside, tokens
 from support.zoo import prompt_ids
 
 
-def test_f17_a_pool_smaller_than_the_stated_context_is_refused(engine, target):
+def test_a_pool_smaller_than_the_stated_context_is_refused(engine, target):
     with pytest.raises(ConfigError, match="4 blocks hold 64 tokens, but max_model_len is 128"):
         engine(target, max_model_len=128, num_gpu_blocks_override=4)
 
 
-def test_f17_otherwise_the_context_is_what_the_pool_holds(engine, target, caplog):
+def test_otherwise_the_context_is_what_the_pool_holds(engine, target, caplog):
     llm = engine(target, num_gpu_blocks_override=4, speculative_config=drafted_by(target, 8))
     assert llm.info.max_model_len == 64 and "max_model_len is 64" in caplog.text
     prompts = [prompt_ids(length) for length in (80, 5, 60, 58)]
@@ -38,7 +38,7 @@ def test_both_pools_come_from_one_budget(engine, zoo, target):
     assert llm.info.max_model_len == 96
 
 
-def test_f18_preemption_loses_and_doubles_nothing(engine, zoo, target):
+def test_preemption_loses_and_doubles_nothing(engine, zoo, target):
     llm = engine(target, block_size=8, num_gpu_blocks_override=9, speculative_config=drafted_by(zoo.blurred(target), 3))
     scheduler, outstanding = inside(llm).engine.scheduler, []
 
@@ -82,7 +82,7 @@ def test_a_long_prompt_is_chunked_while_others_decode(engine, target):
     llm.generate([prompt_ids(4), prompt_ids(100)], greedy(40))
     steps = [[item for item, _ in step] for step in inside(llm).steps]
     assert max(sum(len(item.chunk.token_ids) for item in step) for step in steps) == 16
-    assert sum(len(step) == 2 and step[0].num_proposed == 3 and step[1].draw is None for step in steps) >= 5
+    assert sum(len(step) == 2 and step[0].num_proposed == 3 and step[1].metadata is None for step in steps) >= 5
 
 
 def test_a_lower_priority_number_goes_first(engine, target):

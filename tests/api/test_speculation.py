@@ -12,7 +12,7 @@ from support.local import drafted_by, greedy, inside, tokens
 from support.zoo import load, prompt_ids, save_tokenizer
 
 
-def test_f8_a_request_that_outgrows_the_draft_goes_on_without_it(engine, zoo):
+def test_a_request_that_outgrows_the_draft_goes_on_without_it(engine, zoo):
     model, draft = zoo.model(max_position_embeddings=128), zoo.model(max_position_embeddings=32)
     llm = engine(model, speculative_config=drafted_by(draft, 4))
     prompts = [prompt_ids(length) for length in (8, 28, 60)]
@@ -31,7 +31,7 @@ def test_a_draft_length_above_either_limit_is_refused(engine, zoo, target, lengt
 
 
 @pytest.mark.parametrize("situation", ["cold", "cached", "preempted"])
-def test_f9_text_ends_exactly_at_the_context_limit(engine, target, situation):
+def test_text_ends_exactly_at_the_context_limit(engine, target, situation):
     llm = engine(target, max_model_len=64, block_size=8, speculative_config=drafted_by(target, 4))
     scheduler = inside(llm).engine.scheduler
     preempted = set()
@@ -58,7 +58,7 @@ def test_f9_text_ends_exactly_at_the_context_limit(engine, target, situation):
 
 
 @pytest.mark.parametrize(("draft_size", "target_size"), [(256, 288), (288, 256)])
-def test_f10_padded_tables_of_different_sizes(engine, zoo, tmp_path, draft_size, target_size):
+def test_padded_tables_of_different_sizes(engine, zoo, tmp_path, draft_size, target_size):
     models = {288: zoo.model(vocab_size=288, tokenizer_size=250), 256: tmp_path}
     trimmed = load(models[288])
     trimmed.resize_token_embeddings(256)
@@ -74,14 +74,14 @@ def test_f10_padded_tables_of_different_sizes(engine, zoo, tmp_path, draft_size,
     assert llm.stats().speculation.acceptance_rate > 0.1
 
 
-def test_f10_a_draft_with_another_tokenizer_is_refused(engine, zoo, target):
+def test_a_draft_with_another_tokenizer_is_refused(engine, zoo, target):
     draft = zoo.copy(target)
     save_tokenizer(draft, 256, swap=(10, 20))
     with pytest.raises(ModelError, match=r"another tokenizer.*10, which is 'w20' in the draft and 'w10'"):
         engine(target, speculative_config=drafted_by(draft, 3))
 
 
-def test_f11_a_perfect_draft_stays_perfect_from_the_prefix_cache(engine, target):
+def test_a_perfect_draft_stays_perfect_from_the_prefix_cache(engine, target):
     llm = engine(target, speculative_config=drafted_by(target, 4))
     for cached in (0, 48):
         inside(llm).drafts.clear()
@@ -93,7 +93,7 @@ def test_f11_a_perfect_draft_stays_perfect_from_the_prefix_cache(engine, target)
 
 
 @pytest.mark.parametrize("options", [{}, {"max_num_batched_tokens": 11, "block_size": 4}])
-def test_f11_each_proposal_is_what_a_fresh_draft_would_propose(engine, zoo, target, options):
+def test_each_proposal_is_what_a_fresh_draft_would_propose(engine, zoo, target, options):
     draft, prompt = zoo.blurred(target), prompt_ids(30)
     llm = engine(target, speculative_config=drafted_by(draft, 3), **options)
     [output] = tokens(llm.generate([prompt], greedy(100)))
@@ -110,7 +110,7 @@ def test_f11_each_proposal_is_what_a_fresh_draft_would_propose(engine, zoo, targ
     ("settings", "draft_method"),
     [({}, "probabilistic"), ({"top_k": 3}, "probabilistic"), ({"top_p": 0.7}, "probabilistic"), ({}, "greedy")],
 )
-def test_f12_a_drafted_position_follows_the_targets_distribution(engine, zoo, settings, draft_method):
+def test_a_drafted_position_follows_the_targets_distribution(engine, zoo, settings, draft_method):
     model, draft = zoo.model(vocab_size=8, initializer_range=0.12), zoo.small_draft(vocab_size=8)
     prompt, count = [3, 4, 5], 3000
 
@@ -164,7 +164,7 @@ def test_an_int8_draft_mostly_agrees_with_itself_unquantized(engine, target):
     assert 0.8 < llm.stats().speculation.acceptance_rate < 1
 
 
-def test_f20_ranks_that_disagree_obey_rank_0(engine, zoo, tmp_path):
+def test_ranks_that_disagree_obey_rank_0(engine, zoo, tmp_path):
     # Token 200, which rank 1 scores, ties exactly with token 100, which rank 0 scores.
     model = load(zoo.model())
     model.lm_head.weight.data[200] = model.lm_head.weight.data[100]

@@ -85,11 +85,11 @@ def run_checked(llm, model, folder, k, asks):
     assert len(by_length) == len(asks), "requests are told apart by the lengths of their prompts"
 
     for item, verdict in (pair for step in inside(llm).steps for pair in step):
-        if item.draw is None or not item.draw.output_position:
+        if item.metadata is None or not item.metadata.output_position:
             continue
         known = item.chunk.start + len(item.chunk.token_ids) - item.num_proposed
-        ask, text, states = by_length[known - item.draw.output_position]
-        room = min(k, ask.count - item.draw.output_position - 1)
+        ask, text, states = by_length[known - item.metadata.output_position]
+        room = min(k, ask.count - item.metadata.output_position - 1)
         if not item.num_proposed:
             seen.unproposed += room > 0
             continue
@@ -150,7 +150,7 @@ def test_proposals_are_right_whatever_was_accepted(start, target, method, option
     seen = run(*mixed())
     assert_every_outcome(seen.accepted)
     chunked = "max_num_batched_tokens" in options
-    assert any(item.draw is None for step in inside(llm).steps for item, _ in step) == chunked
+    assert any(item.metadata is None for step in inside(llm).steps for item, _ in step) == chunked
     assert chunked or seen.unproposed == seen.shortened == 0  # proposals share a step's token budget with prompts
 
 
@@ -235,9 +235,9 @@ def test_eagle_is_right_for_each_of_several_samples(engine, target, tmp_path):
     [output] = llm.generate([prompt], SamplingParams(n=3, seed=1, max_tokens=10, ignore_eos=True, temperature=2))
     assert len({sample.token_ids[0] for sample in output.outputs}) > 1
     items = [item for step in inside(llm).steps for item, _ in step if item.num_proposed]
-    assert {item.draw.sample_index for item in items} == {0, 1, 2}
+    assert {item.metadata.sample_index for item in items} == {0, 1, 2}
     for item in items:
-        text = prompt + output.outputs[item.draw.sample_index].token_ids[: item.draw.output_position]
+        text = prompt + output.outputs[item.metadata.sample_index].token_ids[: item.metadata.output_position]
         assert list(item.chunk.token_ids[1:]) == speculators.propose(folder, target, text, item.num_proposed)
 
 

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from outrider.api.template_process import MAX_BYTES, TemplateProcess
+from outrider.api.inputs.template_process import MAX_BYTES, TemplateProcess
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from outrider import ConfigError
-from outrider.api.openai.catalog import under_root
+from outrider.api.openai.served_models import under_root
 from outrider.cli.main import main
 from outrider.core.errors import AdapterError
 from outrider.deploy.serve import build_app

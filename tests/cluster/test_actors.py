@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import LLM, AsyncLLM, ConfigError, EngineError, LoRARequest, ModelError
-from outrider.cluster.supervisor import Supervisor
+from outrider.cluster.ray_engine import RayEngine
 from support import reference
 from support.local import drafted_by, greedy, last, ngram, tokens
 from support.processes import actors
@@ -78,9 +78,9 @@ def test_where_no_channel_can_be_opened_ray_calls_are_used(target, monkeypatch, 
         ray.get(actor.__ray_call__.remote(wall_in))
         return actor
 
-    original = Supervisor._spawn
-    monkeypatch.setattr(Supervisor, "_spawn", spawn)
-    monkeypatch.setattr("outrider.cluster.supervisor.accept", refused)
+    original = RayEngine._spawn
+    monkeypatch.setattr(RayEngine, "_spawn", spawn)
+    monkeypatch.setattr("outrider.cluster.ray_engine.accept", refused)
     with LLM(target, max_num_seqs=1, speculative_config=drafted_by(target, 2)) as llm:
         assert tokens(llm.generate([PROMPT], greedy(9))) == [reference.greedy(target, PROMPT, 9)]
         assert llm.stats().speculation.acceptance_rate == 1
@@ -97,7 +97,7 @@ def test_a_workers_own_error_ends_start_up_and_names_its_node(zoo, target):
         LLM(target, max_num_seqs=1, speculative_config=drafted_by(draft, 2))
 
 
-def test_f22_a_rank_that_runs_out_of_memory_ends_start_up_while_the_other_waits_for_it(target, monkeypatch):
+def test_a_rank_that_runs_out_of_memory_ends_start_up_while_the_other_waits_for_it(target, monkeypatch):
     def exhaust(_):
         from outrider.model import parallel
 
@@ -112,8 +112,8 @@ def test_f22_a_rank_that_runs_out_of_memory_ends_start_up_while_the_other_waits_
             ray.get(spawned[1].__ray_call__.remote(exhaust))
         return spawned
 
-    original = Supervisor._spawn_workers
-    monkeypatch.setattr(Supervisor, "_spawn_workers", spawn)
+    original = RayEngine._spawn_workers
+    monkeypatch.setattr(RayEngine, "_spawn_workers", spawn)
     with pytest.raises(EngineError, match=r"target rank 1 on .* failed to start: MemoryError: out of memory: tried"):
         LLM(target, tensor_parallel_size=2, max_num_seqs=1)
 

@@ -36,7 +36,7 @@ def model(zoo):
         *(slow("DraftActor", harm, ["idle", *STAGES], 1) for harm in (KILL, FREEZE)),
     ],
 )
-def test_f21_the_text_outlasts_a_worker(zoo, model, caplog, victim, harm, stages, size):
+def test_the_text_outlasts_a_worker(zoo, model, caplog, victim, harm, stages, size):
     options = {**STAGED, "speculative_config": drafted_by(model, 2)} if len(stages) > 1 else {"enable_lora": True}
 
     async def run(stage, count):

@@ -6,8 +6,8 @@ from outrider.core.messages import (
     Chunk,
     DraftBatch,
     DraftItem,
-    Draw,
     Sampling,
+    SamplingMetadata,
     Stakes,
     StepTag,
     VerifyBatch,
@@ -32,10 +32,12 @@ def test_every_message_arrives_whole(seed):
     def item():
         own = rng.randrange(7)
         chunk = Chunk((1, 2), rng.randrange(99), changed((own, "table")), own)
-        draw = rng.choice([None, Draw(rng.choice(samplings), 1, 5, changed((own, "in")), changed((own, "out")))])
+        metadata = rng.choice(
+            [None, SamplingMetadata(rng.choice(samplings), 1, 5, changed((own, "in")), changed((own, "out")))]
+        )
         if kind is VerifyBatch:
-            return VerifyItem(chunk, 1, draw, rng.choice([None, 0]), None, rng.random() < 0.5)
-        return DraftItem(chunk, 3, (), draw, Stakes(1.0, (0.5,), 1.0, 0.7), frozenset([2]))
+            return VerifyItem(chunk, 1, metadata, rng.choice([None, 0]), None, rng.random() < 0.5)
+        return DraftItem(chunk, 3, (), metadata, Stakes(1.0, (0.5,), 1.0, 0.7), frozenset([2]))
 
     for step in range(200):
         items = tuple(item() for _ in range(rng.randint(1, 5)))
@@ -48,7 +50,9 @@ def test_a_steps_size_does_not_grow_with_its_sequence():
 
     def size(length):
         text = tuple(range(length))
-        item = VerifyItem(Chunk((1,), length, text[: length // 16]), draw=Draw(sampling, 0, length, text[:4000], text))
+        item = VerifyItem(
+            Chunk((1,), length, text[: length // 16]), metadata=SamplingMetadata(sampling, 0, length, text[:4000], text)
+        )
         return len(wire.pack(VerifyBatch(StepTag(0, 0), (item,))))
 
     assert size(8000) > 50_000 and size(8017) < 200

@@ -30,7 +30,9 @@ CHAT = {
 @pytest.fixture
 def engines(monkeypatch):
     started = []
-    monkeypatch.setattr("outrider.api.frontend.Supervisor", lambda c: started.append(s := LocalSupervisor(c)) or s)
+    monkeypatch.setattr(
+        "outrider.api.engine.frontend.RayEngine", lambda c: started.append(s := LocalSupervisor(c)) or s
+    )
     monkeypatch.setattr(job, "connected", lambda: pytest.MonkeyPatch.context())
     return started
 

@@ -55,7 +55,7 @@ def test_each_fits_its_schema(shared, name):
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
-def test_f30_the_grace_periods_cover_the_drain_time(device):
+def test_the_grace_periods_cover_the_drain_time(device):
     spec = load(f"rayservice-{device}")["spec"]
     [application] = yaml.safe_load(spec["serveConfigV2"])["applications"]
     options, cluster = ServerOptions(**application["args"]), spec["rayClusterConfig"]

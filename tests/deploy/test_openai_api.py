@@ -119,7 +119,7 @@ def test_answers_equal_the_librarys(server, llm, zoo, model, endpoint, stream, n
 
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
-def test_f15_a_seed_gives_the_same_text_beside_other_requests(server, route):
+def test_a_seed_gives_the_same_text_beside_other_requests(server, route):
     def text(seed):
         body = {"messages": HELLO} if "chat" in route else {"prompt": PROMPT}
         return server.post(route, **body, seed=seed, max_tokens=40, return_token_ids=True).json()["choices"][0][
@@ -218,7 +218,7 @@ def test_the_key_guards_all_but_health_and_metrics(server):
 @pytest.mark.parametrize(
     ("endpoint", "changes", "status", "param"),
     [
-        ("completions", {"prompt": [5] * (CONTEXT + 1)}, 400, "prompt"),  # F24
+        ("completions", {"prompt": [5] * (CONTEXT + 1)}, 400, "prompt"),
         ("completions", {"prompt": [5, 256]}, 400, "prompt"),
         ("completions", {"prompt": [5, "w5"]}, 400, "prompt"),
         ("completions", {"prompt": ["w5", ""]}, 400, "prompt"),
@@ -348,7 +348,7 @@ def send_without_reading(server, **body):
     return connection
 
 
-def test_f4_an_adapter_has_no_users_left_after_every_kind_of_ending(server, model, root):
+def test_an_adapter_has_no_users_left_after_every_kind_of_ending(server, model, root):
     assert server.post("/v1/load_lora_adapter", lora_name="A", lora_path="a").ok
     assert len(server.post("/v1/completions", model="A", prompt=[PROMPT, [5]], n=4).json()["choices"]) == 8
     cancelled = server.events(model="A", **ENDLESS)
@@ -366,7 +366,7 @@ def test_f4_an_adapter_has_no_users_left_after_every_kind_of_ending(server, mode
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_f23_a_client_that_leaves_stops_its_request_running_or_queued(server, stream):
+def test_a_client_that_leaves_stops_its_request_running_or_queued(server, stream):
     generated, aborted = (
         server.metric("generation_tokens_total"),
         server.metric("request_success_total", finished_reason="abort"),
@@ -384,7 +384,7 @@ def test_f23_a_client_that_leaves_stops_its_request_running_or_queued(server, st
     assert server.metric("request_success_total", finished_reason="abort") == aborted + 2
 
 
-def test_f25_f29_64_streams_share_a_step_and_a_full_queue_leaves_health_alone(server):
+def test_64_streams_share_a_step_and_a_full_queue_leaves_health_alone(server):
     connections = [send_without_reading(server, stream=True, **ENDLESS) for _ in range(64 + 16)]
     try:
         eventually(lambda: (server.metric("num_requests_running"), server.metric("num_requests_waiting")) == (64, 16))
@@ -417,7 +417,7 @@ def test_a_reader_that_has_stalled_delays_no_one_and_loses_nothing(server, model
     assert sum(len(json.loads(event)["choices"][0]["logprobs"]["tokens"]) for event in events) == 16 * 300
 
 
-def test_f25_the_first_token_goes_out_without_waiting_for_later_ones(server):
+def test_the_first_token_goes_out_without_waiting_for_later_ones(server):
     stream = server.events(**ENDLESS, return_token_ids=True)
     assert next(stream)["choices"][0]["finish_reason"] is None
     assert server.metric("num_requests_running") == 1

@@ -22,7 +22,7 @@ def replica_states(app):
 
 
 @pytest.mark.slow
-def test_f28_an_adapter_loaded_at_run_time_reaches_every_replica_and_outlasts_one(proxy, zoo, target, tmp_path):
+def test_an_adapter_loaded_at_run_time_reaches_every_replica_and_outlasts_one(proxy, zoo, target, tmp_path):
     shutil.copytree(zoo.adapter(target), tmp_path / "files")
     expected = reference.greedy(target, PROMPT, 8, zoo.adapter(target))
     args = {"lora_root": str(tmp_path), "allow_runtime_lora_updating": True, "num_replicas": 2, "max_num_seqs": 4}
@@ -91,7 +91,7 @@ def test_scaling_from_one_replica_to_two_and_back_loses_no_request(proxy, target
 
 
 @pytest.mark.slow
-def test_f30_a_rollout_lets_the_old_replica_finish_its_stream(proxy, zoo):
+def test_a_rollout_lets_the_old_replica_finish_its_stream(proxy, zoo):
     args = {"model": str(zoo.model(max_position_embeddings=16384)), "max_num_seqs": 2, "drain_timeout_s": 500}
     with deployed(proxy, "rollout", served_model_name="old", **args) as server, ThreadPoolExecutor() as threads:
         stream = server.events(prompt=PROMPT, max_tokens=16000, ignore_eos=True, return_token_ids=True)
@@ -109,7 +109,7 @@ def test_f30_a_rollout_lets_the_old_replica_finish_its_stream(proxy, zoo):
 
 
 @pytest.mark.slow
-def test_f29_a_busy_replica_is_not_restarted(proxy, target):
+def test_a_busy_replica_is_not_restarted(proxy, target):
     checks = {"health_check_period_s": 0.5, "health_check_timeout_s": 5}
     serve.run(bind(ServerOptions(model=target, max_num_seqs=1), **checks), name="busy", route_prefix="/busy")
     server = Server(f"{proxy}/busy")

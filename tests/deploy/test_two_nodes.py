@@ -66,7 +66,7 @@ def test_a_batch_with_target_and_draft_on_different_nodes(zoo, target, tmp_path,
     async def watched(options, engines, *rest):
         await answer_all(options, engines, *rest)
         [frontend] = (service.frontend for service in engines.services)
-        seen["nodes"] = [member.site.node_id for member in frontend.supervisor.crew.members]
+        seen["nodes"] = [member.site.node_id for member in frontend.supervisor.worker_group.members]
         seen["stats"] = await frontend.ask(frontend.stats())
 
     monkeypatch.setattr(job, "_answer_all", watched)
@@ -102,7 +102,7 @@ def visible_gpus(member):
 def test_a_shared_draft_gets_rank_0s_gpu_and_the_ranks_see_each_others(target):
     options = {**LOGICAL, "draft_placement": "shared", "tensor_parallel_size": 2}
     with LLM(target, speculative_config=drafted_by(target, 2), **options) as llm:
-        first, second, draft = inside(llm).crew.members
+        first, second, draft = inside(llm).worker_group.members
         assert gpu_of(draft) == gpu_of(first) != gpu_of(second)
         assert visible_gpus(first) == visible_gpus(second) == f"{first.site.gpu_id},{second.site.gpu_id}"
         assert visible_gpus(draft) == first.site.gpu_id
@@ -112,7 +112,7 @@ def test_a_shared_draft_gets_rank_0s_gpu_and_the_ranks_see_each_others(target):
 def test_target_and_draft_get_their_own_kinds_of_gpu(target):
     options, speculation = {**LOGICAL, "draft_placement": "auto"}, drafted_by(target, 2, accelerator_type="Big")
     with LLM(target, accelerator_type="Small", speculative_config=speculation, **options) as llm:
-        rank, draft = (node_resources()[member.site.node_id] for member in inside(llm).crew.members)
+        rank, draft = (node_resources()[member.site.node_id] for member in inside(llm).worker_group.members)
         assert "accelerator_type:Small" in rank and "accelerator_type:Big" in draft
         assert tokens(llm.generate([PROMPT], greedy(8))) == [reference.greedy(target, PROMPT, 8)]
     with pytest.raises(ConfigError, match=r"accelerator_type:H100 missing"):
@@ -120,7 +120,7 @@ def test_target_and_draft_get_their_own_kinds_of_gpu(target):
 
 
 @pytest.mark.slow
-def test_f26_serve_needs_exactly_the_engines_devices_and_says_what_is_missing(target):
+def test_serve_needs_exactly_the_engines_devices_and_says_what_is_missing(target):
     args = {"model": str(target), "tensor_parallel_size": 2, "speculative_config": drafted_by(target, 2), **LOGICAL}
     with running_serve() as proxy:
         with deployed(proxy, "exact", **args) as server:
@@ -135,7 +135,7 @@ def test_f26_serve_needs_exactly_the_engines_devices_and_says_what_is_missing(ta
 
 
 @pytest.mark.slow
-def test_f27_engines_give_back_a_cluster_that_fits_only_one(cluster, target):
+def test_engines_give_back_a_cluster_that_fits_only_one(cluster, target):
     options = {"tensor_parallel_size": 2, **LOGICAL}
     for _ in range(3):
         with LLM(target, **options) as llm:

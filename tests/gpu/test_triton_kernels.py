@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from outrider.core.messages import Draw, Sampling
+from outrider.core.messages import Sampling, SamplingMetadata
 from outrider.model import sampler
 from outrider.model.kernels.gpu import choose
 from outrider.model.kernels.gpu.back_end import TritonKernels
@@ -223,7 +223,7 @@ def test_choose_gives_no_token_for_a_spoilt_row(kernels, key):
 def test_the_batched_sampler_keeps_the_same_tokens_as_the_one_for_a_row(kernels):
     settings = [{}, {"top_k": 5}, {"top_k": -1}, {"top_k": 10**6}, {"top_p": 0.6}, {"min_p": 0.1}, {"top_p": 1e-9}]
     settings += [{"top_k": 40, "top_p": 0.9, "min_p": 0.01}, {"logit_bias": ((3, 9.0),), "frequency_penalty": 1.0}]
-    draws = [Draw(Sampling(t, 7, **own), 0, 2, (), (3, 3)) for own in settings for t in (0.0, 0.5)]
+    draws = [SamplingMetadata(Sampling(t, 7, **own), 0, 2, (), (3, 3)) for own in settings for t in (0.0, 0.5)]
     logits = (normal(len(draws), 500) * 8).round() / 4  # with ties
     [own] = moved(logits)
     choices, expected = sampler.choose(own, draws, kernels), sampler.choose(logits, draws, REFERENCE)

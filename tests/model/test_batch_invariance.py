@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from outrider.api.resolve import resolve
+from outrider.api.engine.resolve import resolve
 from outrider.core.messages import Chunk
 from outrider.core.options import EngineOptions
 from outrider.model.adapters.reader import read_adapter

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from outrider import LLM, ConfigError, LoRARequest, ModelError
-from outrider.api.identity import identify_model
-from outrider.api.resolve import resolve
+from outrider.api.engine.identity import identify_model
+from outrider.api.engine.resolve import resolve
 from outrider.core.options import EngineOptions
 from outrider.model.dummy import DummyTensor
 from support.local import drafted_by, greedy, inside, tokens

@@ -74,7 +74,9 @@ def test_many_sums_of_any_length_never_mix(tmp_path):
 
 @needs_native
 def test_ranks_on_other_nodes_use_the_process_group(tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.model.exchange.os.getpid", os.getppid)  # where that number is another process
+    monkeypatch.setattr(
+        "outrider.model.shared_memory_reduce.os.getpid", os.getppid
+    )  # where that number is another process
     results = on_ranks(
         ["avx2"] * 2, tmp_path, lambda group: (group.reduces_in_kernels, group.all_reduce(torch.ones(1)))
     )

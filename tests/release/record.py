@@ -82,7 +82,7 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])
     Path("surface.txt").write_text("".join(f"{line}\n" for line in surface.describe()))
     record_inputs()
-    with mock.patch("outrider.api.frontend.Supervisor", LocalSupervisor):
+    with mock.patch("outrider.api.engine.frontend.RayEngine", LocalSupervisor):
         record_half_a_batch_job()
         record_training()
         assert main(stored.BENCH.split()) == 0

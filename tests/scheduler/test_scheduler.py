@@ -7,13 +7,15 @@ from collections import defaultdict
 
 import pytest
 
-from outrider.core.config import DrafterLimits, SchedulerConfig
-from outrider.core.messages import Drafted, DraftReply, Sampling, Verdict
+from outrider.core.config import SchedulerConfig
+from outrider.core.draft_spec import DraftSpec
+from outrider.core.messages import DraftOutput, DraftReply, Sampling, Verdict
 from outrider.core.options import SpeculativeConfig
 from outrider.core.requests import AdapterRef, Finish, Request, Stopping
 from outrider.scheduler.scheduler import SLOT_PATIENCE, Scheduler
 from outrider.scheduler.speculation.costs import Costs
 from outrider.scheduler.speculation.policy import Policy
+from support.traits import TRAITS
 
 ABORT = Finish("abort")
 
@@ -55,7 +57,9 @@ class World:
         speculation = SpeculativeConfig(
             model="draft", num_speculative_tokens=k, adaptive=adaptive, suffix_memory=adaptive, overlap=overlap
         )
-        self.config = SchedulerConfig(speculation=speculation, drafter=DrafterLimits(method, 36, k), **settings)
+        self.config = SchedulerConfig(
+            speculation=speculation, draft_spec=DraftSpec(method, 36, k, **TRAITS[method]), **settings
+        )
         self.rng, self.method, self.costs = rng, method, Costs()
         self.proposer = Policy(self.config, self.costs, self)
         self.scheduler = Scheduler(self.config, self.proposer)
@@ -101,8 +105,8 @@ class World:
                 if index:
                     text = read_guess(text, proposal[-1])
                 proposal += (next_token(text, None) if self.rng.random() < self.accuracy else self.rng.randrange(3),)
-            assert len(text) <= self.config.drafter.max_model_len
-            drafts.append(Drafted(proposal, (self.accuracy,) * len(proposal)))
+            assert len(text) <= self.config.draft_spec.max_model_len
+            drafts.append(DraftOutput(proposal, (self.accuracy,) * len(proposal)))
         return DraftReply(batch.tag, tuple(drafts))
 
     def take_off(self):
@@ -135,7 +139,7 @@ class World:
             assert adapter == (wanted and wanted.digest)
             text = cache.run(item.chunk.token_ids, item.chunk.start, item.chunk.block_table, adapter)
             emitted = []
-            for length in range(len(text) - item.num_proposed, len(text) + 1) if item.draw else ():
+            for length in range(len(text) - item.num_proposed, len(text) + 1) if item.metadata else ():
                 emitted.append(next_token(text[:length], adapter))
                 if tuple(emitted[-1:]) != text[length : length + 1]:
                     break
@@ -227,7 +231,7 @@ def test_random_traffic_leaks_nothing_and_starves_no_one(seed):
 
 
 @pytest.mark.parametrize("stream", ["A", None])
-def test_f19_an_endless_stream_cannot_starve_another_adapter(stream):
+def test_an_endless_stream_cannot_starve_another_adapter(stream):
     world = World(random.Random(0), num_blocks=100, max_num_batched_tokens=64)
     world.add([1, 2], 8, "A")
     waiting = world.add([1, 2], 8, "B")
@@ -238,7 +242,7 @@ def test_f19_an_endless_stream_cannot_starve_another_adapter(stream):
     world.drain()
 
 
-def test_f19_a_half_prefilled_request_counts_against_the_adapter_limit():
+def test_a_half_prefilled_request_counts_against_the_adapter_limit():
     world = World(random.Random(0), num_blocks=100, max_loras=2, max_num_batched_tokens=12)
     world.add([1] * 40, 8, "A")
     world.step()

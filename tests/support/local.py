@@ -19,8 +19,8 @@ from outrider.model.draft_runner import DraftRunner
 from outrider.model.kernels.select import requested_back_end, select_kernels
 from outrider.model.parallel import Group
 from outrider.model.target_runner import TargetRunner
-from outrider.scheduler.engine import Engine
-from outrider.scheduler.meter import Meter
+from outrider.scheduler.engine_core import EngineCore
+from outrider.scheduler.executor import TimedExecutor
 
 from .clock import Clock
 
@@ -72,8 +72,8 @@ class LocalSupervisor:
             spoil(getattr(self.draft.model, "decoder", self.draft.model))
         self.clock, base = Clock(), BaseWeights(config.target)
         self.table_prints, self.merged_norms = base.table_prints, base.merged_norms
-        workers = Meter(self, self.draft and self, self.clock)
-        self.engine = Engine(planned, workers, config.tokenizer_json)
+        workers = TimedExecutor(self, self.draft and self, self.clock)
+        self.engine = EngineCore(planned, workers, config.tokenizer_json)
         self.info = EngineInfo("cpu", config.target.dtype, self.ranks.decoders[0].kernels.name, planned.max_model_len)
         self.steps, self.drafts, self.adapter_loads = [], [], []
         self.before_verify = self.after_propose = self.before_load = None  # coroutine functions
@@ -137,7 +137,7 @@ class LocalSupervisor:
 
 def start(interface, model, **options):
     options = {"dtype": "float32", "max_num_seqs": 32, **options}
-    with mock.patch("outrider.api.frontend.Supervisor", LocalSupervisor):
+    with mock.patch("outrider.api.engine.frontend.RayEngine", LocalSupervisor):
         return interface(model, **options)
 
 

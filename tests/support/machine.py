@@ -5,14 +5,16 @@ import random
 import selectors
 import weakref
 
-from outrider.core.config import DrafterLimits, SchedulerConfig
-from outrider.core.messages import Drafted, DraftReply, Sampling, Verdict, VerifyReply
+from outrider.core.config import SchedulerConfig
+from outrider.core.draft_spec import DraftSpec
+from outrider.core.messages import DraftOutput, DraftReply, Sampling, Verdict, VerifyReply
 from outrider.core.options import SpeculativeConfig
 from outrider.core.requests import AdapterRef, Request, Stopping
-from outrider.scheduler.engine import Engine
-from outrider.scheduler.meter import Meter
+from outrider.scheduler.engine_core import EngineCore
+from outrider.scheduler.executor import TimedExecutor
 
 from .clock import Clock
+from .traits import TRAITS
 
 VOCAB, END, PROMPT, LENGTH = 5000, 0, 60, 80
 GPU = {"weights_s": 0.006, "row_s": 0.00003, "call_s": 0.0005, "draft_pass_s": 0.0004, "draft_row_s": 0.000003}
@@ -58,9 +60,13 @@ class Machine:
         self.loop, self._contention, self._drafting = _VirtualLoop(), contention or 0, []
         weakref.finalize(self, self.loop.close)
         config = SpeculativeConfig(**speculation)
-        limits = DrafterLimits(drafter, 512, config.num_speculative_tokens or 8) if config.runs_draft else None
+        limits = (
+            DraftSpec(drafter, 512, config.num_speculative_tokens or 8, **TRAITS[drafter])
+            if config.runs_draft
+            else None
+        )
         planned = SchedulerConfig(2048, 16, 512, 64, 512, True, 2, config, limits, contention is not None)
-        self.engine = Engine(planned, workers := Meter(self, self, self.loop.time), None)
+        self.engine = EngineCore(planned, workers := TimedExecutor(self, self, self.loop.time), None)
         self.loop.run_until_complete(workers.calibrate(planned))
 
     async def load_adapter(self, slot, adapter):
@@ -71,7 +77,9 @@ class Machine:
         for item in batch.items:
             proposal, emitted = item.chunk.token_ids[len(item.chunk.token_ids) - item.num_proposed :], []
             for token_id in (
-                self.scripts[item.draw.sampling.seed].answer[item.draw.output_position :] if item.draw else ()
+                self.scripts[item.metadata.sampling.seed].answer[item.metadata.output_position :]
+                if item.metadata
+                else ()
             ):
                 emitted.append(token_id)
                 if (token_id,) != proposal[len(emitted) - 1 : len(emitted)]:
@@ -84,12 +92,15 @@ class Machine:
         return VerifyReply(batch.tag, tuple(verdicts), busy_s)
 
     def _draft(self, item, count):
-        script, start = self.scripts[item.draw.sampling.seed], item.draw.output_position
-        return Drafted(tuple(script.guesses[start : start + count]), tuple(script.beliefs[start : start + count]))
+        script, start = self.scripts[item.metadata.sampling.seed], item.metadata.output_position
+        return DraftOutput(tuple(script.guesses[start : start + count]), tuple(script.beliefs[start : start + count]))
 
     async def propose(self, batch):
         self.draft_calls.append(batch.items)
-        drafts, growing = [Drafted()] * len(batch.items), {i: item for i, item in enumerate(batch.items) if item.draw}
+        drafts, growing = (
+            [DraftOutput()] * len(batch.items),
+            {i: item for i, item in enumerate(batch.items) if item.metadata},
+        )
         for count in range(1, 9):
             gains = {}
             for index, item in growing.items():

@@ -1,6 +1,6 @@
 """The real scheduler and runners on given kernels, with no Ray."""
 
-from outrider.api.resolve import resolve
+from outrider.api.engine.resolve import resolve
 from outrider.core.config import SchedulerConfig
 from outrider.core.options import EngineOptions
 from outrider.core.requests import AdapterRef, Request, Stopping
@@ -19,7 +19,7 @@ class Setup:
         options = {"dtype": "float32", "enable_lora": True, "max_loras": 2, **options}
         self.config = config = resolve(EngineOptions(model=model, speculative_config=speculation, **options)).config
         self.workers = LocalWorkers(kernels, config.target, config.draft, config.tapped_layers)
-        self.planned = SchedulerConfig(32, 16, 256, 4, 64, True, 2, config.options.speculation, config.drafter)
+        self.planned = SchedulerConfig(32, 16, 256, 4, 64, True, 2, config.options.speculation, config.draft_spec)
 
     def adapter(self, folder):
         return folder and AdapterRef(str(folder), read_adapter(folder, self.config.target))

@@ -76,8 +76,8 @@ def test_a_good_prediction_spares_the_draft_and_a_wrong_one_is_left_alone():
 def test_the_draft_goes_on_from_the_tokens_that_a_lookup_is_sure_of():
     machine = Machine(model="d")
     machine.serve(6, predict=lambda answer: answer[:3])
-    led = [item for [item] in machine.draft_calls if item.draw and item.chunk.start < PROMPT + 1]
-    assert (led[-1].draw.output_position, led[-1].chunk.token_ids[-3:]) == (3, machine.scripts[-1].answer[:3])
+    led = [item for [item] in machine.draft_calls if item.metadata and item.chunk.start < PROMPT + 1]
+    assert (led[-1].metadata.output_position, led[-1].chunk.token_ids[-3:]) == (3, machine.scripts[-1].answer[:3])
 
 
 @pytest.mark.parametrize("limit", [0, 2])

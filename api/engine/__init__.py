@@ -1,0 +1,1 @@
+"""The calling side of an engine, which `LLM` and `AsyncLLM` share."""

@@ -1,0 +1,35 @@
+"""What decides a model's answers, in a form that can be stored, so that a resumed run can tell if it has changed."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from ...core.model_spec import ModelSource
+from ...model.hub import fetch_weights
+from .resolve import Resolved
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def _weights(source: ModelSource) -> str:
+    if source.hub is not None:
+        return f"{source.name}@{source.hub.commit}"
+    # By content: a folder's path and times change whenever it is copied into a new container.
+    digests = []
+    for path in (Path(source.name, "config.json"), *fetch_weights(source)):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(" ".join(digests))
+
+
+def identify_model(resolved: Resolved) -> dict[str, Any]:
+    target, defaults = resolved.config.target, resolved.defaults
+    return {
+        "model weights": ("dummy " if target.source.is_dummy else "") + _weights(target.source),
+        "tokenizer": digest(resolved.config.tokenizer_json),
+        "chat_template": digest(str(resolved.tokenizer.chat_template)),
+        "generation_config": {**defaults.sampling, "end_token_ids": sorted(defaults.end_token_ids)},
+        "dtype": target.dtype,
+    }

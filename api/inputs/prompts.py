@@ -1,0 +1,216 @@
+"""Turns what a user sends into a Request that the scheduler can trust."""
+
+import copy
+import itertools
+import numbers
+import random
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from ...core.errors import RequestError
+from ...core.limits import MAX_SALT_CHARACTERS, check_count, max_text_characters
+from ...core.lora_request import LoRARequest
+from ...core.messages import Sampling
+from ...core.requests import Grammar, Request, Stopping, TextOptions
+from ...core.sampling_params import SamplingParams
+from ...core.settings import unknown_name
+from ..engine.resolve import Resolved
+from .chat import ChatOptions, Conversation, render
+from .structured import Reasoning, grammar_source
+from .tokenizer_info import TokenizerInfo
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_LOWEST_TEMPERATURE = 0.01
+_MOST_CHARACTERS_PER_TOKEN = 8  # on average, in any real text
+# Each log-probability becomes a Python object in three processes, so a long text's whole vocabulary would exhaust them.
+_MANY_LOGPROBS, _MAX_LOGPROB_ENTRIES = 128, 2**22
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    request: Request  # without its adapter, which may yet have to be read
+    prompt: str | None
+    lora_request: LoRARequest | None
+    language: TokenizerInfo
+
+
+class RequestBuilder:
+    def __init__(self, resolved: Resolved, language: TokenizerInfo, max_model_len: int) -> None:
+        self.language, self._defaults = language, resolved.defaults
+        self._adapter: LoRARequest | None = None
+        self._max_model_len = max_model_len
+        self._seeds = random.Random(resolved.config.options.seed)
+        self._ids = itertools.count()
+
+    def for_adapter(self, lora_request: LoRARequest, language: TokenizerInfo) -> "RequestBuilder":
+        """It shares this one's request ids and seeds."""
+        builder = copy.copy(self)
+        builder._adapter, builder.language = lora_request, language
+        return builder
+
+    def default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._defaults.sampling)
+
+    def chat_prompt(self, messages: Conversation, options: ChatOptions) -> dict[str, Any]:
+        text = render(self.language.tokenizer, messages, options)
+        token_ids = self.encode(text, add_special_tokens=False)  # the template has them
+        return {"prompt": text, "prompt_token_ids": token_ids}
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        check_count("prompt", len(text), "characters", max_text_characters(self._max_model_len))
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"the text is not valid Unicode: {error.reason} at character {error.start}", "prompt"
+            ) from None
+        return list(self.language.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, priority: int = 0) -> Prepared:
+        return self.preparer(params, priority)(prompt)
+
+    def preparer(
+        self,
+        params: SamplingParams | None,
+        priority: int = 0,
+        markers: tuple[str, ...] = (),
+        reasoning: Reasoning | None = None,
+    ) -> Callable[[Prompt], Prepared]:
+        """Its prompts share one copy of the settings. `markers` stay in the text even if they are special tokens."""
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
+        if not isinstance(priority, numbers.Integral):
+            raise RequestError(f"priority must be an integer, not {priority!r}")
+        # Built again, since its fields may have been assigned to.
+        params = self.default_sampling_params() if params is None else SamplingParams(**vars(params))
+        stop_token_ids = frozenset(self.checked_ids("stop_token_ids", params.stop_token_ids or ()))
+        end_token_ids = self.language.end_token_ids
+        stopping = Stopping(
+            max_tokens=params.max_tokens or self._max_model_len,
+            min_tokens=params.min_tokens,
+            end_token_ids=frozenset() if params.ignore_eos else end_token_ids,
+            stop_token_ids=stop_token_ids,
+            stop_strings=(params.stop,) if isinstance(params.stop, str) else tuple(params.stop or ()),
+            include_stop=params.include_stop_str_in_output,
+        )
+        text_options = TextOptions(
+            params.skip_special_tokens, params.spaces_between_special_tokens, self.language.own_tokens, markers
+        )
+        shared = Request(
+            request_id=-1,
+            prompt_ids=(),
+            sampling=self._sampling(params, held_token_ids=end_token_ids | stop_token_ids),
+            stopping=stopping,
+            text=text_options if params.detokenize else None,
+            n=params.n,
+            prompt_logprobs=params.prompt_logprobs,
+            priority=int(priority),
+            adapter_name=self._adapter.lora_name if self._adapter else "",
+            prediction_ids=self._prediction_ids(params.prediction),
+            max_proposal=params.num_speculative_tokens,
+            grammar=self._grammar(params, reasoning),
+        )
+        return partial(self._with_prompt, shared, None if params.seed == -1 else params.seed)
+
+    def _with_prompt(self, shared: Request, seed: int | None, prompt: Prompt) -> Prepared:
+        text, prompt_ids, cache_salt = self._read_prompt(prompt)
+        room = self._max_model_len - len(prompt_ids)
+        if room < 1:
+            raise RequestError(
+                f"the prompt has {len(prompt_ids)} tokens, which leaves no room for output within "
+                f"max_model_len={self._max_model_len}",
+                "prompt",
+            )
+        max_tokens = min(shared.stopping.max_tokens, room)
+        self._check_logprobs("logprobs", shared.sampling.logprobs, shared.n * max_tokens)
+        self._check_logprobs("prompt_logprobs", shared.prompt_logprobs, len(prompt_ids))
+        request = replace(
+            shared,
+            request_id=next(self._ids),
+            prompt_ids=prompt_ids,
+            sampling=replace(shared.sampling, seed=self._seeds.getrandbits(63) if seed is None else seed),
+            stopping=replace(shared.stopping, max_tokens=max_tokens),
+            cache_salt=cache_salt,
+        )
+        return Prepared(request, text, self._adapter, self.language)
+
+    def _grammar(self, params: SamplingParams, reasoning: Reasoning | None) -> Grammar | None:
+        if params.structured_outputs is None:
+            return None
+        language = self.language
+        source = grammar_source(params.structured_outputs, reasoning, language.special_ids)
+        return Grammar(source, language.vocab_size, language.tokenizer.eos_token_id, language.own_json)
+
+    def _prediction_ids(self, prediction: str | None) -> tuple[int, ...]:
+        """An answer may leave parts of its prediction out, so more than a context of it is kept."""
+        if not prediction:
+            return ()
+        most = 2 * self._max_model_len
+        token_ids = self.encode(prediction[: most * _MOST_CHARACTERS_PER_TOKEN], add_special_tokens=False)
+        return tuple(token_id for token_id in token_ids[:most] if token_id < self.language.vocab_size)
+
+    def _check_logprobs(self, field: str, count: int | None, num_positions: int) -> None:
+        each = self.language.vocab_size if count == -1 else min(count or 0, self.language.vocab_size)
+        if each > _MANY_LOGPROBS and each * num_positions > _MAX_LOGPROB_ENTRIES:
+            raise RequestError(
+                f"{field}={count} at {num_positions} positions is more than {_MAX_LOGPROB_ENTRIES} entries", field
+            )
+
+    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, tuple[int, ...], str | None]:
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        for key in prompt:
+            if key not in _PROMPT_KEYS:
+                raise RequestError(unknown_name("prompt key", str(key), _PROMPT_KEYS))
+        text, token_ids, cache_salt = (prompt.get(key) for key in _PROMPT_KEYS)
+        for key, value in (("prompt", text), ("cache_salt", cache_salt)):
+            if not isinstance(value, str | None):
+                raise RequestError(f"{key} must be a string, not {reprlib.repr(value)}")
+        check_count("cache_salt", len(cache_salt or ""), "characters", MAX_SALT_CHARACTERS)
+        if token_ids is None:
+            token_ids = [] if text is None else self.encode(text, add_special_tokens=True)
+        if not isinstance(token_ids, Iterable) or isinstance(token_ids, str | bytes):
+            raise RequestError(f"a prompt is a string or a list of token ids, not {reprlib.repr(token_ids)}")
+        if not (prompt_ids := self.checked_ids("prompt_token_ids", token_ids)):
+            raise RequestError("the prompt is empty", "prompt")
+        return text, prompt_ids, cache_salt
+
+    def checked_ids(self, field: str, token_ids: Iterable[Any]) -> tuple[int, ...]:
+        checked, last = [], self.language.vocab_size - 1
+        for token_id in token_ids:
+            is_integer = type(token_id) is int or isinstance(token_id, numbers.Integral)  # the second is slow
+            if not is_integer or not 0 <= int(token_id) <= last:
+                raise RequestError(f"{field} holds {reprlib.repr(token_id)}, but token ids run from 0 to {last}", field)
+            checked.append(int(token_id))
+        return tuple(checked)
+
+    def _sampling(self, params: SamplingParams, held_token_ids: frozenset[int]) -> Sampling:
+        biases = params.logit_bias or {}
+        return Sampling(
+            temperature=params.temperature and max(params.temperature, _LOWEST_TEMPERATURE),
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=tuple(zip(self.checked_ids("logit_bias", biases), biases.values(), strict=True)),
+            allowed_token_ids=self.checked_ids("allowed_token_ids", dict.fromkeys(params.allowed_token_ids or ())),
+            bad_words=self._spellings(params.bad_words or ()),
+            min_tokens=params.min_tokens,
+            held_token_ids=tuple(held_token_ids) if params.min_tokens else (),
+            logprobs=params.logprobs,
+        )
+
+    def _spellings(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
+        """A word has one spelling at the start of a text, and another after a space."""
+        forms = {
+            form for word in words for form in (word.lstrip() or word, " " + word.lstrip() if word.strip() else word)
+        }
+        spellings = {self.checked_ids("bad_words", self.encode(form, add_special_tokens=False)) for form in forms}
+        return tuple(sorted(spellings - {()}))

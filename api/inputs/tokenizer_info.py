@@ -1,0 +1,105 @@
+"""The tokens that a request speaks in: the model's, or those that came with its adapter."""
+
+import copy
+import hashlib
+import shutil
+import tempfile
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import AdapterError, ConfigError, first_line
+from ...core.files import read_json
+from ...core.requests import OwnTokens
+from ...scheduler.detokenizer import Vocabulary
+from ..engine.resolve import Resolved
+from .generation_config import GENERATION_CONFIG, end_token_ids
+from .tokenization import VOCABULARY_FILES, has_tokenizer, load_tokenizer, token_text
+
+_ADDED_TOKENS, _TEMPLATE, _CONFIG = "added_tokens.json", "chat_template.jinja", "tokenizer_config.json"
+_TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", "special_tokens_map.json", _ADDED_TOKENS, _TEMPLATE, _CONFIG)
+LANGUAGE_FILES = (*_TOKENIZER_FILES, GENERATION_CONFIG)
+
+
+@dataclass(eq=False)
+class TokenizerInfo:
+    tokenizer: Any
+    vocab_size: int
+    end_token_ids: frozenset[int]
+    own_tokens: OwnTokens | None = None  # this and the next, where they are not the model's
+    own_json: str | None = None
+    special_ids: dict[str, int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.end_token_ids = frozenset(end for end in self.end_token_ids if 0 <= end < self.vocab_size)
+        added = self.tokenizer.added_tokens_decoder.items()
+        self.special_ids = {token.content: i for i, token in added if token.special and i < self.vocab_size}
+        self.token_text = lru_cache(2**16)(partial(token_text, self.tokenizer))
+
+
+def model_language(resolved: Resolved) -> TokenizerInfo:
+    return TokenizerInfo(resolved.tokenizer, resolved.config.target.spec.vocab_size, resolved.defaults.end_token_ids)
+
+
+def files_digest(folder: Path) -> str:
+    """Of an adapter's language files; empty if it has none."""
+    prints = []
+    for name in LANGUAGE_FILES:
+        if (folder / name).is_file():
+            with (folder / name).open("rb") as file:
+                prints.append((name, hashlib.file_digest(file, "sha256").hexdigest()))
+    return hashlib.sha256(repr(prints).encode()).hexdigest() if prints else ""
+
+
+def read_language(folder: Path, vocab_size: int, resolved: Resolved) -> TokenizerInfo:
+    """Whatever the adapter's folder leaves out is the model's."""
+    model = resolved.tokenizer
+    language = TokenizerInfo(model, vocab_size, resolved.defaults.end_token_ids)
+    own_ends = read_json(path, AdapterError) if (path := folder / GENERATION_CONFIG).is_file() else {}
+    ends = end_token_ids(own_ends.get("eos_token_id"), path) or language.end_token_ids
+    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+        return replace(language, end_token_ids=ends | end_token_ids(model.eos_token_id, path))
+
+    tokenizer = _load(folder, model)
+    if resolved.config.options.chat_template is not None or not tokenizer.chat_template:
+        tokenizer.chat_template = model.chat_template
+    changes = Vocabulary(model.backend_tokenizer).changes_to(Vocabulary(tokenizer.backend_tokenizer))
+    own_json = _plain_json(tokenizer) if changes.changed else None
+    return TokenizerInfo(tokenizer, vocab_size, ends | end_token_ids(tokenizer.eos_token_id, path), changes, own_json)
+
+
+def _plain_json(tokenizer: Any) -> str:
+    """A tokenizer that was saved after training may still truncate and pad."""
+    backend = copy.copy(tokenizer.backend_tokenizer)
+    backend.no_truncation()
+    backend.no_padding()
+    return str(backend.to_str())
+
+
+def _load(folder: Path, model: Any) -> Any:
+    """From a folder of its own, in which transformers finds no adapter_config.json to follow to the hub."""
+    with tempfile.TemporaryDirectory(prefix="outrider-tokenizer-") as name:
+        if not has_tokenizer(folder):
+            model.save_pretrained(name)
+            Path(name, _TEMPLATE).unlink(missing_ok=True)  # it would win over one in the adapter's config
+        for own in _TOKENIZER_FILES:
+            if (folder / own).is_file() and own != _ADDED_TOKENS:
+                shutil.copyfile(folder / own, Path(name, own))
+        tokenizer = load_tokenizer(Path(name), "the adapter")
+    if (folder / _ADDED_TOKENS).is_file():
+        _add_tokens(tokenizer, read_json(folder / _ADDED_TOKENS, AdapterError))
+    return tokenizer
+
+
+def _add_tokens(tokenizer: Any, ids: dict[str, Any]) -> None:
+    known = tokenizer.get_vocab()
+    try:
+        tokenizer.add_tokens([token for token in sorted(ids, key=ids.__getitem__) if token not in known])
+    except Exception as error:  # tokenizers raises bare ones
+        raise ConfigError(f"cannot add the tokens of {_ADDED_TOKENS}: {first_line(error)}") from None
+    for token, token_id in ids.items():
+        if (given := tokenizer.convert_tokens_to_ids(token)) != token_id:
+            raise AdapterError(
+                f"{_ADDED_TOKENS} gives {token!r} the id {token_id!r}, but in its tokenizer it is {given}"
+            )

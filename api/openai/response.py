@@ -1,0 +1,104 @@
+"""One accepted OpenAI request, from its engine requests to its answer."""
+
+import asyncio
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from ...core.stats import PREDICTION, SourceStats
+from ..engine.frontend import Frontend
+from ..inputs.prompts import Prepared
+from ..outputs import RequestOutput
+from .choices import ChoiceWriter, Sent
+from .protocol import naming_fields
+
+Observer = Callable[[RequestOutput | None, RequestOutput], None]
+"""Is shown each prompt's previous and new output."""
+
+
+class ResponseBuilder:
+    def __init__(
+        self,
+        frontend: Frontend,
+        model: str,
+        prepared: list[Prepared],
+        writer: ChoiceWriter,
+        queue_timeout_s: float | None,
+    ) -> None:
+        self.id = f"{writer.id_prefix}-{writer.body.request_id or uuid.uuid4().hex}"
+        self.model, self.prepared, self._queue_timeout_s = model, prepared, queue_timeout_s
+        self.outputs: dict[int, RequestOutput] = {}  # the latest of each prompt
+        self.num_finished = 0  # prompts
+        self.on_prompt_end: Callable[[], None] = lambda: None
+        self._frontend, self._writer, self._created = frontend, writer, int(time.time())
+        self._sent: defaultdict[int, Sent] = defaultdict(Sent)
+
+    async def _progress(self, observe: Observer | None) -> AsyncGenerator[int, None]:
+        """Yields the number of each prompt whose output has grown. Closing it aborts what is left."""
+        async with aclosing(self._frontend.outputs(self.prepared, queue_timeout_s=self._queue_timeout_s)) as outputs:
+            with naming_fields(self._writer.body):
+                async for number, output in outputs:
+                    if observe is not None:
+                        observe(self.outputs.get(number), output)
+                    self.outputs[number] = output
+                    if output.finished:
+                        self.num_finished += 1
+                        self.on_prompt_end()
+                    yield number
+
+    def _choices(self, number: int) -> list[dict[str, Any]]:
+        output = self.outputs[number]
+        first = number * len(output.outputs)
+        written = (self._writer.write(i, output, s, self._sent[i]) for i, s in enumerate(output.outputs, first))
+        return [choice for choice in written if choice is not None]
+
+    def usage(self) -> dict[str, Any]:
+        outputs = self.outputs.values()
+        prompt_tokens = sum(len(item.request.prompt_ids) for item in self.prepared)
+        completion_tokens = sum(self._writer.num_tokens(sample) for output in outputs for sample in output.outputs)
+        usage: dict[str, Any] = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
+        }
+        if self._writer.body.prediction is not None:
+            predicted = sum((output.metrics.speculation.of_source(PREDICTION) for output in outputs), SourceStats())
+            usage["completion_tokens_details"] = {
+                "accepted_prediction_tokens": predicted.num_accepted_tokens,
+                "rejected_prediction_tokens": predicted.num_draft_tokens - predicted.num_accepted_tokens,
+            }
+        return usage
+
+    def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        return {"id": self.id, "object": kind, "created": self._created, "model": self.model, "choices": choices}
+
+    async def whole(self, observe: Observer | None = None) -> dict[str, Any]:
+        async for _ in self._progress(observe):
+            pass
+
+        def write() -> dict[str, Any]:
+            choices = [choice for number in sorted(self.outputs) for choice in self._choices(number)]
+            answer = self._envelope(self._writer.whole_object, choices)
+            return answer | {"usage": self.usage()} | self._writer.top_level(self.outputs[0])
+
+        return await asyncio.to_thread(write)  # an echoed prompt's log-probabilities take a while
+
+    async def chunks(self, observe: Observer | None = None) -> AsyncGenerator[dict[str, Any], None]:
+        options = self._writer.body.stream_options
+        with_usage = options is not None and options.include_usage
+        is_first = True
+        async with aclosing(self._progress(observe)) as progress:
+            async for number in progress:
+                for choice in self._choices(number):
+                    chunk = self._envelope(self._writer.chunk_object, [choice])
+                    if is_first:
+                        chunk, is_first = chunk | self._writer.top_level(self.outputs[number]), False
+                    if options is not None and with_usage:
+                        chunk["usage"] = self.usage() if options.continuous_usage_stats else None
+                    yield chunk
+        if with_usage:
+            yield self._envelope(self._writer.chunk_object, []) | {"usage": self.usage()}

@@ -1,0 +1,49 @@
+"""The scheduler's counters."""
+
+from dataclasses import replace
+
+from ..core.stats import EngineStats, SpeculationStats
+from .sequence import ScheduledSequence, Sequence
+
+_MAX_COUNTED_ADAPTERS = 2048
+
+
+class SchedulerStats:
+    def __init__(self, has_prefix_cache: bool) -> None:
+        self._has_prefix_cache, self._stats = has_prefix_cache, EngineStats()
+
+    def admission(self, sequence: Sequence) -> None:
+        """Its first one."""
+        if sequence.sample_index == 0:
+            self._stats.num_prompt_tokens += len(sequence.token_ids)
+            if self._has_prefix_cache:
+                self._stats.prefix_cache_queries += len(sequence.token_ids)
+                self._stats.prefix_cache_hits += sequence.target.num_computed
+
+    def preemption(self) -> None:
+        self._stats.num_preemptions += 1
+
+    def step(self, num_tokens: int) -> None:
+        self._stats.steps_by_size[num_tokens] += 1
+
+    def verdict(self, entry: ScheduledSequence, num_accepted: int, num_emitted: int) -> None:
+        self._stats.num_generation_tokens += num_emitted
+        if not entry.proposal:
+            return
+        step = SpeculationStats.of_proposal(entry.sources, num_accepted, num_emitted)
+        entry.sequence.speculation += step
+        self._stats.speculation += step
+        by_adapter, name = self._stats.speculation_by_adapter, entry.sequence.request.adapter_name
+        if name not in by_adapter and len(by_adapter) >= _MAX_COUNTED_ADAPTERS:
+            name = "(other)"
+        by_adapter[name] = by_adapter.get(name, SpeculationStats()) + step
+
+    def read(self, num_running: int, num_waiting: int, kv_cache_usage: float) -> EngineStats:
+        return replace(
+            self._stats,
+            steps_by_size=self._stats.steps_by_size.copy(),
+            speculation_by_adapter=self._stats.speculation_by_adapter.copy(),
+            num_running=num_running,
+            num_waiting=num_waiting,
+            kv_cache_usage=kv_cache_usage,
+        )

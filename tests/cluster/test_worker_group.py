@@ -1,0 +1,120 @@
+"""Start-up on GPUs, over made-up cards and workers."""
+
+import os
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+
+from outrider import ConfigError, EngineError
+from outrider.actors.target import TargetActor
+from outrider.actors.worker import KernelChoice, Loaded, Site
+from outrider.api.engine.resolve import resolve
+from outrider.cluster import capacity, worker_group
+from outrider.core.options import EngineOptions
+from outrider.model.host import DeviceFacts
+
+MIB = 2**20
+
+
+@dataclass
+class Card:
+    gpu_id: str
+    free: int
+    capability: tuple = (8, 0)
+
+
+class Actor:
+    """Each method answers at once. Loading takes 10 MiB from the card, and a step needs 5."""
+
+    def __init__(self, card):
+        self.card, self.calls = card, {}
+
+    def __getattr__(self, name):
+        def remote(*arguments):
+            self.calls[name] = arguments
+            self.card.free -= 10 * MIB * (name == "load")
+            answers = {"site": Site("node", "10.0.0.1", self.card.gpu_id), "profile": 5 * MIB}
+            answers["device_facts"] = DeviceFacts("Card", 2, self.card.free, self.card.capability)
+            return answers.get(name, Loaded("triton", ()))
+
+        return SimpleNamespace(remote=remote)
+
+
+@pytest.fixture
+def start(target, monkeypatch):
+    monkeypatch.setattr(worker_group, "_all_answers", lambda members, calls, timeout_s=None: calls)
+    monkeypatch.setattr(worker_group, "node_resources", lambda: {"node": {"CPU": 2}})
+
+    def run(*cards, **options):
+        options = {"tensor_parallel_size": len(cards) - 1, "speculative_model": target, "dtype": "float16", **options}
+        config = resolve(EngineOptions(model=target, **options)).config
+        *ranks, draft = map(Actor, cards)
+        planned, _ = worker_group.WorkerGroup(config, "cuda", ranks, draft).start(
+            "avx512", False, cards[0] is not cards[-1]
+        )
+        assert {actor.calls["allocate_cache"][0] for actor in (*ranks, draft)} == {planned.num_blocks}
+        blocks = [capacity.block_bytes(config.target, len(ranks)), capacity.block_bytes(config.draft, 1)]
+        run.ranks = ranks
+        return planned, blocks, draft
+
+    return run
+
+
+def test_the_fullest_gpu_sets_the_pools(start):
+    planned, (rank_block, _), _ = start(Card("0", 100 * MIB), Card("1", 40 * MIB), Card("2", 100 * MIB))
+    assert planned.num_blocks == 25 * MIB // rank_block and planned.draft_has_device
+    planned, (_, draft_block), _ = start(Card("0", 100 * MIB), Card("1", 20 * MIB))
+    assert planned.num_blocks == 5 * MIB // draft_block
+
+
+def test_a_draft_on_rank_0s_gpu_is_allowed_for(start):
+    planned, blocks, _ = start(shared := Card("0", 100 * MIB), Card("1", 100 * MIB), shared)
+    assert planned.num_blocks == 70 * MIB // sum(blocks) and not planned.draft_has_device
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "said"),
+    [
+        (0.1, {}, r"the Card of target rank 0 on node 10\.0\.0\.1: .* GiB is available, but the weights need"),
+        (14, {}, r"gpu_memory_utilization=0\.9 leaves 0\.00391 GiB .* the graphs need 0\.00488 GiB"),
+        (100, {"kv_cache_memory_bytes": 2**30}, r"and the KV pools 0\.5 GiB"),
+    ],
+)
+def test_too_little_memory_is_refused_with_the_numbers(start, free, options, said):
+    with pytest.raises(ConfigError, match=said):
+        start(Card("0", int(free * MIB)), Card("1", 2**31), **options)
+
+
+def test_a_card_without_bfloat16_is_refused_for_the_target_and_used_in_float16_for_the_draft(start, caplog):
+    with pytest.raises(ConfigError, match=r"rank 0 .* capability 7\.5; bfloat16 needs 8\.0\. Set dtype='float16'"):
+        start(Card("0", 100 * MIB, (7, 5)), Card("1", 100 * MIB), dtype="bfloat16")
+    *_, draft = start(Card("0", 100 * MIB), Card("1", 100 * MIB, (7, 5)), dtype="bfloat16")
+    assert draft.calls["load"][0].dtype == "float16" and "It runs in float16" in caplog.text
+
+
+def test_one_old_card_makes_every_rank_give_up_batch_invariance(start):
+    """Otherwise they would call different collectives."""
+    start(Card("0", 100 * MIB), Card("1", 100 * MIB, (7, 5)), Card("2", 100 * MIB))
+    assert [rank.calls["choose_kernels"][1].batch_invariant for rank in start.ranks] == [False, False]
+    start(Card("0", 100 * MIB), Card("1", 100 * MIB), Card("2", 100 * MIB, (7, 5)))
+    assert [rank.calls["choose_kernels"][1].batch_invariant for rank in start.ranks] == [True, True]
+
+
+@pytest.mark.parametrize(("batch_invariant", "setting"), [(True, "0"), (False, None)])
+def test_nvls_is_turned_off_only_for_batch_invariance(target, monkeypatch, batch_invariant, setting):
+    monkeypatch.setattr(os, "environ", {})
+    config = resolve(EngineOptions(model=target)).config.target
+    TargetActor("cpu").choose_kernels(config, KernelChoice(1, "reference", batch_invariant))
+    assert os.environ.get("NCCL_NVLS_ENABLE") == setting
+
+
+def test_a_group_that_does_not_form_names_the_ranks_and_the_setting(start, monkeypatch):
+    def answers(members, calls, timeout_s=None):
+        if timeout_s:
+            raise TimeoutError(members[1].role)
+        return calls
+
+    monkeypatch.setattr(worker_group, "_all_answers", answers)
+    with pytest.raises(EngineError, match=r"within 300 s \(target rank 1 on .*NCCL_SOCKET_IFNAME"):
+        start(*(Card(str(number), 100 * MIB) for number in range(3)))

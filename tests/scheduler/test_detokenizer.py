@@ -1,0 +1,68 @@
+"""Text built token by token equals the text decoded at once."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from outrider.core.requests import Stopping, TextOptions
+from outrider.scheduler.detokenizer import Detokenizer, Vocabulary
+from outrider.scheduler.stops import StopChecker
+
+TEXTS = st.text("ab é世🙂\n", min_size=1, max_size=20)
+
+
+def byte_level():
+    tokenizer = Tokenizer(
+        models.BPE({char: i for i, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return tokenizer
+
+
+def byte_fallback():
+    """Like Llama 2's: spaces are marks, the first is dropped, and rare characters are spelt in bytes."""
+    pieces = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+@pytest.fixture(scope="module", params=[byte_level, byte_fallback])
+def vocabulary(request):
+    return Vocabulary(request.param())
+
+
+def stream(vocabulary, prompt, token_ids, **rules):
+    detokenizer = Detokenizer(vocabulary, vocabulary.tokenizer.encode(prompt).ids, TextOptions())
+    ending, pieces = StopChecker(Stopping(len(token_ids), **rules), detokenizer), []
+    for token_id in token_ids:
+        ending.add(token_id)
+        pieces.append(ending.take_text())
+        if ending.finish:
+            return "".join(pieces), ending.finish
+    raise AssertionError("it did not end")
+
+
+@given(prompt=TEXTS, text=TEXTS)
+def test_characters_split_across_tokens_come_out_whole(vocabulary, prompt, text):
+    assert stream(vocabulary, prompt, vocabulary.tokenizer.encode(text).ids)[0] == text
+
+
+@given(text=TEXTS, stops=st.lists(st.text("ab 世", min_size=1, max_size=3), min_size=1, max_size=3), keep=st.booleans())
+def test_text_ends_at_the_first_stop_string_to_be_complete(vocabulary, text, stops, keep):
+    token_ids = vocabulary.tokenizer.encode(text).ids
+    shown, finish = stream(vocabulary, "b", token_ids, stop_strings=tuple(stops), include_stop=keep)
+    end = next((end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))), None)
+    if end is None:
+        assert (shown, finish.reason) == (text, "length")
+    else:
+        assert text[:end].endswith(finish.stop_reason)
+        assert shown == text[: end if keep else end - len(finish.stop_reason)]
+
+
+def test_half_a_character_at_the_end_is_marked_not_lost(vocabulary):
+    shown, _ = stream(vocabulary, "b", vocabulary.tokenizer.encode("a世").ids[:-2])
+    assert shown == "a\ufffd"
