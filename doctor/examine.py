@@ -58,7 +58,7 @@ class Examination:
             self._finding("the next check", f"{type(error).__name__}: {first_line(error)}")
 
     def _measure(self, kernels: Kernels) -> None:
-        if kernels.is_queued and self._device.type == "cpu":
+        if kernels.is_capturable and self._device.type == "cpu":
             self._line("speed", "not measured under Triton's interpreter")
             return
         most = bandwidth(self._device, self._facts.cores, _SPEED_BYTES)

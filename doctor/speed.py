@@ -53,5 +53,5 @@ def kernel_speeds(kernels: Kernels, dtype: torch.dtype, num_bytes: int) -> Itera
 
     scores = 3 * rows(max(1, num_bytes // 16 // (4 * _VOCAB)), _VOCAB)
     keys = [noise_key(0, 0, row) for row in range(len(scores))]
-    choose = partial(kernels.argmax, scores, kernels.upload(keys)) if kernels.is_queued else None
+    choose = partial(kernels.argmax, scores, kernels.upload(keys)) if kernels.is_capturable else None
     yield "sampling", scores.nbytes / seconds(choose or partial(kernels.choose, scores, keys))

@@ -62,7 +62,7 @@ class Decoder:
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         """It may run on another thread, beside steps that do not use this slot."""
-        with self._loading, self.kernels.aside() as kernels:
+        with self._loading, self.kernels.for_loading_thread() as kernels:
             work = [part.load(slot, adapter, kernels) for part in self._adaptables]
             self.embedding.load(slot, adapter, kernels)
             self.head.load(slot, adapter, kernels)
@@ -112,7 +112,9 @@ class Decoder:
             inputs = (hidden, rows.positions, rows.sequences, rows.block_tables, batch.adapters.slots)
             run = partial(self._run_layers, first, stop, in_use)
             hidden = (
-                run(*inputs) if key is None else self.kernels.repeat(run, (self._version, first, stop, key), *inputs)
+                run(*inputs)
+                if key is None
+                else self.kernels.run_or_replay(run, (self._version, first, stop, key), *inputs)
             )
         self.group.check()
         return hidden, [entering[layer] for layer in tapped_layers]

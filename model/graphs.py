@@ -45,7 +45,7 @@ class Recorder:
 
 
 def new_recorder(kernels: Kernels) -> Recorder | None:
-    return Recorder(kernels.device) if kernels.is_queued and kernels.device.type == "cuda" else None
+    return Recorder(kernels.device) if kernels.is_capturable and kernels.device.type == "cuda" else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -128,7 +128,7 @@ def choose(logits: Tensor, draws: Sequence[SamplingMetadata], kernels: Kernels) 
             _restrict(logits[index], metadata, kernels)
             _bias(logits[index], metadata, kernels)
     samplings = [metadata.sampling for metadata in draws]
-    if not kernels.is_queued:
+    if not kernels.is_capturable:
         for index, sampling in enumerate(samplings):
             if sampling.temperature:
                 _truncate(logits[index].div_(sampling.temperature), sampling)

@@ -15,7 +15,7 @@ from .kernels.native import NativeKernels
 from .kernels.operands import dense
 from .kernels.reference import Kernels
 
-_HEADER_BYTES = 64  # struct Exchange in exchange.h
+_HEADER_BYTES = 64  # struct SharedReduce in kernels/csrc/all_reduce.h
 _SLOT_FLOATS = 2**16  # a longer message goes in several rounds
 _INVITATION = struct.Struct("qq32s")  # rank 0's process, its descriptor, and the memory's name
 

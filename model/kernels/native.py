@@ -43,10 +43,10 @@ class NativeKernels(Kernels):
         return self._arena.take(shape, dtype)
 
     @contextmanager
-    def aside(self) -> Iterator[Kernels]:
+    def for_loading_thread(self) -> Iterator[Kernels]:
         yield _Packer(self.name, self._library_path, threads=1)
 
-    def repeat(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
+    def run_or_replay(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
         key = (key, *(tensor.shape for tensor in inputs))
         if (recording := self._recordings.pop(key, None)) is None:
             recording = self._record(function, [tensor.clone() for tensor in inputs])

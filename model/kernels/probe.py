@@ -19,7 +19,7 @@ _Case = Callable[[Kernels, slice], Tensor]
 
 def batches(kernels: Kernels) -> tuple[slice, list[slice]]:
     """The rows of the whole batch, and the parts of it that must get the same bits alone. Each tile serves one."""
-    if not kernels.is_queued:
+    if not kernels.is_capturable:
         return slice(0, _CPU_ROWS), [slice(*ends) for ends in _CPU_SUBSETS]
     end = max((_TILE_ROWS, *kernels.row_limits)) + 6
     larger = [slice(end - limit, end) for limit in kernels.row_limits[1:]]
@@ -30,7 +30,7 @@ def cases(tested: Kernels, dtype: torch.dtype, int8: bool) -> Iterator[tuple[str
     """A name and a computation for each kernel, on operands that suit the tested back end."""
     device, num_rows = tested.device, batches(tested)[0].stop
     # On CPU, odd sizes reach every path. Triton compiles other code for multiples of 16, which real models have.
-    width, outputs, head_dim = (1024, 144, 128) if tested.is_queued else (1100, 150, 24)
+    width, outputs, head_dim = (1024, 144, 128) if tested.is_capturable else (1100, 150, 24)
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:

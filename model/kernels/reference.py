@@ -46,7 +46,9 @@ class Kernels:
     name = "reference"
     has_int8 = True  # whether int8 weights run at a useful speed
     prefers_int8 = False  # whether int8 weights run faster than 16-bit ones
-    is_queued = False  # whether its kernels never wait for the device, and skip padding, so that a graph can hold them
+    is_capturable = (
+        False  # whether its kernels never wait for the device, and skip padding, so that a graph can hold them
+    )
     is_batch_invariant = True
     row_limits: tuple[int, ...] = ()  # the sizes of step above which a kernel changes its tile
 
@@ -79,7 +81,7 @@ class Kernels:
             torch.cuda.current_stream().synchronize()
 
     @contextmanager
-    def aside(self) -> Iterator["Kernels"]:
+    def for_loading_thread(self) -> Iterator["Kernels"]:
         """For a second thread that packs and copies while steps run. What it packs is freed with its tensor."""
         if self._loading_stream is None:
             yield self
@@ -88,7 +90,7 @@ class Kernels:
             yield self
         self._loading_stream.synchronize()
 
-    def repeat(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
+    def run_or_replay(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
         """function(*inputs), which a back end may record, and replay for the same key and shapes.
 
         The function may compute only with these kernels, and may overwrite its inputs.

@@ -33,7 +33,7 @@ def test_it_checks_and_times_the_kernels_without_ray_or_a_network():
     [
         ("attention", lambda y: y * (1 + 1e-6 * (len(y) == 1)), "attention +FAILED: gives a row another result"),
         ("choose", lambda choices: choices[::-1], "sampling +FAILED: disagrees with the reference"),
-        ("repeat", lambda y: y.roll(1, 1), "generation +FAILED: its (text differs|log-probabilities are)"),
+        ("run_or_replay", lambda y: y.roll(1, 1), "generation +FAILED: its (text differs|log-probabilities are)"),
         ("silu_mul", lambda y: 1 / 0, "FAILED: ZeroDivisionError"),
     ],
 )

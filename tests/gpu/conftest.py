@@ -33,7 +33,9 @@ def _stand_ins_on_cpu(monkeypatch):
         from support.strict_graphs import StrictRecorder
 
         interpreter.adjust(monkeypatch)
-        monkeypatch.setattr("outrider.model.graphs.new_recorder", lambda k: StrictRecorder() if k.is_queued else None)
+        monkeypatch.setattr(
+            "outrider.model.graphs.new_recorder", lambda k: StrictRecorder() if k.is_capturable else None
+        )
 
 
 @pytest.fixture(scope="session")

@@ -21,12 +21,12 @@ SAMPLINGS = [Sampling(), Sampling(0.8), Sampling(0.8, top_p=0.9), Sampling(1.0, 
 
 
 @pytest.fixture
-def queued(kernels):
+def capturable(kernels):
     if DEVICE == "cuda":
         return kernels
-    from support.queued import QueuedKernels
+    from support.capturable import CapturableKernels
 
-    return QueuedKernels(torch.device("cpu"), 1)
+    return CapturableKernels(torch.device("cpu"), 1)
 
 
 def traffic(adapters, counts):
@@ -67,12 +67,14 @@ def start(kernels, model, draft, method, **options):
         pytest.param("mlp_speculator", [ALL_LINEAR, ALL_LINEAR], 0, marks=pytest.mark.slow),
     ],
 )
-def test_varied_traffic_captures_only_for_new_sets_of_modules(queued, zoo, tmp_path, method, modules, num_new_sets):
+def test_varied_traffic_captures_only_for_new_sets_of_modules(capturable, zoo, tmp_path, method, modules, num_new_sets):
     model = zoo.model(num_hidden_layers=4 if method == "eagle3" else 1)
     save = {"draft_model": lambda _, own: zoo.blurred(own), "mlp_speculator": save_mlp, "eagle3": save_eagle}[method]
     draft = save(tmp_path, model)
-    setup = start(queued, model, draft, method)
-    eager = start(queued if DEVICE == "cuda" else Kernels(queued.device, 1), model, draft, method, enforce_eager=True)
+    setup = start(capturable, model, draft, method)
+    eager = start(
+        capturable if DEVICE == "cuda" else Kernels(capturable.device, 1), model, draft, method, enforce_eager=True
+    )
     adapters = [setup.adapter(zoo.adapter(model, seed, 4, own)) for seed, own in enumerate(modules)]
     target_graphs, draft_graphs = setup.workers.target.graphs, setup.workers.draft.graphs
     assert target_graphs.num_captures == 2 * NUM_SIZES  # the base model's, and the usual adapter's
@@ -94,10 +96,10 @@ def test_varied_traffic_captures_only_for_new_sets_of_modules(queued, zoo, tmp_p
     assert lengths == {0, 1, 2, 3}
 
 
-def test_the_graphs_from_start_up_are_never_evicted(queued, zoo, monkeypatch):
+def test_the_graphs_from_start_up_are_never_evicted(capturable, zoo, monkeypatch):
     monkeypatch.setattr("outrider.model.graphs.MAX_GRAPHS", 1)
     model = zoo.model(num_hidden_layers=1)
-    setup = start(queued, model, model, "draft_model")
+    setup = start(capturable, model, model, "draft_model")
     setup.generate((prompt_ids(20), Sampling(), zoo.adapter(model, 1, 4, ("v_proj",))), length=3)
     assert setup.workers.target.graphs.num_captures == 2 * NUM_SIZES + 2
     setup.generate((prompt_ids(20), Sampling(), None), length=3)

@@ -108,7 +108,7 @@ def test_a_speculators_graph_proposes_what_the_reference_kernels_do(kernels, zoo
         setup.workers.draft.propose = lambda b, p=propose, d=drafts: d.append(reply := p(b)) or reply
         setup.generate(*[(prompt, Sampling(), None) for prompt in PROMPTS], length=max(5, LENGTH // 4))
         proposals.append([drafted.token_ids for reply in drafts for drafted in reply.drafts])
-        assert bool(setup.workers.draft.graphs.num_captures) == own.is_queued
+        assert bool(setup.workers.draft.graphs.num_captures) == own.is_capturable
     assert proposals[0] == proposals[1] and len(proposals[0][0]) == 2
 
 

@@ -4,9 +4,9 @@
 #pragma once
 #include <utility>
 
+#include "all_reduce.h"
 #include "attention.h"
 #include "choose.h"
-#include "exchange.h"
 #include "matmul.h"
 
 namespace kernels {
@@ -123,9 +123,9 @@ void choose(Pool& pool, const float* scores, const int64_t* keys, Choice* choice
   });
 }
 
-void all_reduce(Pool&, Exchange* exchange, float* x, int64_t count, int64_t rank, int64_t size, int64_t slot_size,
+void all_reduce(Pool&, SharedReduce* shared, float* x, int64_t count, int64_t rank, int64_t size, int64_t slot_size,
                 double timeout_s) {
-  exchange->all_reduce(x, count, rank, size, slot_size, timeout_s);
+  shared->all_reduce(x, count, rank, size, slot_size, timeout_s);
 }
 
 // The tape holds, for each call, the kernel, the number of its arguments, and those.

@@ -15,7 +15,7 @@ from .tiles import Tiles
 
 class TritonKernels(Kernels):
     name = "triton"
-    is_queued = True
+    is_capturable = True
 
     def __init__(self, device: torch.device, tiles: Tiles, batch_invariant: bool = True) -> None:
         """Without batch invariance, dense layers run on cuBLAS."""

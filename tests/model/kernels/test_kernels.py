@@ -138,7 +138,7 @@ def test_a_repeated_function_gives_the_same_bits_and_spoils_no_earlier_result(ke
     inputs = [normal(9, 50)[start : start + rows] for start, rows in enumerate([3, 4, 3, 4, 3])]
     expected = [function(x) for x in inputs]
     calls.clear()
-    repeated = [kernels.repeat(function, function, x) for x in inputs]
+    repeated = [kernels.run_or_replay(function, function, x) for x in inputs]
     assert all(map(torch.equal, repeated, expected)) and all(map(torch.equal, repeated, map(function, inputs)))
     assert calls[:-5] == ([3, 4] if isinstance(kernels, NativeKernels) else [3, 4, 3, 4, 3])
 

@@ -8,10 +8,10 @@ from outrider.model.kernels.reference import Kernels
 from .strict_graphs import launch
 
 
-class QueuedKernels(Kernels):
+class CapturableKernels(Kernels):
     """Each kernel that would read the device from the host is one launch instead, and padding rows are skipped."""
 
-    is_queued = True
+    is_capturable = True
 
     def linear(self, x, weight, bias=None):
         y, linear = x.new_empty(len(x), weight.out_features), super().linear

@@ -12,8 +12,8 @@
 #include <cstdint>
 
 // The start of the shared memory, which begins as zeros. Two sets of one slot for each rank follow it.
-struct alignas(64) Exchange {
-  std::atomic<uint32_t> timed_out;  // first, where exchange.py reads it
+struct alignas(64) SharedReduce {
+  std::atomic<uint32_t> timed_out;  // first, where shared_memory_reduce.py reads it
   std::atomic<uint32_t> round, arrived, sleeping;
 
   void futex(int operation, uint32_t value, const timespec* timeout) {
