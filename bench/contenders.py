@@ -17,7 +17,7 @@ _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=3600)  # a long pref
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class TimedAnswer:
     text: str
     num_tokens: int
     first_token_s: float
@@ -34,7 +34,7 @@ class Contender(Protocol):
         """Forgets the answers of the last round."""
         return
 
-    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
+    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
         """Decodes greedily."""
 
     def step_times(self) -> StepTimes:
@@ -51,7 +51,7 @@ class UrlContender(Contender):
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.description = self._url
 
-    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
+    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
         try:
             async with aiohttp.ClientSession(headers=self._headers, timeout=_TIMEOUT, raise_for_status=True) as session:
                 if self._model is None:
@@ -61,7 +61,7 @@ class UrlContender(Contender):
         except (aiohttp.ClientError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise OutriderError(f"{self._url} gave no usable answer: {error}") from error
 
-    async def _stream(self, session: aiohttp.ClientSession, case: Case, limits: Limits, cache_salt: str) -> Answer:
+    async def _stream(self, session: aiohttp.ClientSession, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
         body: dict[str, Any] = {"model": self._model, "messages": case.messages, "max_tokens": limits.max_tokens}
         body |= {"cache_salt": cache_salt, **({"ignore_eos": True} if limits.ignore_eos else {})}
         body |= {"temperature": 0, "repetition_penalty": 1, "stream": True, "stream_options": {"include_usage": True}}
@@ -83,7 +83,7 @@ class UrlContender(Contender):
                         text += piece
         if usage is None:
             raise ValueError("its stream has no usage")
-        return Answer(
+        return TimedAnswer(
             text, usage["completion_tokens"], times[0] - started, times[-1] - times[0], usage["prompt_tokens"]
         )
 
@@ -114,7 +114,7 @@ class TransformersContender(Contender):
         self._turn = asyncio.Lock()
         self.description = f"transformers {transformers.__version__}, {dtype}, {torch.get_num_threads()} threads"
 
-    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
+    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
         started, stopwatch = time.perf_counter(), _Stopwatch()
         inputs = self._tokenizer.apply_chat_template(case.messages, add_generation_prompt=True, return_tensors="pt")
         settings: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": limits.max_tokens}
@@ -124,4 +124,4 @@ class TransformersContender(Contender):
         token_ids = result[0, inputs["input_ids"].shape[1] :]
         text = self._tokenizer.decode(token_ids, skip_special_tokens=True)
         first, last = stopwatch.times[1], stopwatch.times[-1]
-        return Answer(text, len(token_ids), first - started, last - first, inputs["input_ids"].shape[1])
+        return TimedAnswer(text, len(token_ids), first - started, last - first, inputs["input_ids"].shape[1])

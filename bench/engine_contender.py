@@ -14,8 +14,8 @@ from ..core.messages import Sampling
 from ..core.requests import AdapterRef, Request, Stopping
 from ..core.sampling_params import SamplingParams
 from ..core.stats import StepTimes
-from .contenders import Answer, Contender
-from .workload import Case, Limits, Recollection
+from .contenders import Contender, TimedAnswer
+from .workload import Case, EarlierRequest, Limits
 
 
 class EngineContender(Contender):
@@ -30,21 +30,21 @@ class EngineContender(Contender):
             llm.add_lora(adapter)
         stride = max(1, len(self._adapters) // max(1, len(cases)))
         self._adapter_of = dict(zip(cases, cycle(self._adapters[::stride]), strict=False))
-        self._memory: list[Recollection] | None = None
+        self._memory: list[EarlierRequest] | None = None
         self.description = f"Outrider on {llm.info.device}, {llm.info.dtype}, {llm.info.kernels} kernels"
 
-    def complete(self, memory: list[Recollection], limits: Limits) -> list[Recollection]:
+    def complete(self, memory: list[EarlierRequest], limits: Limits) -> list[EarlierRequest]:
         """Writes the answers that the memory lacks."""
         chats = [earlier.case.messages for earlier in memory if earlier.answer_ids is None]
         params, adapter = SamplingParams(temperature=0, max_tokens=limits.max_tokens), next(iter(self._adapters), None)
         outputs = self._llm.chat(chats, params, lora_request=adapter) if chats else []
         written = (tuple(output.outputs[0].token_ids) for output in outputs)
         return [
-            earlier if earlier.answer_ids is not None else Recollection(earlier.case, next(written))
+            earlier if earlier.answer_ids is not None else EarlierRequest(earlier.case, next(written))
             for earlier in memory
         ]
 
-    def start_rounds_from(self, memory: list[Recollection]) -> None:
+    def start_rounds_from(self, memory: list[EarlierRequest]) -> None:
         """Its requests then share one salt, so that they find these answers and each other's."""
         self._memory = memory
         self.description += f", memory of {len(memory)} answers"
@@ -53,7 +53,7 @@ class EngineContender(Contender):
         if self._memory is not None:
             await self._llm._frontend.ask(self._reset_memory(self._memory))
 
-    async def _reset_memory(self, memory: list[Recollection]) -> None:
+    async def _reset_memory(self, memory: list[EarlierRequest]) -> None:
         frontend, answers = self._llm._frontend, []
         digest = await frontend.adapters.load(self._adapters[0]) if self._adapters else None
         builder = await frontend.builder_for(next(iter(self._adapters), None))
@@ -65,7 +65,7 @@ class EngineContender(Contender):
             answers.append((request, builder.checked_ids("answer_ids", earlier.answer_ids or ())))
         await frontend.supervisor.reset_memory(answers)
 
-    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> Answer:
+    async def answer(self, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
         started = time.time()
         builder = await self._llm._frontend.ask(self._llm._frontend.builder_for(self._adapter_of.get(case)))
         prompt = builder.chat_prompt(case.messages, ChatOptions())
@@ -77,7 +77,7 @@ class EngineContender(Contender):
         [output] = await asyncio.get_running_loop().run_in_executor(self._threads, generate)
         [sample], first, last = output.outputs, output.metrics.first_token_time, output.metrics.last_token_time
         assert first is not None and last is not None
-        return Answer(
+        return TimedAnswer(
             sample.text,
             len(sample.token_ids),
             first - started,

@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 from tqdm.auto import tqdm
 
 from ..core.stats import StepTimes
-from .contenders import Answer, Contender
+from .contenders import Contender, TimedAnswer
 from .workload import Case, Limits
 
 
 @dataclass(slots=True)
 class Round:
-    answers: list[Answer] = field(default_factory=list)  # in the order of the cases
+    answers: list[TimedAnswer] = field(default_factory=list)  # in the order of the cases
     wall_s: float = 0.0
     step_times: StepTimes = field(default_factory=StepTimes)
 
 
-async def _run(contender: Contender, cases: list[Case], limits: Limits, concurrency: int) -> list[Answer]:
+async def _run(contender: Contender, cases: list[Case], limits: Limits, concurrency: int) -> list[TimedAnswer]:
     gate = asyncio.Semaphore(concurrency)
 
-    async def answer(case: Case) -> Answer:
+    async def answer(case: Case) -> TimedAnswer:
         async with gate:
             # A salt of its own, so that no request finds a warm cache.
             return await contender.answer(case, limits, uuid.uuid4().hex)

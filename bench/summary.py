@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from ..core.stats import SpeculationStats, StepTimes
-from .contenders import Answer
+from .contenders import TimedAnswer
 from .rounds import Round
 from .workload import Case
 
@@ -48,10 +48,10 @@ def profile(times: StepTimes) -> dict[str, float] | None:
     return {name: total / times.num_steps for name, total in totals.items()}
 
 
-def acceptance(answers: list[Answer]) -> dict[str, Any]:
+def acceptance(answers: list[TimedAnswer]) -> dict[str, Any]:
     """Of proposed tokens: by source, and by adapter and source."""
 
-    def by_source(own: Iterable[Answer]) -> dict[str, Any]:
+    def by_source(own: Iterable[TimedAnswer]) -> dict[str, Any]:
         total = sum((answer.speculation for answer in own), SpeculationStats()).by_source
         return {name: {**asdict(total[name]), "acceptance_rate": total[name].acceptance_rate} for name in sorted(total)}
 
@@ -65,7 +65,7 @@ def summarize(
 ) -> dict[str, Any]:
     """Each pair names a contender and the one that it is measured against."""
 
-    def answers_of(name: str, picked: list[int]) -> list[Answer]:
+    def answers_of(name: str, picked: list[int]) -> list[TimedAnswer]:
         return [result.answers[index] for result in results[name] for index in picked]
 
     def speeds(name: str, picked: list[int]) -> dict[str, Any]:

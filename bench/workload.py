@@ -28,20 +28,20 @@ class Limits:
 
 
 @dataclass(frozen=True, slots=True)
-class Recollection:
+class EarlierRequest:
     """An earlier request, for a suffix memory to start from."""
 
     case: Case
     answer_ids: tuple[int, ...] | None  # None until an engine has written the answer
 
 
-def read_memory(path: Path) -> list[Recollection]:
+def read_memory(path: Path) -> list[EarlierRequest]:
     recollections = []
     for number, row in read_prompts(path).items():
         ids = row.get("answer_ids")
         if ids is not None and not (isinstance(ids, list) and all(type(token_id) is int for token_id in ids)):
             raise ConfigError(f'{path}, line {number}: "answer_ids" must be a list of token ids')
-        recollections.append(Recollection(Case("memory", row["prompt"]), None if ids is None else tuple(ids)))
+        recollections.append(EarlierRequest(Case("memory", row["prompt"]), None if ids is None else tuple(ids)))
     return recollections
 
 

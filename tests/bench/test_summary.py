@@ -1,6 +1,6 @@
 import pytest
 
-from outrider.bench.contenders import Answer
+from outrider.bench.contenders import TimedAnswer
 from outrider.bench.report import speed_tables
 from outrider.bench.rounds import Round
 from outrider.bench.summary import summarize
@@ -11,8 +11,8 @@ from outrider.core.stats import StepTimes
 def test_rates_leave_out_the_first_token_and_ratios_are_taken_round_by_round():
     def rounds(text, decode_times):
         times = StepTimes(10, 10, 25, draft_s=0.2, target_s=0.7, scheduler_s=0.02, messages_s=0.08)
-        short = Answer(text, 1, 1.0, 0, 10)
-        return [Round([Answer("same", 11, 1.0, s, 30), short], s + 2, times) for s in decode_times]
+        short = TimedAnswer(text, 1, 1.0, 0, 10)
+        return [Round([TimedAnswer("same", 11, 1.0, s, 30), short], s + 2, times) for s in decode_times]
 
     results = {"plain": rounds("x", [2.0, 4.0, 10.0]), "fast": rounds("y", [1.0, 4.0, 2.0])}
     summary = summarize(results, [Case("long", ""), Case("short", "")], [("fast", "plain")], concurrency=1)
