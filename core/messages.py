@@ -1,8 +1,7 @@
-"""What crosses between the scheduler and the workers. Each message is whole: workers keep no request state."""
+"""The messages between the scheduler and the workers. Each is complete, so a worker keeps no request state."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from math import inf, prod
 from typing import Any
 
@@ -23,7 +22,7 @@ class Sampling:
     allowed_token_ids: tuple[int, ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()
     min_tokens: int = 0
-    held_token_ids: tuple[int, ...] = ()  # cannot be among the first min_tokens
+    held_token_ids: tuple[int, ...] = ()  # None of these may be among the first min_tokens.
     logprobs: int | None = None
 
     @property
@@ -42,10 +41,11 @@ class SamplingMetadata:
     sampling: Sampling
     sample_index: int
     output_position: int
-    prompt_ids: tuple[int, ...] = ()  # empty unless sampling.reads_prompt
-    output_ids: tuple[int, ...] = ()  # empty unless sampling.reads_output
+    prompt_ids: tuple[int, ...] = ()  # This is empty unless sampling.reads_prompt.
+    output_ids: tuple[int, ...] = ()  # This is empty unless sampling.reads_output.
 
     def after(self, token_id: int) -> "SamplingMetadata":
+        """Returns the metadata of the next position, given the token at this one."""
         output_ids = (*self.output_ids, token_id) if self.sampling.reads_output else ()
         return SamplingMetadata(self.sampling, self.sample_index, self.output_position + 1, self.prompt_ids, output_ids)
 
@@ -55,14 +55,16 @@ class Chunk:
     """Consecutive tokens of one sequence, to be run through a model."""
 
     token_ids: tuple[int, ...]
-    start: int  # the first token's position; all before it are in the KV blocks
+    start: int  # This is the first token's position. All tokens before it are in the KV cache.
     block_table: tuple[int, ...]
-    sequence_id: int = 0  # lets a channel leave out what it sent for this sequence before
+    sequence_id: int = 0  # This id is never reused. A channel leaves out what it has already sent for it.
 
 
 @dataclass(frozen=True, slots=True)
 class StepTag:
-    epoch: int  # which set of workers the plan was made for
+    """Names a step, so that the scheduler can drop a stale reply."""
+
+    epoch: int  # The epoch goes up each time that the target is replaced.
     step_id: int
 
 
@@ -70,113 +72,119 @@ class StepTag:
 class StateRows:
     """Some of the hidden states that the target shared in one step."""
 
-    states: object  # a reference, which only the draft opens
+    states: object  # This is a reference, which only the draft resolves.
     rows: range
 
 
 @dataclass(frozen=True, slots=True)
-class Stakes:
-    """What it is worth, in seconds, to guess one more token for a sequence."""
+class EarlyExit:
+    """A rule by which the draft stops guessing for a sequence once it is unsure of its own tokens."""
 
-    worth: float  # if the tokens before it are accepted
-    prices: tuple[float, ...]  # of the second token, the third and so on, beside the pass that all sequences share
-    trust: float  # by which the draft's belief in each token is off
-    usual_chance: float  # the draft's mean belief
-    num_given: int = 0  # leading guesses that count as right, since nothing is staked on them
+    # After i + 1 tokens, the draft goes on only if the product of its confidences is above thresholds[i].
+    thresholds: tuple[float, ...]
+    scale: float = 1.0  # Each confidence is multiplied by this, up to 1, since a draft may misjudge itself.
+    num_skipped: int = 0  # The rule ignores this many leading tokens.
 
-    def gain(self, chances: Sequence[float]) -> float:
-        """Given the draft's belief in each of its tokens so far."""
-        if not (chances := chances[self.num_given :]):
+    def margin(self, confidences: Sequence[float]) -> float:
+        """Returns how far the product of these confidences is above its threshold."""
+        if not (confidences := confidences[self.num_skipped :]):
             return inf
-        return prod(min(1, chance * self.trust) for chance in chances) * self.worth - self.prices[len(chances) - 1]
+        joint = prod(min(1, confidence * self.scale) for confidence in confidences)
+        return joint - self.thresholds[len(confidences) - 1]
 
 
 @dataclass(frozen=True, slots=True)
 class DraftItem:
+    """One sequence's part in a call to the draft: the tokens to read, and how many to guess after them."""
+
     chunk: Chunk
     max_tokens: int = 0
-    states: tuple[StateRows, ...] = ()  # for a speculator: one row for each of the chunk's tokens
-    metadata: SamplingMetadata | None = None  # None when the draft only catches up
-    stakes: Stakes | None = None  # without them, it guesses all the tokens
-    stop_at: frozenset[int] = frozenset()  # these end the answer, so nothing follows them
-    vocab_size: int = 0  # the request's, unless that is the target's
+    states: tuple[StateRows, ...] = ()  # A speculator gets one row of the target's states for each token of the chunk.
+    metadata: SamplingMetadata | None = None  # This is None when the draft only catches up.
+    early_exit: EarlyExit | None = None  # Without one, the draft guesses all max_tokens.
+    stop_token_ids: frozenset[int] = frozenset()  # These end the answer, so the draft guesses nothing after them.
+    vocab_size: int = 0  # This is the request's vocabulary size, or 0 if that is the target's.
 
     def is_known(self, token_id: int) -> bool:
-        """Whether a draft's choice is a token of the request's vocabulary, which may be smaller than the target's."""
+        """True if the draft's choice is in the request's vocabulary, which may be smaller than the target's."""
         return 0 <= token_id < (self.vocab_size or inf)
 
-    def gain(self, token_ids: Sequence[int], chances: Sequence[float]) -> float:
-        """Of guessing one more token after these."""
-        if len(token_ids) == self.max_tokens or token_ids[-1] in self.stop_at:
+    def margin(self, token_ids: Sequence[int], confidences: Sequence[float]) -> float:
+        """Returns the early exit's margin after these tokens. The draft goes on only if it is positive."""
+        if len(token_ids) == self.max_tokens or token_ids[-1] in self.stop_token_ids:
             return 0.0
-        return self.stakes.gain(chances) if self.stakes else inf
-
-    def expected_gain(self, num_tokens: int) -> float:
-        """The same after that many tokens, before any of them is known."""
-        if num_tokens >= self.max_tokens:
-            return 0.0
-        return max(0.0, self.stakes.gain([self.stakes.usual_chance] * num_tokens)) if self.stakes else inf
+        return self.early_exit.margin(confidences) if self.early_exit else inf
 
 
 @dataclass(frozen=True, slots=True)
 class DraftBatch:
+    """One call to the draft."""
+
     tag: StepTag
     items: tuple[DraftItem, ...]
-    pass_price: float = 0.0  # another pass runs only if the items' gains add up to more
-
-    def expected_passes(self) -> int:
-        """For a draft that must decide before the first."""
-        return next(n for n in count(1) if sum(item.expected_gain(n) for item in self.items) <= self.pass_price)
+    min_margin: float = 0.0  # Another pass runs only if the margins of the items that go on add up to more than this.
+    # A draft that replays GPU graphs cannot look at its tokens between passes, so it cannot exit early. It guesses
+    # this many tokens for each item instead, within the item's max_tokens. With 0, it guesses all max_tokens.
+    planned_tokens: int = 0
 
     def _with_parts(self, swap: Callable[[Any], StateRows]) -> "DraftBatch":
         items = (replace(item, states=tuple(map(swap, item.states))) if item.states else item for item in self.items)
         return replace(self, items=tuple(items))
 
     def with_states(self, swap: Callable[[Any], object]) -> "DraftBatch":
+        """Returns a copy in which `swap` has replaced each reference to the target's states."""
         return self._with_parts(lambda part: StateRows(swap(part.states), part.rows))
 
     def with_own_states(self) -> "DraftBatch":
-        """For states that are arrays: each part keeps its own rows, and not all of its step's."""
+        """Returns a copy in which each array of states is cut down to the rows that its item reads."""
         return self._with_parts(lambda p: StateRows(p.states[p.rows.start : p.rows.stop], range(len(p.rows))))
 
 
 @dataclass(frozen=True, slots=True)
 class DraftOutput:
+    """The tokens that the draft guessed for one item."""
+
     token_ids: tuple[int, ...] = ()
-    chances: tuple[float, ...] = ()  # the draft's own belief in each
+    confidences: tuple[float, ...] = ()  # These are the draft's own probabilities of its tokens.
 
 
 @dataclass(frozen=True, slots=True)
 class DraftReply:
+    """The reply to a DraftBatch, with one output for each item."""
+
     tag: StepTag
     drafts: tuple[DraftOutput, ...]
-    busy_s: float = 0.0  # how long the worker computed
-    has_captured: bool = False  # a graph, which happens once, so this call's time says nothing of the next
+    busy_s: float = 0.0  # The worker computed for this many seconds.
+    has_captured: bool = False  # True if the call captured a GPU graph, so that its time says nothing of the next.
 
 
 @dataclass(frozen=True, slots=True)
 class PromptScoring:
-    """Asks for the log-probabilities of known tokens."""
+    """A request for the log-probabilities of prompt tokens."""
 
-    offset: int  # the chunk's row that predicts the first of them
+    offset: int  # This row of the chunk predicts the first of the tokens.
     token_ids: tuple[int, ...]
     num_top: int
 
 
 @dataclass(frozen=True, slots=True)
 class VerifyItem:
-    chunk: Chunk  # ends with the proposal
+    """One sequence's part in a step of the target."""
+
+    chunk: Chunk  # The chunk ends with the proposed tokens.
     num_proposed: int = 0
-    metadata: SamplingMetadata | None = None  # None for a prefill chunk that is not the last
+    metadata: SamplingMetadata | None = None  # This is None for a prefill chunk that is not the last.
     adapter_slot: int | None = None
     scoring: PromptScoring | None = None
-    shares_states: bool = False  # with the speculator
-    returns_states: bool = False  # to the caller
-    masks: tuple[bytes, ...] = ()  # under a grammar: one for each proposed token, and one for the bonus token
+    shares_states: bool = False  # True if the speculator needs this chunk's hidden states.
+    returns_states: bool = False  # True if the caller wants the hidden states, to train a speculator.
+    masks: tuple[bytes, ...] = ()  # A grammar gives one mask for each proposed token, and one for the bonus token.
 
 
 @dataclass(frozen=True, slots=True)
 class VerifyBatch:
+    """One step of the target. Every rank gets the same message."""
+
     tag: StepTag
     items: tuple[VerifyItem, ...]
 
@@ -185,26 +193,30 @@ class VerifyBatch:
 class TokenLogprobs:
     """The target's raw log-probabilities at one position."""
 
-    logprob: float  # of the token that stands there
-    rank: int  # from 1
+    logprob: float  # This belongs to the token at that position, like the rank.
+    rank: int  # The likeliest token has rank 1.
     top_ids: tuple[int, ...]
     top_logprobs: tuple[float, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    token_ids: tuple[int, ...] = ()  # the accepted tokens, then the recovered or bonus one
+    """The target's result for one item."""
+
+    token_ids: tuple[int, ...] = ()  # These are the accepted tokens, then the recovered or bonus token.
     logprobs: tuple[TokenLogprobs, ...] = ()
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()
-    states: tuple[bytes, ...] = ()  # if asked for: the float32 input of the head that chose each token
-    error: str | None = None  # why no token could be chosen after token_ids
-    shared_rows: range | None = None  # of the reply's states
+    states: tuple[bytes, ...] = ()  # With returns_states, each token comes with the head's float32 input.
+    error: str | None = None  # This says why no token could be chosen after token_ids.
+    shared_rows: range | None = None  # With shares_states, these rows of the reply's states are this item's.
 
 
 @dataclass(frozen=True, slots=True)
 class VerifyReply:
+    """The reply to a VerifyBatch, with one verdict for each item. Its other fields are as in DraftReply."""
+
     tag: StepTag
     verdicts: tuple[Verdict, ...]
     busy_s: float = 0.0
-    states: object = None  # [rows, width] float32 as rank 0 sends it, but unopened in the scheduler
+    states: object = None  # Rank 0 sends [rows, width] float32. The scheduler only passes it on.
     has_captured: bool = False

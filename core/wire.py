@@ -16,9 +16,9 @@ from .messages import (
     DraftItem,
     DraftOutput,
     DraftReply,
+    EarlyExit,
     Sampling,
     SamplingMetadata,
-    Stakes,
     StepTag,
     TokenLogprobs,
     Verdict,
@@ -40,7 +40,7 @@ def _pickle_by_fields(kind: Any) -> None:
     copyreg.pickle(kind, lambda message: (kind, values(message)))
 
 
-for _kind in (StepTag, Stakes, DraftOutput, DraftReply, Verdict, VerifyReply, TokenLogprobs, Update):
+for _kind in (StepTag, EarlyExit, DraftOutput, DraftReply, Verdict, VerifyReply, TokenLogprobs, Update):
     _pickle_by_fields(_kind)
 
 

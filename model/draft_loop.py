@@ -64,7 +64,7 @@ def _schedule(item: DraftItem, num_passes: int) -> list[tuple[int, int, int]]:
 
 def _cut(item: DraftItem, token_ids: Sequence[float], chances: Sequence[float]) -> DraftOutput:
     kept = list(takewhile(item.is_known, map(int, token_ids[: item.max_tokens])))
-    count = next((index + 1 for index, token_id in enumerate(kept) if token_id in item.stop_at), len(kept))
+    count = next((index + 1 for index, token_id in enumerate(kept) if token_id in item.stop_token_ids), len(kept))
     return DraftOutput(tuple(kept[:count]), tuple(chances[:count]))
 
 
@@ -73,7 +73,8 @@ def run(
 ) -> tuple[DraftOutput, ...]:
     """`states` holds the target's, or nothing."""
     chains = {index: item for index, item in enumerate(message.items) if item.metadata}
-    num_passes, num_rows = message.expected_passes(), graphs.padded(len(chains))
+    num_passes = message.planned_tokens or max(item.max_tokens for item in chains.values())
+    num_rows = graphs.padded(len(chains))
     missing = num_rows - len(chains)
     samplings = [item.metadata.sampling for item in message.items if item.metadata]
     with_cuts = any(map(sampler.has_cuts, samplings))

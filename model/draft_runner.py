@@ -25,8 +25,8 @@ class _Chain:
     chunk: Chunk  # what the draft reads next
     metadata: SamplingMetadata | None
     token_ids: list[int] = field(default_factory=list)
-    chances: list[float] = field(default_factory=list)
-    gain: float = 0.0  # of one more token
+    confidences: list[float] = field(default_factory=list)
+    margin: float = 0.0
 
 
 class DraftRunner:
@@ -66,9 +66,9 @@ class DraftRunner:
         growing = chains = [_Chain(item, item.chunk, item.metadata) for item in message.items]
         for depth in count():
             growing, states = self._extend(growing, states, depth)
-            if sum(chain.gain for chain in growing) <= message.pass_price:
+            if sum(chain.margin for chain in growing) <= message.min_margin:
                 break
-        return tuple(DraftOutput(tuple(chain.token_ids), tuple(chain.chances)) for chain in chains)
+        return tuple(DraftOutput(tuple(chain.token_ids), tuple(chain.confidences)) for chain in chains)
 
     def _extend(self, chains: list[_Chain], states: Tensor | None, depth: int) -> tuple[list[_Chain], Tensor | None]:
         """Adds a token to each chain that wants one. Returns those that want another, and a speculator's states."""
@@ -91,9 +91,9 @@ class DraftRunner:
             if not chain.item.is_known(token_id):
                 continue
             chain.token_ids.append(token_id)
-            chain.chances.append(chance)
-            chain.gain = chain.item.gain(chain.token_ids, chain.chances)
-            if chain.gain > 0:
+            chain.confidences.append(chance)
+            chain.margin = chain.item.margin(chain.token_ids, chain.confidences)
+            if chain.margin > 0:
                 position = chain.chunk.start + len(chain.chunk.token_ids)
                 chain.chunk = replace(chain.chunk, token_ids=(token_id,), start=position)
                 chain.metadata = metadata.after(token_id)

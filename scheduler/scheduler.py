@@ -4,7 +4,7 @@ import time
 from bisect import insort
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from math import inf
 from operator import attrgetter
 
@@ -49,6 +49,7 @@ class Scheduler:
         self._deferred: dict[ScheduledSequence, list[Callable[[], None]]] = {}  # releases that wait for a plan to land
         self._suspects: list[Sequence] = []  # those of them that are running
         self.epoch = self._num_plans = self._num_arrivals = 0
+        self._sequence_ids = count(1)
         self._tally = SchedulerStats(config.enable_prefix_caching)
 
     def add(self, request: Request, grammar: Compiled | None = None) -> None:
@@ -66,6 +67,7 @@ class Scheduler:
             assert self._vocabulary is not None
             detokenizer = Detokenizer(self._vocabulary, token_ids, request.text)
         return Sequence(
+            next(self._sequence_ids),
             request,
             index,
             order=(request.priority, self._num_arrivals, index),
@@ -151,12 +153,12 @@ class Scheduler:
         self._admit(plan, budget)
 
     def _enter(self, plan: Plan, sequence: Sequence, budget: int) -> int:
-        count = min(sequence.num_uncomputed, budget)
+        num_tokens = min(sequence.num_uncomputed, budget)
         sequence.flight = ScheduledSequence(
-            sequence, sequence.target.num_computed, sequence.target.num_computed + count
+            sequence, sequence.target.num_computed, sequence.target.num_computed + num_tokens
         )
         plan.entries.append(sequence.flight)
-        return count
+        return num_tokens
 
     def _plan_decodes(self, plan: Plan, budget: int) -> int:
         for sequence in list(self._running):

@@ -16,6 +16,7 @@ from .stops import StopChecker
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
+    sequence_id: int
     request: Request
     sample_index: int
     order: tuple[int, int, int]  # priority, arrival, sample: the lowest runs first and is preempted last
@@ -80,7 +81,7 @@ class Sequence:
         )
 
     def piece(self, table: BlockTable, token_ids: tuple[int, ...], start: int) -> Chunk:
-        return Chunk(token_ids, start, tuple(table.blocks), id(self))
+        return Chunk(token_ids, start, tuple(table.blocks), self.sequence_id)
 
     def chunk(self, table: BlockTable, end: int, guesses: tuple[int, ...] = ()) -> Chunk:
         """From the table's cursor on."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ...core.config import SchedulerConfig
-from ...core.messages import DraftBatch, DraftItem, DraftOutput, Stakes
+from ...core.messages import DraftBatch, DraftItem, DraftOutput, EarlyExit
 from ..sequence import Plan, ScheduledSequence, Sequence
 from ..workers import Draft
 from .drafters import Drafter
@@ -15,7 +15,7 @@ class Order:
 
     lead: tuple[int, ...] = ()  # the guesses after which it goes on
     count: int = 0
-    stakes: Stakes | None = None
+    early_exit: EarlyExit | None = None
 
 
 _NO_ORDER = Order()
@@ -33,7 +33,7 @@ class DraftCalls:
             metadata = replace(metadata, sampling=replace(metadata.sampling, temperature=0.0))
         endings = sequence.request.stopping.ending_ids if self._speculation.adaptive else frozenset()
         vocab_size = adapter.vocab_size if (adapter := sequence.request.adapter) else 0
-        return DraftItem(item.chunk, item.max_tokens, item.states, metadata, order.stakes, endings, vocab_size)
+        return DraftItem(item.chunk, item.max_tokens, item.states, metadata, order.early_exit, endings, vocab_size)
 
     def items(
         self, drafter: Drafter, entries: list[ScheduledSequence], orders: dict[ScheduledSequence, Order]
@@ -50,10 +50,10 @@ class DraftCalls:
         return items
 
     async def send(
-        self, plan: Plan, items: dict[ScheduledSequence, DraftItem], pass_price: float
+        self, plan: Plan, items: dict[ScheduledSequence, DraftItem], min_margin: float = 0.0, planned_tokens: int = 0
     ) -> dict[ScheduledSequence, DraftOutput]:
         """Returns the guesses of those entries that still count."""
-        reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values()), pass_price))
+        reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values()), min_margin, planned_tokens))
         if reply.tag != plan.tag:
             return {}
         drafts = dict(zip(items, reply.drafts, strict=True))

@@ -54,7 +54,7 @@ def as_lookup(source: str, read: str, drafted: DraftOutput) -> Lookup:
     def look_up(text: str) -> Iterator[Opinion]:
         if len(text) >= len(read) and written.startswith(text):
             for index in range(len(text) - len(read), len(drafted.token_ids)):
-                chance = max(1 - _SUREST, min(drafted.chances[index], _SUREST))
+                chance = max(1 - _SUREST, min(drafted.confidences[index], _SUREST))
                 yield Opinion(source, drafted.token_ids[index], log(chance / (1 - chance)), int(6 * chance))
 
     return look_up

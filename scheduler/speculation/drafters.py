@@ -63,7 +63,7 @@ class MlpDrafter(Drafter):
 
     def item(self, entry: ScheduledSequence, lead: tuple[int, ...], count: int, budget: int) -> DraftItem | None:
         sequence = entry.sequence
-        chunk = Chunk((sequence.token_ids[-1],), entry.start - 1, (), id(sequence))
+        chunk = Chunk((sequence.token_ids[-1],), entry.start - 1, (), sequence.sequence_id)
         return DraftItem(chunk, count, tuple(sequence.states)) if count else None
 
     def wants_states(self, sequence: Sequence) -> bool:
@@ -190,4 +190,7 @@ class EagleDrafter(_CachingDrafter):
             sequence.states.append(states)
 
 
-DRAFTERS: dict[str, type[Drafter]] = {"draft_model": ModelDrafter, "mlp_speculator": MlpDrafter, "eagle3": EagleDrafter}
+def drafter_for(spec: DraftSpec) -> Drafter:
+    if not spec.has_cache:
+        return MlpDrafter(spec)
+    return EagleDrafter(spec) if spec.reads_states else ModelDrafter(spec)

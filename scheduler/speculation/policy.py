@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from math import inf
 
 from ...core.config import SchedulerConfig
-from ...core.messages import DraftOutput, StateRows
+from ...core.messages import DraftItem, DraftOutput, StateRows
 from ...core.requests import PastAnswer, Request
 from ..kv import BlockPool, BlockTable
 from ..sequence import Plan, ScheduledSequence, Sequence
@@ -15,7 +15,7 @@ from ..workers import Draft
 from .calls import DraftCalls, Order
 from .chain import Link, as_lookup, weave
 from .costs import Costs
-from .drafters import DRAFTERS
+from .drafters import drafter_for
 from .judge import Mean
 from .opinion import Lookup, spell
 from .overlap import Overlap
@@ -33,7 +33,7 @@ class Policy(Proposer):
     def __init__(self, config: SchedulerConfig, costs: Costs, draft: Draft) -> None:
         self._config, self._costs, self._calls = config, costs, DraftCalls(config, draft)
         self._adaptive = config.speculation.adaptive
-        self._configured = DRAFTERS[config.draft_spec.method](config.draft_spec) if config.draft_spec else None
+        self._configured = drafter_for(config.draft_spec) if config.draft_spec else None
         self._drafter = self._configured  # None while the draft is lost
         self._sources = Sources(config.speculation, config.draft_spec.method if config.draft_spec else None)
         self._overlap, self._probes = Overlap(config, costs), Probes()
@@ -178,8 +178,8 @@ class Policy(Proposer):
         offers, orders = self._accepted(plan, entries, prices), {}
         for entry, (lead, _) in offers.items():
             count, record = self._room(entry) - len(lead), self._sources.of(entry.sequence).judge.own
-            stakes = prices.stakes(lead, count, record, len(offers)) if self._adaptive else None
-            orders[entry] = Order(tuple(link.ruling.token_id for link in lead), count, stakes)
+            early_exit = prices.early_exit(lead, count, record, len(offers)) if self._adaptive else None
+            orders[entry] = Order(tuple(link.ruling.token_id for link in lead), count, early_exit)
         idle = [entry for entry in entries if self._adaptive and entry.may_propose and entry not in orders]
         idle = [entry for entry in idle if self._sources.of(entry.sequence).ahead is None]
         self._probes.earn(prices, len(idle))
@@ -208,7 +208,7 @@ class Policy(Proposer):
             items = {entry: item for entry, item in items.items() if item.max_tokens}
         if not items:
             return 0.0
-        drafts = await self._calls.send(plan, items, prices.drafting(num_passes=1))
+        drafts = await self._send(plan, items, prices, 1.0)
         for entry, drafted in drafts.items():
             self._weave(entry, prices, self._as_lookup(entry.sequence, orders[entry].lead, drafted))
         lengths = [len(drafted.token_ids) for drafted in drafts.values()]
@@ -216,9 +216,25 @@ class Policy(Proposer):
             self._overlap.passes.add(lengths[0])
         return prices.drafting(1, max(lengths, default=0), sum(lengths))
 
+    async def _send(
+        self, plan: Plan, items: dict[ScheduledSequence, DraftItem], prices: Prices, exposure: float
+    ) -> dict[ScheduledSequence, DraftOutput]:
+        guessing = [(item, self._sources.of(e.sequence).judge.own) for e, item in items.items() if item.max_tokens]
+        if not guessing:
+            return await self._calls.send(plan, items)
+        acceptance = sum(record.draft_acceptance for _, record in guessing) / len(guessing)
+        min_margin, count = exposure * prices.drafting(num_passes=1) / (acceptance * prices.token), 1
+        while min_margin < sum(
+            max(0, item.margin([-1] * count, [record.draft_confidence] * count))
+            for item, record in guessing
+            if count < item.max_tokens
+        ):
+            count += 1
+        return await self._calls.send(plan, items, min_margin, count)
+
     def beside(self, plan: Plan) -> Awaitable[object] | None:
         if plan.readings:
-            return self._calls.send(plan, plan.readings, 0.0)
+            return self._calls.send(plan, plan.readings)
         if not self._overlap.is_allowed or plan.is_half or len(plan.entries) > 1:
             return None
         [entry] = plan.entries
@@ -235,10 +251,10 @@ class Policy(Proposer):
         count = self._overlap.count_ahead(hit_chance, prices.step(length))
         if (item := self._drafter.item_ahead(entry, count, self._config.max_num_batched_tokens)) is None:
             return
-        stakes = replace(prices.stakes([], count, record, 1), num_given=1) if self._adaptive else None
-        items = {entry: self._calls.with_draw(item, sequence, Order(entry.proposal, count, stakes))}
-        pass_price = self._costs.target.contention * prices.drafting(num_passes=1)
-        if drafts := await self._calls.send(plan, items, pass_price):
+        rule = prices.early_exit([], count, record, 1)
+        early_exit = replace(rule, num_skipped=1) if self._adaptive else None
+        items = {entry: self._calls.with_draw(item, sequence, Order(entry.proposal, count, early_exit))}
+        if drafts := await self._send(plan, items, prices, self._costs.target.contention):
             entry.ahead = self._as_lookup(sequence, entry.proposal, drafts[entry])
 
     def set_drafting(self, has_draft: bool) -> None:

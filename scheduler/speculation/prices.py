@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...core.messages import Stakes
+from ...core.messages import EarlyExit
 from .chain import Link
 from .costs import Costs
 from .judge import Record
@@ -81,8 +81,9 @@ class Prices:
                 seconds, tokens = seconds + saved / 2, tokens + reach / 2
         return Gain(seconds, tokens)
 
-    def stakes(self, lead: Sequence[Link], count: int, record: Record, sharers: int) -> Stakes:
-        acceptance, confidence = record.draft_acceptance, record.draft_confidence
-        prices = tuple(row + self._draft_row for _, row, _ in self._depths(len(lead), count, acceptance, sharers))
+    def early_exit(self, lead: Sequence[Link], count: int, record: Record, sharers: int) -> EarlyExit:
+        acceptance = record.draft_acceptance
         worth = (lead[-1].reach if lead else 1.0) * acceptance * self.token
-        return Stakes(worth, prices[1:], acceptance / confidence, confidence)
+        depths = self._depths(len(lead), count, acceptance, sharers)
+        thresholds = tuple((row + self._draft_row) / worth for _, row, _ in depths)
+        return EarlyExit(thresholds[1:], acceptance / record.draft_confidence)

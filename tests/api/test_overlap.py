@@ -36,7 +36,7 @@ def test_drafting_ahead_changes_neither_the_text_nor_the_proposals(engine, zoo, 
 def test_the_policy_drafts_ahead_with_stakes(engine, zoo, target):
     llm = engine(target, speculative_config={"model": str(zoo.blurred(target, 0.003)), "overlap": True})
     assert tokens(llm.generate([PROMPT], greedy(60))) == [reference.greedy(target, PROMPT, 60)]
-    ahead = [guesses for [(item, guesses)] in inside(llm).drafts if item.stakes and item.stakes.num_given]
+    ahead = [guesses for [(item, guesses)] in inside(llm).drafts if item.early_exit and item.early_exit.num_skipped]
     assert len(ahead) > 5 and min(map(len, ahead)) >= 2
     assert llm.stats().speculation.of_source("draft_model").num_accepted_tokens > 15
 

@@ -6,9 +6,9 @@ from outrider.core.messages import (
     Chunk,
     DraftBatch,
     DraftItem,
+    EarlyExit,
     Sampling,
     SamplingMetadata,
-    Stakes,
     StepTag,
     VerifyBatch,
     VerifyItem,
@@ -37,11 +37,11 @@ def test_every_message_arrives_whole(seed):
         )
         if kind is VerifyBatch:
             return VerifyItem(chunk, 1, metadata, rng.choice([None, 0]), None, rng.random() < 0.5)
-        return DraftItem(chunk, 3, (), metadata, Stakes(1.0, (0.5,), 1.0, 0.7), frozenset([2]))
+        return DraftItem(chunk, 3, (), metadata, EarlyExit((0.5, 0.7), 1.1), frozenset([2]))
 
     for step in range(200):
         items = tuple(item() for _ in range(rng.randint(1, 5)))
-        batch = kind(StepTag(1, step), items, *[rng.random()] * (kind is DraftBatch))
+        batch = kind(StepTag(1, step), items, *[rng.random(), rng.randrange(4)] * (kind is DraftBatch))
         assert receiver.unpack(sender.pack(batch)) == batch
 
 

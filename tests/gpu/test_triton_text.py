@@ -131,7 +131,7 @@ def test_a_step_waits_for_the_device_only_to_read_its_result(kernels, zoo):
     setup.generate((PROMPTS[1], replace(busy, presence_penalty=0.2), None), length=2)
     verify = calls[-1]
     setup.generate((PROMPTS[1], Sampling(0.9, top_p=0.9), None), length=3)
-    propose = next(pair for pair in reversed(calls) if hasattr(pair[1], "pass_price"))
+    propose = next(pair for pair in reversed(calls) if hasattr(pair[1], "planned_tokens"))
     for call, batch in (verify, propose):
         call(batch)  # so that its graph exists
         assert count_waits(lambda call=call, batch=batch: call(batch)) == 1

@@ -102,12 +102,12 @@ class Machine:
             {i: item for i, item in enumerate(batch.items) if item.metadata},
         )
         for count in range(1, 9):
-            gains = {}
+            margins = {}
             for index, item in growing.items():
                 drafts[index] = drafted = self._draft(item, count)
-                gains[index] = item.gain(drafted.token_ids, drafted.chances) if drafted.token_ids else 0
-            growing = {index: item for index, item in growing.items() if gains[index] > 0}
-            if sum(gains[index] for index in growing) <= batch.pass_price:
+                margins[index] = item.margin(drafted.token_ids, drafted.confidences) if drafted.token_ids else 0
+            growing = {index: item for index, item in growing.items() if margins[index] > 0}
+            if sum(margins[index] for index in growing) <= batch.min_margin:
                 break
         busy_s = self.prices.propose(batch, DraftReply(batch.tag, tuple(drafts)))
         self._drafting.append((self.loop.time(), self.loop.time() + busy_s))
