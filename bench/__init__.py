@@ -1,1 +1,1 @@
-"""Measures engines against each other in interleaved rounds."""
+"""The benchmarks behind `outrider bench`. `run.py` runs one of the suites in `speed.py`, `scaling.py` and `start.py`."""

@@ -1,4 +1,4 @@
-"""What a benchmark asks of the things that it compares, and those of them that are not Outrider's engine."""
+"""The interface of anything that the speed suite measures, with its implementations for servers and transformers."""
 
 import asyncio
 import json
@@ -13,11 +13,14 @@ from ..core.errors import OutriderError
 from ..core.stats import SpeculationStats, StepTimes
 from .workload import Case, Limits
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=3600)  # a long prefill on a slow server is silent
+# The read timeout is long because a slow server sends nothing during a long prefill.
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=3600)
 
 
 @dataclass(frozen=True, slots=True)
 class TimedAnswer:
+    """One answer with its timings. The field names are keys of the benchmark's JSON file."""
+
     text: str
     num_tokens: int
     first_token_s: float
@@ -28,25 +31,28 @@ class TimedAnswer:
 
 
 class Contender(Protocol):
+    """A contender is one thing under measurement: an Outrider engine, another server, or transformers."""
+
     description: str
 
     async def start_round(self) -> None:
-        """Forgets the answers of the last round."""
+        """Drops whatever the contender has kept from the previous round's answers."""
         return
 
     async def answer(self, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
-        """Decodes greedily."""
+        """Answers one prompt with greedy decoding, and times it."""
 
     def step_times(self) -> StepTimes:
-        """Of all its decoding so far, if it can tell."""
+        """Returns the total times of all decoding steps so far, or zeros if the contender does not expose them."""
         return StepTimes()
 
 
 class UrlContender(Contender):
-    """Any server with OpenAI's chat API. It is asked for the first model that it lists, unless one is named."""
+    """Measures any server that has OpenAI's chat API. Without a model name, it uses the first model listed."""
 
     def __init__(self, url: str, model: str | None) -> None:
-        self._url, self._model = url.rstrip("/").removesuffix("/v1") + "/v1", model
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._model = model
         key = os.environ.get("OUTRIDER_API_KEY")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.description = self._url
@@ -67,7 +73,10 @@ class UrlContender(Contender):
         body |= {"temperature": 0, "repetition_penalty": 1, "stream": True, "stream_options": {"include_usage": True}}
         if case.prediction is not None:
             body["prediction"] = {"type": "content", "content": case.prediction}
-        started, times, text, usage = time.perf_counter(), [], "", None
+        times: list[float] = []
+        text = ""
+        usage = None
+        started = time.perf_counter()
         async with session.post(f"{self._url}/chat/completions", json=body) as response:
             async for line in response.content:
                 if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
@@ -78,7 +87,7 @@ class UrlContender(Contender):
                 usage = chunk.get("usage") or usage
                 for choice in chunk["choices"]:
                     piece = choice["delta"].get("content") or ""
-                    if piece or choice.get("finish_reason"):  # some servers send the role before any token exists
+                    if piece or choice.get("finish_reason"):  # Some servers send the role before any token exists.
                         times.append(time.perf_counter())
                         text += piece
         if usage is None:
@@ -88,8 +97,8 @@ class UrlContender(Contender):
         )
 
 
-class _Stopwatch:
-    """A transformers streamer, which is handed the prompt and then each new token."""
+class _TokenTimer:
+    """A transformers streamer that records a time at each call: first for the prompt, then for each new token."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -98,11 +107,11 @@ class _Stopwatch:
         self.times.append(time.perf_counter())
 
     def end(self) -> None:
-        """Nothing is buffered."""
+        """transformers calls this to flush the streamer, which has nothing to flush."""
 
 
 class TransformersContender(Contender):
-    """transformers' own `generate`, in this process, one request at a time."""
+    """Measures transformers' own `generate`, in this process and one request at a time."""
 
     def __init__(self, model: str, revision: str | None, tokenizer: Any, dtype: str, device: str) -> None:
         import torch
@@ -111,17 +120,18 @@ class TransformersContender(Contender):
         self._tokenizer = tokenizer
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, revision=revision, dtype=dtype)
         self._model.to(device)
-        self._turn = asyncio.Lock()
+        self._one_at_a_time = asyncio.Lock()
         self.description = f"transformers {transformers.__version__}, {dtype}, {torch.get_num_threads()} threads"
 
     async def answer(self, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
-        started, stopwatch = time.perf_counter(), _Stopwatch()
+        started = time.perf_counter()
+        timer = _TokenTimer()
         inputs = self._tokenizer.apply_chat_template(case.messages, add_generation_prompt=True, return_tensors="pt")
         settings: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": limits.max_tokens}
-        settings |= {"streamer": stopwatch, **({"eos_token_id": [], "pad_token_id": 0} if limits.ignore_eos else {})}
-        async with self._turn:
+        settings |= {"streamer": timer, **({"eos_token_id": [], "pad_token_id": 0} if limits.ignore_eos else {})}
+        async with self._one_at_a_time:
             result = await asyncio.to_thread(self._model.generate, **inputs.to(self._model.device), **settings)
         token_ids = result[0, inputs["input_ids"].shape[1] :]
         text = self._tokenizer.decode(token_ids, skip_special_tokens=True)
-        first, last = stopwatch.times[1], stopwatch.times[-1]
+        first, last = timer.times[1], timer.times[-1]
         return TimedAnswer(text, len(token_ids), first - started, last - first, inputs["input_ids"].shape[1])

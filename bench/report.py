@@ -1,4 +1,4 @@
-"""Tables for the terminal, and the JSON file."""
+"""Formats a benchmark's results as tables for the terminal and as a JSON file."""
 
 import json
 import platform
@@ -11,10 +11,12 @@ from .summary import Spread
 
 FORMAT_VERSION = 1
 
-_Columns = dict[str, tuple[str, Callable[[Any], str]]]  # by heading: the key, and how to show its value
+_Columns = dict[str, tuple[str, Callable[[Any], str]]]
+"""Each column's heading, mapped to its key in a row and the function that formats its value."""
 
 
 def processor() -> str:
+    """Returns a line that names this machine's processor and the number of cores that may be used."""
     facts = processor_facts()
     name = facts.get("model name") or platform.machine()
     family = f" (family {facts['cpu family']}, model {facts['model']})" if "cpu family" in facts else ""
@@ -26,15 +28,17 @@ def write_json(path: Path, suite: str, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(header | content, indent=1) + "\n")
 
 
-def _middle(spread: Spread) -> str:
+def _format_median(spread: Spread) -> str:
     return f"{spread['median']:.2f}"
 
 
-def _ranged(spread: Spread) -> str:
+def _format_range(spread: Spread) -> str:
     return f"{spread['median']:.2f} ({spread['min']:.2f} to {spread['max']:.2f})"
 
 
 def _table(title: str, rows: dict[str, dict[str, Any]], columns: _Columns) -> str:
+    """Returns an aligned table. A row that covers several tasks is followed by an indented line for each task."""
+
     def cells(label: str, row: dict[str, Any]) -> list[str]:
         return [label, *("-" if row[key] is None else show(row[key]) for key, show in columns.values())]
 
@@ -57,10 +61,11 @@ def step_table(title: str, steps: dict[str, dict[str, float]]) -> str:
 
 
 def _acceptance_rows(acceptance: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns a row for each contender and proposal source, and under it one for each adapter if there are several."""
     rows = {}
     for name, own in acceptance.items():
         for source, total in own["by_source"].items():
-            parts = {adapter: its[source] for adapter, its in own["by_adapter"].items() if source in its}
+            parts = {adapter: sources[source] for adapter, sources in own["by_adapter"].items() if source in sources}
             if len(own["by_adapter"]) == 1:
                 rows[", ".join(filter(None, (name, source, *parts)))] = total
             else:
@@ -71,13 +76,13 @@ def _acceptance_rows(acceptance: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def speed_tables(summary: dict[str, Any], with_profile: bool) -> str:
     kinds = ("decode", "total", "prefill")
-    speeds: _Columns = {f"{kind} tokens/s": (f"{kind}_tokens_per_s", _middle) for kind in kinds}
-    speeds["first token, s"] = ("first_token_s", _middle)
+    speeds: _Columns = {f"{kind} tokens/s": (f"{kind}_tokens_per_s", _format_median) for kind in kinds}
+    speeds["first token, s"] = ("first_token_s", _format_median)
     speeds["acceptance"] = ("acceptance_rate", "{:.0%}".format)
     speeds["efficiency"] = ("system_efficiency", "{:.0%}".format)
     tables = [_table("median", summary["speeds"], speeds)]
     if summary["ratios"]:
-        ratios: _Columns = {kind: (kind, _ranged) for kind in kinds}
+        ratios: _Columns = {kind: (kind, _format_range) for kind in kinds}
         tables.append(
             _table("median (range)", summary["ratios"], ratios | {"same text": ("same_text", "{:.0%}".format)})
         )
@@ -102,4 +107,4 @@ def scaling_tables(summary: dict[str, Any]) -> str:
 
 def start_table(summary: dict[str, Any]) -> str:
     headings = {"first_token_s": "start to first token, s", "pss_gb": "PSS, GB", "beyond_weights_gb": "less the target"}
-    return _table("median (range)", summary, {heading: (key, _ranged) for key, heading in headings.items()})
+    return _table("median (range)", summary, {heading: (key, _format_range) for key, heading in headings.items()})

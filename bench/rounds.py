@@ -1,4 +1,4 @@
-"""Runs the contenders in turn, so that a machine's slow minutes fall on all of them alike."""
+"""Runs the contenders in interleaved rounds, so that a change in the machine's speed affects all of them alike."""
 
 import asyncio
 import time
@@ -14,17 +14,19 @@ from .workload import Case, Limits
 
 @dataclass(slots=True)
 class Round:
+    """One contender's results for one pass over the prompts. The field names are keys of the JSON file."""
+
     answers: list[TimedAnswer] = field(default_factory=list)  # in the order of the cases
     wall_s: float = 0.0
     step_times: StepTimes = field(default_factory=StepTimes)
 
 
 async def _run(contender: Contender, cases: list[Case], limits: Limits, concurrency: int) -> list[TimedAnswer]:
-    gate = asyncio.Semaphore(concurrency)
+    semaphore = asyncio.Semaphore(concurrency)
 
     async def answer(case: Case) -> TimedAnswer:
-        async with gate:
-            # A salt of its own, so that no request finds a warm cache.
+        async with semaphore:
+            # Each request gets a new cache salt, so that none finds its prompt in the prefix cache.
             return await contender.answer(case, limits, uuid.uuid4().hex)
 
     return await asyncio.gather(*map(answer, cases))
@@ -33,9 +35,10 @@ async def _run(contender: Contender, cases: list[Case], limits: Limits, concurre
 async def run_rounds(
     contenders: dict[str, Contender], cases: list[Case], num_rounds: int, limits: Limits, concurrency: int
 ) -> dict[str, list[Round]]:
+    """Returns each contender's rounds. The contenders' order reverses at every turn, so that none is always first."""
     for contender in contenders.values():
         await _run(contender, [Case("warm-up", "Say hello.")], Limits(4), 1)
-    # One at a time, the contenders alternate after every prompt. Under load, a turn is the whole set.
+    # With one request at a time, the contenders alternate after every prompt. Otherwise a turn is all the prompts.
     turns = [[case] for case in cases] if concurrency == 1 else [cases]
     results = {name: [Round() for _ in range(num_rounds)] for name in contenders}
     with tqdm(total=num_rounds * len(cases) * len(contenders), unit="answer") as bar:
@@ -45,8 +48,10 @@ async def run_rounds(
             for index, turn in enumerate(turns):
                 for name in reversed(contenders) if (number + index) % 2 else contenders:
                     bar.set_description(f"Round {number + 1}, {name}")
-                    contender, result = contenders[name], results[name][number]
-                    before, started = contender.step_times(), time.perf_counter()
+                    contender = contenders[name]
+                    result = results[name][number]
+                    before = contender.step_times()
+                    started = time.perf_counter()
                     result.answers += await _run(contender, turn, limits, concurrency)
                     result.wall_s += time.perf_counter() - started
                     result.step_times += contender.step_times() - before

@@ -1,4 +1,4 @@
-"""How a step's cost grows with the batch, the context and the queue."""
+"""The scaling suite. It measures how a step's time grows with the batch size, the context length and the queue."""
 
 import random
 import time
@@ -16,12 +16,16 @@ from ..core.requests import Request, Stopping
 from ..core.sampling_params import SamplingParams
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.speculation.proposer import Proposer
-from .summary import profile
+from .config import NamedEngines
+from .summary import mean_step
 
 MAX_REQUESTS = 64
-_CONTEXT, _LONGEST_CONTEXT = 256, 8192
+_CONTEXT = 256
+_LONGEST_CONTEXT = 8192
 _NEW_TOKENS = 9
-_HEADROOM = 15  # leaves a prompt one token past a whole block, so that just that one is not cached
+# A prompt is this much shorter than its context. It then ends one token past a whole block, so all but that token can
+# come from the prefix cache.
+_HEADROOM = 15
 _QUEUES = (10, 100, 1000, 10_000)
 
 
@@ -30,14 +34,18 @@ def _step_ms(llm: LLM, prompts: list[list[int]]) -> dict[str, float] | None:
     llm.generate(prompts, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
     before = llm.stats().decode_times
     llm.generate(prompts, SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, ignore_eos=True), use_tqdm=False)
-    return profile(llm.stats().decode_times - before)
+    return mean_step(llm.stats().decode_times - before)
 
 
 def _scheduler_us(num_waiting: int) -> float:
-    """The real scheduler alone, with 8 requests running. Each ends after four steps, and is replaced."""
+    """Returns the microseconds that the scheduler alone takes for a step, with this many requests waiting.
+
+    Eight requests run. Each finishes after four steps, and a new one then joins the queue.
+    """
     speculation = SpeculativeConfig(method="none")
     scheduler = Scheduler(SchedulerConfig(1024, 16, 512, 8, 2048, True, 0, speculation), Proposer())
-    numbers, seconds = count(), []
+    numbers = count()
+    seconds = []
 
     def arrive(how_many: int) -> None:
         for number in (next(numbers) for _ in range(how_many)):
@@ -46,7 +54,7 @@ def _scheduler_us(num_waiting: int) -> float:
     arrive(num_waiting + 8)
     for _ in range(100):
         started = time.perf_counter()
-        for _ in range(4):  # a request's whole life
+        for _ in range(4):  # Four steps cover a request's admission, decoding and finish.
             plan = scheduler.plan()
             assert plan is not None
             verdicts = {entry: Verdict((0,)) for entry in plan.entries if entry.verify_item().metadata}
@@ -55,15 +63,27 @@ def _scheduler_us(num_waiting: int) -> float:
     return 1e6 * median(seconds)
 
 
-def measure_scaling(llm: LLM) -> dict[str, Any]:
-    """Prompts are random tokens, and differ between requests, so that no two read the same keys."""
-    rng, vocab_size, limit = random.Random(0), llm.get_tokenizer().vocab_size, llm.info.max_model_len
+def measure_scaling(engines: NamedEngines) -> dict[str, Any]:
+    """Returns each engine's step times. The engines run one after the other."""
+    summary = {}
+    for name, options in engines.items():
+        with LLM(**options) as llm:
+            summary[name] = _measure_engine(llm)
+    return summary
+
+
+def _measure_engine(llm: LLM) -> dict[str, Any]:
+    """Times one engine's steps. Each request has its own random prompt, so that no two share KV blocks."""
+    rng = random.Random(0)
+    vocab_size = llm.get_tokenizer().vocab_size
+    limit = llm.info.max_model_len
 
     def prompt(context: int) -> list[int]:
-        """So long that the answer ends just short of that context."""
+        """Returns a prompt whose answer ends just short of that context length."""
         return [rng.randrange(vocab_size) for _ in range(max(1, min(context, limit) - _HEADROOM))]
 
-    prompts, long_prompt = [prompt(_CONTEXT) for _ in range(MAX_REQUESTS)], prompt(_LONGEST_CONTEXT)
+    prompts = [prompt(_CONTEXT) for _ in range(MAX_REQUESTS)]
+    long_prompt = prompt(_LONGEST_CONTEXT)
     sizes = [2**n for n in range(MAX_REQUESTS.bit_length())]
     contexts = [2**n for n in range(_CONTEXT.bit_length() - 1, min(_LONGEST_CONTEXT, limit).bit_length())]
     by_context = {n: [long_prompt[: n - _HEADROOM]] for n in contexts}

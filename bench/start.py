@@ -1,4 +1,4 @@
-"""The time from a new Python process to an engine's first token, and the memory of all the engine's processes."""
+"""The start suite. It measures the time from a new Python process to the first token, and the engine's memory."""
 
 import json
 import os
@@ -13,10 +13,12 @@ import psutil
 from ..api.engine.resolve import resolve
 from ..core.errors import EngineError
 from ..core.options import EngineOptions
+from .config import NamedEngines
 from .summary import spread
 from .workload import Case
 
-# Written as a user would, so that it imports nothing else. It pauses twice, for the clock and for the memory.
+# The measured program imports only what a user's would. It writes a byte to a pipe after its first token and another
+# after all its answers, and then stays alive until its memory has been read.
 _PROGRAM = """
 import json, os, sys
 from outrider import LLM, SamplingParams
@@ -32,20 +34,25 @@ with LLM(**options) as llm:
 
 
 def _pss_bytes(pid: int) -> int:
-    """With the pages that this process shares, which would otherwise take a part of the libraries' off the sum."""
-    own, root = psutil.Process().memory_full_info(), psutil.Process(pid)
+    """Returns the proportional set size of that process and its descendants.
+
+    PSS charges a part of each shared library to this measuring process, so that part is added back.
+    """
+    own = psutil.Process().memory_full_info()
+    root = psutil.Process(pid)
     total: int = getattr(own, "pss", own.uss) - own.uss
     for process in [root, *root.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
             memory = process.memory_full_info()
-            total += getattr(memory, "pss", memory.uss)  # only Linux has PSS
+            total += getattr(memory, "pss", memory.uss)  # Only Linux reports PSS.
     return total
 
 
 def _run_once(options: dict[str, Any], cases: list[Case], max_tokens: int) -> tuple[float, int]:
+    """Runs the program once, and returns the seconds to its first token and the bytes that it holds at the end."""
     reading, writing = os.pipe()
     command = [sys.executable, "-c", _PROGRAM, str(writing)]
-    environment = {**os.environ, "RAY_ADDRESS": "local"}  # so that all of Ray is counted
+    environment = {**os.environ, "RAY_ADDRESS": "local"}  # A private Ray's processes are counted too.
     started = time.perf_counter()
     with (
         open(reading, "rb", buffering=0) as signals,
@@ -60,14 +67,12 @@ def _run_once(options: dict[str, Any], cases: list[Case], max_tokens: int) -> tu
         return seconds, _pss_bytes(child.pid)
 
 
-def measure_start(
-    configurations: dict[str, dict[str, Any]], cases: list[Case], num_rounds: int, max_tokens: int
-) -> dict[str, Any]:
-    """The memory is read after all the prompts have been answered at once."""
-    targets = {name: resolve(EngineOptions(**options)).config.target for name, options in configurations.items()}
-    runs: dict[str, list[tuple[float, int]]] = {name: [] for name in configurations}
+def measure_start(engines: NamedEngines, cases: list[Case], num_rounds: int, max_tokens: int) -> dict[str, Any]:
+    """Returns each engine's start time and memory. The memory is read after all prompts have run as one batch."""
+    targets = {name: resolve(EngineOptions(**options)).config.target for name, options in engines.items()}
+    runs: dict[str, list[tuple[float, int]]] = {name: [] for name in engines}
     for _ in range(num_rounds):
-        for name, options in configurations.items():
+        for name, options in engines.items():
             runs[name].append(_run_once(options, cases, max_tokens))
     return {
         name: {

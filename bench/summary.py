@@ -1,4 +1,4 @@
-"""Reduces the rounds to speeds and ratios."""
+"""Reduces the speed suite's rounds to speeds, ratios between contenders, acceptance rates and step times."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
@@ -11,6 +11,7 @@ from .rounds import Round
 from .workload import Case
 
 Spread = dict[str, float]
+"""The "median", "min" and "max" of some measurements."""
 
 
 def spread(values: Iterable[float | None]) -> Spread | None:
@@ -22,25 +23,28 @@ def _per_second(num_tokens: int, seconds: float) -> float | None:
     return num_tokens / seconds if num_tokens > 0 and seconds else None
 
 
-def _rates(rounds: list[Round], picked: list[int], one_at_a_time: bool) -> dict[str, list[float | None]]:
-    """Tokens/s of each kind in each round, over the picked cases.
+def _rates(rounds: list[Round], indices: list[int], one_at_a_time: bool) -> dict[str, list[float | None]]:
+    """Returns each round's decode, prefill and total tokens per second, over the cases with these indices.
 
-    Requests that overlap wait for each other, so there is then no prefill speed, and no total for a part of them.
+    Concurrent requests wait for each other. So under concurrency the prefill rate is None, and so is the total rate of
+    any subset of the cases.
     """
     rates: dict[str, list[float | None]] = {"decode": [], "prefill": [], "total": []}
     for result in rounds:
-        answers = [result.answers[index] for index in picked]
-        num_tokens, num_read = sum(a.num_tokens for a in answers), sum(a.num_prompt_tokens for a in answers)
-        decode_s, prefill_s = sum(a.decode_s for a in answers), sum(a.first_token_s for a in answers)
+        answers = [result.answers[index] for index in indices]
+        num_tokens = sum(answer.num_tokens for answer in answers)
+        num_prompt_tokens = sum(answer.num_prompt_tokens for answer in answers)
+        decode_s = sum(answer.decode_s for answer in answers)
+        prefill_s = sum(answer.first_token_s for answer in answers)
         own_s = decode_s + prefill_s if one_at_a_time else 0
         rates["decode"].append(_per_second(num_tokens - len(answers), decode_s))
-        rates["prefill"].append(_per_second(num_read, prefill_s) if one_at_a_time else None)
+        rates["prefill"].append(_per_second(num_prompt_tokens, prefill_s) if one_at_a_time else None)
         rates["total"].append(_per_second(num_tokens, result.wall_s if answers == result.answers else own_s))
     return rates
 
 
-def profile(times: StepTimes) -> dict[str, float] | None:
-    """The mean decoding step: its milliseconds by where they go, its requests, and the tokens that it emits."""
+def mean_step(times: StepTimes) -> dict[str, float] | None:
+    """Describes the mean decoding step: the milliseconds of each of its parts, its requests and its output tokens."""
     if not times.num_steps:
         return None
     totals = {name.removesuffix("_s"): 1000 * value for name, value in asdict(times).items() if name.endswith("_s")}
@@ -49,7 +53,7 @@ def profile(times: StepTimes) -> dict[str, float] | None:
 
 
 def acceptance(answers: list[TimedAnswer]) -> dict[str, Any]:
-    """Of proposed tokens: by source, and by adapter and source."""
+    """Counts the proposed and the accepted draft tokens for each source, both in total and for each adapter."""
 
     def by_source(own: Iterable[TimedAnswer]) -> dict[str, Any]:
         total = sum((answer.speculation for answer in own), SpeculationStats()).by_source
@@ -63,15 +67,15 @@ def acceptance(answers: list[TimedAnswer]) -> dict[str, Any]:
 def summarize(
     results: dict[str, list[Round]], cases: list[Case], pairs: list[tuple[str, str]], concurrency: int
 ) -> dict[str, Any]:
-    """Each pair names a contender and the one that it is measured against."""
+    """Returns the JSON file's summary. Each of `pairs` names a contender and the one that it is compared with."""
 
-    def answers_of(name: str, picked: list[int]) -> list[TimedAnswer]:
-        return [result.answers[index] for result in results[name] for index in picked]
+    def answers_of(name: str, indices: list[int]) -> list[TimedAnswer]:
+        return [result.answers[index] for result in results[name] for index in indices]
 
-    def speeds(name: str, picked: list[int]) -> dict[str, Any]:
-        answers = answers_of(name, picked)
+    def speeds(name: str, indices: list[int]) -> dict[str, Any]:
+        answers = answers_of(name, indices)
         speculation = sum((answer.speculation for answer in answers), SpeculationStats())
-        rates = _rates(results[name], picked, concurrency == 1)
+        rates = _rates(results[name], indices, concurrency == 1)
         return {
             **{f"{kind}_tokens_per_s": spread(values) for kind, values in rates.items()},
             "first_token_s": spread(answer.first_token_s for answer in answers),
@@ -79,10 +83,10 @@ def summarize(
             "system_efficiency": speculation.system_efficiency,
         }
 
-    def ratios(pair: tuple[str, str], picked: list[int]) -> dict[str, Any]:
-        """Round by round, since only speeds from the same minutes can be compared."""
-        own, other = (_rates(results[name], picked, concurrency == 1) for name in pair)
-        same = [a.text == b.text for a, b in zip(*(answers_of(name, picked) for name in pair), strict=True)]
+    def ratios(pair: tuple[str, str], indices: list[int]) -> dict[str, Any]:
+        """Takes the ratios round by round, since only speeds that were measured close in time are comparable."""
+        own, other = (_rates(results[name], indices, concurrency == 1) for name in pair)
+        same = [a.text == b.text for a, b in zip(*(answers_of(name, indices) for name in pair), strict=True)]
         return {
             **{k: spread(a / b if a and b else None for a, b in zip(own[k], other[k], strict=True)) for k in own},
             "same_text": sum(same) / len(same),
@@ -90,7 +94,7 @@ def summarize(
 
     def with_tasks(describe: Callable[[Any, list[int]], dict[str, Any]], subject: Any) -> dict[str, Any]:
         tasks = {case.task: [i for i, other in enumerate(cases) if other.task == case.task] for case in cases}
-        by_task = {task: describe(subject, picked) for task, picked in tasks.items()}
+        by_task = {task: describe(subject, indices) for task, indices in tasks.items()}
         return {**describe(subject, list(range(len(cases)))), "by_task": by_task}
 
     return {
@@ -100,6 +104,6 @@ def summarize(
         "step_ms": {
             name: parts
             for name, rounds in results.items()
-            if (parts := profile(sum((result.step_times for result in rounds), StepTimes())))
+            if (parts := mean_step(sum((result.step_times for result in rounds), StepTimes())))
         },
     }

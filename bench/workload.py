@@ -1,4 +1,4 @@
-"""The prompts of a benchmark."""
+"""Reads a benchmark's prompts, and the earlier requests that a suffix memory starts from."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,8 +10,10 @@ from ..core.files import read_prompts
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
-@dataclass(frozen=True, slots=True, eq=False)  # a prompt given twice is two cases
+@dataclass(frozen=True, slots=True, eq=False)
 class Case:
+    """One prompt to measure. Cases compare by identity, so that a prompt given twice counts as two cases."""
+
     task: str
     prompt: str
     prediction: str | None = None
@@ -23,33 +25,36 @@ class Case:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The settings that decide where an answer ends."""
+
     max_tokens: int
     ignore_eos: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class EarlierRequest:
-    """An earlier request, for a suffix memory to start from."""
+    """A request whose answer is in the suffix memory when each round begins."""
 
     case: Case
     answer_ids: tuple[int, ...] | None  # None until an engine has written the answer
 
 
 def read_memory(path: Path) -> list[EarlierRequest]:
-    recollections = []
+    requests = []
     for number, row in read_prompts(path).items():
         ids = row.get("answer_ids")
         if ids is not None and not (isinstance(ids, list) and all(type(token_id) is int for token_id in ids)):
             raise ConfigError(f'{path}, line {number}: "answer_ids" must be a list of token ids')
-        recollections.append(EarlierRequest(Case("memory", row["prompt"]), None if ids is None else tuple(ids)))
-    return recollections
+        requests.append(EarlierRequest(Case("memory", row["prompt"]), None if ids is None else tuple(ids)))
+    return requests
 
 
 def read_cases(path: Path, per_task: int, tasks: list[str] | None = None) -> list[Case]:
-    """The first `per_task` prompts of each task. A line may have a "task" and a "prediction"."""
+    """Returns the first `per_task` prompts of each task. A line has a "prompt", and may have "task" and "prediction"."""
     by_task: defaultdict[str, list[Case]] = defaultdict(list)
     for number, row in read_prompts(path).items():
-        task, prediction = str(row.get("task", "default")), row.get("prediction")
+        task = str(row.get("task", "default"))
+        prediction = row.get("prediction")
         if not isinstance(prediction, str | None):
             raise ConfigError(f'{path}, line {number}: "prediction" must be a string')
         by_task[task].append(Case(task, row["prompt"], prediction))

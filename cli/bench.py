@@ -1,36 +1,25 @@
 """Measure engine configurations and OpenAI-compatible servers against each other, in interleaved rounds."""
 
 import argparse
-import asyncio
 import re
-from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..bench.workload import DEFAULT_PROMPTS, Case, Limits, read_cases, read_memory
+from ..bench.config import PLOT_TYPES, BenchConfig, check_config, select_engines
+from ..bench.workload import DEFAULT_PROMPTS, read_cases
 from ..core.errors import ConfigError
-from ..core.options import FLAT_SPECULATIVE_OPTIONS, EngineOptions
-from ..core.settings import unknown_name
 from .flags import add_option_flags, given_options, json_object, positive_int, with_default_models
-
-if TYPE_CHECKING:
-    from ..bench.contenders import Contender
-
-_Configurations = dict[str, dict[str, Any]]
-_Contenders = dict[str, "Contender"]
-_Findings = tuple[str, dict[str, Any]]  # the tables to print, and the content of the JSON file
 
 _SPEED_FLAGS = (
     "concurrency", "lora", "with_base", "with_few", "ignore_eos", "transformers", "url", "url_model", "plot", "memory",
     "limit",
 )  # fmt: skip
+# These are the flags that each suite has no use for. Giving one is an error, so that it is not ignored in silence.
 _UNUSED_FLAGS = {
     "speed": (),
     "scaling": (*_SPEED_FLAGS, "prompts", "tasks", "per_task", "max_tokens", "rounds"),
     "start": (*_SPEED_FLAGS, "profile"),
 }
-_PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
 def _named_options(text: str) -> tuple[str, dict[str, Any]]:
@@ -77,190 +66,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--only", nargs="+", metavar="NAME", help="leave out all contenders but these")
     add("--profile", action="store_true", help="split a step's time into draft, target, scheduler and messages")
     add("--output", type=Path, metavar="FILE", help="write every measurement here, as JSON")
-    add("--plot", type=Path, metavar="FILE", help=f"draw the speeds here ({', '.join(_PLOT_TYPES)})")
+    add("--plot", type=Path, metavar="FILE", help=f"draw the speeds here ({', '.join(PLOT_TYPES)})")
     add_option_flags(parser)
     parser.set_defaults(default_of=parser.get_default)
 
 
-def _configurations(args: argparse.Namespace) -> _Configurations:
-    """The engines to measure, by name. "plain" is the given one without speculation."""
-    given = with_default_models(given_options(args))
-    if args.suite == "speed":
-        given = {"max_num_seqs": args.concurrency, **given}
-    if args.transformers and given.get("load_format") == "dummy":
-        raise ConfigError("--transformers runs the model's own weights, so it cannot be compared with dummy ones")
-    if args.lora:
-        given = {"enable_lora": True, "max_loras": args.with_few or len(args.lora), **given}
-
-    def changed(changes: dict[str, Any]) -> dict[str, Any]:
-        replaced = FLAT_SPECULATIVE_OPTIONS if "speculative_config" in changes else ()
-        return {name: value for name, value in given.items() if name not in replaced} | changes
-
-    engines = [("plain", changed({"speculative_config": {"method": "none"}}))]
-    if EngineOptions(**given).speculation.method != "none":
-        engines.append(("speculative", given))
-    engines += [(name, changed(changes)) for name, changes in args.engine]
-    for _, options in engines:
-        if _remembers(options) and args.suite == "speed":  # its requests share a salt
-            options["enable_prefix_caching"] = False
-
-    names = [name for name, _ in engines + args.url + args.limit]
-    names += ["base"] * args.with_base + ["few"] * bool(args.with_few) + ["transformers"] * args.transformers
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise ConfigError(f"two contenders are named {repeated[0]!r}")
-    if unknown := [name for name in args.only or () if name not in names]:
-        raise ConfigError(unknown_name("contender", unknown[0], names))
-    return {name: options for name, options in engines if _wanted(args, name)}
-
-
-def _remembers(options: dict[str, Any]) -> bool:
-    return EngineOptions(**options).speculation.remembers
-
-
-def _wanted(args: argparse.Namespace, name: str) -> bool:
-    return args.only is None or name in args.only
-
-
-def _check(args: argparse.Namespace, configurations: _Configurations, cases: list[Case]) -> None:
-    """Now, rather than after an hour of measuring."""
+def run(args: argparse.Namespace) -> int:
     if unused := [name for name in _UNUSED_FLAGS[args.suite] if getattr(args, name) != args.default_of(name)]:
         raise ConfigError(f"--suite {args.suite} does not use --{unused[0].replace('_', '-')}")
-    for flag, needed in (("--concurrency", args.concurrency), ("--lora", args.with_few or len(args.lora))):
-        if needed > len(cases):
-            raise ConfigError(
-                f"{flag} needs {needed} prompts, but there are {len(cases)}; see --per-task and --prompts"
-            )
-    for name, (engine, _) in args.limit:
-        if engine not in configurations or _remembers(configurations[engine]):
-            raise ConfigError(f"--limit {name} needs a measured engine without a suffix memory, not {engine!r}")
-    if args.memory is not None and not any(map(_remembers, configurations.values())):
-        raise ConfigError("--memory needs an engine with a suffix memory")
-    if args.memory is not None and len(args.lora) > 1:
-        raise ConfigError("--memory holds one adapter's answers, but --lora names several")
-    if args.url_model and not args.url:
-        raise ConfigError("--url-model needs --url")
-    if args.transformers and args.lora:
-        raise ConfigError("--transformers runs the base model only, so it cannot be compared under --lora")
-    if args.url and args.lora and (args.url_model is None or len(args.lora) > 1):
-        raise ConfigError("with --url, --lora takes one adapter, and --url-model gives its name on that server")
-    if args.with_base and not args.lora:
-        raise ConfigError("--with-base needs --lora")
-    if args.with_few and args.with_few >= len(args.lora):
-        raise ConfigError(f"--with-few {args.with_few} needs more adapters than that in --lora")
-    if (args.with_base or args.with_few or args.transformers) and "plain" not in configurations:
-        raise ConfigError(
-            "--with-base, --with-few and --transformers are measured beside plain, which --only leaves out"
-        )
-    if args.plot is not None and args.plot.suffix.lower() not in _PLOT_TYPES:
-        raise ConfigError(f"--plot {args.plot} must end in one of {', '.join(_PLOT_TYPES)}")
-    for path in filter(None, (args.output, args.plot)):
-        _check_writable(path)
+    config = BenchConfig(
+        suite=args.suite,
+        engine_options=with_default_models(given_options(args)),
+        variants=args.engine,
+        draft_limits=args.limit,
+        urls=args.url,
+        url_model=args.url_model,
+        cases=read_cases(args.prompts or DEFAULT_PROMPTS, args.per_task, args.tasks),
+        max_tokens=args.max_tokens,
+        ignore_eos=args.ignore_eos,
+        rounds=args.rounds,
+        concurrency=args.concurrency,
+        lora=args.lora,
+        with_base=args.with_base,
+        with_few=args.with_few,
+        memory=args.memory,
+        transformers=args.transformers,
+        only=args.only,
+        profile=args.profile,
+        output=args.output,
+        plot=args.plot,
+    )
+    engines = select_engines(config)
+    check_config(config, engines)
+    from ..bench.run import run_benchmark  # This import takes seconds, so the checks come first.
 
-
-def _check_writable(path: Path) -> None:
-    try:
-        is_new = not path.exists()
-        path.open("a").close()
-        if is_new:
-            path.unlink()
-    except OSError as error:
-        raise ConfigError(f"cannot write to {path}: {error.strerror}") from None
-
-
-def _contenders(
-    args: argparse.Namespace, configurations: _Configurations, cases: list[Case], limits: Limits, stack: ExitStack
-) -> tuple[_Contenders, _Contenders]:
-    """Starts the engines, on the stack. Returns those under test, and the others that each is measured against."""
-    from ..api.llm import LLM
-    from ..bench.contenders import TransformersContender, UrlContender
-    from ..bench.engine_contender import EngineContender
-
-    memory = read_memory(args.memory) if args.memory else []
-    if repeated := {earlier.case.prompt for earlier in memory} & {case.prompt for case in cases}:
-        raise ConfigError(f"--memory holds {len(repeated)} of the prompts to be measured")
-    llms = {name: stack.enter_context(LLM(**options)) for name, options in configurations.items()}
-    ours = {name: EngineContender(llm, args.lora, cases, args.concurrency) for name, llm in llms.items()}
-    for name, (engine, limit) in args.limit:
-        if _wanted(args, name):
-            ours[name] = EngineContender(llms[engine], args.lora, cases, args.concurrency, limit)
-    for name in (name for name, options in configurations.items() if _remembers(options)):
-        memory = ours[name].complete(memory, limits)
-        ours[name].start_rounds_from(memory)
-
-    others: _Contenders = {name: UrlContender(url, args.url_model) for name, url in args.url if _wanted(args, name)}
-    if args.with_base and _wanted(args, "base"):
-        others["base"] = EngineContender(llms["plain"], [], cases, args.concurrency)
-    if args.with_few and _wanted(args, "few"):
-        others["few"] = EngineContender(llms["plain"], args.lora[: args.with_few], cases, args.concurrency)
-    if args.transformers and _wanted(args, "transformers"):
-        plain, info = configurations["plain"], llms["plain"].info
-        others["transformers"] = TransformersContender(
-            plain["model"], plain.get("revision"), llms["plain"].get_tokenizer(), info.dtype, info.device
-        )
-    return {**ours}, others
-
-
-def _speed(args: argparse.Namespace, configurations: _Configurations, cases: list[Case]) -> _Findings:
-    from ..bench.report import speed_tables
-    from ..bench.rounds import run_rounds
-    from ..bench.summary import summarize
-
-    limits = Limits(args.max_tokens, args.ignore_eos)
-    with ExitStack() as stack:
-        ours, others = _contenders(args, configurations, cases, limits, stack)
-        contenders = ours | others
-        results = asyncio.run(run_rounds(contenders, cases, args.rounds, limits, args.concurrency))
-
-    first, *rest = ours or others
-    pairs = [(name, first) for name in rest] + [(name, other) for other in others for name in ours]
-    summary = summarize(results, cases, pairs, args.concurrency)
-    descriptions = {name: contender.description for name, contender in contenders.items()}
-    heading = [f"{len(cases)} prompts, {args.concurrency} at once, {args.rounds} rounds"]
-    heading += [f"{name}: {description}" for name, description in descriptions.items()]
-    return "\n".join([*heading, "", speed_tables(summary, args.profile)]), {
-        "settings": {"contenders": descriptions, "lora": args.lora, "concurrency": args.concurrency, **asdict(limits)},
-        "cases": [asdict(case) for case in cases],
-        "rounds": {name: [asdict(result) for result in rounds] for name, rounds in results.items()},
-        "summary": summary,
-    }
-
-
-def _scaling(_: argparse.Namespace, configurations: _Configurations, __: list[Case]) -> _Findings:
-    from ..api.llm import LLM
-    from ..bench.report import scaling_tables
-    from ..bench.scaling import measure_scaling
-
-    summary = {}
-    for name, options in configurations.items():
-        with LLM(**options) as llm:
-            summary[name] = measure_scaling(llm)
-    return "\n\n".join(f"{name}\n\n{scaling_tables(own)}" for name, own in summary.items()), {"summary": summary}
-
-
-def _start(args: argparse.Namespace, configurations: _Configurations, cases: list[Case]) -> _Findings:
-    from ..bench.report import start_table
-    from ..bench.start import measure_start
-
-    summary = measure_start(configurations, cases, args.rounds, args.max_tokens)
-    return start_table(summary), {"summary": summary}
-
-
-def run(args: argparse.Namespace) -> int:
-    cases = read_cases(args.prompts or DEFAULT_PROMPTS, args.per_task, args.tasks)
-    configurations = _configurations(args)
-    _check(args, configurations, cases)
-    tables, content = {"speed": _speed, "scaling": _scaling, "start": _start}[args.suite](args, configurations, cases)
-
-    from ..bench import report
-
-    print(report.processor(), tables, sep="\n")
-    if args.output is not None:
-        report.write_json(args.output, args.suite, {"engines": configurations, **content})
-    if args.plot is not None:
-        from ..bench.plot import write_plot
-
-        kinds = ["decode", "prefill"] if args.concurrency == 1 else ["total"]
-        title = f"{len(cases)} prompts, {args.concurrency} at once; {report.processor()}"
-        ours = [*configurations, *(name for name, _ in args.limit)]
-        write_plot(args.plot, content["summary"]["speeds"], ours, kinds, title)
+    run_benchmark(config, engines)
     return 0

@@ -14,7 +14,7 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         values, node = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
-        # Not the error's own text, which quotes the line, and the line may hold the API key.
+        # The error's own text is left out because it quotes the line, which may hold the API key.
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         raise ConfigError(
@@ -25,6 +25,6 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold a mapping, with lines such as 'port: 8000'")
     names = [str(key.value).replace("-", "_") for key, _ in node.value]
-    if repeated := [name for name in names if names.count(name) > 1]:  # YAML would keep the last in silence
+    if repeated := [name for name in names if names.count(name) > 1]:  # YAML would silently keep the last value.
         raise ConfigError(f"{path} sets {repeated[0]} more than once")
     return {str(name).replace("-", "_"): value for name, value in values.items()}

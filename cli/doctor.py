@@ -8,7 +8,7 @@ from ..core.errors import ConfigError
 from .flags import positive_int
 
 _DEFAULT_OUTPUT = Path("outrider-doctor.json")
-_say = partial(print, flush=True)
+_print_line = partial(print, flush=True)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def _run_full(args: argparse.Namespace) -> int:
     from ..doctor.full.run import run as run_stages
 
     path = args.output or _DEFAULT_OUTPUT
-    return 0 if run_stages(args.device, args.dtype, args.stage, args.stage_timeout, path, _say) else 1
+    return 0 if run_stages(args.device, args.dtype, args.stage, args.stage_timeout, path, _print_line) else 1
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,13 +43,13 @@ def run(args: argparse.Namespace) -> int:
     from ..doctor.machine import devices, versions
     from ..model.driver import explain_missing_gpu
 
-    _say(", ".join(f"{name} {version}" for name, version in versions().items()))
+    _print_line(", ".join(f"{name} {version}" for name, version in versions().items()))
     names, num_faults = devices(args.device), 0
     if names == ["cpu"] and args.device == "auto":
-        _say(f"{explain_missing_gpu()}.")
+        _print_line(f"{explain_missing_gpu()}.")
     for name in names:
-        examination = Examination(name, args.dtype, _say)
+        examination = Examination(name, args.dtype, _print_line)
         examination.run(args.speed)
         num_faults += examination.num_faults
-    _say(f"\n{num_faults} of the checks failed." if num_faults else "\nAll checks passed.")
+    _print_line(f"\n{num_faults} of the checks failed." if num_faults else "\nAll checks passed.")
     return 1 if num_faults else 0

@@ -1,4 +1,4 @@
-"""Command-line flags for the engine's options."""
+"""The argument parser, and the command-line flags that are generated from the options classes."""
 
 import argparse
 import json
@@ -16,13 +16,14 @@ _SHORT_FLAGS = {"input_file": ["-i"], "output_file": ["-o"], "tensor_parallel_si
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes --a_b for --a-b, and reports a mistake in one line."""
+    """An argument parser that reads `--a_b` as `--a-b`, as vLLM's does, and raises a one-line ConfigError."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        known, words = self._option_string_actions, []
+        known = self._option_string_actions
+        words = []
         for index, word in enumerate(args):
             if word == "--":
                 words += args[index:]
@@ -56,7 +57,10 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def add_option_flags(parser: argparse.ArgumentParser, options: type[EngineOptions] = EngineOptions) -> None:
-    """Values stay strings here: the options class converts and checks them, as it does for every other caller."""
+    """Adds `--config` and a flag for each field of `options`.
+
+    The values stay strings here. The options class converts and checks them, as it does for every other caller.
+    """
     parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="values for the options below; flags win")
     engine_group = parser.add_argument_group("engine options")
     for name, field in options.model_fields.items():
@@ -77,12 +81,13 @@ def add_option_flags(parser: argparse.ArgumentParser, options: type[EngineOption
 
 
 def given_options(args: argparse.Namespace, options: type[EngineOptions] = EngineOptions) -> dict[str, Any]:
+    """Returns the options that the user set, in the config file or by flag. A flag overrides the file."""
     from_file = {} if args.config is None else read_config(args.config)
     return from_file | {name: value for name, value in vars(args).items() if name in options.model_fields}
 
 
 def with_default_models(options: dict[str, Any]) -> dict[str, Any]:
-    """The default target comes with its draft, unless another proposer is named."""
+    """Fills in the default target, and gives that target the default draft unless the user chose another proposer."""
     options = {"model": DEFAULT_TARGET, **options}
     speculation = options.get("speculative_config") or {}
     if not isinstance(speculation, dict):

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     if args.lora is not None:
         adapter = LoRARequest(Path(args.lora).name or "adapter", 1, args.lora)
         options = {"enable_lora": True, "max_lora_rank": 256, **options}
-    # Checked first, since the imports below take seconds.
+    # The options are checked first, since the import below takes seconds.
     EngineOptions(**options)
     SamplingParams(**sampling)
     from ..api.async_llm import AsyncLLM
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     messages.append({"role": "user", "content": args.prompt})
     with AsyncLLM(**options) as llm:
         defaults = llm.get_default_sampling_params().model_dump(exclude_unset=True)
-        # A cut on the distribution would mean nothing to a greedy choice.
+        # top_p, top_k and min_p have no effect on greedy decoding, so setting any of them turns sampling on.
         temperature = 1.0 if {"top_p", "top_k", "min_p"} & (defaults.keys() | sampling.keys()) else 0.0
         params = SamplingParams(**{"temperature": temperature, "max_tokens": _MAX_TOKENS, **defaults, **sampling})
         output = asyncio.run(_stream(llm, messages, params, adapter))
@@ -61,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
 async def _stream(
     llm: "AsyncLLM", messages: list[dict[str, str]], params: SamplingParams, adapter: LoRARequest | None
 ) -> "RequestOutput":
+    """Prints the answer as it grows, and returns the final output."""
     shown = 0
     async for output in llm.chat(messages, params, lora_request=adapter):
         text = output.outputs[0].text
@@ -71,7 +72,9 @@ async def _stream(
 
 
 def _summary(output: "RequestOutput") -> str:
-    sample, metrics = output.outputs[0], output.metrics
+    """Returns one line with the answer's length, its speed and the draft's acceptance rate."""
+    sample = output.outputs[0]
+    metrics = output.metrics
     assert metrics.first_token_time is not None and metrics.finished_time is not None
     cut = " (cut at the length limit)" if sample.finish_reason == "length" else ""
     parts = [

@@ -1,4 +1,4 @@
-"""Dispatches to a subcommand, and turns Outrider's own errors into one line."""
+"""The entry point. It runs a subcommand, and turns Outrider's errors and signals into a message and an exit status."""
 
 import logging
 import os
@@ -27,9 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     stopped_by = signal.SIGINT
 
     def interrupt(_: int, frame: FrameType | None) -> None:
+        """Handles SIGTERM as Ctrl-C. Raising SystemExit would not do, since it loses its status inside Ray."""
         nonlocal stopped_by
         stopped_by = signal.SIGTERM
-        # An event loop has a handler of its own, which is safe at any point. Inside Ray, a SystemExit loses its status.
+        # A running event loop installs its own SIGINT handler, which is safe to call at any point.
         handler = signal.getsignal(signal.SIGINT)
         (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
 
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, ConfigError | RequestError) else 1
     except KeyboardInterrupt:
         return 128 + stopped_by
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except BrokenPipeError:  # The program that reads the output, such as `head`, has exited.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     finally:

@@ -1,0 +1,130 @@
+"""The settings of one benchmark, the engines that they call for, and the checks that run before any engine starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ..core.errors import ConfigError
+from ..core.options import FLAT_SPECULATIVE_OPTIONS, EngineOptions
+from ..core.settings import unknown_name
+from .workload import Case
+
+PLOT_TYPES = (".png", ".svg", ".pdf")
+
+NamedEngines = dict[str, dict[str, Any]]
+"""Each engine's name in the benchmark, mapped to its keyword arguments for `LLM`."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BenchConfig:
+    """The parsed flags of `outrider bench`. A field without a comment has the name and meaning of its flag."""
+
+    suite: Literal["speed", "scaling", "start"]
+    engine_options: dict[str, Any]  # the options of the engine under test, from which the other engines derive
+    variants: list[tuple[str, dict[str, Any]]]  # --engine: a name, and the options that differ
+    draft_limits: list[tuple[str, tuple[str, int]]]  # --limit: a name, and an engine with its num_speculative_tokens
+    urls: list[tuple[str, str]]  # --url: a name, and a server's address
+    url_model: str | None
+    cases: list[Case]  # the prompts that --prompts, --tasks and --per-task select
+    max_tokens: int
+    ignore_eos: bool
+    rounds: int
+    concurrency: int
+    lora: list[str]
+    with_base: bool
+    with_few: int | None
+    memory: Path | None
+    transformers: bool
+    only: list[str] | None
+    profile: bool
+    output: Path | None
+    plot: Path | None
+
+    def includes(self, name: str) -> bool:
+        """Returns False for a contender that --only leaves out."""
+        return self.only is None or name in self.only
+
+
+def has_suffix_memory(options: dict[str, Any]) -> bool:
+    """Returns True if an engine with these options proposes tokens from its earlier answers."""
+    return EngineOptions(**options).speculation.remembers
+
+
+def select_engines(config: BenchConfig) -> NamedEngines:
+    """Returns the engines to start: "plain" is the given engine without speculation, and "speculative" is with it."""
+    given = dict(config.engine_options)
+    if config.suite == "speed":
+        given = {"max_num_seqs": config.concurrency, **given}
+    if config.lora:
+        given = {"enable_lora": True, "max_loras": config.with_few or len(config.lora), **given}
+
+    def with_changes(changes: dict[str, Any]) -> dict[str, Any]:
+        replaced = FLAT_SPECULATIVE_OPTIONS if "speculative_config" in changes else ()
+        return {name: value for name, value in given.items() if name not in replaced} | changes
+
+    engines = [("plain", with_changes({"speculative_config": {"method": "none"}}))]
+    if EngineOptions(**given).speculation.method != "none":
+        engines.append(("speculative", given))
+    engines += [(name, with_changes(changes)) for name, changes in config.variants]
+    for _, options in engines:
+        # The requests of such an engine share one cache salt, so a later round would find its prompts cached.
+        if has_suffix_memory(options) and config.suite == "speed":
+            options["enable_prefix_caching"] = False
+    _check_names(config, [name for name, _ in engines])
+    return {name: options for name, options in engines if config.includes(name)}
+
+
+def _check_names(config: BenchConfig, engine_names: list[str]) -> None:
+    names = engine_names + [name for name, _ in config.urls + config.draft_limits]
+    names += ["base"] * config.with_base + ["few"] * bool(config.with_few) + ["transformers"] * config.transformers
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"two contenders are named {repeated[0]!r}")
+    if unknown := [name for name in config.only or () if name not in names]:
+        raise ConfigError(unknown_name("contender", unknown[0], names))
+
+
+def check_config(config: BenchConfig, engines: NamedEngines) -> None:
+    """Raises ConfigError for settings that conflict, so that a mistake does not show only after an hour's measuring."""
+    num_cases = len(config.cases)
+    for flag, needed in (("--concurrency", config.concurrency), ("--lora", config.with_few or len(config.lora))):
+        if needed > num_cases:
+            raise ConfigError(f"{flag} needs {needed} prompts, but there are {num_cases}; see --per-task and --prompts")
+    for name, (engine, _) in config.draft_limits:
+        if engine not in engines or has_suffix_memory(engines[engine]):
+            raise ConfigError(f"--limit {name} needs a measured engine without a suffix memory, not {engine!r}")
+    if config.memory is not None and not any(map(has_suffix_memory, engines.values())):
+        raise ConfigError("--memory needs an engine with a suffix memory")
+    if config.memory is not None and len(config.lora) > 1:
+        raise ConfigError("--memory holds one adapter's answers, but --lora names several")
+    _check_baselines(config, engines)
+    if config.plot is not None and config.plot.suffix.lower() not in PLOT_TYPES:
+        raise ConfigError(f"--plot {config.plot} must end in one of {', '.join(PLOT_TYPES)}")
+    for path in filter(None, (config.output, config.plot)):
+        _check_writable(path)
+
+
+def _check_baselines(config: BenchConfig, engines: NamedEngines) -> None:
+    if config.url_model and not config.urls:
+        raise ConfigError("--url-model needs --url")
+    if config.transformers and config.engine_options.get("load_format") == "dummy":
+        raise ConfigError("--transformers runs the model's own weights, so it cannot be compared with dummy ones")
+    if config.transformers and config.lora:
+        raise ConfigError("--transformers runs the base model only, so it cannot be compared under --lora")
+    if config.urls and config.lora and (config.url_model is None or len(config.lora) > 1):
+        raise ConfigError("with --url, --lora takes one adapter, and --url-model gives its name on that server")
+    if config.with_base and not config.lora:
+        raise ConfigError("--with-base needs --lora")
+    if config.with_few and config.with_few >= len(config.lora):
+        raise ConfigError(f"--with-few {config.with_few} needs more adapters than that in --lora")
+    if (config.with_base or config.with_few or config.transformers) and "plain" not in engines:
+        raise ConfigError("--with-base, --with-few and --transformers are compared with plain, which --only leaves out")
+
+
+def _check_writable(path: Path) -> None:
+    try:
+        is_new = not path.exists()
+        path.open("a").close()
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise ConfigError(f"cannot write to {path}: {error.strerror}") from None

@@ -1,0 +1,35 @@
+"""Runs one benchmark suite, prints its tables, and writes its JSON file and its plot."""
+
+from typing import Any
+
+from . import report
+from .config import BenchConfig, NamedEngines
+from .scaling import measure_scaling
+from .speed import measure_speed
+from .start import measure_start
+
+
+def run_benchmark(config: BenchConfig, engines: NamedEngines) -> None:
+    content: dict[str, Any]
+    if config.suite == "speed":
+        content = measure_speed(config, engines)
+        heading = [f"{len(config.cases)} prompts, {config.concurrency} at once, {config.rounds} rounds"]
+        heading += [f"{name}: {description}" for name, description in content["settings"]["contenders"].items()]
+        tables = "\n".join([*heading, "", report.speed_tables(content["summary"], config.profile)])
+    elif config.suite == "scaling":
+        content = {"summary": measure_scaling(engines)}
+        tables = "\n\n".join(f"{name}\n\n{report.scaling_tables(own)}" for name, own in content["summary"].items())
+    else:
+        content = {"summary": measure_start(engines, config.cases, config.rounds, config.max_tokens)}
+        tables = report.start_table(content["summary"])
+
+    print(report.processor(), tables, sep="\n")
+    if config.output is not None:
+        report.write_json(config.output, config.suite, {"engines": engines, **content})
+    if config.plot is not None:
+        from .plot import write_plot  # matplotlib is slow to import, and only a plot needs it.
+
+        kinds = ["decode", "prefill"] if config.concurrency == 1 else ["total"]
+        title = f"{len(config.cases)} prompts, {config.concurrency} at once; {report.processor()}"
+        under_test = [*engines, *(name for name, _ in config.draft_limits)]
+        write_plot(config.plot, content["summary"]["speeds"], under_test, kinds, title)
