@@ -1,1 +1,1 @@
-"""The benchmarks behind `outrider bench`. `run.py` runs one of the suites in `speed.py`, `scaling.py` and `start.py`."""
+"""The benchmarks behind `outrider bench`. `run.py` runs one suite: `speed.py`, `scaling.py` or `start.py`."""

@@ -50,7 +50,7 @@ def read_memory(path: Path) -> list[EarlierRequest]:
 
 
 def read_cases(path: Path, per_task: int, tasks: list[str] | None = None) -> list[Case]:
-    """Returns the first `per_task` prompts of each task. A line has a "prompt", and may have "task" and "prediction"."""
+    """Returns the first `per_task` prompts of each task. A line may also have a "task" and a "prediction"."""
     by_task: defaultdict[str, list[Case]] = defaultdict(list)
     for number, row in read_prompts(path).items():
         task = str(row.get("task", "default"))

@@ -1,4 +1,4 @@
-# From the repository's root:  docker build -f deploy/Dockerfile -t outrider .
+# Build it from the repository's root:  docker build -f deploy/Dockerfile -t outrider .
 # The default torch wheel brings its own CUDA libraries, so one image serves GPUs and CPUs. They are CUDA 13's, which
 # need driver 580 or later on the node.
 FROM python:3.11-slim AS build

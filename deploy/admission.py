@@ -1,4 +1,4 @@
-"""A replica's open requests: it limits them, measures them, and logs a line for each."""
+"""Admission control for one Serve replica, with the metrics and the log line of each request that it admits."""
 
 import asyncio
 import ctypes
@@ -21,120 +21,135 @@ from .metrics import Metrics, merge
 logger = logging.getLogger(__name__)
 request_log = logging.getLogger("outrider.requests")
 
-_CLIENT_GONE = 499  # nginx's status for it
+_CLIENT_GONE = 499  # This is nginx's status for a request whose client disconnected.
 _PUBLISH_EVERY_S = 1.0
-_STALE_AFTER_S = 30.0  # a replica that was killed could not withdraw its metrics
+_STALE_AFTER_S = 30.0  # Published metrics expire, because a killed replica cannot delete its own.
 
 
 def log_requests_to_stdout() -> None:
-    """As bare JSON lines, without the prefix of any other log."""
+    """Sends the request log to stdout as bare JSON lines, without the prefix that other logs have."""
     request_log.handlers = [logging.StreamHandler(sys.stdout)]
     request_log.setLevel(logging.INFO)
     request_log.propagate = False
 
 
 def _trim_heaps() -> None:
-    """glibc would keep what a burst has freed, in a heap for each thread. Other C libraries lack this call."""
+    """Returns freed memory to the system. glibc would keep it, in a heap for each thread; only glibc has this call."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 class Admission:
-    def __init__(self, service: Service, options: ServerOptions, engine: str, board: MutableMapping[str, str]) -> None:
-        """`board` is where the replicas show each other their metrics."""
-        self._service, self._options, self._engine, self._board = service, options, engine, board
+    """Limits a replica's open requests, logs each of them, and publishes the replica's metrics.
+
+    Serve routes a scrape of /metrics to any one replica. So each replica writes its metrics to `published`, a mapping
+    that all replicas share, under the name `engine`.
+    """
+
+    def __init__(
+        self, service: Service, options: ServerOptions, engine: str, published: MutableMapping[str, str]
+    ) -> None:
+        self._service = service
+        self._options = options
+        self._engine = engine
+        self._published = published
         self.metrics = Metrics(options.base_names[0], engine, options.max_loras if options.enable_lora else 0)
-        self._num_open = 0  # prompts
-        self._has_served = False  # since the heaps were trimmed
-        self._exchanges: set[ResponseBuilder] = set()
-        self._refreshing = asyncio.Lock()
+        self._num_open_prompts = 0  # A completion request may hold many prompts, and each one counts.
+        self._needs_trim = False  # True if a request has ended since the heaps were last trimmed.
+        self._open_responses: set[ResponseBuilder] = set()
+        self._refresh_lock = asyncio.Lock()
 
     def _end_prompt(self) -> None:
-        self._num_open -= 1
+        self._num_open_prompts -= 1
 
     @asynccontextmanager
-    async def serving(self, route: str, body: CompletionBody | ChatBody) -> AsyncIterator[ResponseBuilder]:
-        started, exchange, status = time.monotonic(), None, 200
-        is_full = self._num_open >= self._options.max_num_seqs + self._options.queue_limit
+    async def admit(self, route: str, body: CompletionBody | ChatBody) -> AsyncIterator[ResponseBuilder]:
+        """Checks and prepares a request, and counts it as open within the context. A full queue raises a 429."""
+        started = time.monotonic()
+        response = None
+        status = 200
+        is_full = self._num_open_prompts >= self._options.max_num_seqs + self._options.queue_limit
         num_prompts = len(body.prompts()) if isinstance(body, CompletionBody) else 1
-        self._num_open += 0 if is_full else num_prompts
+        self._num_open_prompts += 0 if is_full else num_prompts
         try:
             if is_full:
                 raise ApiError(429, f"the queue is full (max_queued_requests={self._options.queue_limit})")
-            exchange = await self._service.accept(body, self._options.queue_timeout_s)
-            self._exchanges.add(exchange)
-            exchange.on_prompt_end = self._end_prompt
-            yield exchange
+            response = await self._service.accept(body, self._options.queue_timeout_s)
+            self._open_responses.add(response)
+            response.on_prompt_end = self._end_prompt
+            yield response
         except BaseException as error:
             status = to_api_error(error).status if isinstance(error, Exception) else _CLIENT_GONE
             raise
         finally:
-            self._num_open -= 0 if is_full else num_prompts - (exchange.num_finished if exchange else 0)
-            self._has_served = True
-            if exchange is not None:
-                self._exchanges.remove(exchange)
+            self._num_open_prompts -= 0 if is_full else num_prompts - (response.num_finished if response else 0)
+            self._needs_trim = True
+            if response is not None:
+                self._open_responses.remove(response)
                 if status == _CLIENT_GONE:
-                    self.metrics.count_finish("abort", (len(exchange.prepared) - exchange.num_finished) * body.n)
+                    self.metrics.count_finish("abort", (len(response.prepared) - response.num_finished) * body.n)
             if not self._options.disable_log_requests:
-                self._log(route, body, exchange, status, time.monotonic() - started)
+                self._log(route, body, response, status, time.monotonic() - started)
 
     def _log(
-        self, route: str, body: CompletionBody | ChatBody, exchange: ResponseBuilder | None, status: int, seconds: float
+        self, route: str, body: CompletionBody | ChatBody, response: ResponseBuilder | None, status: int, seconds: float
     ) -> None:
         line: dict[str, Any] = {"time": round(time.time(), 3), "engine": self._engine, "route": route}
         line |= {"model": body.model and body.model[:256], "status": status, "seconds": round(seconds, 3)}
-        if exchange is not None:
-            usage, outputs = exchange.usage(), exchange.outputs.values()
-            line |= {"id": exchange.id, **{key: usage[key] for key in ("prompt_tokens", "completion_tokens")}}
+        if response is not None:
+            usage = response.usage()
+            outputs = response.outputs.values()
+            line |= {"id": response.id, **{key: usage[key] for key in ("prompt_tokens", "completion_tokens")}}
             line["finish_reasons"] = [sample.finish_reason for output in outputs for sample in output.outputs]
         if self._options.log_prompts:
             line["prompt"] = body.messages if isinstance(body, ChatBody) else body.prompt
         request_log.info(json.dumps(line))
 
     async def check_health(self) -> None:
-        """The scheduler answers between and during steps, so a busy engine is still a healthy one."""
+        """Raises EngineError if the engine has stopped. The scheduler answers during steps, so a busy engine passes."""
         frontend = self._service.frontend
         await frontend.ask(frontend.stats())
 
     async def _refresh(self) -> None:
+        """Reads the engine's statistics into the metrics, and publishes them."""
         frontend = self._service.frontend
-        async with self._refreshing:  # counters must be applied in the order in which they were read
+        async with self._refresh_lock:  # Counters must be applied in the order in which they were read.
             stats = await frontend.ask(frontend.stats())
-            adapted = [exchange for exchange in self._exchanges if exchange.prepared[0].lora_request]
-            self.metrics.update(
-                stats, (e.model for e in adapted if e.outputs), (e.model for e in adapted if not e.outputs)
-            )
-            self._board[self._engine] = json.dumps({"time": time.time(), "text": self.metrics.text()})
+            adapted = [response for response in self._open_responses if response.prepared[0].lora_request]
+            running = [response.model for response in adapted if response.outputs]
+            waiting = [response.model for response in adapted if not response.outputs]
+            self.metrics.update(stats, running, waiting)
+            self._published[self._engine] = json.dumps({"time": time.time(), "text": self.metrics.text()})
 
-    async def keep_up(self) -> None:
-        """Each second, it publishes the metrics, and gives memory back if the replica has fallen idle."""
+    async def run_background_loop(self) -> None:
+        """Publishes the metrics each second until cancelled, and frees memory whenever the replica has become idle."""
         try:
             while True:
                 try:
                     await self._refresh()
-                except Exception as error:  # a lost engine is for the health check, and a lost head may come back
+                except Exception as error:  # The health check reports a stopped engine, and Ray's head may come back.
                     logger.warning("This replica's metrics were not published: %s", error)
-                if self._has_served and not self._num_open:
-                    self._has_served = False
+                if self._needs_trim and not self._num_open_prompts:
+                    self._needs_trim = False
                     await asyncio.to_thread(_trim_heaps)
                 await asyncio.sleep(_PUBLISH_EVERY_S)
         finally:
-            with suppress(Exception):  # they go stale in any case
-                del self._board[self._engine]
+            with suppress(Exception):  # If this fails, the entry expires instead.
+                del self._published[self._engine]
 
     async def scrape(self) -> bytes:
-        """This replica's metrics as they are now, and the others' as they were up to a second ago."""
+        """Returns the metrics of all replicas. This replica's are current, and the others' are up to a second old."""
         with suppress(EngineError):
             await self._refresh()
 
         def gather() -> bytes:
             texts = []
-            for engine in sorted(self._board):
-                posted = json.loads(self._board.get(engine, '{"time": 0}'))
+            for engine in sorted(self._published):
+                posted = json.loads(self._published.get(engine, '{"time": 0}'))
                 if time.time() - posted["time"] < _STALE_AFTER_S:
                     texts.append(posted["text"])
                 else:
-                    self._board.pop(engine, None)
+                    self._published.pop(engine, None)
             return merge(texts)
 
         return await asyncio.to_thread(gather)

@@ -1,4 +1,4 @@
-"""A response of server-sent events."""
+"""Streams a response's chunks as server-sent events."""
 
 import asyncio
 import json
@@ -18,11 +18,13 @@ Event = dict[str, Any]
 
 
 def _event(chunk: Event) -> str:
-    """As ASCII, so that no text can hold what some client takes for the end of a line."""
+    """Formats one event. Its JSON is ASCII, since some clients split lines at characters such as U+2028."""
     return f"data: {json.dumps(chunk)}\n\n"
 
 
 class EventStream(StreamingResponse):
+    """A streaming response that sends keep-alive comments while it waits, and closes its source however it ends."""
+
     _next: asyncio.Future[Event | None] | None = None
 
     def __init__(self, first: Event, rest: AsyncGenerator[Event, None]) -> None:
@@ -32,11 +34,11 @@ class EventStream(StreamingResponse):
                 while True:
                     self._next = asyncio.ensure_future(anext(rest, None))
                     while not (await asyncio.wait([self._next], timeout=KEEP_ALIVE_S))[0]:
-                        yield ": keep-alive\n\n"  # a proxy would cut a stream that is silent while a worker restarts
+                        yield ": keep-alive\n\n"  # A proxy would close a stream that is silent while a worker restarts.
                     if (chunk := self._next.result()) is None:
                         break
                     yield _event(chunk)
-            except OutriderError as error:  # the status has gone out already
+            except OutriderError as error:  # The status 200 has been sent, so the error must go into the stream.
                 yield _event(to_api_error(error).body())
             yield "data: [DONE]\n\n"
 
@@ -44,7 +46,7 @@ class EventStream(StreamingResponse):
         self._rest = rest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._rest):  # Starlette would leave that to the garbage collector
+        async with aclosing(self._rest):  # Starlette would leave the closing to the garbage collector.
             try:
                 await super().__call__(scope, receive, send)
             finally:

@@ -1,4 +1,4 @@
-"""One engine's metrics under vLLM's names, in Prometheus's registry and mirrored into Ray's."""
+"""Records one engine's metrics under vLLM's names, both in a Prometheus registry and in Ray's own metrics."""
 
 import time
 from collections import Counter
@@ -47,7 +47,7 @@ _COUNTERS = {
     "spec_decode_source_draft_tokens": "Proposed tokens verified, by their source and their request's adapter.",
     "spec_decode_source_accepted_tokens": "Proposed tokens accepted, by their source and their request's adapter.",
 }
-_OWN_LABELS = {
+_EXTRA_LABELS = {
     "request_success": ("finished_reason",),
     "spec_decode_num_accepted_tokens_per_pos": ("position",),
     "spec_decode_source_draft_tokens": ("source", "adapter"),
@@ -56,6 +56,7 @@ _OWN_LABELS = {
 
 
 def _totals(stats: EngineStats) -> dict[str, int]:
+    """Returns the engine's running totals, by the names of their counters."""
     return {
         "prompt_tokens": stats.num_prompt_tokens,
         "generation_tokens": stats.num_generation_tokens,
@@ -69,16 +70,19 @@ def _totals(stats: EngineStats) -> dict[str, int]:
 
 
 class Metrics:
+    """One engine's metrics. Request latencies come in through `observe`, and the engine's totals through `update`."""
+
     def __init__(self, model_name: str, engine: str, max_loras: int) -> None:
-        self._labels, self._max_loras = {"model_name": model_name, "engine": engine}, max_loras
+        self._labels = {"model_name": model_name, "engine": engine}
+        self._max_loras = max_loras
         self._registry = prometheus.CollectorRegistry()
-        self._pairs: dict[str, tuple[Any, Any]] = {}
-        for name, (about, buckets) in _HISTOGRAMS.items():
-            self._declare("Histogram", name, about, {"buckets": buckets}, {"boundaries": list(buckets)})
+        self._pairs: dict[str, tuple[Any, Any]] = {}  # Each name maps to its Prometheus metric and its Ray metric.
+        for name, (description, buckets) in _HISTOGRAMS.items():
+            self._declare("Histogram", name, description, {"buckets": buckets}, {"boundaries": list(buckets)})
         for kind, table in (("Gauge", _GAUGES), ("Counter", _COUNTERS)):
-            for name, about in table.items():
-                self._declare(kind, name, about, {}, {})
-        # It has no twin in Ray, whose series cannot be cleared.
+            for name, description in table.items():
+                self._declare(kind, name, description, {}, {})
+        # This gauge is not mirrored into Ray, because Ray's series cannot be cleared.
         self._adapters = prometheus.Gauge(
             "vllm:lora_requests_info",
             "The adapters of open requests. The value is the time of the reading.",
@@ -87,25 +91,32 @@ class Metrics:
         )
         for reason in ("stop", "length", "abort"):
             self.count_finish(reason, 0)
-        self._seen = EngineStats()
+        self._previous_stats = EngineStats()
 
-    def _declare(self, kind: str, name: str, about: str, own: dict[str, Any], for_ray: dict[str, Any]) -> None:
-        labels = (*self._labels, *_OWN_LABELS.get(name, ()))
-        metric = getattr(prometheus, kind)(f"vllm:{name}", about, labels, registry=self._registry, **own)
-        self._pairs[name] = metric, getattr(ray.util.metrics, kind)(f"vllm_{name}", about, tag_keys=labels, **for_ray)
-        if name not in _OWN_LABELS:
-            metric.labels(**self._labels)  # so that the series exists from the start
+    def _declare(
+        self, kind: str, name: str, description: str, for_prometheus: dict[str, Any], for_ray: dict[str, Any]
+    ) -> None:
+        """Creates a metric in both libraries. `kind` is its class name, which the two have in common."""
+        labels = (*self._labels, *_EXTRA_LABELS.get(name, ()))
+        metric = getattr(prometheus, kind)(
+            f"vllm:{name}", description, labels, registry=self._registry, **for_prometheus
+        )
+        mirror = getattr(ray.util.metrics, kind)(f"vllm_{name}", description, tag_keys=labels, **for_ray)
+        self._pairs[name] = metric, mirror
+        if name not in _EXTRA_LABELS:
+            metric.labels(**self._labels)  # This creates the series, so that it shows before the first request.
 
-    def _record(self, verb: str, name: str, value: float, **labels: str) -> None:
+    def _record(self, method: str, name: str, value: float, **labels: str) -> None:
         metric, mirror = self._pairs[name]
-        getattr(metric.labels(**self._labels, **labels), verb)(value)
-        if value or verb != "inc":  # Ray's counters refuse a zero
-            getattr(mirror, verb)(value, self._labels | labels)
+        getattr(metric.labels(**self._labels, **labels), method)(value)
+        if value or method != "inc":  # Ray's counters raise on an increment of zero.
+            getattr(mirror, method)(value, self._labels | labels)
 
     def count_finish(self, reason: str, count: int = 1) -> None:
         self._record("inc", "request_success", count, finished_reason=reason)
 
     def observe(self, previous: RequestOutput | None, output: RequestOutput) -> None:
+        """Records the latency of a request's new output, and the request's totals if it has finished."""
         times = output.metrics
         first, last, scheduled = times.first_token_time, times.last_token_time, times.first_scheduled_time
         if first is None or last is None or scheduled is None:
@@ -133,29 +144,31 @@ class Metrics:
             self._record("observe", name, value)
 
     def update(self, stats: EngineStats, running_adapters: Iterable[str], waiting_adapters: Iterable[str]) -> None:
-        """Brings the engine's own counters up to date."""
-        seen, self._seen = self._seen, stats
-        for (name, total), before in zip(_totals(stats).items(), _totals(seen).values(), strict=True):
+        """Adds to each counter what the engine has counted since the last call, and sets the gauges."""
+        previous = self._previous_stats
+        self._previous_stats = stats
+        for (name, total), before in zip(_totals(stats).items(), _totals(previous).values(), strict=True):
             self._record("inc", name, total - before)
-        earlier = dict(enumerate(seen.speculation.num_accepted_tokens_per_pos))
+        earlier = dict(enumerate(previous.speculation.num_accepted_tokens_per_pos))
         for at, total in enumerate(stats.speculation.num_accepted_tokens_per_pos):
             self._record("inc", "spec_decode_num_accepted_tokens_per_pos", total - earlier.get(at, 0), position=str(at))
         for adapter, speculation in stats.speculation_by_adapter.items():
-            self._count_sources(adapter, speculation, seen.speculation_by_adapter.get(adapter, SpeculationStats()))
-        for size in (Counter(stats.steps_by_size) - Counter(seen.steps_by_size)).elements():
+            self._count_sources(adapter, speculation, previous.speculation_by_adapter.get(adapter, SpeculationStats()))
+        for size in (Counter(stats.steps_by_size) - Counter(previous.steps_by_size)).elements():
             self._record("observe", "iteration_tokens_total", size)
 
         self._record("set", "num_requests_running", stats.num_running)
         self._record("set", "num_requests_waiting", stats.num_waiting)
         self._record("set", "kv_cache_usage_perc", stats.kv_cache_usage)
         if self._max_loras:
-            self._adapters.clear()  # or every mix of adapters would stay as a series
+            self._adapters.clear()  # Otherwise every earlier combination of adapters would stay as a series.
             lists = [",".join(sorted(set(names))) for names in (running_adapters, waiting_adapters)]
             self._adapters.labels(*self._labels.values(), self._max_loras, *lists).set(time.time())
 
     def _count_sources(self, adapter: str, now: SpeculationStats, before: SpeculationStats) -> None:
         for source, total in now.by_source.items() if now.num_drafts > before.num_drafts else ():
-            earlier, labels = before.of_source(source), {"source": source, "adapter": adapter}
+            earlier = before.of_source(source)
+            labels = {"source": source, "adapter": adapter}
             proposed = total.num_draft_tokens - earlier.num_draft_tokens
             accepted = total.num_accepted_tokens - earlier.num_accepted_tokens
             self._record("inc", "spec_decode_source_draft_tokens", proposed, **labels)
@@ -166,7 +179,7 @@ class Metrics:
 
 
 def merge(texts: Iterable[str]) -> bytes:
-    """Several engines' expositions as one, in which each family stands once."""
+    """Joins several engines' metrics into one exposition, since the format allows each metric family only once."""
     families: dict[str, prometheus.Metric] = {}
     for text in texts:
         for family in text_string_to_metric_families(text):

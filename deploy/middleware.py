@@ -1,4 +1,4 @@
-"""What a request must pass before any route sees it: the API key, and the limits on its body."""
+"""Checks a request's API key and the size of its body, before any route sees it."""
 
 import asyncio
 import hmac
@@ -14,8 +14,8 @@ from ..api.openai.errors import ApiError
 from ..api.openai.json_size import json_excess
 from ..core.limits import MAX_BODY_BYTES
 
-_UNGUARDED = ("/health", "/metrics")
-_SMALL_BYTES = 2**16  # measured in less time than it takes to reach a thread
+_PUBLIC_PATHS = ("/health", "/metrics")
+_SMALL_BYTES = 2**16  # Checking a body up to this size is quicker than handing it to a thread.
 
 
 def _check_length(num_bytes: int) -> None:
@@ -29,10 +29,11 @@ def _check_json(body: bytes) -> None:
 
 
 async def _read_body(request: Request) -> bytes:
+    """Returns the whole body, or raises ApiError as soon as it is known to exceed a limit."""
     if (declared := request.headers.get("content-length", "")).isdecimal():
         _check_length(int(declared))
     gathered = bytearray()
-    async for chunk in request.stream():  # a chunked body declares no length
+    async for chunk in request.stream():  # A chunked body declares no length, so it is counted as it arrives.
         _check_length(len(gathered) + len(chunk))
         gathered += chunk
     if len(body := bytes(gathered)) <= _SMALL_BYTES:
@@ -43,14 +44,19 @@ async def _read_body(request: Request) -> bytes:
 
 
 class RequestMiddleware:
-    """Plain ASGI middleware, which does not come between a handler and its cancellation."""
+    """Rejects a request with a wrong key or an oversized body.
 
-    def __init__(self, app: ASGIApp, keys: list[bytes], refusal: Callable[[ApiError], ASGIApp]) -> None:
-        self._app, self._refusal = app, refusal
-        self._digests = [sha256(key).digest() for key in keys]  # all of one length, so that a key's does not show
+    It is plain ASGI middleware, so that a handler runs in the task that Serve cancels when the client disconnects.
+    """
+
+    def __init__(self, app: ASGIApp, keys: list[bytes], error_response: Callable[[ApiError], ASGIApp]) -> None:
+        self._app = app
+        self._error_response = error_response
+        # Digests all have one length, so the time of a comparison does not reveal the length of a key.
+        self._digests = [sha256(key).digest() for key in keys]
 
     def _check_key(self, scope: Scope) -> None:
-        if self._digests and scope["path"].removeprefix(scope.get("root_path", "")) not in _UNGUARDED:
+        if self._digests and scope["path"].removeprefix(scope.get("root_path", "")) not in _PUBLIC_PATHS:
             scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
             given = sha256(token.encode("latin-1")).digest()
             matches = [hmac.compare_digest(given, digest) for digest in self._digests]
@@ -64,11 +70,12 @@ class RequestMiddleware:
             self._check_key(scope)
             unread: list[Message] = [{"type": "http.request", "body": await _read_body(Request(scope, receive))}]
         except ApiError as error:
-            return await self._refusal(error)(scope, receive, send)
+            return await self._error_response(error)(scope, receive, send)
         except ClientDisconnect:
             return None
 
         async def receive_again() -> Message:
+            """Replays the body that was read above, and then passes on the client's later messages."""
             return unread.pop() if unread else await receive()
 
         return await self._app(scope, receive_again, send)

@@ -1,4 +1,4 @@
-"""The HTTP routes. Serve cancels a handler when its client goes away, which aborts the generation."""
+"""The server's HTTP routes. Serve cancels a handler when its client disconnects, which aborts the generation."""
 
 import json
 from collections.abc import AsyncGenerator
@@ -23,52 +23,55 @@ from .middleware import RequestMiddleware
 
 _RETRY = {"Retry-After": str(RETRY_AFTER_S)}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
-# In place of FastAPI's 422, which is never sent.
-_REFUSALS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "A refusal, in the shape of OpenAI's errors"}}
+# In the OpenAPI schema this replaces FastAPI's 422, which the server never sends.
+_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "A refusal, in the shape of OpenAI's errors"}
+}
 
 
 def _json(content: Any, status: int = 200) -> Response:
     return Response(json.dumps(content), status, _ERROR_HEADERS.get(status), "application/json")
 
 
-def _refusal(error: Exception) -> Response:
+def _error_response(error: Exception) -> Response:
+    """Turns any error into a response in the shape of OpenAI's errors."""
     if isinstance(error, RequestValidationError):
-        if isinstance(error.body, bytes):  # FastAPI parses only what is labelled JSON, which keeps web forms out
+        if isinstance(error.body, bytes):  # FastAPI parses only a body labelled as JSON, which keeps web forms out.
             error = ApiError(400, "the body must be sent with Content-Type: application/json")
         else:
             error = invalid_body([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()])
     elif isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
-    refusal = to_api_error(error)
-    return _json(refusal.body(), refusal.status)
+    api_error = to_api_error(error)
+    return _json(api_error.body(), api_error.status)
 
 
 async def _handle_error(_: Request, error: Exception) -> Response:
-    """A plain function would run in anyio's threads, whose every call walks all of the loop's tasks."""
-    return _refusal(error)
+    """This handler is async because a plain one runs in anyio's threads, where each call walks all the loop's tasks."""
+    return _error_response(error)
 
 
-def build_routes(service: Service, traffic: Admission, options: ServerOptions) -> FastAPI:
-    app = FastAPI(title="Outrider", version=installed_version("outrider"), redoc_url=None, responses=_REFUSALS)
+def build_routes(service: Service, admission: Admission, options: ServerOptions) -> FastAPI:
+    app = FastAPI(title="Outrider", version=installed_version("outrider"), redoc_url=None, responses=_ERROR_RESPONSES)
     keys = [key.get_secret_value().encode() for key in options.accepted_keys()]
-    app.add_middleware(RequestMiddleware, keys=keys, refusal=_refusal)
+    app.add_middleware(RequestMiddleware, keys=keys, error_response=_error_response)
     for error_type in (OutriderError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error_type, _handle_error)
 
     async def generate(route: str, body: protocol.CompletionBody | protocol.ChatBody) -> Response:
         if not body.stream:
-            async with traffic.serving(route, body) as exchange:
-                return _json(await exchange.whole(traffic.metrics.observe))
+            async with admission.admit(route, body) as response:
+                return _json(await response.whole(admission.metrics.observe))
 
         async def events() -> AsyncGenerator[Event, None]:
             async with (
-                traffic.serving(route, body) as exchange,
-                aclosing(exchange.chunks(traffic.metrics.observe)) as chunks,
+                admission.admit(route, body) as response,
+                aclosing(response.chunks(admission.metrics.observe)) as chunks,
             ):
                 async for chunk in chunks:
                     yield chunk
 
-        # The status waits for the first token, so that whatever fails before it is an ordinary HTTP error.
+        # The status line is sent only with the first token, so that any failure before it is an ordinary HTTP error.
         stream = events()
         return EventStream(await anext(stream), stream)
 
@@ -101,7 +104,7 @@ def build_routes(service: Service, traffic: Admission, options: ServerOptions) -
 
     @app.get("/health")
     async def health() -> Response:
-        await traffic.check_health()
+        await admission.check_health()
         return Response()
 
     @app.get("/version")
@@ -110,7 +113,7 @@ def build_routes(service: Service, traffic: Admission, options: ServerOptions) -
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(await traffic.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await admission.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     if options.allow_runtime_lora_updating:
 

@@ -1,4 +1,4 @@
-"""The job's engines. Each line goes to one that has room, and to the next in its place if that one stops."""
+"""The batch job's engines, with the load balancing between them and the replacement of one that stops."""
 
 import asyncio
 import logging
@@ -17,24 +17,32 @@ from ...core.service_options import BatchOptions
 logger = logging.getLogger(__name__)
 
 
-class Engines:
+class EnginePool:
+    """Sends each line to an engine that has a free slot. If that engine stops, its replacement runs the line again.
+
+    The engines are closed when `stack` is.
+    """
+
     def __init__(self, stack: ExitStack, options: BatchOptions, resolved: Resolved) -> None:
-        """They are closed with the stack."""
-        self._stack, self._options, self._resolved = stack, options, resolved
+        self._stack = stack
+        self._options = options
+        self._resolved = resolved
         starting = [self._start() for _ in range(options.replicas)]
         wait(starting)
         self._adapter_changes: dict[str, str] = {}
         self.services = [Service(start.result(), options, self._adapter_changes) for start in starting]
         self.info = self.services[0].frontend.supervisor.info
         self._replacements: dict[int, asyncio.Task[None]] = {}
-        self._restarts = [0] * options.replicas  # in a row, with no line answered between them
-        # Each engine gets a batch and a few more, so that it never idles, yet an engine that is free finds work left.
-        self.num_places = (options.max_num_seqs * 5 // 4 + 1) * options.replicas
-        self._places: asyncio.Queue[int] = asyncio.Queue()
-        for place in range(self.num_places):
-            self._places.put_nowait(place % options.replicas)
+        self._restarts = [0] * options.replicas  # An engine's count returns to zero once it has answered a line.
+        # An engine has slots for a batch and a quarter. With fewer it would idle, and with more it would hold lines
+        # that another engine could run. The queue holds an engine's index once for each of its free slots.
+        self.num_slots = (options.max_num_seqs * 5 // 4 + 1) * options.replicas
+        self._free_slots: asyncio.Queue[int] = asyncio.Queue()
+        for slot in range(self.num_slots):
+            self._free_slots.put_nowait(slot % options.replicas)
 
     def _start(self) -> Future[Frontend]:
+        """Starts an engine on a daemon thread. With a thread pool, Ctrl-C would wait for the model to load."""
         started: Future[Frontend] = Future()
         started.set_running_or_notify_cancel()
 
@@ -47,7 +55,7 @@ class Engines:
                 self._stack.callback(frontend.close)
                 started.set_result(frontend)
 
-        threading.Thread(target=start, daemon=True).start()  # Ctrl-C would wait for a pool's thread to load the model
+        threading.Thread(target=start, daemon=True).start()
         return started
 
     async def load_adapters(self) -> None:
@@ -58,43 +66,46 @@ class Engines:
         return {name: listing.digest for name, listing in self.services[0].catalog.adapters().items()}
 
     async def answer(self, body: CompletionBody | ChatBody) -> dict[str, Any]:
-        number = await self._places.get()
+        index = await self._free_slots.get()
         try:
             while True:
-                service = self.services[number]
+                service = self.services[index]
                 try:
                     return await (await service.accept(body)).whole()
                 except EngineError as error:
-                    if not service.frontend.has_stopped:  # an adapter's storage is at fault
+                    if not service.frontend.has_stopped:  # The engine is fine, so an adapter's storage has failed.
                         raise
-                    await self._await_successor(number, service, error)
+                    await self._await_replacement(index, service, error)
         finally:
-            self._places.put_nowait(number)
+            self._free_slots.put_nowait(index)
 
-    async def _await_successor(self, number: int, lost: Service, error: EngineError) -> None:
-        if self.services[number] is lost:
-            if number not in self._replacements:
-                self._replacements[number] = asyncio.create_task(self._replace(number, error))
-            await asyncio.shield(self._replacements[number])
+    async def _await_replacement(self, index: int, stopped: Service, error: EngineError) -> None:
+        """Waits until the stopped engine has been replaced. The first of its lines to get here starts the new one."""
+        if self.services[index] is stopped:
+            if index not in self._replacements:
+                self._replacements[index] = asyncio.create_task(self._replace(index, error))
+            await asyncio.shield(self._replacements[index])
 
-    async def _replace(self, number: int, cause: EngineError) -> None:
-        lost, limit = self.services[number], self._options.max_restarts
-        if lost.frontend.has_answered:
-            self._restarts[number] = 0
-        if self._restarts[number] >= limit:
+    async def _replace(self, index: int, cause: EngineError) -> None:
+        """Starts a new engine at this index. It raises EngineError if the new one could give different answers."""
+        stopped = self.services[index]
+        limit = self._options.max_restarts
+        if stopped.frontend.has_answered:
+            self._restarts[index] = 0
+        if self._restarts[index] >= limit:
             raise EngineError(f"{cause}. The job has restarted it max_restarts={limit} times in a row") from cause
-        self._restarts[number] += 1
-        logger.warning("Starting another engine (%d of %d), since %s", self._restarts[number], limit, cause)
-        await asyncio.to_thread(lost.frontend.close)
+        self._restarts[index] += 1
+        logger.warning("Starting another engine (%d of %d), since %s", self._restarts[index], limit, cause)
+        await asyncio.to_thread(stopped.frontend.close)
         try:
             service = Service(await asyncio.wrap_future(self._start()), self._options, self._adapter_changes)
             await service.catalog.load_initial()
-        except OutriderError as error:  # no line is at fault, and the options did work
+        except OutriderError as error:  # The options worked before, so this is not the user's or a line's error.
             raise EngineError(f"{cause}. Another did not start: {error}") from error
         info = service.frontend.supervisor.info
         if (info.device, info.max_model_len) != (self.info.device, self.info.max_model_len):
             raise EngineError(f"{cause}. The next has another device or context: {info}")
-        if service.catalog.adapters() != lost.catalog.adapters():
+        if service.catalog.adapters() != stopped.catalog.adapters():
             raise EngineError(f"{cause}. An adapter's files have changed since, so the next would answer otherwise")
-        self.services[number] = service
-        del self._replacements[number]
+        self.services[index] = service
+        del self._replacements[index]

@@ -1,4 +1,4 @@
-"""What must be the same for two runs to write one output between them."""
+"""A batch job's identity: everything that must be unchanged for a later run to resume it."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from ...core.service_options import BatchOptions
 
 
 def adapter_digest(options: BatchOptions, resolved: Resolved, name: str) -> str | None:
-    """Of the files that the name leads to now; None if they are no adapter for this model."""
+    """Returns the digest of the files that this name refers to, or None if they are not an adapter for the model."""
     listed = {module.name: locate(module.path) for module in options.lora_modules}
     try:
         location = listed.get(name) or (options.lora_root and under_root(options.lora_root, name))
@@ -21,14 +21,18 @@ def adapter_digest(options: BatchOptions, resolved: Resolved, name: str) -> str 
 
 
 def identify(options: BatchOptions, resolved: Resolved, input_digest: str) -> dict[str, Any]:
-    """Settings that change only the speed are left out, so a job that ran out of memory can resume with less."""
+    """Returns the job's identity.
+
+    Settings that change only the speed are left out, so a job that ran out of memory can resume with a smaller batch.
+    """
     return {
         "input": input_digest,
         **identify_model(resolved),
         "max_model_len": options.max_model_len,
         "served_model_name": options.base_names,
         "lora_modules": sorted(module.name for module in options.lora_modules),
-        "batch_invariant": None if options.batch_invariant else False,  # None also stands for a state without the key
+        # The defaults of the next two are stored as None, so that they match a saved state that lacks the key.
+        "batch_invariant": None if options.batch_invariant else False,
         "enable_auto_tool_choice": options.enable_auto_tool_choice or None,
         **options.model_dump(include={"tool_call_parser", "reasoning_parser"}),
         **options.model_dump(include={"seed", "tensor_parallel_size", "lora_root", "max_lora_rank", "max_logprobs"}),

@@ -1,7 +1,7 @@
-"""The output, and the state beside it from which a killed job resumes.
+"""A batch job's output, and the saved state from which a killed job resumes.
 
 S3 cannot append, so answers are saved as numbered parts in `OUTPUT.state/` and joined at the end. `state.json` says how
-many parts count. It is replaced whole after each part, so a kill at any moment leaves it true.
+many parts are valid. It is replaced atomically after each part, so it stays correct whenever the job is killed.
 """
 
 import json
@@ -21,9 +21,11 @@ FORMAT_VERSION = 1
 
 @dataclass(slots=True)
 class Progress:
+    """The content of `state.json`. The field names are its keys, so they are part of the stored format."""
+
     identity: dict[str, Any]
-    adapters: dict[str, str] = field(default_factory=dict)  # the digest of each that has been loaded
-    engine: dict[str, Any] = field(default_factory=dict)  # what is known only once an engine has started
+    adapters: dict[str, str] = field(default_factory=dict)  # the digest of each adapter that has been loaded
+    engine: dict[str, Any] = field(default_factory=dict)  # the identity that is known only once an engine has started
     num_parts: int = 0
     num_lines: int = 0
     num_failed: int = 0
@@ -32,9 +34,12 @@ class Progress:
     complete: bool = False
 
 
-class Output:
+class BatchOutput:
+    """Writes a job's answers. Creating it loads any saved state, and raises ConfigError if that cannot be resumed."""
+
     def __init__(self, location: str, identity: dict[str, Any], adapter_digest: Callable[[str], str | None]) -> None:
-        self._location, self._is_local = location, not storage.is_url(location)
+        self._location = location
+        self._is_local = not storage.is_url(location)
         self._store, self._path = storage.open_store(location)
         self._folder = f"{self._path}.state"
         self.progress = Progress(identity)
@@ -43,7 +48,7 @@ class Output:
                 raise ConfigError(f"the output {location} is a folder")
             if (saved := self._saved()) is not None:
                 self._resume(saved, adapter_digest)
-            self._save_progress()  # finds an output that cannot be written before any work is done
+            self._save_progress()  # An output that cannot be written fails here, before any work is done.
 
     def _saved(self) -> Progress | None:
         try:
@@ -79,17 +84,19 @@ class Output:
     def cannot_resume(self, reason: str) -> ConfigError:
         return ConfigError(f"cannot resume {self._location}: {reason}. To start again, delete {self._location}.state")
 
-    def note_adapters(self, digests: dict[str, str]) -> None:
+    def record_adapters(self, digests: dict[str, str]) -> None:
+        """Records the loaded adapters' digests, and raises ConfigError if one differs from an earlier record."""
         for name, digest in digests.items():
             if not is_same_digest(self.progress.adapters.setdefault(name, digest), digest):
                 raise self.cannot_resume(f"the weights of the adapter {name!r} have changed")
 
-    def note_engine(self, **facts: Any) -> None:
+    def record_engine(self, **facts: Any) -> None:
+        """Records facts about the started engine, and raises ConfigError if one differs from an earlier run's."""
         if changed := [name for name, value in facts.items() if self.progress.engine.setdefault(name, value) != value]:
             raise self.cannot_resume(f"these have changed since it began: {', '.join(changed)}")
 
-    def disown_input(self) -> None:
-        """For an input that changed under the job: no version of it matches the saved answers."""
+    def invalidate_input(self) -> None:
+        """Prevents any resume. The input changed while the job ran, so no version of it matches the saved answers."""
         self.progress.identity["input"] = None
         self._save_progress()
 
@@ -98,7 +105,7 @@ class Output:
 
     @contextmanager
     def _replacing(self, path: str) -> Iterator[BinaryIO]:
-        """The file appears whole or not at all."""
+        """Opens a file for an atomic write: it appears at `path` whole or not at all."""
         if self._is_local:
             with self._store.open(staged := f"{self._folder}/staged", "wb") as file:
                 yield file
@@ -114,6 +121,7 @@ class Output:
             file.write(json.dumps({"version": FORMAT_VERSION, **asdict(self.progress)}, indent=1).encode())
 
     def append(self, answers: list[dict[str, Any]]) -> None:
+        """Saves these output lines as the next part."""
         progress = self.progress
         with storage.explaining(f"write {self._location}", OutriderError):
             with self._replacing(self._part(progress.num_parts)) as file:
@@ -129,6 +137,7 @@ class Output:
             self._save_progress()
 
     def finish(self) -> None:
+        """Joins the parts into the output file, and deletes them. `state.json` stays, to mark the job as complete."""
         with storage.explaining(f"write {self._location}", OutriderError):
             if not self.progress.complete:
                 with self._replacing(self._path) as file:

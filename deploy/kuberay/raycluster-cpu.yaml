@@ -1,4 +1,4 @@
-# A cluster to submit jobs to, with two CPUs a worker.
+# This RayCluster runs the jobs that you submit. Each worker has two CPUs.
 # docs/kuberay.md says how to build the image and create the secret.
 apiVersion: ray.io/v1
 kind: RayCluster
@@ -10,7 +10,7 @@ spec:
   enableInTreeAutoscaling: true
   headGroupSpec:
     rayStartParams:
-      num-cpus: "0"  # keeps the engines off the head
+      num-cpus: "0"  # This keeps the engines off the head.
       object-store-memory: "1000000000"
     template:
       spec:
@@ -42,7 +42,7 @@ spec:
               - {name: models, mountPath: /models}
               - {name: shared-memory, mountPath: /dev/shm}
         volumes:
-          - name: models  # a persistentVolumeClaim here keeps the downloads between pods
+          - name: models  # A persistentVolumeClaim here keeps the downloads between pods.
             emptyDir: {sizeLimit: 1Gi}
           - name: shared-memory
             emptyDir: {medium: Memory, sizeLimit: 2Gi}
@@ -52,7 +52,7 @@ spec:
       minReplicas: 1
       maxReplicas: 2
       rayStartParams:
-        object-store-memory: "1000000000"  # holds the adapters
+        object-store-memory: "1000000000"  # The object store holds the adapters.
       template:
         spec:
           securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
@@ -83,7 +83,7 @@ spec:
                 - {name: models, mountPath: /models}
                 - {name: shared-memory, mountPath: /dev/shm}
           volumes:
-            - name: models  # a persistentVolumeClaim here keeps the downloads between pods
+            - name: models  # A persistentVolumeClaim here keeps the downloads between pods.
               emptyDir: {sizeLimit: 20Gi}
             - name: shared-memory
               emptyDir: {medium: Memory, sizeLimit: 2Gi}

@@ -1,4 +1,4 @@
-# A batch job, with two GPUs a worker: one for the target, one for the draft.
+# This RayJob runs `outrider run-batch`. Each worker has two GPUs: one for the target, one for the draft.
 # docs/kuberay.md says how to build the image and create the secret.
 apiVersion: ray.io/v1
 kind: RayJob
@@ -9,7 +9,7 @@ spec:
     outrider run-batch -i s3://YOUR-BUCKET/requests.jsonl -o s3://YOUR-BUCKET/answers.jsonl
     --model Qwen/Qwen3-8B --speculative-model Qwen/Qwen3-0.6B
     --device cuda --draft-placement separate --replicas 2 --max-model-len 8192 --placement-timeout-s 900
-  backoffLimit: 3  # each new try resumes from the state beside the output
+  backoffLimit: 3  # Each retry resumes from the state saved next to the output.
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300
   rayClusterSpec:
@@ -17,7 +17,7 @@ spec:
     authOptions: {mode: token}
     headGroupSpec:
       rayStartParams:
-        num-cpus: "0"  # keeps the engines off the head
+        num-cpus: "0"  # This keeps the engines off the head.
         object-store-memory: "1000000000"
       template:
         spec:
@@ -49,7 +49,7 @@ spec:
                 - {name: models, mountPath: /models}
                 - {name: shared-memory, mountPath: /dev/shm}
           volumes:
-            - name: models  # a persistentVolumeClaim here keeps the downloads between pods
+            - name: models  # A persistentVolumeClaim here keeps the downloads between pods.
               emptyDir: {sizeLimit: 1Gi}
             - name: shared-memory
               emptyDir: {medium: Memory, sizeLimit: 2Gi}
@@ -59,7 +59,7 @@ spec:
         minReplicas: 2
         maxReplicas: 2
         rayStartParams:
-          object-store-memory: "4000000000"  # holds the adapters
+          object-store-memory: "4000000000"  # The object store holds the adapters.
         template:
           spec:
             securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
@@ -91,7 +91,7 @@ spec:
                   - {name: models, mountPath: /models}
                   - {name: shared-memory, mountPath: /dev/shm}
             volumes:
-              - name: models  # a persistentVolumeClaim here keeps the downloads and compiled kernels between pods
+              - name: models  # A persistentVolumeClaim here keeps the downloads and compiled kernels between pods.
                 emptyDir: {sizeLimit: 100Gi}
               - name: shared-memory
                 emptyDir: {medium: Memory, sizeLimit: 8Gi}

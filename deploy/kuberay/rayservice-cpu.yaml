@@ -1,11 +1,11 @@
-# The OpenAI API, with two CPUs a worker.
+# This RayService serves the OpenAI API. Each worker has two CPUs.
 # docs/kuberay.md says how to build the image and create the secret.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
   name: outrider-service-cpu
 spec:
-  rayClusterDeletionDelaySeconds: 330  # after an upgrade, the old cluster finishes its streams
+  rayClusterDeletionDelaySeconds: 330  # After an upgrade, the old cluster has this long to finish its streams.
   serveConfigV2: |
     applications:
       - name: outrider
@@ -16,12 +16,12 @@ spec:
           speculative_config:
             model: HuggingFaceTB/SmolLM2-135M-Instruct
           device: cpu
-          cpus_per_rank: 2  # a whole worker, so that another replica needs another pod
+          cpus_per_rank: 2  # A rank takes a whole worker, so each replica needs its own pod.
           max_model_len: 2048
           max_num_seqs: 8
           num_replicas: 1
           max_replicas: 2
-          placement_timeout_s: 900  # time for a new pod, and perhaps a new node
+          placement_timeout_s: 900  # This allows time to start a pod, and perhaps a node.
           drain_timeout_s: 300
   rayClusterConfig:
     rayVersion: "2.61.0"
@@ -29,11 +29,11 @@ spec:
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams:
-        num-cpus: "0"  # keeps the engines off the head
+        num-cpus: "0"  # This keeps the engines off the head.
         object-store-memory: "1000000000"
       template:
         spec:
-          terminationGracePeriodSeconds: 330  # longer than drain_timeout_s
+          terminationGracePeriodSeconds: 330  # This must be longer than drain_timeout_s.
           securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
           containers:
             - name: ray-head
@@ -65,7 +65,7 @@ spec:
                 - {name: models, mountPath: /models}
                 - {name: shared-memory, mountPath: /dev/shm}
           volumes:
-            - name: models  # a persistentVolumeClaim here keeps the downloads between pods
+            - name: models  # A persistentVolumeClaim here keeps the downloads between pods.
               emptyDir: {sizeLimit: 1Gi}
             - name: shared-memory
               emptyDir: {medium: Memory, sizeLimit: 2Gi}
@@ -75,10 +75,10 @@ spec:
         minReplicas: 1
         maxReplicas: 2
         rayStartParams:
-          object-store-memory: "1000000000"  # holds the adapters
+          object-store-memory: "1000000000"  # The object store holds the adapters.
         template:
           spec:
-            terminationGracePeriodSeconds: 330  # longer than drain_timeout_s
+            terminationGracePeriodSeconds: 330  # This must be longer than drain_timeout_s.
             securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
             containers:
               - name: ray-worker
@@ -94,7 +94,7 @@ spec:
                   - name: OUTRIDER_API_KEY
                     valueFrom:
                       secretKeyRef: {name: outrider, key: api-key}
-                # A worker takes traffic only while its Serve proxy is up and not draining.
+                # A worker receives requests only while its Serve proxy is up and not draining.
                 readinessProbe:
                   httpGet: {path: /-/healthz, port: 8000}
                   initialDelaySeconds: 10
@@ -111,7 +111,7 @@ spec:
                   - {name: models, mountPath: /models}
                   - {name: shared-memory, mountPath: /dev/shm}
             volumes:
-              - name: models  # a persistentVolumeClaim here keeps the downloads between pods
+              - name: models  # A persistentVolumeClaim here keeps the downloads between pods.
                 emptyDir: {sizeLimit: 20Gi}
               - name: shared-memory
                 emptyDir: {medium: Memory, sizeLimit: 2Gi}

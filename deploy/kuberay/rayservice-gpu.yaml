@@ -1,11 +1,11 @@
-# The OpenAI API, with two GPUs a worker: one for the target, one for the draft.
+# This RayService serves the OpenAI API. Each worker has two GPUs: one for the target, one for the draft.
 # docs/kuberay.md says how to build the image and create the secret.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
   name: outrider-service-gpu
 spec:
-  rayClusterDeletionDelaySeconds: 330  # after an upgrade, the old cluster finishes its streams
+  rayClusterDeletionDelaySeconds: 330  # After an upgrade, the old cluster has this long to finish its streams.
   serveConfigV2: |
     applications:
       - name: outrider
@@ -21,7 +21,7 @@ spec:
           max_num_seqs: 64
           num_replicas: 1
           max_replicas: 4
-          placement_timeout_s: 900  # time for a new pod, and perhaps a new node
+          placement_timeout_s: 900  # This allows time to start a pod, and perhaps a node.
           drain_timeout_s: 300
   rayClusterConfig:
     rayVersion: "2.61.0"
@@ -29,11 +29,11 @@ spec:
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams:
-        num-cpus: "0"  # keeps the engines off the head
+        num-cpus: "0"  # This keeps the engines off the head.
         object-store-memory: "1000000000"
       template:
         spec:
-          terminationGracePeriodSeconds: 330  # longer than drain_timeout_s
+          terminationGracePeriodSeconds: 330  # This must be longer than drain_timeout_s.
           securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
           containers:
             - name: ray-head
@@ -65,7 +65,7 @@ spec:
                 - {name: models, mountPath: /models}
                 - {name: shared-memory, mountPath: /dev/shm}
           volumes:
-            - name: models  # a persistentVolumeClaim here keeps the downloads between pods
+            - name: models  # A persistentVolumeClaim here keeps the downloads between pods.
               emptyDir: {sizeLimit: 1Gi}
             - name: shared-memory
               emptyDir: {medium: Memory, sizeLimit: 2Gi}
@@ -75,10 +75,10 @@ spec:
         minReplicas: 1
         maxReplicas: 4
         rayStartParams:
-          object-store-memory: "4000000000"  # holds the adapters
+          object-store-memory: "4000000000"  # The object store holds the adapters.
         template:
           spec:
-            terminationGracePeriodSeconds: 330  # longer than drain_timeout_s
+            terminationGracePeriodSeconds: 330  # This must be longer than drain_timeout_s.
             securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
             containers:
               - name: ray-worker
@@ -95,7 +95,7 @@ spec:
                   - name: OUTRIDER_API_KEY
                     valueFrom:
                       secretKeyRef: {name: outrider, key: api-key}
-                # A worker takes traffic only while its Serve proxy is up and not draining.
+                # A worker receives requests only while its Serve proxy is up and not draining.
                 readinessProbe:
                   httpGet: {path: /-/healthz, port: 8000}
                   initialDelaySeconds: 10
@@ -112,7 +112,7 @@ spec:
                   - {name: models, mountPath: /models}
                   - {name: shared-memory, mountPath: /dev/shm}
             volumes:
-              - name: models  # a persistentVolumeClaim here keeps the downloads and compiled kernels between pods
+              - name: models  # A persistentVolumeClaim here keeps the downloads and compiled kernels between pods.
                 emptyDir: {sizeLimit: 100Gi}
               - name: shared-memory
                 emptyDir: {medium: Memory, sizeLimit: 8Gi}

@@ -20,12 +20,12 @@ pytestmark = pytest.mark.usefixtures("ray_cluster")  # which the metrics are mir
 def replica(engine, target):
     def start(**options):
         llm, options = engine(target, max_num_seqs=1), ServerOptions(model=target, max_num_seqs=1, **options)
-        traffic = Admission(Service(llm._frontend, options, {}), options, "engine", {})
+        admission = Admission(Service(llm._frontend, options, {}), options, "engine", {})
 
         async def ask(prompt="w5", **fields):
             try:
-                async with traffic.serving("/", CompletionBody(prompt=prompt, max_tokens=2, **fields)) as exchange:
-                    await exchange.whole()
+                async with admission.admit("/", CompletionBody(prompt=prompt, max_tokens=2, **fields)) as response:
+                    await response.whole()
             except Exception as error:
                 return to_api_error(error).status, str(error)
             return 200, None

@@ -50,14 +50,14 @@ def run(engines, target, tmp_path, monkeypatch):
 
 
 def dying_after(monkeypatch, num_parts):
-    append = state.Output.append
+    append = state.BatchOutput.append
 
     def append_then_die(self, lines):
         append(self, lines)
         if self.progress.num_parts == num_parts:
             raise EngineError("lost")
 
-    monkeypatch.setattr(state.Output, "append", append_then_die)
+    monkeypatch.setattr(state.BatchOutput, "append", append_then_die)
 
 
 def test_answers_come_in_input_order_from_all_replicas(run, engines, zoo, target, tmp_path, capsys):

@@ -49,7 +49,7 @@ def record_half_a_batch_job():
     ]
     Path("batch").mkdir()
     Path("batch/in.jsonl").write_text(as_text(lines))
-    append = state.Output.append
+    append = state.BatchOutput.append
 
     def append_half(output, answers):
         if missing := NUM_SAVED_LINES - output.progress.num_lines:
@@ -57,7 +57,7 @@ def record_half_a_batch_job():
         if output.progress.num_lines == NUM_SAVED_LINES:
             raise EngineError("stopped half-way")
 
-    with mock.patch.object(job, "connected", nullcontext), mock.patch.object(state.Output, "append", append_half):
+    with mock.patch.object(job, "connected", nullcontext), mock.patch.object(state.BatchOutput, "append", append_half):
         assert main(stored.BATCH.split()) == 1
 
 
