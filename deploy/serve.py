@@ -1,8 +1,8 @@
 """The Ray Serve application. Each replica owns one engine, whose placement group holds all the CPUs and GPUs."""
 
-import asyncio
 import hashlib
-from contextlib import suppress
+from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -25,53 +25,33 @@ def shared_state(app_name: str, topic: str) -> SharedState:
 
 
 class _Replica:
-    """One Serve replica: an engine, and the HTTP routes in front of it."""
-
-    _background_task: asyncio.Task[None] | None = None
-    _frontend: Any = None
+    """One Serve replica. It ties the life of the application in `app.py` to Serve's hooks."""
 
     async def __init__(self, options: ServerOptions) -> None:  # type: ignore[misc]
-        context = serve.get_replica_context()
-        try:
-            await self._start(options, context.app_name, context.replica_id.unique_id)
-        except BaseException as error:
-            if isinstance(error, OutriderError):  # Serve passes on only a traceback, so `outrider serve` reads this.
-                shared_state(context.app_name, "start")["error"] = str(error)
-            await self.__del__()
-            raise
-
-    async def _start(self, options: ServerOptions, app_name: str, engine: str) -> None:
+        self._stack = AsyncExitStack()
         # These imports are local so that building the application on a small head node does not load torch.
-        from ..api.engine.frontend import Frontend
-        from ..api.engine.resolve import resolve
-        from ..api.openai.service import Service
-        from .admission import Admission, log_requests_to_stdout
-        from .routes import build_routes
+        from .admission import log_requests_to_stdout
+        from .app import running_app
 
         log_requests_to_stdout()
-        self._frontend = await asyncio.to_thread(lambda: Frontend(resolve(options)))
-        # Adapters loaded at run time survive a rollout, unless it changes the model, lora_root or lora_modules.
-        origin = hashlib.sha256(repr((options.model, options.lora_root, options.lora_modules)).encode()).hexdigest()
-        service = Service(self._frontend, options, shared_state(app_name, f"adapters/{origin[:16]}"))
-        await service.catalog.load_initial()
-        self._admission = Admission(service, options, engine, shared_state(app_name, "metrics"))
-        self._routes = build_routes(service, self._admission, options)
-        self._background_task = asyncio.create_task(self._admission.run_background_loop())
+        context = serve.get_replica_context()
+        starting = running_app(options, context.replica_id.unique_id, partial(shared_state, context.app_name))
+        try:
+            self._app, self._admission = await self._stack.enter_async_context(starting)
+        except OutriderError as error:
+            # Serve passes on only a traceback, so `outrider serve` reads the message from here.
+            shared_state(context.app_name, "start")["error"] = str(error)
+            raise
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._routes
+        return self._app
 
     async def check_health(self) -> None:
         await self._admission.check_health()
 
     async def __del__(self) -> None:
         """Closes the engine. Serve awaits this once the replica has drained."""
-        if self._background_task is not None:
-            self._background_task.cancel()
-            with suppress(asyncio.CancelledError):
-                await self._background_task
-        if self._frontend is not None:
-            await asyncio.to_thread(self._frontend.close)
+        await self._stack.aclose()
 
 
 def deployment_settings(options: ServerOptions) -> dict[str, Any]:

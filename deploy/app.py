@@ -1,0 +1,42 @@
+"""Puts one replica's HTTP application together: an engine, the OpenAI service, admission control and the routes."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Callable, MutableMapping
+from contextlib import asynccontextmanager, suppress
+
+from fastapi import FastAPI
+
+from ..api.engine.frontend import Frontend
+from ..api.engine.resolve import resolve
+from ..api.openai.service import Service
+from ..core.service_options import ServerOptions
+from .admission import Admission
+from .routes import build_routes
+
+
+@asynccontextmanager
+async def running_app(
+    options: ServerOptions, engine_name: str, shared_state: Callable[[str], MutableMapping[str, str]]
+) -> AsyncIterator[tuple[FastAPI, Admission]]:
+    """Starts an engine, and yields the ASGI application in front of it. Leaving the context closes the engine.
+
+    `engine_name` labels the replica's metrics and log lines. `shared_state` returns, for a topic, the mapping that all
+    replicas share.
+    """
+    frontend = await asyncio.to_thread(lambda: Frontend(resolve(options)))
+    try:
+        # Adapters loaded at run time survive a rollout, unless it changes the model, lora_root or lora_modules.
+        origin = hashlib.sha256(repr((options.model, options.lora_root, options.lora_modules)).encode()).hexdigest()
+        service = Service(frontend, options, shared_state(f"adapters/{origin[:16]}"))
+        await service.catalog.load_initial()
+        admission = Admission(service, options, engine_name, shared_state("metrics"))
+        background_task = asyncio.create_task(admission.run_background_loop())
+        try:
+            yield build_routes(service, admission, options), admission
+        finally:
+            background_task.cancel()
+            with suppress(asyncio.CancelledError):
+                await background_task
+    finally:
+        await asyncio.to_thread(frontend.close)
