@@ -1,6 +1,6 @@
 """The draft model or speculator, on one device."""
 
-from ..core.config import ModelConfig, StepLimits
+from ..core.config import AnyDraftConfig, StepLimits
 from ..core.messages import DraftBatch, DraftReply
 from ..core.wire import Wire
 from .channel import Endpoint
@@ -8,7 +8,7 @@ from .worker import KernelChoice, Loaded, Worker
 
 
 class DraftActor(Worker):
-    def load(self, config: ModelConfig, choice: KernelChoice, target_vocab_size: int) -> Loaded:
+    def load(self, config: AnyDraftConfig, choice: KernelChoice, target_vocab_size: int) -> Loaded:
         from ..model.draft_runner import DraftRunner
 
         kernels, loaded = self._select_kernels(config, choice)

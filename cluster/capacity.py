@@ -3,11 +3,9 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 
-from ..core.config import EagleConfig, EngineConfig, MlpConfig, ModelConfig, SchedulerConfig, StepLimits
+from ..core.config import EngineConfig, SchedulerConfig, StepLimits
 from ..core.errors import ConfigError
-from ..core.model_spec import DTYPE_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -30,23 +28,6 @@ def _gib(num_bytes: float) -> str:
     return f"{num_bytes / 2**30:.3g} GiB"
 
 
-def block_bytes(model: ModelConfig, world_size: int) -> int:
-    """On one worker."""
-    if isinstance(model, MlpConfig):
-        return 0
-    return model.spec.kv_bytes_per_token(model.dtype, world_size) * model.block_size
-
-
-def model_bytes(model: ModelConfig, world_size: int) -> int:
-    """Roughly, the weights and adapter slots on one worker."""
-    if isinstance(model, MlpConfig | EagleConfig):
-        shapes = model.spec.tensor_shapes() if isinstance(model, MlpConfig) else model.eagle.tensor_shapes(model.spec)
-        return sum(map(prod, shapes.values())) * DTYPE_BYTES[model.dtype]
-    sides = sum(p.in_features + p.out_features for p in model.spec.projections().values())
-    slots = model.max_loras * model.max_lora_rank * sides * DTYPE_BYTES[model.dtype]
-    return model.spec.weight_bytes(model.dtype) // world_size + slots
-
-
 def check_fits(where: str, weights: int, kv: int, available: int) -> None:
     if weights + kv > available:
         raise ConfigError(
@@ -58,8 +39,8 @@ def check_fits(where: str, weights: int, kv: int, available: int) -> None:
 def _asked_blocks(config: EngineConfig, num_ranks: int) -> tuple[int | None, int]:
     """The blocks that the options ask for, if they do, and the bytes of one on that many ranks and the draft."""
     options = config.options
-    pair = block_bytes(config.target, options.tensor_parallel_size) * num_ranks
-    pair += block_bytes(config.draft, 1) if config.draft else 0
+    pair = config.target.block_bytes(options.tensor_parallel_size) * num_ranks
+    pair += config.draft.block_bytes(1) if config.draft else 0
     if options.num_gpu_blocks_override is None and options.kv_cache_memory_bytes is not None:
         return options.kv_cache_memory_bytes // pair, pair
     return options.num_gpu_blocks_override, pair
@@ -69,7 +50,7 @@ def count_blocks(config: EngineConfig) -> int:
     """Blocks in each pool on CPU, where one budget covers all ranks and the draft."""
     options = config.options
     asked, pair = _asked_blocks(config, options.tensor_parallel_size)
-    ever_needed = options.max_num_seqs * -(-config.target.max_model_len // options.block_size)
+    ever_needed = options.max_num_seqs * config.target.max_blocks_per_sequence
     return min(_DEFAULT_CPU_KV_BYTES // pair, ever_needed) if asked is None else asked
 
 

@@ -62,7 +62,10 @@ class RayEngine:
                 raise EngineError(f"the scheduler failed to start: {first_line(root_cause(error))}") from error
             for warning in warnings:
                 logger.warning(warning)
-            self._watchdog = Watchdog(options, self._scheduler, self.worker_group, self._respawn, self._kill)
+            draft_method = config.draft.spec.method if config.draft else None
+            self._watchdog = Watchdog(
+                options, self._scheduler, self.worker_group, self._respawn, self._kill, draft_method
+            )
             self.info = EngineInfo(device, config.target.dtype, kernels, planned.max_model_len)
             self._teardown = stack.pop_all()
 

@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ..actors.remote import root_cause
 from ..core.config import STEP_TIMEOUT_S
 from ..core.errors import EngineError, OutriderError, first_line
-from ..core.options import DRAFT_METHODS, EngineOptions
+from ..core.options import EngineOptions
 from ..core.requests import Update
 from ..scheduler.workers import WorkerKind
 from .worker_group import WorkerGroup, WorkerHandle
@@ -34,6 +34,7 @@ class Watchdog:
         worker_group: WorkerGroup,
         respawn: Callable[[WorkerKind], None],
         kill: Callable[[Any], None],
+        draft_method: str | None = None,
     ) -> None:
         self._options, self._scheduler, self._crew, self._respawn, self._kill = (
             options,
@@ -42,6 +43,7 @@ class Watchdog:
             respawn,
             kill,
         )
+        self._draft_method = draft_method
         self._repairs: dict[WorkerKind, asyncio.Task[None]] = {}
         self._restarts: dict[WorkerKind, int] = {}
         self._repaired_at = time.monotonic()
@@ -59,7 +61,7 @@ class Watchdog:
             if not had_served:
                 return
         self._restarts.pop("target", None)
-        if "draft" not in self._repairs and speculation and speculation.by_source.keys() & DRAFT_METHODS:
+        if "draft" not in self._repairs and speculation and self._draft_method in speculation.by_source:
             self._restarts.pop("draft", None)
 
     async def _answer(self, role: str, call: Any) -> Any:

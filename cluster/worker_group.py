@@ -157,8 +157,8 @@ class WorkerGroup:
         for where, group in self._by_device():
             capacity.check_fits(
                 where,
-                weights=sum(capacity.model_bytes(m.model, m.world_size) for m in group),
-                kv=num_blocks * sum(capacity.block_bytes(m.model, m.world_size) for m in group),
+                weights=sum(m.model.model_bytes(m.world_size) for m in group),
+                kv=num_blocks * sum(m.model.block_bytes(m.world_size) for m in group),
                 available=min(m.facts.available_bytes for m in group),
             )
 
@@ -219,7 +219,7 @@ class WorkerGroup:
                 where,
                 available_bytes=min(m.facts.available_bytes for m in group),
                 working_bytes=sum(working[m] for m in group),
-                block_bytes=sum(capacity.block_bytes(m.model, m.world_size) for m in group),
+                block_bytes=sum(m.model.block_bytes(m.world_size) for m in group),
             )
             for where, group in self._by_device()
         ]

@@ -1,17 +1,23 @@
-"""The options once they are resolved against the models and the cluster: what each actor is started with."""
+"""The configs that the actors are started with: the options, resolved against the models and the cluster.
+
+The scheduler actor receives only a `SchedulerConfig`, which holds nothing from outside `core`. A `DraftConfig` holds
+a class from its drafter's file, so unpickling one imports torch.
+"""
 
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 from .draft_spec import DraftSpec
-from .model_spec import ModelSource, ModelSpec
+from .model_spec import DTYPE_BYTES, ModelSource, ModelSpec
 from .options import DEFAULT_SPECULATIVE_TOKENS, EngineOptions, SpeculativeConfig
-from .speculator_spec import EagleSpec, MlpSpec
 
-STEP_TIMEOUT_S = 600.0  # long enough for the slowest rank's share of a large step on a busy CPU
+STEP_TIMEOUT_S = 600.0  # This is long enough for the slowest rank's share of a large step on a busy CPU.
 
 
 @dataclass(frozen=True, slots=True)
 class RunnerConfig:
+    """What a worker needs to load and run a decoder."""
+
     source: ModelSource
     spec: ModelSpec
     dtype: str
@@ -22,45 +28,109 @@ class RunnerConfig:
     max_lora_rank: int = 0
     enforce_eager: bool = False
 
+    @property
+    def max_blocks_per_sequence(self) -> int:
+        return -(-self.max_model_len // self.block_size)
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class EagleConfig(RunnerConfig):
-    """`spec` describes the speculator's own layers."""
+    def block_bytes(self, world_size: int) -> int:
+        """Returns the size of one KV block on one rank."""
+        return self.spec.kv_bytes_per_token(self.dtype, world_size) * self.block_size
 
-    eagle: EagleSpec
-    target_source: ModelSource  # for its embedding, if the speculator has none
+    def model_bytes(self, world_size: int) -> int:
+        """Returns an estimate of the memory that the weights and the adapter slots take on one rank."""
+        sides = sum(p.in_features + p.out_features for p in self.spec.projections().values())
+        slots = self.max_loras * self.max_lora_rank * sides * DTYPE_BYTES[self.dtype]
+        return self.spec.weight_bytes(self.dtype) // world_size + slots
+
+
+class DraftArchitecture(Protocol):
+    """A drafter's own description of its checkpoint. The rest of the engine asks it only how much memory it needs."""
+
+    def weight_bytes(self, dtype: str) -> int: ...
+
+    def kv_bytes_per_token(self, dtype: str, world_size: int) -> int: ...
+
+
+Architecture = TypeVar("Architecture", bound=DraftArchitecture, covariant=True)
 
 
 @dataclass(frozen=True, slots=True)
-class MlpConfig:
+class DraftConfig(Generic[Architecture]):
+    """What the draft actor needs to load and run any drafter. `spec.method` says which one."""
+
     source: ModelSource
-    spec: MlpSpec
+    spec: DraftSpec
+    architecture: Architecture
+    target: RunnerConfig
     dtype: str
-    quantization: str
+    quantization: str = "none"
     enforce_eager: bool = False
 
+    @property
+    def block_size(self) -> int:
+        return self.target.block_size
 
-ModelConfig = RunnerConfig | MlpConfig
+    @property
+    def max_blocks_per_sequence(self) -> int:
+        return -(-self.spec.max_model_len // self.block_size) if self.spec.has_cache else 0
+
+    @property
+    def state_width(self) -> int:
+        """The number of values that the target shares with the drafter for each token."""
+        if not self.spec.reads_states:
+            return 0
+        return self.target.spec.hidden_size * max(1, len(self.spec.tapped_layers))
+
+    def block_bytes(self, world_size: int) -> int:
+        """Returns the size of one KV block, which is 0 for a drafter without a cache."""
+        return self.architecture.kv_bytes_per_token(self.dtype, world_size) * self.block_size
+
+    def model_bytes(self, world_size: int) -> int:
+        """Returns an estimate of the memory that the weights take."""
+        return self.architecture.weight_bytes(self.dtype) // world_size
+
+    def decoder_config(self, layers: ModelSpec) -> RunnerConfig:
+        """Returns the config for a drafter's own decoder layers. They never have adapter slots."""
+        return RunnerConfig(
+            self.source,
+            layers,
+            self.dtype,
+            self.spec.max_model_len,
+            self.block_size,
+            self.quantization,
+            enforce_eager=self.enforce_eager,
+        )
+
+
+AnyDraftConfig = DraftConfig[DraftArchitecture]
+ModelConfig = RunnerConfig | AnyDraftConfig  # This is the config of any worker: a target rank or the draft.
 
 
 @dataclass(frozen=True, slots=True)
 class EngineConfig:
+    """All that is known about an engine before its workers start."""
+
     options: EngineOptions
     target: RunnerConfig
-    draft: ModelConfig | None
-    draft_spec: DraftSpec | None
+    draft: AnyDraftConfig | None
     tokenizer_json: str
-    end_token_id: int | None  # the tokenizer's
+    end_token_id: int | None  # This is the tokenizer's end token. The generation config may name more.
+
+    @property
+    def draft_spec(self) -> DraftSpec | None:
+        return self.draft.spec if self.draft else None
 
     @property
     def tapped_layers(self) -> tuple[int, ...]:
-        """The target's layers whose inputs the speculator reads. Without any, it reads the head's input."""
-        return self.draft_spec.tapped_layers if self.draft_spec else ()
+        """The target layers whose inputs the drafter reads. If there are none, it may read the head's input."""
+        return self.draft.spec.tapped_layers if self.draft else ()
 
 
 @dataclass(frozen=True, slots=True)
 class SchedulerConfig:
-    num_blocks: int  # in each pool; they hold at least max_model_len tokens, so a lone request always fits
+    """The scheduler's settings, which are known once the KV pools have been sized."""
+
+    num_blocks: int  # Each pool has this many. They hold at least max_model_len tokens, so one request always fits.
     block_size: int
     max_model_len: int
     max_num_seqs: int
@@ -69,28 +139,28 @@ class SchedulerConfig:
     max_loras: int
     speculation: SpeculativeConfig
     draft_spec: DraftSpec | None = None
-    draft_has_device: bool = False  # of its own, so that it can compute while the target does
+    draft_has_device: bool = False  # True if the draft has its own device, and so can compute while the target does
 
     @property
     def max_proposal(self) -> int:
-        """A speculator with few stages does not hold back the lookups beside it."""
-        own = self.draft_spec.max_tokens if self.draft_spec else 0
-        return self.speculation.num_speculative_tokens or max(DEFAULT_SPECULATIVE_TOKENS, own)
+        """The length of the longest proposal. By default, a drafter with a low limit does not shorten the lookups'."""
+        draft_tokens = self.draft_spec.max_tokens if self.draft_spec else 0
+        return self.speculation.num_speculative_tokens or max(DEFAULT_SPECULATIVE_TOKENS, draft_tokens)
 
 
 @dataclass(frozen=True, slots=True)
 class StepLimits:
-    """The most that one message can ask of a worker."""
+    """The most work that one message can ask of a worker."""
 
     num_tokens: int
     num_sequences: int
-    draft_tokens: int  # 0 without a draft
-    shares_states: bool
+    draft_tokens: int  # This is for each sequence, and it is 0 without a draft.
+    shares_states: bool  # True if the target sends hidden states to the draft
 
 
 @dataclass(frozen=True, slots=True)
 class EngineInfo:
-    """What start-up settled on."""
+    """The values that start-up chose for the options that may be left automatic."""
 
     device: str
     dtype: str

@@ -8,15 +8,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from .errors import ConfigError
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
 
 MAX_SPECULATIVE_TOKENS = 128
 DEFAULT_SPECULATIVE_TOKENS = 8
-DRAFT_METHODS = ("draft_model", "mlp_speculator", "eagle3")
 _LOOKUP_METHODS = ("ngram", "suffix")
-_METHODS = (*DRAFT_METHODS, *_LOOKUP_METHODS, "none")
+METHODS_WITHOUT_DRAFT = (*_LOOKUP_METHODS, "none")  # The other methods are in model/drafts/registry.py.
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 # vLLM's options from before speculative_config, and the keys that replaced them.
@@ -34,6 +34,14 @@ _WITHOUT_EFFECT = ("swap_space", "disable_custom_all_reduce", "use_v2_block_mana
 _NameOrPath = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
 ]
+
+
+def within_limits(option: str, given: int | None, limits: dict[str, int]) -> int:
+    """Returns the option's value, which defaults to the lowest limit. `limits` are keyed by their names in errors."""
+    for name, limit in limits.items():
+        if given is not None and given > limit:
+            raise ConfigError(f"{option}={given} is above {name}, {limit}")
+    return given or min(limits.values())
 
 
 class SpeculativeConfig(Settings):
@@ -79,17 +87,8 @@ class SpeculativeConfig(Settings):
                 values.setdefault(other, values[one])
         return values
 
-    @field_validator("method")
-    @classmethod
-    def _check_method(cls, method: str) -> str:
-        if method not in _METHODS:
-            raise ValueError(f"speculative method {method!r} is not supported; choose from {', '.join(_METHODS)}")
-        return method
-
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.method in DRAFT_METHODS and self.model is None:
-            raise ValueError(f'the {self.method} method needs a draft "model" in speculative_config')
         if self.method in _LOOKUP_METHODS and self.model is not None:
             raise ValueError(
                 f"the {self.method} method runs no draft, but speculative_config names the model {self.model!r}"
@@ -276,6 +275,10 @@ class EngineOptions(Settings):
     @property
     def wants_another_gpu_type(self) -> bool:
         return self.speculation.runs_draft and self.speculation.accelerator_type not in (None, self.accelerator_type)
+
+    def dtype_for(self, stored_dtype: str) -> str:
+        """Returns the dtype to run a model in, given the one that its config names."""
+        return stored_dtype if self.dtype == "auto" else self.dtype
 
     def log_idle_options(self) -> None:
         """Says which of the given options can change nothing here."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from ..core.config import RunnerConfig, SchedulerConfig
+from ..core.config import DraftConfig, RunnerConfig, SchedulerConfig
 from ..core.draft_spec import DraftSpec
 from ..core.messages import Sampling
 from ..core.model_spec import ModelSource
@@ -54,12 +54,13 @@ def check_generation(kernels: Kernels, dtype: str) -> tuple[str, str | None]:
     """What was seen, and what is wrong if anything is."""
     generator = torch.Generator().manual_seed(0)
     plain = SchedulerConfig(16, 16, TINY.max_positions, 1, 64, False, 1, SpeculativeConfig(method="none"))
+    draft_spec = DraftSpec("draft_model", TINY.max_positions, _DRAFT_LENGTH)
     drafted = replace(
         plain,
         max_num_seqs=4,
         max_num_batched_tokens=128,
         speculation=SpeculativeConfig(model="draft", adaptive=False, num_speculative_tokens=_DRAFT_LENGTH),
-        draft_spec=DraftSpec("draft_model", TINY.max_positions, _DRAFT_LENGTH),
+        draft_spec=draft_spec,
     )
     with tempfile.TemporaryDirectory() as folder:
         target, draft = _save_models(Path(folder), dtype, generator)
@@ -68,7 +69,7 @@ def check_generation(kernels: Kernels, dtype: str) -> tuple[str, str | None]:
         first_tokens = [replace(request, stopping=Stopping(1)) for request in requests]
         reference = LocalWorkers(Kernels(kernels.device, threads=1), eager).generate(plain, first_tokens)
         expected = LocalWorkers(kernels, eager).generate(plain, requests)
-        workers = LocalWorkers(kernels, target, draft)
+        workers = LocalWorkers(kernels, target, DraftConfig(draft.source, draft_spec, TINY, target, dtype))
         answers = workers.generate(drafted, requests)
 
     counts = sum((answer.speculation for answer in answers), SpeculationStats())

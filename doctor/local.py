@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from ..core.config import ModelConfig, RunnerConfig, SchedulerConfig, StepLimits
+from ..core.config import AnyDraftConfig, RunnerConfig, SchedulerConfig, StepLimits
 from ..core.errors import EngineError
 from ..core.messages import DraftBatch, DraftReply, TokenLogprobs, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef, Request
@@ -34,7 +34,7 @@ class LocalWorkers:
     """An `AdapterRef` holds the adapter itself."""
 
     def __init__(
-        self, kernels: Kernels, target: RunnerConfig, draft: ModelConfig | None = None, taps: tuple[int, ...] = ()
+        self, kernels: Kernels, target: RunnerConfig, draft: AnyDraftConfig | None = None, taps: tuple[int, ...] = ()
     ) -> None:
         self.target = TargetRunner(Decoder(target, kernels, Group(kernels)), taps)
         self.draft = DraftRunner(draft, kernels, target.spec.vocab_size) if draft else None

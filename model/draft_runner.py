@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.config import ModelConfig
+from ..core.config import AnyDraftConfig
 from ..core.messages import Chunk, DraftBatch, DraftItem, DraftOutput, DraftReply, SamplingMetadata
 from . import draft_loop, sampler
 from .batch import Batch
@@ -30,7 +30,7 @@ class _Chain:
 
 
 class DraftRunner:
-    def __init__(self, config: ModelConfig, kernels: Kernels, target_vocab_size: int) -> None:
+    def __init__(self, config: AnyDraftConfig, kernels: Kernels, target_vocab_size: int) -> None:
         self.model, self._kernels = load_draft(config, kernels, target_vocab_size), kernels
         self.config, self.graphs = config, Graphs(kernels, config)
 

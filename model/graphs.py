@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.config import MlpConfig, ModelConfig
+from ..core.config import ModelConfig
 from ..core.messages import Chunk
 from .batch import Batch, RowAdapters, flatten
 from .host import side_stream
@@ -65,7 +65,7 @@ class Graphs:
         self._is_pinning = False
         self._max_rows = SIZES[-1]
         self.num_captures = 0
-        width = 1 if isinstance(config, MlpConfig) else -(-config.max_model_len // config.block_size)
+        width = max(1, config.max_blocks_per_sequence)
         width += -width % 16  # Triton compiles attention anew for a width that is not a multiple of 16
         # One table at its widest serves every graph. A step writes only the corner that it reads.
         self._tables = torch.zeros(SIZES[-1] if self._recorder else 0, width, dtype=torch.int64, device=kernels.device)

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from ..core.config import EagleConfig, MlpConfig, ModelConfig, StepLimits
+from ..core.config import AnyDraftConfig, StepLimits
 from ..core.messages import (
     Chunk,
     DraftBatch,
@@ -50,12 +50,6 @@ def _verify(runner: TargetRunner, num_tokens: int, longest: int, limits: StepLim
     runner.verify(VerifyBatch(_TAG, tuple(items)))
 
 
-def _state_width(config: ModelConfig) -> int:
-    if isinstance(config, EagleConfig):
-        return config.eagle.target_hidden_size * len(config.eagle.tapped_layers)
-    return config.spec.hidden_size if isinstance(config, MlpConfig) else 0
-
-
 def _working_bytes(
     runner: TargetRunner | DraftRunner, num_blocks: int, num_tokens: int, step: Callable[[int], object]
 ) -> int:
@@ -75,11 +69,11 @@ def target_working_bytes(runner: TargetRunner, limits: StepLimits) -> int:
     return _working_bytes(runner, num_blocks, limits.num_tokens, lambda size: _verify(runner, size, longest, limits))
 
 
-def _draft_sizes(config: ModelConfig, limits: StepLimits) -> tuple[int, int, int]:
+def _draft_sizes(config: AnyDraftConfig, limits: StepLimits) -> tuple[int, int, int]:
     """Its longest chunk, its blocks' size and its largest step."""
-    if isinstance(config, MlpConfig):  # it reads one token of each sequence
+    if not config.spec.has_cache:  # it reads one token of each sequence
         return 1, 1, min(limits.num_tokens, limits.num_sequences)
-    return min(config.max_model_len, limits.num_tokens), config.block_size, limits.num_tokens
+    return min(config.spec.max_model_len, limits.num_tokens), config.block_size, limits.num_tokens
 
 
 def _propose(
@@ -90,11 +84,11 @@ def _propose(
     limits: StepLimits,
     metadata: SamplingMetadata = _DEAREST_DRAW,
 ) -> None:
-    states, is_mlp = np.zeros((longest, _state_width(runner.config)), np.float32), isinstance(runner.config, MlpConfig)
+    states = np.zeros((longest, runner.config.state_width), np.float32)
 
     def item(chunk: Chunk) -> DraftItem:
         length = len(chunk.token_ids)
-        count = limits.draft_tokens if is_mlp else min(limits.draft_tokens, longest + 1 - length)
+        count = min(limits.draft_tokens, longest + 1 - length) if runner.config.spec.has_cache else limits.draft_tokens
         return DraftItem(chunk, count, (StateRows(states, range(length)),) if states.size else (), metadata)
 
     runner.propose(DraftBatch(_TAG, tuple(map(item, _chunks(num_tokens, limits.num_sequences, longest, block_size)))))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ..core.config import MlpConfig
+from ..core.config import DraftConfig
 from ..core.messages import Chunk
 from ..model.batch import flatten
-from ..model.drafts.mlp import MlpSpeculator
+from ..model.drafts.mlp import MlpSpec, MlpSpeculator
 from ..model.host import usable_cores
 from ..model.kernels.select import requested_back_end, select_kernels
 from .corpus import Corpus
@@ -24,17 +24,17 @@ class Report:
 
 
 @torch.inference_mode()
-def _run_lengths(config: MlpConfig, corpus: Corpus) -> list[int]:
+def _run_lengths(config: DraftConfig[MlpSpec], corpus: Corpus) -> list[int]:
     """For each position, how many of the guesses from there are right before the first wrong one."""
     kernels = select_kernels(
         torch.device("cpu"), getattr(torch, config.dtype), usable_cores(), requested_back_end()
     ).kernels
     speculator, runs = MlpSpeculator(config, kernels), []
     for positions in torch.arange(len(corpus.token_ids)).split(_ROWS):
-        windows = corpus.windows(positions, config.spec.num_stages + 1)
+        windows = corpus.windows(positions, config.architecture.num_stages + 1)
         tokens, states = corpus.token_ids[windows], corpus.states[positions].float()
         hits = []
-        for stage in range(config.spec.num_stages):
+        for stage in range(config.architecture.num_stages):
             states = speculator.forward(
                 flatten([Chunk(tuple(tokens[:, stage].tolist()), 0, ())], kernels), states, stage
             )
@@ -43,7 +43,7 @@ def _run_lengths(config: MlpConfig, corpus: Corpus) -> list[int]:
     return runs
 
 
-def evaluate(config: MlpConfig, corpus: Corpus) -> Report:
+def evaluate(config: DraftConfig[MlpSpec], corpus: Corpus) -> Report:
     """Steps through the answers as the engine would, proposing with every stage."""
     runs, num_left = _run_lengths(config, corpus), corpus.num_left.tolist()
     tried: Counter[int] = Counter()
@@ -51,7 +51,7 @@ def evaluate(config: MlpConfig, corpus: Corpus) -> Report:
     position = num_steps = 0
     while position < len(runs):
         if num_left[position]:
-            count = min(config.spec.num_stages, num_left[position] - 1)  # the target adds the last token itself
+            count = min(config.architecture.num_stages, num_left[position] - 1)  # the target adds the last token itself
             run = min(runs[position], count)
             tried.update(range(min(run + 1, count)))
             accepted.update(range(run))

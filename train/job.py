@@ -10,14 +10,14 @@ from torch import Tensor
 from ..api.adapters.source import digest_at, locate
 from ..api.engine.identity import digest, identify_model
 from ..api.engine.resolve import Resolved, resolve
-from ..core.config import MlpConfig, RunnerConfig
+from ..core.config import DraftConfig, RunnerConfig
+from ..core.draft_spec import DraftSpec
 from ..core.errors import ConfigError, OutriderError
 from ..core.files import read_prompts
 from ..core.model_spec import EMBEDDING, HEAD, ModelSource
-from ..core.speculator_spec import MlpSpec
 from ..core.train_options import TrainOptions
 from ..model.checkpoint import Checkpoint
-from ..model.drafts.mlp import PREFIX
+from ..model.drafts.mlp import PREFIX, MlpSpec, MlpSpeculator
 from .answers import write_answers
 from .corpus import Corpus
 from .evaluate import Report, evaluate
@@ -103,4 +103,7 @@ def train(options: TrainOptions) -> Report:
         settings = digest(json.dumps(workspace.identity) + options.model_dump_json(include=_FIT_OPTIONS))[:12]
         fit(network, training, options, seed, workspace.folder / f"fit-{settings}.safetensors")
         _save(network, output, target.dtype)
-        return evaluate(MlpConfig(ModelSource(str(output)), spec, target.dtype, "auto"), held_out)
+        traits = DraftSpec(
+            MlpSpeculator.method, target.max_model_len, spec.num_stages, has_cache=False, reads_states=True
+        )
+        return evaluate(DraftConfig(ModelSource(str(output)), traits, spec, target, target.dtype, "auto"), held_out)

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.speculator_spec import MlpSpec
-from ..model.drafts.mlp import NORM_EPS
+from ..model.drafts.mlp import NORM_EPS, MlpSpec
 from .corpus import Corpus
 
 _MAX_COMMON = 2048

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ...cluster import capacity
-from ...core.config import EngineConfig, RunnerConfig
+from ...core.config import DraftConfig, EngineConfig, RunnerConfig
 from ...core.draft_spec import DraftSpec
 from ...core.errors import ConfigError
 from ...core.messages import Chunk, DraftBatch, DraftOutput, DraftReply, Sampling, Verdict, VerifyBatch, VerifyReply
@@ -14,7 +14,6 @@ from ...core.model_spec import ModelSource, ModelSpec
 from ...core.options import EngineOptions, SpeculativeConfig
 from ...core.requests import AdapterRef, Request, Stopping
 from ...model import host, profiling
-from ...model.drafts.language_model import LanguageModel
 from ..local import LocalWorkers
 from .scale import BLOCK_SIZE, LORA_RANK
 from .stage import Skip, Stage
@@ -45,10 +44,11 @@ def _is_prompt(chunk: Chunk) -> bool:
 def _engine_config(stage: Stage, target: ModelSpec, draft: ModelSpec | None) -> EngineConfig:
     scale = stage.scale
     length = scale.long_context + (scale.num_steps + 2) * (DRAFT_TOKENS + 1)
-
-    def runner_config(name: str, spec: ModelSpec) -> RunnerConfig:
-        return RunnerConfig(ModelSource(name, is_dummy=True), spec, stage.setup.dtype_name, length, BLOCK_SIZE)
-
+    dtype = stage.setup.dtype_name
+    target_config = RunnerConfig(
+        ModelSource("target", is_dummy=True), target, dtype, length, BLOCK_SIZE, max_loras=1, max_lora_rank=LORA_RANK
+    )
+    draft_spec = DraftSpec("draft_model", length, DRAFT_TOKENS)
     drafting = SpeculativeConfig(
         method="draft_model", model="draft", adaptive=False, num_speculative_tokens=DRAFT_TOKENS
     )
@@ -61,9 +61,8 @@ def _engine_config(stage: Stage, target: ModelSpec, draft: ModelSpec | None) -> 
     )
     return EngineConfig(
         options,
-        replace(runner_config("target", target), max_loras=1, max_lora_rank=LORA_RANK),
-        runner_config("draft", draft) if draft else None,
-        DraftSpec("draft_model", length, DRAFT_TOKENS) if draft else None,
+        target_config,
+        DraftConfig(ModelSource("draft", is_dummy=True), draft_spec, draft, target_config, dtype) if draft else None,
         tokenizer_json="",
         end_token_id=None,
     )
@@ -76,7 +75,7 @@ class TimedEngine(LocalWorkers):
         self._models = [model for model in (config.target, config.draft) if model is not None]
         self._limits = capacity.step_limits(config, stage.device.type)
         self._steps, self._skips_prompts = [Step()], False
-        weights = sum(capacity.model_bytes(model, 1) for model in self._models)
+        weights = sum(model.model_bytes(1) for model in self._models)
         try:
             capacity.check_fits("this device", weights, 0, self._available_bytes())
         except ConfigError as error:
@@ -100,7 +99,7 @@ class TimedEngine(LocalWorkers):
         if self.draft is not None:
             working += profiling.draft_working_bytes(self.draft, self._limits)
         self._stage.measure("start-up", working_gib=working / 2**30, profiling_s=time.perf_counter() - started)
-        block_bytes = sum(capacity.block_bytes(model, 1) for model in self._models)
+        block_bytes = sum(model.block_bytes(1) for model in self._models)
         gpu = capacity.GpuLoad("this GPU", self._available_bytes(), working, block_bytes)
         return capacity.count_gpu_blocks(self._config, [gpu])
 
@@ -113,10 +112,7 @@ class TimedEngine(LocalWorkers):
             graphs=self.num_captures,
             capturing_s=time.perf_counter() - started,
         )
-        decoders = [self.target.decoder]
-        if self.draft is not None and isinstance(self.draft.model, LanguageModel):
-            decoders.append(self.draft.model.decoder)
-        for cache in (cache for decoder in decoders for cache in decoder.caches):
+        for cache in (*self.target.decoder.caches, *(self.draft.model.caches if self.draft else ())):
             cache.normal_()  # these stand for the keys and values of the prompts that `decode` does not compute
 
     def spare_bytes(self) -> int:

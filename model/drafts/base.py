@@ -1,22 +1,65 @@
-"""What the draft runner asks of a model."""
+"""The interface of a drafter."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from torch import Tensor
 
+from ...core.config import AnyDraftConfig, DraftConfig
 from ..batch import Batch
+from ..kernels.reference import Kernels
+from .context import DraftContext
 
 
-class DraftModel(Protocol):
-    """`depth` counts the passes of one call from 0."""
+class DraftModel(ABC):
+    """A drafter. Its class methods run in the caller's process before Ray starts, and an instance in the draft actor.
 
-    vocab_size: int  # it can read the ids below this
-    num_stages: int  # how many passes differ in their computation; any later ones repeat the last
+    To draft k tokens, the runner calls `forward` and `logits` k times, with `depth` counting from 0, and samples a
+    token after each. A drafter that guesses a whole block in one pass does that work at depth 0, and returns the block
+    as its state. At later depths it only picks the next slot, or links that slot to the token just sampled.
+    """
 
-    def allocate_cache(self, num_blocks: int) -> None: ...
+    method: ClassVar[str]  # This is its name in speculative_config and in the metrics.
+    speculators_model_types: ClassVar[tuple[str, ...]] = ()  # It runs these types of the speculators library's format.
+    has_own_tokenizer: ClassVar[bool] = False  # True if its folder has a tokenizer, which must agree with the target's
 
+    vocab_size: int  # It can read the token ids below this.
+    num_stages: int  # This many depths differ in their computation. Any later ones repeat the last.
+
+    @classmethod
+    @abstractmethod
+    def recognizes(cls, hf_config: dict[str, Any], is_named: bool) -> bool:
+        """True if this config.json, which is not in the speculators format, belongs to this drafter.
+
+        `is_named` is true if the user asked for this method, which may settle a config that could be another's.
+        """
+
+    @classmethod
+    @abstractmethod
+    def configure(cls, context: DraftContext) -> AnyDraftConfig:
+        """Reads the checkpoint's config, checks it against the target, and declares the drafter's traits."""
+
+    @abstractmethod
+    def __init__(self, config: DraftConfig[Any], kernels: Kernels) -> None:
+        """Loads the weights. `config` is what `configure` returned."""
+
+    @property
+    def caches(self) -> Sequence[Tensor]:
+        """The KV cache of each layer."""
+        return ()
+
+    def allocate_cache(self, num_blocks: int) -> None:  # noqa: B027 (a drafter without a cache has nothing to do)
+        """Replaces the KV caches with empty ones of this many blocks."""
+
+    @abstractmethod
     def forward(self, batch: Batch, states: Tensor | None, depth: int) -> Tensor:
-        """A speculator gets a state for each row: the target's in the first pass, and then one that it returned."""
+        """Returns a state for each row of the batch: [num_rows, any width].
 
+        A drafter that reads hidden states gets one for each row. At depth 0 they are the target's, and at later depths
+        they are those that it returned for the token before. Any other drafter gets None.
+        """
+
+    @abstractmethod
     def logits(self, hidden: Tensor, depth: int) -> Tensor:
-        """[num_rows, the target's vocab_size], since requests and the shared noise name tokens by the target's ids."""
+        """Returns [num_rows, the target's vocab_size], since requests and the shared noise use the target's ids."""

@@ -1,24 +1,48 @@
-"""A small language model with the target's tokenizer."""
+"""The draft model: a small language model, of any supported family, that has the target's tokenizer."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...core.config import RunnerConfig
-from ...core.model_spec import shared_vocab_size
+from ...core.config import DraftConfig
+from ...core.draft_spec import DraftSpec
+from ...core.model_spec import ModelSpec, shared_vocab_size
 from ..batch import NO_ADAPTERS, Batch
 from ..decoder import Decoder
+from ..hf_config import read_spec
 from ..kernels.reference import Kernels
 from ..parallel import Group
+from .base import DraftModel
+from .context import DraftContext
 
 
-class LanguageModel:
+class LanguageModel(DraftModel):
+    method = "draft_model"
+    has_own_tokenizer = True
     num_stages = 1
 
-    def __init__(self, config: RunnerConfig, kernels: Kernels, target_vocab_size: int) -> None:
-        self.decoder = Decoder(config, kernels, Group(kernels))
-        self._target_vocab_size = target_vocab_size
-        self.vocab_size = shared_vocab_size(config.spec.vocab_size, target_vocab_size)
+    @classmethod
+    def recognizes(cls, hf_config: dict[str, Any], is_named: bool) -> bool:
+        """Any checkpoint may be a language model. `configure` refuses one of an unsupported family."""
+        return True
+
+    @classmethod
+    def configure(cls, context: DraftContext) -> DraftConfig[ModelSpec]:
+        model = read_spec(context.folder, context.name)
+        spec = DraftSpec(cls.method, context.max_model_len(model.max_positions), context.max_tokens())
+        return context.config(spec, model, context.options.dtype_for(model.stored_dtype))
+
+    def __init__(self, config: DraftConfig[ModelSpec], kernels: Kernels) -> None:
+        self.decoder = Decoder(config.decoder_config(config.architecture), kernels, Group(kernels))
+        self._target_vocab_size = config.target.spec.vocab_size
+        self.vocab_size = shared_vocab_size(config.architecture.vocab_size, self._target_vocab_size)
+
+    @property
+    def caches(self) -> Sequence[Tensor]:
+        return self.decoder.caches
 
     def allocate_cache(self, num_blocks: int) -> None:
         self.decoder.allocate_cache(num_blocks)
@@ -29,5 +53,6 @@ class LanguageModel:
     def logits(self, hidden: Tensor, depth: int) -> Tensor:
         logits = self.decoder.head(hidden, NO_ADAPTERS)
         assert logits is not None
+        # If the draft has the larger vocabulary, this is negative, and the padding cuts its extra tokens off.
         missing = self._target_vocab_size - logits.shape[1]
         return F.pad(logits, (0, missing), value=-torch.inf).contiguous() if missing else logits

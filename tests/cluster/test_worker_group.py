@@ -10,7 +10,7 @@ from outrider import ConfigError, EngineError
 from outrider.actors.target import TargetActor
 from outrider.actors.worker import KernelChoice, Loaded, Site
 from outrider.api.engine.resolve import resolve
-from outrider.cluster import capacity, worker_group
+from outrider.cluster import worker_group
 from outrider.core.options import EngineOptions
 from outrider.model.host import DeviceFacts
 
@@ -54,7 +54,7 @@ def start(target, monkeypatch):
             "avx512", False, cards[0] is not cards[-1]
         )
         assert {actor.calls["allocate_cache"][0] for actor in (*ranks, draft)} == {planned.num_blocks}
-        blocks = [capacity.block_bytes(config.target, len(ranks)), capacity.block_bytes(config.draft, 1)]
+        blocks = [config.target.block_bytes(len(ranks)), config.draft.block_bytes(1)]
         run.ranks = ranks
         return planned, blocks, draft
 
