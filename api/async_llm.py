@@ -1,7 +1,6 @@
 """The streaming interface, for asyncio."""
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any, Self
@@ -10,6 +9,7 @@ from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
 from ..core.stats import EngineStats
 from .base import EngineClient
+from .engine.frontend import Frontend
 from .engine.stream import RequestHandle
 from .inputs.chat import ChatOptions, Conversation
 from .inputs.prompts import Prompt, RequestBuilder
@@ -19,8 +19,8 @@ from .outputs import RequestOutput
 class AsyncLLM(EngineClient):
     """`LLM`'s twin. Each call streams one request, and calls that overlap share the engine's steps."""
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        super().__init__(model, **options)
+    def _attach(self, frontend: Frontend) -> None:
+        super()._attach(frontend)
         self._tickets: set[RequestHandle] = set()
 
     def generate(

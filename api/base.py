@@ -2,12 +2,13 @@
 
 import os
 import weakref
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from ..core.config import EngineInfo
 from ..core.options import EngineOptions
 from ..core.sampling_params import SamplingParams
 from .engine.frontend import Frontend
+from .engine.launch import launch
 from .engine.resolve import resolve
 
 
@@ -15,12 +16,15 @@ class EngineClient:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Starts an engine, and returns once it is ready. docs/options.md lists the options."""
         options["model"] = model
-        self._frontend = Frontend(resolve(EngineOptions(**options)))
-        self._finalizer = weakref.finalize(self, self._frontend.close)
+        self._attach(launch(resolve(EngineOptions(**options))))
+
+    def _attach(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._finalizer = weakref.finalize(self, frontend.close)
 
     @property
     def info(self) -> EngineInfo:
-        return self._frontend.supervisor.info
+        return self._frontend.engine.info
 
     def get_tokenizer(self) -> Any:
         return self._frontend.tokenizer
@@ -44,3 +48,13 @@ class EngineClient:
 
     async def _list_loras(self) -> dict[str, str]:
         return self._frontend.adapters.names()
+
+
+Client = TypeVar("Client", bound=EngineClient)
+
+
+def client_for(frontend: Frontend, client_class: type[Client]) -> Client:
+    """Returns an `LLM` or `AsyncLLM` over a frontend that the caller has built. The client then owns the frontend."""
+    client = client_class.__new__(client_class)
+    client._attach(frontend)
+    return client

@@ -63,7 +63,7 @@ class EngineContender(Contender):
                 0, prompt_ids, Sampling(), Stopping(1), adapter=AdapterRef(digest, None) if digest else None
             )
             answers.append((request, builder.checked_ids("answer_ids", earlier.answer_ids or ())))
-        await frontend.supervisor.reset_memory(answers)
+        await frontend.engine.reset_memory(answers)
 
     async def answer(self, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
         started = time.time()

@@ -74,7 +74,7 @@ class Admission:
         try:
             if is_full:
                 raise ApiError(429, f"the queue is full (max_queued_requests={self._options.queue_limit})")
-            response = await self._service.accept(body, self._options.queue_timeout_s)
+            response = await self._service.prepare(body, self._options.queue_timeout_s)
             self._open_responses.add(response)
             response.on_prompt_end = self._end_prompt
             yield response

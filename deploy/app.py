@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from fastapi import FastAPI
 
-from ..api.engine.frontend import Frontend
+from ..api.engine.launch import launch
 from ..api.engine.resolve import resolve
 from ..api.openai.service import Service
 from ..core.service_options import ServerOptions
@@ -24,12 +24,12 @@ async def running_app(
     `engine_name` labels the replica's metrics and log lines. `shared_state` returns, for a topic, the mapping that all
     replicas share.
     """
-    frontend = await asyncio.to_thread(lambda: Frontend(resolve(options)))
+    frontend = await asyncio.to_thread(lambda: launch(resolve(options)))
     try:
         # Adapters loaded at run time survive a rollout, unless it changes the model, lora_root or lora_modules.
         origin = hashlib.sha256(repr((options.model, options.lora_root, options.lora_modules)).encode()).hexdigest()
         service = Service(frontend, options, shared_state(f"adapters/{origin[:16]}"))
-        await service.catalog.load_initial()
+        await service.served_models.load_initial()
         admission = Admission(service, options, engine_name, shared_state("metrics"))
         background_task = asyncio.create_task(admission.run_background_loop())
         try:

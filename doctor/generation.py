@@ -15,7 +15,7 @@ from ..core.options import SpeculativeConfig
 from ..core.requests import Request, Stopping
 from ..core.stats import SpeculationStats
 from ..model.kernels.reference import Kernels
-from .local import Answer, LocalWorkers
+from .local import Generation, LocalWorkers
 from .models import TINY, random_adapter
 
 _LENGTH, _DRAFT_LENGTH, _LORA_RANK = 16, 3, 4
@@ -45,7 +45,7 @@ def _requests(generator: torch.Generator) -> list[Request]:
     ]
 
 
-def _mean_error(answers: list[Answer], expected: list[Answer]) -> float:
+def _mean_error(answers: list[Generation], expected: list[Generation]) -> float:
     own, other = (torch.tensor([[p.logprob for p in a.prompt_logprobs] for a in side]) for side in (answers, expected))
     return float((own - other).abs().mean())
 

@@ -46,8 +46,15 @@ def engine():
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """Makes the commands start their engines in this process."""
-    monkeypatch.setattr("outrider.api.engine.frontend.RayEngine", local.LocalSupervisor)
+    """Makes the commands start their engines in this process. Returns the list of the engines that they start."""
+    started = []
+
+    def start(config):
+        started.append(recording_engine := local.RecordingEngine(config))
+        return recording_engine
+
+    monkeypatch.setattr("outrider.api.engine.launch.RayEngine", start)
+    return started
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ..api.engine.frontend import Frontend
+from ..api.engine.launch import launch
 from ..api.engine.resolve import Resolved
 from ..api.engine.stream import RequestHandle
 from ..api.inputs.chat import ChatOptions
@@ -26,7 +27,7 @@ def write_answers(options: TrainOptions, resolved: Resolved, prompts: dict[int, 
     """`prompts` are by their line numbers. No engine starts if all have their answers."""
     if not (missing := prompts.keys() - workspace.read_answers().keys()):
         return
-    with closing(Frontend(resolved)) as frontend:
+    with closing(launch(resolved)) as frontend:
         builder = frontend.call(
             frontend.builder_for(LoRARequest("train", 1, options.lora) if options.lora else None)
         ).result()

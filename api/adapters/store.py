@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
-from ...cluster.ray_engine import RayEngine
 from ...core.errors import AdapterError, ConfigError, OutriderError, first_line
 from ...core.lora_request import LoRARequest
 from ...core.requests import AdapterRef
 from ...model.adapters.reader import read_adapter
+from ..engine.protocol import Engine
 from ..engine.resolve import Resolved
 from ..inputs.tokenizer_info import TokenizerInfo, files_digest, read_language
 from . import source as adapter_source
@@ -43,8 +43,8 @@ class _Cached:
 class AdapterStore:
     """It lives on the frontend's loop. A request on a cached adapter never waits for another one to be read."""
 
-    def __init__(self, resolved: Resolved, language: TokenizerInfo, supervisor: RayEngine) -> None:
-        self._resolved, self._options, self._supervisor = resolved, resolved.config.options, supervisor
+    def __init__(self, resolved: Resolved, language: TokenizerInfo, engine: Engine) -> None:
+        self._resolved, self._options, self._engine = resolved, resolved.config.options, engine
         self._capacity = self._options.max_cpu_loras or max(_DEFAULT_HOST_CACHE, self._options.max_loras)
         self._names: dict[str, Registration] = {}
         self._cache: OrderedDict[str, _Cached] = OrderedDict()  # by digest, least recently used first
@@ -155,7 +155,7 @@ class AdapterStore:
 
         def read() -> tuple[Registration, _Cached]:
             with adapter_source.adapter_folder(known.pinned_path if known else path, self._resolved.config) as folder:
-                adapter = read_adapter(folder, target, self._supervisor)
+                adapter = read_adapter(folder, target, self._engine)
                 key = files_digest(folder), adapter.vocab_size
                 if wanted not in (None, found := adapter_source.full_digest(adapter.digest, key[0])):
                     raise AdapterError(
@@ -163,7 +163,7 @@ class AdapterStore:
                     )
                 size = adapter.vocab_size or target.spec.vocab_size
                 language = self._languages.get(key) or read_language(folder, size, self._resolved)
-                ref = AdapterRef(found, self._supervisor.share(adapter), adapter.vocab_size)
+                ref = AdapterRef(found, self._engine.share(adapter), adapter.vocab_size)
                 registration = Registration(path, adapter_source.pinned(path, folder), found, key, read_at)
                 return registration, _Cached(ref, language)
 

@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from ...cluster.ray_engine import RayEngine
 from ...core.errors import EngineError, OutriderError, QueueTimeoutError, RequestError, first_line
 from ...core.lora_request import LoRARequest
 from ...core.requests import Request
@@ -20,6 +19,7 @@ from ..adapters.store import AdapterStore
 from ..inputs.prompts import Prepared, RequestBuilder
 from ..inputs.tokenizer_info import model_language
 from ..outputs import RequestOutput
+from .protocol import Engine
 from .resolve import Resolved
 from .stream import RequestHandle, Stream
 
@@ -27,11 +27,11 @@ T = TypeVar("T")
 
 
 class Frontend:
-    def __init__(self, resolved: Resolved) -> None:
+    def __init__(self, resolved: Resolved, engine: Engine) -> None:
         self.tokenizer = resolved.tokenizer
-        self.supervisor = RayEngine(resolved.config)
-        self.builder = RequestBuilder(resolved, model_language(resolved), self.supervisor.info.max_model_len)
-        self.adapters = AdapterStore(resolved, self.builder.language, self.supervisor)
+        self.engine = engine
+        self.builder = RequestBuilder(resolved, model_language(resolved), self.engine.info.max_model_len)
+        self.adapters = AdapterStore(resolved, self.builder.language, self.engine)
 
         self._streams: dict[int, Stream] = {}
         self._admissions: dict[int, asyncio.Task[None]] = {}  # of the requests that wait for their adapter
@@ -101,7 +101,7 @@ class Frontend:
         with suppress(TimeoutError):
             await asyncio.wait_for(ticket.has_changes.wait(), timeout_s)
         request_ids = [key for s in ticket.streams if (key := s.prepared.request.request_id) in self._submitted]
-        has_begun = ticket.has_changes.is_set() or await self.supervisor.has_begun(request_ids)
+        has_begun = ticket.has_changes.is_set() or await self.engine.has_begun(request_ids)
         if not (has_begun or ticket.has_changes.is_set()):
             raise QueueTimeoutError(f"the request did not begin within queue_timeout_s={timeout_s:g}")
 
@@ -121,14 +121,14 @@ class Frontend:
             self._loop.call_soon_threadsafe(self._closing.set)
         if threading.current_thread() is not self._thread:  # the garbage collector may run this anywhere
             self._thread.join()
-        self.supervisor.close()
+        self.engine.close()
 
     def _run_loop(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._serve())
 
     async def _serve(self) -> None:
-        duties = self._send(), self._receive(), self.supervisor.watch()
+        duties = self._send(), self._receive(), self.engine.watch()
         self._pumps = [asyncio.create_task(self._guard(duty)) for duty in duties]
         await self._closing.wait()
         self._fail(EngineError("the engine is closed"))
@@ -157,14 +157,14 @@ class Frontend:
             requests, aborted = self._to_submit, self._to_abort
             self._to_submit, self._to_abort = [], []
             if requests:
-                await self.supervisor.submit(requests)
+                await self.engine.submit(requests)
                 self._submitted.update(r.request_id for r in requests if r.request_id in self._held)
             if aborted:
-                await self.supervisor.abort(aborted)
+                await self.engine.abort(aborted)
 
     async def _receive(self) -> None:
         while True:
-            for update in await self.supervisor.next_updates():
+            for update in await self.engine.next_updates():
                 if (stream := self._streams.get(update.request_id)) is not None:
                     stream.apply(update)
                     if stream.output.finished:
@@ -175,7 +175,7 @@ class Frontend:
         """Like everything below, it runs on the frontend's loop."""
         if self._failure is not None:
             raise self._failure
-        return await self.supervisor.stats()
+        return await self.engine.stats()
 
     async def builder_for(self, lora_request: LoRARequest | None) -> RequestBuilder:
         """An adapter that is new is read here, since it may have a tokenizer of its own."""

@@ -27,8 +27,8 @@ T = TypeVar("T")
 class Service:
     def __init__(self, frontend: Frontend, options: ServiceOptions, adapter_changes: MutableMapping[str, str]) -> None:
         self.frontend, self.options = frontend, options
-        self.catalog = ServedModels(frontend, options, adapter_changes)
-        self._builder, self._max_model_len = frontend.builder, frontend.supervisor.info.max_model_len
+        self.served_models = ServedModels(frontend, options, adapter_changes)
+        self._builder, self._max_model_len = frontend.builder, frontend.engine.info.max_model_len
         self._templates = TemplateProcess()
         self._template_thread = ThreadPoolExecutor(1, "outrider-template")
 
@@ -38,16 +38,16 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._template_thread if has_template else None, work)
 
     async def _builder_for(self, model: str | None) -> RequestBuilder:
-        if (adapter := await self.catalog.resolve(model)) is None:
+        if (adapter := await self.served_models.resolve(model)) is None:
             return self._builder
         return await self.frontend.ask(self.frontend.builder_for(adapter))
 
-    async def accept(self, body: CompletionBody | ChatBody, queue_timeout_s: float | None = None) -> ResponseBuilder:
+    async def prepare(self, body: CompletionBody | ChatBody, queue_timeout_s: float | None = None) -> ResponseBuilder:
         body.check_supported()
         builder = await self._builder_for(body.model)
         with naming_fields(body):
             params = self._sampling_params(body)
-            prepared, writer = await self._off_loop(body, lambda: self._prepare(builder, body, params))
+            prepared, writer = await self._off_loop(body, lambda: self._prepare_requests(builder, body, params))
         return ResponseBuilder(
             self.frontend, body.model or self.options.base_names[0], prepared, writer, queue_timeout_s
         )
@@ -65,7 +65,7 @@ class Service:
     def _render(self, builder: RequestBuilder, messages: Conversation, fields: TemplateFields) -> str:
         return render(builder.language.tokenizer, messages, fields.chat_options(), self._templates)
 
-    def _prepare(
+    def _prepare_requests(
         self, builder: RequestBuilder, body: CompletionBody | ChatBody, params: SamplingParams
     ) -> tuple[list[Prepared], ChoiceWriter]:
         tokenizer = builder.language.tokenizer
@@ -121,7 +121,7 @@ class Service:
         base = self.options.base_names
         parents = {module.name: module.base_model_name for module in self.options.lora_modules}
         cards = [card(name, self.options.model, None) for name in base]
-        cards += [card(name, a.path, parents.get(name) or base[0]) for name, a in self.catalog.adapters().items()]
+        cards += [card(name, a.path, parents.get(name) or base[0]) for name, a in self.served_models.adapters().items()]
         return {"object": "list", "data": cards}
 
     async def tokenize(self, body: TokenizeBody) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ...api.engine.frontend import Frontend
+from ...api.engine.launch import launch
 from ...api.engine.resolve import Resolved
 from ...api.openai.protocol import ChatBody, CompletionBody
 from ...api.openai.service import Service
@@ -31,7 +32,7 @@ class EnginePool:
         wait(starting)
         self._adapter_changes: dict[str, str] = {}
         self.services = [Service(start.result(), options, self._adapter_changes) for start in starting]
-        self.info = self.services[0].frontend.supervisor.info
+        self.info = self.services[0].frontend.engine.info
         self._replacements: dict[int, asyncio.Task[None]] = {}
         self._restarts = [0] * options.replicas  # An engine's count returns to zero once it has answered a line.
         # An engine has slots for a batch and a quarter. With fewer it would idle, and with more it would hold lines
@@ -48,7 +49,7 @@ class EnginePool:
 
         def start() -> None:
             try:
-                frontend = Frontend(self._resolved)
+                frontend = launch(self._resolved)
             except BaseException as error:
                 started.set_exception(error)
             else:
@@ -60,10 +61,10 @@ class EnginePool:
 
     async def load_adapters(self) -> None:
         for service in self.services:
-            await service.catalog.load_initial()
+            await service.served_models.load_initial()
 
     def adapter_digests(self) -> dict[str, str]:
-        return {name: listing.digest for name, listing in self.services[0].catalog.adapters().items()}
+        return {name: listing.digest for name, listing in self.services[0].served_models.adapters().items()}
 
     async def answer(self, body: CompletionBody | ChatBody) -> dict[str, Any]:
         index = await self._free_slots.get()
@@ -71,7 +72,7 @@ class EnginePool:
             while True:
                 service = self.services[index]
                 try:
-                    return await (await service.accept(body)).whole()
+                    return await (await service.prepare(body)).whole()
                 except EngineError as error:
                     if not service.frontend.has_stopped:  # The engine is fine, so an adapter's storage has failed.
                         raise
@@ -99,13 +100,13 @@ class EnginePool:
         await asyncio.to_thread(stopped.frontend.close)
         try:
             service = Service(await asyncio.wrap_future(self._start()), self._options, self._adapter_changes)
-            await service.catalog.load_initial()
+            await service.served_models.load_initial()
         except OutriderError as error:  # The options worked before, so this is not the user's or a line's error.
             raise EngineError(f"{cause}. Another did not start: {error}") from error
-        info = service.frontend.supervisor.info
+        info = service.frontend.engine.info
         if (info.device, info.max_model_len) != (self.info.device, self.info.max_model_len):
             raise EngineError(f"{cause}. The next has another device or context: {info}")
-        if service.catalog.adapters() != stopped.catalog.adapters():
+        if service.served_models.adapters() != stopped.served_models.adapters():
             raise EngineError(f"{cause}. An adapter's files have changed since, so the next would answer otherwise")
         self.services[index] = service
         del self._replacements[index]

@@ -11,7 +11,7 @@ from outrider.cli.main import main
 from outrider.deploy.batch import job, reader, state
 from support import reference
 from support.batches import answers, as_text, completion, token_ids
-from support.local import LocalSupervisor
+from support.local import RecordingEngine
 from support.zoo import prompt_ids
 
 CHAT = {
@@ -28,13 +28,9 @@ CHAT = {
 
 
 @pytest.fixture
-def engines(monkeypatch):
-    started = []
-    monkeypatch.setattr(
-        "outrider.api.engine.frontend.RayEngine", lambda c: started.append(s := LocalSupervisor(c)) or s
-    )
+def engines(in_process, monkeypatch):
     monkeypatch.setattr(job, "connected", lambda: pytest.MonkeyPatch.context())
-    return started
+    return in_process
 
 
 @pytest.fixture
@@ -135,17 +131,17 @@ def test_each_broken_line_gets_one_error_line_and_the_rest_run(run, target, monk
 
 def losing_the_scheduler(monkeypatch, *steps):
     """The first engine stops at the first of these steps, the second at the second, and so on."""
-    verify, fates, left = LocalSupervisor.verify, {}, iter(steps)
+    verify, fates, left = RecordingEngine.verify, {}, iter(steps)
 
     async def verify_or_fail(self, batch):
-        if self.engine.scheduler.stats().num_running:  # not while it calibrates
+        if self.is_started:
             if self not in fates:
                 fates[self] = next(left, None)
             if len(self.steps) == fates[self]:
                 raise RuntimeError("the scheduler is gone")
         return await verify(self, batch)
 
-    monkeypatch.setattr(LocalSupervisor, "verify", verify_or_fail)
+    monkeypatch.setattr(RecordingEngine, "verify", verify_or_fail)
 
 
 def test_the_lines_of_a_stopped_engine_go_to_a_new_one(run, engines, zoo, target, monkeypatch, caplog):

@@ -66,7 +66,7 @@ def test_a_batch_with_target_and_draft_on_different_nodes(zoo, target, tmp_path,
     async def watched(options, engines, *rest):
         await answer_all(options, engines, *rest)
         [frontend] = (service.frontend for service in engines.services)
-        seen["nodes"] = [member.site.node_id for member in frontend.supervisor.worker_group.members]
+        seen["nodes"] = [member.site.node_id for member in frontend.engine.worker_group.members]
         seen["stats"] = await frontend.ask(frontend.stats())
 
     monkeypatch.setattr(job, "_answer_all", watched)

@@ -21,7 +21,7 @@ from outrider.deploy.batch import job, state
 from outrider.train import fit
 from support import stored, surface
 from support.batches import as_text, completion
-from support.local import LocalSupervisor
+from support.local import RecordingEngine
 from support.zoo import Zoo, prompt_ids, words
 
 VOCAB = 16
@@ -82,7 +82,7 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])
     Path("surface.txt").write_text("".join(f"{line}\n" for line in surface.describe()))
     record_inputs()
-    with mock.patch("outrider.api.engine.frontend.RayEngine", LocalSupervisor):
+    with mock.patch("outrider.api.engine.launch.RayEngine", RecordingEngine):
         record_half_a_batch_job()
         record_training()
         assert main(stored.BENCH.split()) == 0

@@ -40,7 +40,7 @@ def ask(llm, parser, bias=(), reasoning_parser=None, **body):
     body["logit_bias"] = {vocabulary[token]: value for token, value in {"</s>": 9, **dict(bias)}.items()}
 
     async def answer():
-        exchange = await Service(llm._frontend, ServiceOptions(model="m", **options), {}).accept(ChatBody(**body))
+        exchange = await Service(llm._frontend, ServiceOptions(model="m", **options), {}).prepare(ChatBody(**body))
         return await exchange.whole()
 
     return asyncio.run(answer())["choices"]

@@ -1,0 +1,46 @@
+"""The interface between the frontend and an engine, which is a scheduler together with its workers."""
+
+from typing import Protocol
+
+from ...core.config import EngineInfo
+from ...core.requests import PastAnswer, Request, Update
+from ...core.stats import EngineStats
+from ...model.adapters.base import Base
+from ...model.adapters.weights import Adapter
+
+
+class Engine(Base, Protocol):
+    """A started engine: `RayEngine` runs it in Ray actors, and `InProcessEngine` in the calling process.
+
+    The coroutines all run on the frontend's event loop, and an EngineError from one means that the engine has stopped.
+    `share` and the methods of `Base` may block, because they are called from the thread that reads an adapter.
+    """
+
+    info: EngineInfo
+
+    async def submit(self, requests: list[Request]) -> None:
+        """Adds the requests to the scheduler's queue."""
+
+    async def abort(self, request_ids: list[int]) -> None:
+        """Ends these requests. Each that was still open confirms it with a last update."""
+
+    async def has_begun(self, request_ids: list[int]) -> bool:
+        """Returns True if any of these requests has left the queue."""
+
+    async def next_updates(self) -> list[Update]:
+        """Waits until there is an update, and returns all that were produced since the last call."""
+
+    async def stats(self) -> EngineStats:
+        """Returns the scheduler's counters. It answers during a step too."""
+
+    async def reset_memory(self, answers: list[PastAnswer]) -> None:
+        """Replaces the earlier answers that suffix lookup draws on."""
+
+    async def watch(self) -> None:
+        """Replaces lost workers until it is cancelled. It may return at once if no worker can be lost."""
+
+    def share(self, adapter: Adapter) -> object:
+        """Returns a reference through which every rank can load the adapter, for as long as the reference lives."""
+
+    def close(self) -> None:
+        """Frees the workers and all that they hold."""
