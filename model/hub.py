@@ -19,6 +19,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_CONFIG_FILES = {"model": "config.json", "adapter": "adapter_config.json"}
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 
 
@@ -44,10 +45,18 @@ def _explaining(name: str, revision: str | None, kind: str = "model") -> Iterato
 
 
 def snapshot(name: str, revision: str | None, patterns: list[str], kind: str = "model") -> Path:
-    """A folder in the hub's cache with these files of one commit, after which it is named."""
+    """Returns a folder in the hub's cache with these files of one commit, after which it is named.
+
+    As in transformers, the commit is the one from which the config is served. A mirror's listing of a branch may name
+    another, whose files it does not have.
+    """
     with _explaining(name, revision, kind), disable_progress_bars():
         try:
-            return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+            commit = Path(huggingface_hub.hf_hub_download(name, _CONFIG_FILES[kind], revision=revision)).parent.name
+        except errors.RemoteEntryNotFoundError:
+            raise ModelError(f"{kind} {name!r} has no {_CONFIG_FILES[kind]}") from None
+        try:
+            return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns))
         except errors.IncompleteSnapshotError as error:  # offline, with only the files that another program needed
             return Path(error.snapshot_path)
 

@@ -143,13 +143,14 @@ def test_options_that_do_not_fit_the_model(engine, zoo, options, cause):
         (errors.GatedRepoError, "is gated.*HF_TOKEN"),
         (errors.RepositoryNotFoundError, "neither a folder nor on the hub"),
         (errors.RevisionNotFoundError, "has no revision 'v2'"),
+        (errors.RemoteEntryNotFoundError, "has no config.json"),
     ],
 )
 def test_the_hubs_refusals_are_explained(monkeypatch, error, cause):
     def refuse(*_, **__):
         raise error("refused", response=httpx2.Response(404, request=httpx2.Request("GET", "http://127.0.0.1")))
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
     with pytest.raises(ModelError, match=cause):
         hub.resolve("someone/model", "v2")
 
