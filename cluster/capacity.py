@@ -11,17 +11,17 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_CPU_KV_BYTES = 4 * 2**30
 _DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 2048}
-_MAX_GPU_BLOCKS = 2**20  # a tiny model on a large card would otherwise swamp the scheduler's lists
+_MAX_GPU_BLOCKS = 2**20  # Without a cap, a tiny model on a large GPU would make the scheduler's lists huge.
 
 
 @dataclass(frozen=True, slots=True)
 class GpuLoad:
-    """One GPU after the profiling pass, with the sums over the workers on it."""
+    """The memory of one GPU after the profiling pass. Each figure covers all the workers on that GPU."""
 
-    where: str
-    available_bytes: int  # under gpu_memory_utilization, beside the weights, the adapter slots and NCCL's buffers
-    working_bytes: int  # for the largest step and the graphs
-    block_bytes: int
+    where: str  # This names the GPU in errors.
+    available_bytes: int  # gpu_memory_utilization leaves this after the weights, adapter slots and NCCL's buffers.
+    working_bytes: int  # The largest step and the CUDA graphs need this much.
+    block_bytes: int  # One block in each of its pools takes this much.
 
 
 def _gib(num_bytes: float) -> str:
@@ -29,6 +29,7 @@ def _gib(num_bytes: float) -> str:
 
 
 def check_fits(where: str, weights: int, kv: int, available: int) -> None:
+    """Refuses weights and KV pools that exceed the available memory. All sizes are in bytes."""
     if weights + kv > available:
         raise ConfigError(
             f"too little memory on {where}: {_gib(available)} is available, but the weights need {_gib(weights)} and "
@@ -36,27 +37,30 @@ def check_fits(where: str, weights: int, kv: int, available: int) -> None:
         )
 
 
-def _asked_blocks(config: EngineConfig, num_ranks: int) -> tuple[int | None, int]:
-    """The blocks that the options ask for, if they do, and the bytes of one on that many ranks and the draft."""
+def _requested_blocks(config: EngineConfig, num_ranks: int) -> tuple[int | None, int]:
+    """Returns the number of blocks that the options ask for, or None, and the size of one block.
+
+    That size is the sum over `num_ranks` target ranks and the draft, since both pools have the same number of blocks.
+    """
     options = config.options
-    pair = config.target.block_bytes(options.tensor_parallel_size) * num_ranks
-    pair += config.draft.block_bytes(1) if config.draft else 0
+    block_bytes = config.target.block_bytes(options.tensor_parallel_size) * num_ranks
+    block_bytes += config.draft.block_bytes(1) if config.draft else 0
     if options.num_gpu_blocks_override is None and options.kv_cache_memory_bytes is not None:
-        return options.kv_cache_memory_bytes // pair, pair
-    return options.num_gpu_blocks_override, pair
+        return options.kv_cache_memory_bytes // block_bytes, block_bytes
+    return options.num_gpu_blocks_override, block_bytes
 
 
 def count_blocks(config: EngineConfig) -> int:
-    """Blocks in each pool on CPU, where one budget covers all ranks and the draft."""
+    """Returns the number of blocks in each pool on CPU, where one budget covers all ranks and the draft."""
     options = config.options
-    asked, pair = _asked_blocks(config, options.tensor_parallel_size)
-    ever_needed = options.max_num_seqs * config.target.max_blocks_per_sequence
-    return min(_DEFAULT_CPU_KV_BYTES // pair, ever_needed) if asked is None else asked
+    requested, block_bytes = _requested_blocks(config, options.tensor_parallel_size)
+    most_usable = options.max_num_seqs * config.target.max_blocks_per_sequence
+    return min(_DEFAULT_CPU_KV_BYTES // block_bytes, most_usable) if requested is None else requested
 
 
 def count_gpu_blocks(config: EngineConfig, gpus: Sequence[GpuLoad]) -> int:
-    """Blocks in each pool: as many as the fullest GPU can hold."""
-    count, _ = _asked_blocks(config, 1)
+    """Returns the number of blocks in each pool on GPUs. By default, it is as many as the fullest GPU can hold."""
+    count, _ = _requested_blocks(config, 1)
     if count is None:
         fitting = [(gpu.available_bytes - gpu.working_bytes) // gpu.block_bytes for gpu in gpus if gpu.block_bytes]
         count = max(1, min(_MAX_GPU_BLOCKS, *fitting))
@@ -72,7 +76,8 @@ def count_gpu_blocks(config: EngineConfig, gpus: Sequence[GpuLoad]) -> int:
 
 
 def step_limits(config: EngineConfig, device: str) -> StepLimits:
-    options, draft_spec = config.options, config.draft_spec
+    options = config.options
+    draft_spec = config.draft_spec
     return StepLimits(
         num_tokens=options.max_num_batched_tokens or _DEFAULT_STEP_TOKENS[device],
         num_sequences=options.max_num_seqs,
@@ -84,7 +89,9 @@ def step_limits(config: EngineConfig, device: str) -> StepLimits:
 def scheduler_config(
     config: EngineConfig, num_blocks: int, device: str, draft_has_device: bool = False
 ) -> SchedulerConfig:
-    options, max_model_len = config.options, config.target.max_model_len
+    """Returns the scheduler's settings. A default max_model_len is lowered to what the pool holds."""
+    options = config.options
+    max_model_len = config.target.max_model_len
     if (capacity := num_blocks * options.block_size) < max_model_len:
         if options.max_model_len is not None or capacity < 2:
             raise ConfigError(

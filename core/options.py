@@ -19,7 +19,7 @@ _LOOKUP_METHODS = ("ngram", "suffix")
 METHODS_WITHOUT_DRAFT = (*_LOOKUP_METHODS, "none")  # The other methods are in model/drafts/registry.py.
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
-# vLLM's options from before speculative_config, and the keys that replaced them.
+# This maps vLLM's options from before speculative_config to the keys that replaced them.
 FLAT_SPECULATIVE_OPTIONS = {
     "speculative_model": "model",
     "num_speculative_tokens": "num_speculative_tokens",
@@ -45,9 +45,11 @@ def within_limits(option: str, given: int | None, limits: dict[str, int]) -> int
 
 
 class SpeculativeConfig(Settings):
+    """The keys of `speculative_config`."""
+
     _kind: ClassVar[str] = "speculative_config key"
 
-    method: str | None = None  # a named one runs alone
+    method: str | None = None  # A named method runs alone. `check_method` in model/drafts/registry.py checks it.
     model: _NameOrPath | None = None
     revision: str | None = None
     num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_SPECULATIVE_TOKENS)
@@ -69,7 +71,8 @@ class SpeculativeConfig(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in(cls, given: Any) -> dict[str, Any]:
+    def _normalize(cls, given: Any) -> dict[str, Any]:
+        """Translates vLLM's older spellings, and lets one n-gram length stand for both."""
         if not isinstance(given, dict):
             raise ValueError(f"speculative_config={given!r} must be a dict, or a JSON object")
         values = {key: value for key, value in given.items() if value is not None}
@@ -103,24 +106,26 @@ class SpeculativeConfig(Settings):
 
     @property
     def runs_draft(self) -> bool:
+        """True if the engine needs a draft actor."""
         return self.model is not None and self.method != "none"
 
     @property
     def remembers(self) -> bool:
+        """True if the suffix memory is on, which keeps text across requests."""
         return self.method == "suffix" or (self.suffix_memory and self.method != "none")
 
     @property
     def lookup_lengths(self) -> tuple[int, int] | None:
-        """Of the endings to look up in a request's own text; None for no lookup."""
+        """The shortest and the longest n-gram to look up in a request's own text, or None if that lookup is off."""
         if self.method == "ngram":
             return self.prompt_lookup_min or 5, self.prompt_lookup_max or 5
-        # Weak matches are worth having only because the policy weighs them, so a fixed-length draft runs alone.
+        # Short matches are often wrong, and pay only if the policy weighs them. So a draft of fixed length runs alone.
         if self.method is None and (self.adaptive or self.model is None):
             return self.prompt_lookup_min or 1, self.prompt_lookup_max or 8
         return None
 
-    def idle_keys(self) -> list[str]:
-        """Those that were given and can change nothing."""
+    def unused_keys(self) -> list[str]:
+        """Returns the keys that were given, but have no effect with these settings."""
         groups = [
             (self.runs_draft, ("model", "revision", "max_model_len", "quantization", "draft_sample_method")),
             (self.runs_draft, ("enforce_eager", "accelerator_type", "overlap")),
@@ -132,6 +137,8 @@ class SpeculativeConfig(Settings):
 
 
 class EngineOptions(Settings):
+    """The options of an engine. Each field's docstring is also the help of its flag."""
+
     model: _NameOrPath
     """The target: a hub name or a folder."""
     revision: str | None = None
@@ -170,7 +177,7 @@ class EngineOptions(Settings):
     placement_timeout_s: float = Field(default=120.0, gt=0)
     """How long to wait for the cluster's resources."""
     worker_timeout_s: float = Field(default=30.0, ge=2)
-    """How long an actor may leave a ping unanswered before it counts as frozen. A busy one still answers."""
+    """How long an actor may leave a ping unanswered before it counts as frozen. A busy actor still answers."""
     max_restarts: int = Field(default=5, ge=0)
     """How often in a row the target, or the draft, is restarted after a fault."""
 
@@ -179,7 +186,7 @@ class EngineOptions(Settings):
     max_num_batched_tokens: int | None = Field(default=None, ge=1)
     """The most tokens in one step (default: 512 on CPU, 2048 on GPUs)."""
     block_size: int = Field(default=16, ge=1, le=1024)
-    """Tokens in a KV block."""
+    """The number of tokens in a KV block."""
     enable_prefix_caching: bool = True
     """Reuse the KV blocks of earlier requests that began with the same tokens."""
     gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
@@ -187,12 +194,12 @@ class EngineOptions(Settings):
     kv_cache_memory_bytes: int | None = Field(default=None, ge=1)
     """Memory for the target's and the draft's KV pools: in all on CPU (default: up to 4 GiB), or on each GPU."""
     num_gpu_blocks_override: int | None = Field(default=None, ge=1)
-    """Blocks in each KV pool, on any device. It replaces the memory budget."""
+    """The number of blocks in each KV pool, on any device. It replaces the memory budget."""
 
     enable_lora: bool = False
-    """Accept requests with adapters."""
+    """Allow requests with adapters."""
     max_loras: int = Field(default=1, ge=1)
-    """Device slots: the most adapters in one step."""
+    """The number of adapter slots on the device, which is the most adapters in one step."""
     max_cpu_loras: int | None = Field(default=None, ge=1)
     """The most adapters in the host cache (default: 8, or max_loras if that is more)."""
     max_lora_rank: int = Field(default=16, ge=1, le=1024)
@@ -218,17 +225,18 @@ class EngineOptions(Settings):
     """Short for speculative_config's prompt_lookup_max."""
 
     swap_space: float = Field(default=0, ge=0)
-    """Accepted for vLLM's sake: a preempted request is recomputed, never swapped."""
+    """Ignored, for compatibility with vLLM: a preempted request is recomputed, never swapped."""
     disable_custom_all_reduce: bool = False
-    """Accepted for vLLM's sake: see batch_invariant."""
+    """Ignored, for compatibility with vLLM: see batch_invariant."""
     use_v2_block_manager: bool = False
-    """Accepted for vLLM's sake: there is one block manager."""
+    """Ignored, for compatibility with vLLM: there is one block manager."""
     trust_remote_code: bool = False
-    """Accepted for vLLM's sake: no code from a model is ever run."""
+    """Ignored, for compatibility with vLLM: no code from a model is ever run."""
 
     @model_validator(mode="before")
     @classmethod
     def _fold_flat_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Copies the options that are short for keys of speculative_config into it."""
         # None means "the default" in vLLM's signatures, but a misspelt name must still be refused.
         values = {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
         nested = values.get("speculative_config", {})
@@ -274,6 +282,7 @@ class EngineOptions(Settings):
 
     @property
     def wants_another_gpu_type(self) -> bool:
+        """True if the draft names another accelerator_type than the target."""
         return self.speculation.runs_draft and self.speculation.accelerator_type not in (None, self.accelerator_type)
 
     def dtype_for(self, stored_dtype: str) -> str:
@@ -281,13 +290,13 @@ class EngineOptions(Settings):
         return stored_dtype if self.dtype == "auto" else self.dtype
 
     def log_idle_options(self) -> None:
-        """Says which of the given options can change nothing here."""
-        if idle := [name for name in _WITHOUT_EFFECT if name in self.model_fields_set]:
-            logger.warning("These options have no effect in Outrider: %s", ", ".join(idle))
-        if idle := self.speculation.idle_keys():
+        """Logs a warning for the given options that have no effect."""
+        if unused := [name for name in _WITHOUT_EFFECT if name in self.model_fields_set]:
+            logger.warning("These options have no effect in Outrider: %s", ", ".join(unused))
+        if unused := self.speculation.unused_keys():
             method = self.speculation.method
             logger.warning(
-                "The speculative %s does not use %s", f"method {method}" if method else "setup", ", ".join(idle)
+                "The speculative %s does not use %s", f"method {method}" if method else "setup", ", ".join(unused)
             )
         if (size := self.speculation.draft_tensor_parallel_size) > 1:
-            logger.warning("draft_tensor_parallel_size=%d is accepted, but the draft runs on one device", size)
+            logger.warning("draft_tensor_parallel_size=%d is ignored: the draft runs on one device", size)

@@ -1,4 +1,4 @@
-"""CUDA graphs. A pass is padded to one of a few sizes, captured once over fixed buffers, and then replayed."""
+"""Runs passes as CUDA graphs. Each is padded to one of a few sizes, captured once on fixed buffers, and replayed."""
 
 import gc
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,27 +15,30 @@ from .host import side_stream
 from .kernels.operands import Rows
 from .kernels.reference import Kernels
 
-# Few sizes do, because the matmul takes 64 rows at a time and attention skips padding. Larger passes run eagerly.
+# These are the numbers of rows that graphs are captured for. A few are enough, because the matmul takes 64 rows at a
+# time and attention skips padding. Larger passes run eagerly.
 SIZES = (8, 16, 32, 64, 128, 192, 256, 384, 512)
-MAX_GRAPHS = 96  # beside those that are pinned
+MAX_GRAPHS = 96  # Pinned graphs do not count towards this.
 
 Outputs = Sequence[Tensor]
 Pass = Callable[..., Outputs]
 
 
 class Recorder:
-    """All its graphs share one pool of memory, so a replay spoils the others' outputs."""
+    """Captures CUDA graphs. They share one memory pool, so replaying one may overwrite the outputs of the others."""
 
     def __init__(self, device: torch.device) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = side_stream(device, "capture")  # torch's own belongs to whichever device captured first
+        # torch's default capture stream belongs to whichever device captured first.
+        self._stream = side_stream(device, "capture")
 
     def capture(self, function: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
-        """Returns how to replay it, and the outputs that a replay fills."""
-        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # freeing an older graph would end the capture
+        """Returns a function that replays the graph, and the tensors that each replay fills."""
+        graph = torch.cuda.CUDAGraph()
+        was_collecting = gc.isenabled()
+        gc.disable()  # If the collector freed an older graph, that would abort the capture.
         try:
-            # In the default mode, so would a CUDA call on any other thread, such as NCCL's watchdog.
+            # In the default error mode, a CUDA call on another thread, such as NCCL's watchdog, would abort it too.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 outputs = function()
         finally:
@@ -45,6 +48,7 @@ class Recorder:
 
 
 def new_recorder(kernels: Kernels) -> Recorder | None:
+    """Returns a recorder, or None if these kernels cannot be captured."""
     return Recorder(kernels.device) if kernels.is_capturable and kernels.device.type == "cuda" else None
 
 
@@ -56,30 +60,32 @@ class _Graph:
 
 
 class Graphs:
-    """Where there are no graphs, it pads nothing and simply runs each pass."""
+    """The CUDA graphs of one runner. On CPU, or with enforce_eager, it pads nothing and runs each pass eagerly."""
 
     def __init__(self, kernels: Kernels, config: ModelConfig) -> None:
-        self._kernels, self._recorder = kernels, None if config.enforce_eager else new_recorder(kernels)
-        self._graphs: dict[Hashable, _Graph] = {}  # least recently used first
-        self._pinned: dict[Hashable, _Graph] = {}
+        self._kernels = kernels
+        self._recorder = None if config.enforce_eager else new_recorder(kernels)
+        self._graphs: dict[Hashable, _Graph] = {}  # The least recently used one comes first.
+        self._pinned: dict[Hashable, _Graph] = {}  # These are never evicted.
         self._is_pinning = False
         self._max_rows = SIZES[-1]
         self.num_captures = 0
         width = max(1, config.max_blocks_per_sequence)
-        width += -width % 16  # Triton compiles attention anew for a width that is not a multiple of 16
-        # One table at its widest serves every graph. A step writes only the corner that it reads.
+        width += -width % 16  # Triton compiles attention again for a width that is not a multiple of 16.
+        # Every graph reads its block tables from this buffer. A step fills only the rows and columns that it uses.
         self._tables = torch.zeros(SIZES[-1] if self._recorder else 0, width, dtype=torch.int64, device=kernels.device)
 
     def clear(self) -> None:
+        """Drops every graph. Graphs hold the addresses of the KV caches, so new caches need new graphs."""
         self._graphs.clear()
         self._pinned.clear()
         self._max_rows = SIZES[-1]
-        if self._recorder is not None:  # a pool cannot be used again once its last graph has gone
+        if self._recorder is not None:  # A memory pool cannot be used again once its last graph has been freed.
             self._recorder = new_recorder(self._kernels)
 
     @contextmanager
     def pinning(self, max_rows: int) -> Iterator[None]:
-        """Keeps the graphs that are captured inside for good. From now on, passes above `max_rows` run eagerly."""
+        """Pins the graphs that are captured in this context. Passes above `max_rows` run eagerly, also after it."""
         self._max_rows = self.padded(max_rows)
         self._is_pinning = True
         try:
@@ -88,18 +94,22 @@ class Graphs:
             self._is_pinning = False
 
     def holds(self, num_rows: int) -> bool:
+        """True if a pass over this many rows runs as a graph."""
         return self._recorder is not None and num_rows <= self._max_rows
 
     def padded(self, num_rows: int) -> int:
+        """Returns the number of rows after padding to a graph's size."""
         return next(size for size in SIZES if size >= num_rows) if self.holds(num_rows) else num_rows
 
     def flatten(self, chunks: Sequence[Chunk], slots: Sequence[int | None] | None = None) -> Batch:
+        """Returns the chunks as one batch, padded to a graph's size."""
         return flatten(chunks, self._kernels, slots, self.padded(sum(len(chunk.token_ids) for chunk in chunks)))
 
     def run(self, key: Hashable, function: Pass, *inputs: Tensor) -> Outputs:
-        """Replays function(*inputs), whose outputs last until the next run. The inputs may be an earlier run's outputs.
+        """Replays function(*inputs), and captures it first if this key and these shapes have no graph yet.
 
-        The key and the tensors' shapes must settle all that the function does on the host.
+        The outputs are valid until the next run, and may be that run's inputs. The key and the shapes must determine
+        all that the function does on the host, since a replay repeats only its kernels.
         """
         key = (key, *(tensor.shape for tensor in inputs))
         if (graph := self._pinned.get(key)) is None:
@@ -107,28 +117,31 @@ class Graphs:
             (self._pinned if self._is_pinning else self._graphs)[key] = graph
             if len(self._graphs) > MAX_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
-        for own, tensor in zip(graph.inputs, inputs, strict=True):
-            own.copy_(tensor)
+        for buffer, tensor in zip(graph.inputs, inputs, strict=True):
+            buffer.copy_(tensor)
         graph.replay()
         return graph.outputs
 
     def run_batch(self, key: Hashable, function: Pass, batch: Batch, *extras: Tensor) -> Outputs:
-        """Like `run`, for function(batch, *extras). A batch that no graph holds runs eagerly."""
+        """Replays function(batch, *extras) as `run` does. A batch that is too large for a graph runs eagerly."""
         if not self.holds(len(batch.token_ids)):
             return function(batch, *extras)
         tables = batch.rows.block_tables[:, : self._tables.shape[1]]
         self._tables[: len(tables), : tables.shape[1]] = tables
 
-        def on_fixed(token_ids: Tensor, positions: Tensor, sequences: Tensor, slots: Tensor, *rest: Tensor) -> Outputs:
-            rows, adapters = Rows(positions, sequences, self._tables), RowAdapters(slots, batch.adapters.in_use)
+        def on_buffers(
+            token_ids: Tensor, positions: Tensor, sequences: Tensor, slots: Tensor, *rest: Tensor
+        ) -> Outputs:
+            rows = Rows(positions, sequences, self._tables)
+            adapters = RowAdapters(slots, batch.adapters.in_use)
             return function(Batch(token_ids, rows, adapters, []), *rest)
 
         columns = (batch.token_ids, batch.rows.positions, batch.rows.sequences, batch.adapters.slots)
-        return self.run(key, on_fixed, *columns, *extras)
+        return self.run(key, on_buffers, *columns, *extras)
 
     def _capture(self, function: Pass, given: Sequence[Tensor]) -> _Graph:
         assert self._recorder is not None
         inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in given]
-        function(*inputs)  # kernels compile at their first launch, which a capture does not allow
+        function(*inputs)  # Kernels compile at their first launch, which is not allowed during a capture.
         self.num_captures += 1
         return _Graph(inputs, *self._recorder.capture(lambda: function(*inputs)))

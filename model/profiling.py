@@ -1,4 +1,4 @@
-"""Made-up steps at a GPU worker's start: the largest, to see what memory they take, and one for each graph."""
+"""The dummy steps that a GPU worker runs at its start, to measure its peak memory and to capture its CUDA graphs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,14 +27,16 @@ from .graphs import SIZES
 from .target_runner import LOGIT_ROWS, TargetRunner
 
 _TAG = StepTag(-1, 0)
-_DEAREST_DRAW = SamplingMetadata(Sampling(temperature=1.0, top_p=0.9, logprobs=1), 0, 0)
-_GREEDY_DRAW = SamplingMetadata(Sampling(), 0, 0)
-# The largest graph's working memory is measured, and the others share it. This is for their nodes, inputs and outputs.
+# Top-p and log-probabilities make the sampler use the most memory.
+_COSTLIEST_SAMPLING = SamplingMetadata(Sampling(temperature=1.0, top_p=0.9, logprobs=1), 0, 0)
+_GREEDY_SAMPLING = SamplingMetadata(Sampling(), 0, 0)
+# Only the largest graph's working memory is measured, since the others share it. This allowance covers their nodes,
+# inputs and outputs.
 OTHER_GRAPHS_BYTES = 2**29
 
 
 def _chunks(num_tokens: int, num_sequences: int, longest: int, block_size: int) -> list[Chunk]:
-    """They all write into the pool's first blocks."""
+    """Splits the tokens into chunks of nearly equal length. All of them write into the pool's first blocks."""
     count = max(min(num_sequences, num_tokens), -(-num_tokens // longest))
     lengths = [(num_tokens + index) // count for index in range(count)]
     return [Chunk((0,) * length, 0, tuple(range(-(-longest // block_size)))) for length in lengths]
@@ -43,7 +45,7 @@ def _chunks(num_tokens: int, num_sequences: int, longest: int, block_size: int) 
 def _verify(runner: TargetRunner, num_tokens: int, longest: int, limits: StepLimits, slot: int | None = None) -> None:
     chunks = _chunks(num_tokens, limits.num_sequences, longest, runner.decoder.config.block_size)
     items = [
-        VerifyItem(chunk, min(len(chunk.token_ids) - 1, LOGIT_ROWS // len(chunks)), _DEAREST_DRAW, slot,
+        VerifyItem(chunk, min(len(chunk.token_ids) - 1, LOGIT_ROWS // len(chunks)), _COSTLIEST_SAMPLING, slot,
                    shares_states=limits.shares_states)
         for chunk in chunks
     ]  # fmt: skip
@@ -53,9 +55,10 @@ def _verify(runner: TargetRunner, num_tokens: int, longest: int, limits: StepLim
 def _working_bytes(
     runner: TargetRunner | DraftRunner, num_blocks: int, num_tokens: int, step: Callable[[int], object]
 ) -> int:
+    """Returns the memory that `step(num_tokens)` and the graphs need, apart from the weights and the KV pool."""
     has_graphs = runner.graphs.holds(1)
     runner.allocate_cache(num_blocks)
-    # A graph keeps its memory, so it goes first, and the eager step comes on top of it.
+    # A graph keeps its memory, so the largest is captured first, and the eager step's peak is measured on top of it.
     sizes = sorted({min(SIZES[-1], num_tokens), num_tokens}) if has_graphs else [num_tokens]
     peak = host.peak_gpu_bytes(lambda: [step(size) for size in sizes])
     runner.allocate_cache(0)
@@ -70,8 +73,8 @@ def target_working_bytes(runner: TargetRunner, limits: StepLimits) -> int:
 
 
 def _draft_sizes(config: AnyDraftConfig, limits: StepLimits) -> tuple[int, int, int]:
-    """Its longest chunk, its blocks' size and its largest step."""
-    if not config.spec.has_cache:  # it reads one token of each sequence
+    """Returns the length of the draft's longest chunk, its block size, and the tokens of its largest step."""
+    if not config.spec.has_cache:  # It then reads only the newest token of each sequence.
         return 1, 1, min(limits.num_tokens, limits.num_sequences)
     return min(config.spec.max_model_len, limits.num_tokens), config.block_size, limits.num_tokens
 
@@ -82,7 +85,7 @@ def _propose(
     longest: int,
     block_size: int,
     limits: StepLimits,
-    metadata: SamplingMetadata = _DEAREST_DRAW,
+    metadata: SamplingMetadata = _COSTLIEST_SAMPLING,
 ) -> None:
     states = np.zeros((longest, runner.config.state_width), np.float32)
 
@@ -91,7 +94,8 @@ def _propose(
         count = min(limits.draft_tokens, longest + 1 - length) if runner.config.spec.has_cache else limits.draft_tokens
         return DraftItem(chunk, count, (StateRows(states, range(length)),) if states.size else (), metadata)
 
-    runner.propose(DraftBatch(_TAG, tuple(map(item, _chunks(num_tokens, limits.num_sequences, longest, block_size)))))
+    chunks = _chunks(num_tokens, limits.num_sequences, longest, block_size)
+    runner.propose(DraftBatch(_TAG, tuple(map(item, chunks))))
 
 
 def draft_working_bytes(runner: DraftRunner, limits: StepLimits) -> int:
@@ -101,7 +105,7 @@ def draft_working_bytes(runner: DraftRunner, limits: StepLimits) -> int:
 
 
 def _graph_sizes(num_tokens: int) -> list[int]:
-    """The largest comes first: smaller graphs can then use its memory, but it could not use theirs."""
+    """Returns the sizes to capture. The largest comes first, so that the smaller graphs can reuse its memory."""
     return sorted({min(size, num_tokens) for size in SIZES}, reverse=True)
 
 
@@ -113,14 +117,13 @@ def capture_draft_graphs(runner: DraftRunner, num_blocks: int, limits: StepLimit
     limits = replace(limits, draft_tokens=min(limits.draft_tokens, runner.model.num_stages))
     sizes = _graph_sizes(num_tokens)
     with runner.graphs.pinning(sizes[0]):
-        for metadata, size in product(
-            (_DEAREST_DRAW, _GREEDY_DRAW), sizes
-        ):  # the sampler has graphs with cuts and without
+        # The sampler has one graph with top-k and top-p, and one without.
+        for metadata, size in product((_COSTLIEST_SAMPLING, _GREEDY_SAMPLING), sizes):
             _propose(runner, size, min(longest, num_blocks * block_size), block_size, limits, metadata)
 
 
 def usual_modules(spec: ModelSpec) -> list[str]:
-    """What PEFT's "all-linear" adapts in a dense model. Adapters on a model with experts mostly leave those alone."""
+    """Returns the modules of PEFT's "all-linear". Experts are left out, since adapters mostly leave them alone."""
     return [name for name in spec.projections() if name != HEAD and (not spec.num_experts or ".self_attn." in name)]
 
 
@@ -137,13 +140,14 @@ def _usual_adapter(spec: ModelSpec) -> Adapter:
 
 
 def capture_target_graphs(runner: TargetRunner, limits: StepLimits) -> None:
-    """Captures the base model's graphs and the usual adapter's. Other sets of modules get theirs when they are used."""
+    """Captures the graphs for the base model and for `usual_modules`. Other adapters get theirs on first use."""
     if not runner.graphs.holds(1):
         return
-    decoder, sizes = runner.decoder, _graph_sizes(limits.num_tokens)
+    decoder = runner.decoder
+    sizes = _graph_sizes(limits.num_tokens)
     slots: list[int | None] = [None]
     if decoder.config.max_loras:
-        # The scheduler uses no slot before it has loaded an adapter into it, so this one is never seen again.
+        # The scheduler loads an adapter into a slot before it uses that slot, so no request sees this dummy.
         decoder.load_adapter(0, _usual_adapter(decoder.config.spec))
         decoder.cover_with(0)
         slots.insert(0, 0)

@@ -1,1 +1,1 @@
-"""`outrider train`: fits an MLP speculator to the answers that a target writes."""
+"""The command `outrider train`, which fits an MLP speculator to the answers that a target writes."""

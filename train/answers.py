@@ -1,4 +1,4 @@
-"""Has the target answer the prompts, and keeps the hidden state that chose each token."""
+"""Generates the training data: the target's greedy answers, with the hidden state behind each of their tokens."""
 
 import asyncio
 import time
@@ -20,11 +20,11 @@ from ..core.errors import ConfigError, RequestError
 from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
 from ..core.train_options import TrainOptions
-from .workspace import Answer, Workspace
+from .workspace import RecordedAnswer, Workspace
 
 
 def write_answers(options: TrainOptions, resolved: Resolved, prompts: dict[int, str], workspace: Workspace) -> None:
-    """`prompts` are by their line numbers. No engine starts if all have their answers."""
+    """Answers the prompts that the workspace has no answer to, if there are any. They are keyed by line number."""
     if not (missing := prompts.keys() - workspace.read_answers().keys()):
         return
     with closing(launch(resolved)) as frontend:
@@ -33,7 +33,7 @@ def write_answers(options: TrainOptions, resolved: Resolved, prompts: dict[int, 
         ).result()
         if builder.language.vocab_size > frontend.builder.language.vocab_size:
             raise ConfigError(f"{options.lora} adds tokens, which a speculator for the model's vocabulary cannot learn")
-        # In alphabetical order, prompts that start alike meet in the prefix cache.
+        # Alphabetical order puts prompts with a common start together, so they hit the prefix cache.
         order = sorted(missing, key=prompts.__getitem__)
         prepared = {number: _prepare(builder, options, number, prompts[number]) for number in order}
         with tqdm(desc="Answering", unit="prompt", total=len(prompts), initial=len(prompts) - len(missing)) as bar:
@@ -50,21 +50,22 @@ def _prepare(builder: RequestBuilder, options: TrainOptions, number: int, prompt
     return replace(prepared, request=replace(prepared.request, returns_states=True))
 
 
-async def _answer(frontend: Frontend, prepared: Prepared) -> Answer:
-    ticket = RequestHandle()
-    async with aclosing(frontend.outputs([prepared], ticket)) as outputs:
+async def _answer(frontend: Frontend, prepared: Prepared) -> RecordedAnswer:
+    handle = RequestHandle()
+    async with aclosing(frontend.outputs([prepared], handle)) as outputs:
         async for _ in outputs:
             pass
-    [stream] = ticket.streams
+    [stream] = handle.streams
     token_ids = stream.output.outputs[0].token_ids
     states = torch.frombuffer(bytearray().join(stream.states[0]), dtype=torch.float32)
-    return Answer(torch.tensor(token_ids), states.view(len(token_ids), -1).bfloat16())
+    return RecordedAnswer(torch.tensor(token_ids), states.view(len(token_ids), -1).bfloat16())
 
 
 async def _answer_all(
     frontend: Frontend, options: TrainOptions, prepared: dict[int, Prepared], workspace: Workspace, bar: "tqdm[Any]"
 ) -> None:
-    unsaved: dict[int, Answer] = {}
+    """Keeps max_num_seqs requests running, and saves the finished answers at each interval and on the way out."""
+    unsaved: dict[int, RecordedAnswer] = {}
     saved_at = time.monotonic()
 
     def save() -> None:
@@ -74,7 +75,7 @@ async def _answer_all(
         unsaved.clear()
         saved_at = time.monotonic()
 
-    async def work(numbers: Iterator[int]) -> None:
+    async def answer_in_turn(numbers: Iterator[int]) -> None:
         for number in numbers:
             unsaved[number] = await _answer(frontend, prepared[number])
             bar.update()
@@ -83,6 +84,6 @@ async def _answer_all(
 
     numbers = iter(prepared)
     try:
-        await asyncio.gather(*(work(numbers) for _ in range(options.max_num_seqs)))
+        await asyncio.gather(*(answer_in_turn(numbers) for _ in range(options.max_num_seqs)))
     finally:
         save()

@@ -1,4 +1,4 @@
-"""One run of `outrider train`: answer, fit, save, evaluate."""
+"""One run of `outrider train`. It generates the answers, fits the speculator, saves it and evaluates it."""
 
 import json
 from pathlib import Path
@@ -10,26 +10,26 @@ from torch import Tensor
 from ..api.adapters.source import digest_at, locate
 from ..api.engine.identity import digest, identify_model
 from ..api.engine.resolve import Resolved, resolve
-from ..core.config import DraftConfig, RunnerConfig
-from ..core.draft_spec import DraftSpec
+from ..core.config import RunnerConfig
 from ..core.errors import ConfigError, OutriderError
 from ..core.files import read_prompts
-from ..core.model_spec import EMBEDDING, HEAD, ModelSource
+from ..core.model_spec import EMBEDDING, HEAD
 from ..core.train_options import TrainOptions
 from ..model.checkpoint import Checkpoint
-from ..model.drafts.mlp import PREFIX, MlpSpec, MlpSpeculator
+from ..model.drafts.mlp import PREFIX, MlpSpec
 from .answers import write_answers
 from .corpus import Corpus
 from .evaluate import Report, evaluate
 from .fit import fit
 from .network import Network
-from .workspace import FORMAT_VERSION, Answer, open_workspace, replacing, write_json, write_tensors
+from .workspace import FORMAT_VERSION, RecordedAnswer, open_workspace, replacing, write_json, write_tensors
 
+# These options decide the fit, but not the answers.
 _FIT_OPTIONS = {"held_out", "num_stages", "inner_size", "epochs", "learning_rate", "seed"}
 
 
 def _distinct_prompts(path: Path) -> dict[int, str]:
-    """By their line numbers. A repeated prompt could be both trained on and held out."""
+    """Returns the prompts by line number. Repeats are dropped, or one could be both trained on and held out."""
     first_line_of = {row["prompt"]: number for number, row in reversed(read_prompts(path).items())}
     if len(first_line_of) < 2:
         raise ConfigError(f"{path} needs at least two different prompts: one to train on, and one to hold out")
@@ -37,12 +37,14 @@ def _distinct_prompts(path: Path) -> dict[int, str]:
 
 
 def _identify(options: TrainOptions, resolved: Resolved, prompts: dict[int, str]) -> dict[str, Any]:
+    """Returns all that decides the answers, so that a resumed run can tell whether the stored ones still hold."""
     adapter = None if options.lora is None else digest_at(locate(options.lora), resolved.config)
     lengths = options.model_dump(include={"max_tokens", "max_model_len"})
     return {"prompts": digest(json.dumps(prompts)), **identify_model(resolved), "lora": adapter, **lengths}
 
 
-def _split(prompts: dict[int, str], answers: dict[int, Answer], held_out: float) -> tuple[Corpus, Corpus]:
+def _split(prompts: dict[int, str], answers: dict[int, RecordedAnswer], held_out: float) -> tuple[Corpus, Corpus]:
+    """Returns the training and the held-out corpus. A prompt's digest decides its place, so every run agrees."""
     shuffled = [answers[number] for number in sorted(prompts, key=lambda number: digest(prompts[number]))]
     usable = [answer for answer in shuffled if len(answer.token_ids) > 2]
     if len(usable) < 2:
@@ -52,12 +54,14 @@ def _split(prompts: dict[int, str], answers: dict[int, Answer], held_out: float)
 
 
 def _tables(target: RunnerConfig) -> tuple[Tensor, Tensor]:
+    """Returns the target's embedding and output head."""
     checkpoint = Checkpoint.of_model(target.source, target.spec.tensor_shapes())
     embedding = checkpoint.read(f"{EMBEDDING}.weight")
     return embedding, checkpoint.read(f"{HEAD}.weight") if f"{HEAD}.weight" in checkpoint.shapes else embedding
 
 
 def _save(network: Network, output: Path, dtype: str) -> None:
+    """Writes the speculator in IBM's format."""
     spec = network.spec
     tensors = {PREFIX + name: tensor.to(getattr(torch, dtype)) for name, tensor in network.export().items()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
@@ -81,8 +85,11 @@ def _save(network: Network, output: Path, dtype: str) -> None:
 
 
 def train(options: TrainOptions) -> Report:
-    prompts, resolved = _distinct_prompts(options.prompts), resolve(options)
-    target, output = resolved.config.target, options.output.expanduser().absolute()
+    """Trains a speculator into `options.output`, going on from whatever an earlier run saved there."""
+    prompts = _distinct_prompts(options.prompts)
+    resolved = resolve(options)
+    target = resolved.config.target
+    output = options.output.expanduser().absolute()
     identity = _identify(options, resolved, prompts)
     with open_workspace(output, identity) as workspace:
         write_answers(options, resolved, prompts, workspace)
@@ -93,17 +100,19 @@ def train(options: TrainOptions) -> Report:
         training, held_out = _split(prompts, answers, options.held_out)
 
         spec = MlpSpec(
-            target.spec.vocab_size, target.spec.hidden_size, options.inner_size, options.num_stages, True, True
+            target.spec.vocab_size,
+            target.spec.hidden_size,
+            options.inner_size,
+            options.num_stages,
+            is_tied=True,
+            scales_input=True,
         )
         seed = (options.seed or 0) % 2**62
         torch.manual_seed(seed)
         network = Network(spec, *_tables(target), training)
         network.to("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
-        # Other settings start a fit of their own, on the same answers.
+        # The file's name depends on the settings, so that other settings start a new fit on the same answers.
         settings = digest(json.dumps(workspace.identity) + options.model_dump_json(include=_FIT_OPTIONS))[:12]
         fit(network, training, options, seed, workspace.folder / f"fit-{settings}.safetensors")
         _save(network, output, target.dtype)
-        traits = DraftSpec(
-            MlpSpeculator.method, target.max_model_len, spec.num_stages, has_cache=False, reads_states=True
-        )
-        return evaluate(DraftConfig(ModelSource(str(output)), traits, spec, target, target.dtype, "auto"), held_out)
+        return evaluate(output, spec, target, held_out)

@@ -1,4 +1,4 @@
-"""The output folder. Beside the speculator, `training/` holds what a killed run needs to go on."""
+"""The output folder of a training run. Its subfolder `training/` holds what a killed run needs in order to resume."""
 
 import fcntl
 import json
@@ -22,21 +22,23 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class RecordedAnswer:
+    """The target's answer to one prompt, with its hidden states."""
+
     token_ids: Tensor  # [length]
-    states: Tensor  # [length, hidden_size] bfloat16: the input of the head that chose each token
+    states: Tensor  # [length, hidden_size] bfloat16: the output head's input when each token was chosen
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to. The file then appears whole, or not at all."""
+    """Yields a temporary path to write to, and then renames it, so that `path` is never partly written."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
-    except Exception as error:  # safetensors has an error type of its own
+    except Exception as error:  # safetensors raises an error type of its own.
         raise OutriderError(f"cannot write {path}: {first_line(error)}") from error
 
 
@@ -58,20 +60,23 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 class Workspace:
-    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
-        self.folder, self.identity = folder, identity
+    """The `training/` folder. It stores the answers in shards, one for each call of `add_answers`."""
 
-    def read_answers(self) -> dict[int, Answer]:
-        """By the prompt's number."""
-        answers: dict[int, Answer] = {}
+    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+        self.folder = folder
+        self.identity = identity
+
+    def read_answers(self) -> dict[int, RecordedAnswer]:
+        """Returns the stored answers, keyed by the line number of their prompt."""
+        answers: dict[int, RecordedAnswer] = {}
         for path in self.folder.glob("answers-*.safetensors"):
             shard = read_tensors(path)
             lengths = shard["lengths"].tolist()
-            parts = map(Answer, shard["token_ids"].split(lengths), shard["states"].split(lengths))
+            parts = map(RecordedAnswer, shard["token_ids"].split(lengths), shard["states"].split(lengths))
             answers |= dict(zip(shard["numbers"].tolist(), parts, strict=True))
         return answers
 
-    def add_answers(self, answers: dict[int, Answer]) -> None:
+    def add_answers(self, answers: dict[int, RecordedAnswer]) -> None:
         shard = {
             "numbers": torch.tensor(list(answers)),
             "lengths": torch.tensor([len(answer.token_ids) for answer in answers.values()]),
@@ -83,7 +88,10 @@ class Workspace:
 
 @contextmanager
 def open_workspace(output: Path, identity: dict[str, Any]) -> Iterator[Workspace]:
-    """`identity` is all that decides the answers. The folder is locked for as long as the context lasts."""
+    """Creates or reopens the workspace, and locks it for as long as the context lasts.
+
+    `identity` is all that decides the answers. A folder with answers of another identity is refused.
+    """
     folder = output / "training"
     with ExitStack() as stack:
         try:
@@ -96,14 +104,14 @@ def open_workspace(output: Path, identity: dict[str, Any]) -> Iterator[Workspace
         except OSError as error:
             raise ConfigError(f"cannot write to {output}: {error.strerror}") from None
         if any(folder.glob("answers-*.safetensors")):
-            identity = _checked(read_json(folder / "state.json", ConfigError), identity, output)
+            identity = _check_identity(read_json(folder / "state.json", ConfigError), identity, output)
         else:
             write_json(folder / "state.json", {"version": FORMAT_VERSION, "identity": identity})
         yield Workspace(folder, identity)
 
 
-def _checked(state: dict[str, Any], identity: dict[str, Any], output: Path) -> dict[str, Any]:
-    """The identity, in the form in which it was stored."""
+def _check_identity(state: dict[str, Any], identity: dict[str, Any], output: Path) -> dict[str, Any]:
+    """Refuses a stored state that does not match. Returns the identity in the form in which it was stored."""
     if state.get("version") != FORMAT_VERSION:
         raise ConfigError(f"{output} has format version {state.get('version')!r}; this release reads {FORMAT_VERSION}")
     stored = state.get("identity", {})

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import ConfigDict
 
-from ...core.config import Architecture, DraftConfig, RunnerConfig
+from ...core.config import DraftArchitecture, DraftConfig, RunnerConfig
 from ...core.draft_spec import DraftSpec
 from ...core.errors import ConfigError, ModelError
 from ...core.model_spec import ModelSource
@@ -22,6 +22,7 @@ class ConfigKeys(Settings):
 
 
 Keys = TypeVar("Keys", bound=ConfigKeys)
+Architecture = TypeVar("Architecture", bound=DraftArchitecture)
 
 
 @dataclass(frozen=True, slots=True)

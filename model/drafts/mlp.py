@@ -101,14 +101,13 @@ class MlpSpeculator(DraftModel):
         context.check_made_for(keys.emb_dim, keys.vocab_size)
         inner_size = keys.inner_dim or keys.emb_dim
         mlp = MlpSpec(keys.vocab_size, keys.emb_dim, inner_size, keys.n_predict, keys.tie_weights, keys.scale_input)
-        spec = DraftSpec(
-            cls.method,
-            max_tokens=context.max_tokens_within(mlp.num_stages, "the number of stages (n_predict)"),
-            max_model_len=context.max_model_len(context.target.spec.max_positions),
-            has_cache=False,
-            reads_states=True,
-        )
-        return context.config(spec, mlp)
+        max_tokens = context.max_tokens_within(mlp.num_stages, "the number of stages (n_predict)")
+        max_model_len = context.max_model_len(context.target.spec.max_positions)
+        return context.config(cls.draft_spec(max_model_len, max_tokens), mlp)
+
+    @classmethod
+    def draft_spec(cls, max_model_len: int, max_tokens: int) -> DraftSpec:
+        return DraftSpec(cls.method, max_model_len, max_tokens, has_cache=False, reads_states=True)
 
     def __init__(self, config: DraftConfig[MlpSpec], kernels: Kernels) -> None:
         self._mlp = mlp = config.architecture
