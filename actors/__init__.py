@@ -1,4 +1,5 @@
 """Thin Ray actors around the step loop and the runners.
 
-Whoever holds an actor's handle imports its module, the scheduler too. So the workers import torch only when they run.
+Any process that holds an actor's handle imports the actor's module, and the scheduler must not import torch. So the
+workers import torch and model/ inside their methods.
 """

@@ -56,11 +56,11 @@ def _shake_hands(peer: socket.socket, key: bytes, *steps: Callable[[Any, bytes],
         return peer.dup()
 
 
-def invite(host: str, serve: Callable[[socket.socket], object]) -> Endpoint:
-    """`serve` runs on a thread of its own, once the holder of the invitation has connected."""
+def listen(host: str, serve: Callable[[socket.socket], object]) -> Endpoint:
+    """`serve` runs on a thread of its own, once the holder of the endpoint has connected."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.settimeout(_OPEN_S)
-    invitation = Endpoint(host, listener.getsockname()[1], secrets.token_bytes(32))
+    endpoint = Endpoint(host, listener.getsockname()[1], secrets.token_bytes(32))
 
     def admit() -> None:
         connection = None
@@ -68,12 +68,12 @@ def invite(host: str, serve: Callable[[socket.socket], object]) -> Endpoint:
             while connection is None:
                 peer, _ = listener.accept()
                 with suppress(OSError, EOFError, AuthenticationError):
-                    connection = _shake_hands(peer, invitation.key, deliver_challenge, answer_challenge)
+                    connection = _shake_hands(peer, endpoint.key, deliver_challenge, answer_challenge)
         if connection is not None:
             serve(connection)
 
     threading.Thread(target=admit, name="outrider-channel", daemon=True).start()
-    return invitation
+    return endpoint
 
 
 def _framed(message: bytes) -> bytes:
@@ -138,7 +138,7 @@ class Channel:
             raise EngineError(self._blame + reply.reason)
         return reply
 
-    def hang_up(self) -> None:
+    def shutdown(self) -> None:
         """Ends an open call with an error, and leaves the descriptor valid for the loop that is watching it."""
         with suppress(OSError):
             self._line.shutdown(socket.SHUT_RDWR)
@@ -147,10 +147,10 @@ class Channel:
         self._line.close()
 
 
-def accept(invitation: Endpoint, role: str, blame: str = "") -> Channel:
+def connect(endpoint: Endpoint, role: str, blame: str = "") -> Channel:
     """`blame` goes before the other end's own errors. Raises OSError if that end cannot be reached."""
-    peer = socket.create_connection((invitation.host, invitation.port), _HANDSHAKE_S)
+    peer = socket.create_connection((endpoint.host, endpoint.port), _HANDSHAKE_S)
     try:
-        return Channel(_shake_hands(peer, invitation.key, answer_challenge, deliver_challenge), role, blame)
+        return Channel(_shake_hands(peer, endpoint.key, answer_challenge, deliver_challenge), role, blame)
     except (EOFError, AuthenticationError) as error:
         raise OSError(f"the handshake failed: {first_line(error)}") from error

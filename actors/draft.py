@@ -1,21 +1,22 @@
-"""The draft model or speculator, on one device."""
+"""The actor that runs the draft model or speculator, on one device."""
 
 from ..core.config import AnyDraftConfig, StepLimits
 from ..core.messages import DraftBatch, DraftReply
 from ..core.wire import Wire
 from .channel import Endpoint
-from .worker import KernelChoice, Loaded, Worker
+from .worker import KernelReport, KernelRequest, Worker
 
 
 class DraftActor(Worker):
-    def load(self, config: AnyDraftConfig, choice: KernelChoice, target_vocab_size: int) -> Loaded:
+    def load(self, config: AnyDraftConfig, request: KernelRequest, target_vocab_size: int) -> KernelReport:
         from ..model.draft_runner import DraftRunner
 
-        kernels, loaded = self._select_kernels(config, choice)
+        kernels, report = self._select_kernels(config, request)
         self._runner = DraftRunner(config, kernels, target_vocab_size)
-        return loaded
+        return report
 
     def profile(self, limits: StepLimits) -> int:
+        """Returns the bytes of working memory that the largest step needs."""
         from ..model.profiling import draft_working_bytes
 
         return draft_working_bytes(self._runner, limits)
@@ -28,8 +29,8 @@ class DraftActor(Worker):
 
     def open_channel(self, max_sequences: int) -> Endpoint:
         wire = Wire(DraftBatch, max_sequences)
-        return self._invite(lambda message: self._runner.propose(wire.unpack(message)))
+        return self._listen(lambda message: self._runner.propose(wire.unpack(message)))
 
     def propose(self, batch: DraftBatch, *states: object) -> DraftReply:
-        """The batch names the target's states by their places among the further arguments."""
+        """Runs a step that comes through Ray. The batch refers to the target's states by indices into `states`."""
         return self._runner.propose(batch.with_states(states.__getitem__))

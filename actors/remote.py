@@ -12,7 +12,7 @@ from ..core.errors import AdapterError, EngineError, first_line
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef
 from ..core.wire import Wire
-from .channel import Channel, accept
+from .channel import Channel, connect
 
 # Up to here the target's states ride in the messages, unopened. More go from worker to worker, as a Ray object.
 _MAX_INLINE_STATES = 64
@@ -39,18 +39,18 @@ class _Remote:
     async def connect(self) -> list[str]:
         """Returns any warning."""
         for role, actor in self._actors.items():
-            invitation = await _answer(role, actor.open_channel.remote(self._max_sequences))
+            endpoint = await _answer(role, actor.open_channel.remote(self._max_sequences))
             try:
-                self._channels.append(await asyncio.to_thread(accept, invitation, role, f"{role} failed: "))
+                self._channels.append(await asyncio.to_thread(connect, endpoint, role, f"{role} failed: "))
             except OSError as error:
                 while self._channels:
                     self._channels.pop().close()
-                return [f"Steps take slower Ray calls: the scheduler cannot reach {role} at {invitation.host}: {error}"]
+                return [f"Steps take slower Ray calls: the scheduler cannot reach {role} at {endpoint.host}: {error}"]
         return []
 
-    def hang_up(self) -> None:
+    def shutdown(self) -> None:
         for channel in self._channels:
-            channel.hang_up()
+            channel.shutdown()
 
 
 class RemoteTarget(_Remote):

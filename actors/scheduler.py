@@ -13,7 +13,7 @@ from ..scheduler.engine_core import EngineCore
 from ..scheduler.executor import TimedExecutor
 from ..scheduler.grammars import Grammars
 from ..scheduler.workers import WorkerKind
-from .channel import Endpoint, answer_calls_async, invite
+from .channel import Endpoint, answer_calls_async, listen
 from .remote import RemoteDraft, RemoteTarget
 
 
@@ -42,7 +42,7 @@ class SchedulerActor:
         """A frozen worker's connection would stay open."""
         self._engine.lose(part, reason)
         if remote := self._target if part == "target" else self._draft:
-            remote.hang_up()
+            remote.shutdown()
 
     async def replace(self, part: WorkerKind, actors: list[Any]) -> list[str]:
         """Returns any warnings."""
@@ -59,7 +59,7 @@ class SchedulerActor:
     async def open_channel(self) -> Endpoint:
         """For `next_updates`, which follows every step."""
         loop = asyncio.get_running_loop()
-        return invite(
+        return listen(
             ray.util.get_node_ip_address(),
             lambda line: asyncio.run_coroutine_threadsafe(answer_calls_async(line, self.next_updates), loop).result(),
         )

@@ -1,5 +1,6 @@
-"""One rank of the target."""
+"""The actor that runs one tensor-parallel rank of the target."""
 
+import os
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, ClassVar
@@ -10,20 +11,22 @@ from ..core.config import RunnerConfig, StepLimits
 from ..core.messages import VerifyBatch, VerifyReply
 from ..core.wire import Wire
 from .channel import Endpoint
-from .worker import KernelChoice, Loaded, Worker
+from .worker import KernelReport, KernelRequest, Worker
 
 if TYPE_CHECKING:
     from ..model.adapters.base import BaseWeights
     from ..model.adapters.weights import Adapter, Floats
     from ..model.collectives import Address
 
-# A thread for each, so that no step waits for an adapter, and no copy into a slot for a pass over the base weights.
-LOADING, READING = "loading", "reading"
+# These concurrency groups have a thread each. So a step never waits while an adapter is copied into its slot, and
+# that copy never waits while the base weights are read for another adapter.
+LOADING = "loading"
+READING = "reading"
 
 
 @cache
 def _base_weights(config: RunnerConfig) -> "BaseWeights":
-    """Apart from the runner, since a new rank may be asked before it has one."""
+    """Returns a reader of the checkpoint. It is not part of the runner, which a restarted rank may not have yet."""
     from ..model.adapters.base import BaseWeights
 
     return BaseWeights(config)
@@ -33,17 +36,18 @@ class TargetActor(Worker):
     concurrency_groups: ClassVar[dict[str, int]] = {**Worker.concurrency_groups, LOADING: 1, READING: 1}
 
     def open_rendezvous(self) -> "Address":
+        """Opens the store in which the ranks find each other. It is called on rank 0 only."""
         from ..model.collectives import Rendezvous
 
-        node = ray._private.worker.global_worker.node
-        assert node is not None
-        # A rank that is killed cannot clean up, so any file goes where Ray keeps its logs.
-        self._rendezvous = Rendezvous(ray.util.get_node_ip_address(), node.get_session_dir_path())
+        # A rank that is killed cannot clean up, so the store's file goes into Ray's session folder, with the logs.
+        context = ray.get_runtime_context()
+        session_folder = os.path.join(context.get_temp_dir(), context.get_session_name())
+        self._rendezvous = Rendezvous(ray.util.get_node_ip_address(), session_folder)
         return self._rendezvous.address
 
-    def choose_kernels(self, config: RunnerConfig, choice: KernelChoice) -> Loaded:
-        self._kernels, loaded = self._select_kernels(config, choice)
-        return loaded
+    def choose_kernels(self, config: RunnerConfig, request: KernelRequest) -> KernelReport:
+        self._kernels, report = self._select_kernels(config, request)
+        return report
 
     def join(self, rank: int, size: int, address: "Address | None") -> None:
         from ..model.parallel import Group
@@ -57,6 +61,7 @@ class TargetActor(Worker):
         self._runner = TargetRunner(Decoder(config, self._kernels, self._group), tapped_layers)
 
     def profile(self, limits: StepLimits) -> int:
+        """Returns the bytes of working memory that the largest step needs."""
         from ..model.profiling import target_working_bytes
 
         return target_working_bytes(self._runner, limits)
@@ -69,7 +74,7 @@ class TargetActor(Worker):
 
     def open_channel(self, max_sequences: int) -> Endpoint:
         wire = Wire(VerifyBatch, max_sequences)
-        return self._invite(lambda message: self._runner.verify(wire.unpack(message)))
+        return self._listen(lambda message: self._runner.verify(wire.unpack(message)))
 
     @ray.method(concurrency_group=READING)
     def table_prints(self, config: RunnerConfig, table: str) -> list[bytes]:
@@ -87,10 +92,14 @@ class TargetActor(Worker):
         self._runner.decoder.load_adapter(slot, adapter)
 
     def verify(self, batch: VerifyBatch) -> VerifyReply | None:
+        """Runs a step that comes through Ray. Only rank 0 returns a reply."""
         return self._runner.verify(batch)
 
     def verify_and_share(self, batch: VerifyBatch) -> tuple[VerifyReply, object]:
-        """On rank 0. The states are a result of their own, so that the scheduler can pass them on unopened."""
+        """Runs a step on rank 0, and returns the hidden states as a Ray object of their own.
+
+        The scheduler can then pass a reference to the draft, and never fetches the states itself.
+        """
         reply = self._runner.verify(batch)
         assert reply is not None
         return replace(reply, states=None), reply.states

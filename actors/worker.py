@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 import ray
 
 from ..core.config import ModelConfig
-from .channel import Endpoint, answer_calls, invite
+from .channel import Endpoint, answer_calls, listen
 
 if TYPE_CHECKING:
     from ..model.host import DeviceFacts
@@ -17,70 +17,83 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class Location:
+    """Where Ray has put a worker."""
+
     node_id: str
     address: str
-    gpu_id: str | None  # the one that Ray gave it, as CUDA_VISIBLE_DEVICES names it
+    gpu_id: str | None  # the GPU that Ray assigned, as CUDA_VISIBLE_DEVICES names it
 
 
 @dataclass(frozen=True, slots=True)
-class KernelChoice:
+class KernelRequest:
+    """What a worker is asked to select its kernels by."""
+
     threads: int
-    fastest: str
+    fastest: str  # the fastest back end that it may use
     batch_invariant: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
-    kernels: str
+class KernelReport:
+    """The kernels that a worker has selected."""
+
+    kernels: str  # the back end's name
     warnings: tuple[str, ...]
 
 
 class Worker:
-    concurrency_groups: ClassVar[dict[str, int]] = {"pings": 1}
+    """The base class of both worker actors. cluster/worker_group.py calls the start-up methods in order."""
+
+    concurrency_groups: ClassVar[dict[str, int]] = {"heartbeats": 1}
 
     def __init__(self, device_type: str) -> None:
         self._device = device_type
 
-    @ray.method(concurrency_group="pings")
-    def ping(self) -> None:
-        """It is answered whatever else the worker is doing."""
+    @ray.method(concurrency_group="heartbeats")
+    def heartbeat(self) -> None:
+        """Returns at once. It runs on a thread of its own, so it answers whatever else the worker is doing."""
 
-    def site(self) -> Site:
+    def location(self) -> Location:
         context = ray.get_runtime_context()
         gpu_id = next(iter(context.get_accelerator_ids().get("GPU", [])), None)
-        return Site(context.get_node_id(), ray.util.get_node_ip_address(), gpu_id)
+        return Location(context.get_node_id(), ray.util.get_node_ip_address(), gpu_id)
 
-    def show_gpus(self, gpu_ids: list[str]) -> None:
-        """Before CUDA starts. Ray shows a worker only its own GPU, but NCCL checks its paths only to those it sees."""
+    def set_visible_gpus(self, gpu_ids: list[str]) -> None:
+        """Lets this process see these GPUs. It must be called before CUDA starts.
+
+        Ray shows a worker only its own GPU, but NCCL checks its peer-to-peer paths only to the GPUs that it sees.
+        """
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
         if self._device != "cpu":
-            self._device = f"cuda:{gpu_ids.index(self.site().gpu_id or '')}"
+            self._device = f"cuda:{gpu_ids.index(self.location().gpu_id or '')}"
 
     def device_facts(self, gpu_memory_utilization: float) -> "DeviceFacts":
         from ..model import host
 
         return host.device_facts(host.use_device(self._device), gpu_memory_utilization)
 
-    def _select_kernels(self, config: ModelConfig, choice: KernelChoice) -> tuple["Kernels", Loaded]:
+    def _select_kernels(self, config: ModelConfig, request: KernelRequest) -> tuple["Kernels", KernelReport]:
         import torch
 
         from ..model.host import use_device
         from ..model.kernels.select import select_kernels
 
-        if choice.batch_invariant:  # some releases of NCCL order that route's all-gather by GPU instead of by rank
+        if request.batch_invariant:  # with NVLS, some releases of NCCL order an all-gather by GPU instead of by rank
             os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
-        device, dtype = use_device(self._device), getattr(torch, config.dtype)
+        device = use_device(self._device)
+        dtype = getattr(torch, config.dtype)
         chosen = select_kernels(
-            device, dtype, choice.threads, choice.fastest, choice.batch_invariant, config.quantization
+            device, dtype, request.threads, request.fastest, request.batch_invariant, config.quantization
         )
-        return chosen.kernels, Loaded(chosen.kernels.name, chosen.warnings)
+        return chosen.kernels, KernelReport(chosen.kernels.name, chosen.warnings)
 
-    def _invite(self, answer: Callable[[bytes], object]) -> Endpoint:
+    def _listen(self, answer: Callable[[bytes], object]) -> Endpoint:
+        """Opens the channel on which the scheduler sends steps. They run on the channel's own thread."""
         from ..model.host import use_device
 
-        def serve(line: socket.socket) -> None:
+        def serve(connection: socket.socket) -> None:
             use_device(self._device)
-            answer_calls(line, answer)
+            answer_calls(connection, answer)
 
-        return invite(ray.util.get_node_ip_address(), serve)
+        return listen(ray.util.get_node_ip_address(), serve)

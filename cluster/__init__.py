@@ -1,1 +1,1 @@
-"""Starting or joining Ray, placing the actors, and owning them."""
+"""The Ray side of an engine: starting or joining Ray, placing the actors, and replacing those that are lost."""

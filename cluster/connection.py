@@ -12,15 +12,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import ray
-from ray._private import ray_constants
-from ray._private.utils import read_ray_address
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from ..core.errors import ConfigError, first_line
+from . import ray_internals
 
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # a head reports even that statistics are off
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # a head sends a report even with statistics off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address 127.0.0.1
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -30,6 +28,7 @@ _LOCAL_ENVIRONMENT = {
 
 @contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the length of the context."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -42,61 +41,63 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _triton_cache(own_home: Path) -> dict[str, str]:
-    """Triton would otherwise make its cache in the temporary home, and compile every kernel again at each start."""
+def _triton_cache(user_home: Path) -> dict[str, str]:
+    """Returns the setting that keeps Triton's cache in the user's home.
+
+    Triton would otherwise make its cache in the temporary home, and compile every kernel again at each start.
+    """
     is_chosen = "TRITON_CACHE_DIR" in os.environ or "TRITON_HOME" in os.environ
-    if is_chosen or not os.access(own_home, os.W_OK):
+    if is_chosen or not os.access(user_home, os.W_OK):
         return {}
-    return {"TRITON_CACHE_DIR": str(own_home / ".triton" / "cache")}
+    return {"TRITON_CACHE_DIR": str(user_home / ".triton" / "cache")}
 
 
 @contextmanager
 def private_ray_settings() -> Iterator[dict[str, str]]:
-    """Yields the environment to start a local Ray in. Its files last as long as the context."""
+    """Yields the environment to start a local Ray in. It names a temporary home, which lasts as long as the context."""
     with tempfile.TemporaryDirectory(prefix="outrider-home-") as name:
-        home, own_home = Path(name), Path.home()
+        home = Path(name)
+        user_home = Path.home()
         # Without this file, Ray's head asks the clouds' metadata addresses where it is running.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         (home / ".ray").mkdir(mode=0o700)
         (home / ".ray" / "auth_token").touch(mode=0o600)
         (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
         # Links keep the user's caches, credentials and packages where the workers look for them.
-        for entry in own_home.glob(".*"):
+        for entry in user_home.glob(".*"):
             if entry.name != ".ray":
                 (home / entry.name).symlink_to(entry)
 
-        # Ray read this setting when it was imported, and it keeps the first token that it finds.
-        was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-        AuthenticationTokenLoader.instance().reset_cache()
+        ray_internals.forget_auth_token()
         try:
-            yield {**_LOCAL_ENVIRONMENT, **_triton_cache(own_home), "HOME": name}
+            with ray_internals.loopback_node_address():
+                yield {**_LOCAL_ENVIRONMENT, **_triton_cache(user_home), "HOME": name}
         finally:
-            ray_constants.ENABLE_RAY_CLUSTER = was_enabled
-            AuthenticationTokenLoader.instance().reset_cache()
+            ray_internals.forget_auth_token()
 
 
 def _exit_on_signal(number: int, _: object) -> None:
-    """It unwinds the main thread, so that each engine is closed."""
+    """Unwinds the main thread, so that each engine is closed."""
     sys.exit(128 + number)
 
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """Ray's handler would replace the program's own, and kill a local Ray under the engines that use it."""
-    own = signal.getsignal(signal.SIGTERM)
+    """Takes SIGTERM back from `ray.init`, whose handler would kill a local Ray while engines still use it."""
+    handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
     finally:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, own or _exit_on_signal)  # the default one is 0
+            signal.signal(signal.SIGTERM, handler or _exit_on_signal)  # SIG_DFL is 0
 
 
 class _Connection:
-    """A process has one connection to Ray, which its engines share. One that the user made is left alone."""
+    """This process's connection to Ray, which its engines share. A connection that the user made is left open."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._users = 0
+        self._num_users = 0
         self._teardown = ExitStack()
         self._is_private = False
 
@@ -105,18 +106,18 @@ class _Connection:
         with self._lock:
             if not ray.is_initialized():
                 self._connect()
-            self._users += 1
+            self._num_users += 1
         try:
             yield self._is_private
         finally:
             with self._lock:
-                self._users -= 1
-                if not self._users:
+                self._num_users -= 1
+                if not self._num_users:
                     self._is_private = False
                     self._teardown.close()
 
     def _connect(self) -> None:
-        address = os.environ.get("RAY_ADDRESS") or read_ray_address()
+        address = os.environ.get("RAY_ADDRESS") or ray_internals.started_cluster_address()
         self._is_private = address in (None, "local")
         with ExitStack() as stack:
             environment = stack.enter_context(private_ray_settings()) if self._is_private else {}
@@ -134,4 +135,4 @@ class _Connection:
 
 
 connected = _Connection().use
-"""A context in which Ray is connected. It yields whether that Ray is a private one."""
+"""A context in which Ray is connected. It yields True if that Ray is a private one, which Outrider started."""

@@ -1,4 +1,4 @@
-"""Brings the target's ranks and the draft from fresh actors to workers that are ready for a step."""
+"""Takes the target's ranks and the draft from new actors to workers that are ready for a step."""
 
 import logging
 import time
@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayError
 
 from ..actors.remote import root_cause
-from ..actors.worker import KernelChoice, Loaded, Site
+from ..actors.worker import KernelReport, KernelRequest, Location
 from ..core.config import EngineConfig, ModelConfig, SchedulerConfig
 from ..core.errors import ConfigError, EngineError, OutriderError, first_line
 from ..model.host import BFLOAT16_CAPABILITY, DeviceFacts
@@ -28,179 +28,212 @@ _JOIN_TIMEOUT_S = 300.0  # NCCL's own timeout does not cover its start
 
 @dataclass(eq=False, slots=True)
 class WorkerHandle:
-    part: WorkerKind
+    """One rank or the draft. A restart puts a new actor into the same handle."""
+
+    kind: WorkerKind
     name: str
     actor: Any
-    model: ModelConfig  # which a target's is too
+    model: ModelConfig
     world_size: int
-    is_placed: bool = False  # whether its actor's process has come up
-    site: Site = field(init=False)
+    is_placed: bool = False  # True while the actor's process is known to be up, so that it gets heartbeats
+    location: Location = field(init=False)
     facts: DeviceFacts = field(init=False)
 
     @property
-    def role(self) -> str:
-        return f"{self.name} on node {self.site.address}" if self.is_placed else self.name
+    def label(self) -> str:
+        """The worker's name in a message, such as "target rank 1 on node 10.0.0.2"."""
+        return f"{self.name} on node {self.location.address}" if self.is_placed else self.name
 
 
-def _all_answers(members: Sequence[WorkerHandle], calls: list[Any], timeout_s: float | None = None) -> list[Any]:
-    """Fails as soon as any one call does, since the others may be waiting for that worker."""
-    pending, deadline = calls, timeout_s and time.monotonic() + timeout_s
+def _gather(workers: Sequence[WorkerHandle], calls: list[Any], timeout_s: float | None = None) -> list[Any]:
+    """Returns the result of one Ray call to each worker.
+
+    It raises as soon as any call fails, because the other workers may be waiting for that one in a collective.
+    """
+    pending = calls
+    deadline = timeout_s and time.monotonic() + timeout_s
     while pending:
         done, pending = ray.wait(pending, timeout=deadline and max(0, deadline - time.monotonic()))
         if not done:
-            raise TimeoutError(", ".join(members[calls.index(call)].role for call in pending))
+            raise TimeoutError(", ".join(workers[calls.index(call)].label for call in pending))
         try:
             ray.get(done)
         except RayError as error:
-            role, cause = members[calls.index(done[0])].role, root_cause(error)
+            label = workers[calls.index(done[0])].label
+            cause = root_cause(error)
             if isinstance(cause, OutriderError):
-                raise type(cause)(f"{role}: {cause}") from None
-            raise EngineError(f"{role} failed to start: {type(cause).__name__}: {first_line(cause)}") from error
+                raise type(cause)(f"{label}: {cause}") from None
+            raise EngineError(f"{label} failed to start: {type(cause).__name__}: {first_line(cause)}") from error
     return list(ray.get(calls))
 
 
-def _ask(members: Sequence[WorkerHandle], method: str, *arguments: object) -> list[Any]:
-    return _all_answers(members, [getattr(member.actor, method).remote(*arguments) for member in members])
+def _call_each(workers: Sequence[WorkerHandle], method: str, *arguments: object) -> list[Any]:
+    return _gather(workers, [getattr(worker.actor, method).remote(*arguments) for worker in workers])
 
 
 class WorkerGroup:
+    """The workers of one engine. Its methods block until the workers have done what is asked."""
+
     def __init__(self, config: EngineConfig, device: str, ranks: Sequence[Any], draft: Any) -> None:
-        self._config, self._options, self._device = config, config.options, device
+        self._config = config
+        self._options = config.options
+        self._device = device
         self.ranks = [
             WorkerHandle("target", f"target rank {i}", actor, config.target, len(ranks))
             for i, actor in enumerate(ranks)
         ]
         self.draft = WorkerHandle("draft", "the draft", draft, config.draft, 1) if config.draft else None
-        self.members = [*self.ranks, *([self.draft] if self.draft else [])]
+        self.workers = [*self.ranks, *([self.draft] if self.draft else [])]
 
-    def of(self, part: WorkerKind) -> list[WorkerHandle]:
-        return [member for member in self.members if member.part == part]
+    def of_kind(self, kind: WorkerKind) -> list[WorkerHandle]:
+        return [worker for worker in self.workers if worker.kind == kind]
 
-    def start(self, fastest_kernels: str, download_here: bool, is_draft_apart: bool) -> tuple[SchedulerConfig, str]:
-        """Returns the scheduler's settings, and the name of the target's kernels."""
-        config, device = self._config, self._device
+    def start(self, fastest_kernels: str, download_here: bool, draft_has_bundle: bool) -> tuple[SchedulerConfig, str]:
+        """Checks the devices, loads the models and allocates the KV pools.
+
+        Returns the scheduler's settings, and the name of the kernel back end that the target runs.
+        """
+        config = self._config
+        device = self._device
         self._fastest_kernels = fastest_kernels
-        self._locate(self.members, _ask(self.members, "site"))
-        has_device = is_draft_apart and self._is_draft_undisturbed()
+        self._locate(self.workers, _call_each(self.workers, "location"))
+        has_device = draft_has_bundle and self._draft_has_own_compute()
         # On GPUs the pools get what the weights and the largest step leave, which is known only after loading.
-        planned = None
+        scheduler_config = None
         if device == "cpu":
-            planned = capacity.scheduler_config(config, capacity.count_blocks(config), device, has_device)
-        self._check_memory(planned.num_blocks if planned else 0)
-        if download_here:  # where the user sees its progress
-            for model in {member.model.source for member in self.members}:
+            scheduler_config = capacity.scheduler_config(config, capacity.count_blocks(config), device, has_device)
+        self._check_memory(scheduler_config.num_blocks if scheduler_config else 0)
+        if download_here:  # in this process, where the user sees the progress bars
+            for model in {worker.model.source for worker in self.workers}:
                 fetch_weights(model)
-        self._kernels = self._load(self.members)
-        planned = planned or capacity.scheduler_config(config, self._profile(), device, has_device)
-        self._pools = planned.num_blocks, capacity.step_limits(config, device)
-        _ask(self.members, "allocate_cache", *self._pools)
-        return planned, self._kernels
+        self._kernels = self._load(self.workers)
+        scheduler_config = scheduler_config or capacity.scheduler_config(config, self._profile(), device, has_device)
+        self._pools = scheduler_config.num_blocks, capacity.step_limits(config, device)
+        _call_each(self.workers, "allocate_cache", *self._pools)
+        return scheduler_config, self._kernels
 
-    def restart(self, part: WorkerKind) -> None:
-        """Takes that part's new actors to where the old ones were at the start."""
-        members, timeout_s = self.of(part), self._options.placement_timeout_s
+    def restart(self, kind: WorkerKind) -> None:
+        """Loads the new actors of one kind, with the same kernels and KV pools as at the start."""
+        workers = self.of_kind(kind)
+        timeout_s = self._options.placement_timeout_s
         try:
-            sites = _all_answers(members, [member.actor.site.remote() for member in members], timeout_s)
+            locations = _gather(workers, [worker.actor.location.remote() for worker in workers], timeout_s)
         except TimeoutError as error:
             raise EngineError(f"no place for {error} within placement_timeout_s={timeout_s:g}") from None
-        self._locate(members, sites)
-        if (kernels := self._load(members)) != self._kernels and part == "target":
+        self._locate(workers, locations)
+        if (kernels := self._load(workers)) != self._kernels and kind == "target":
             raise ConfigError(
                 f"the new ranks run the {kernels} kernels and not {self._kernels}, so their text would differ"
             )
-        _ask(members, "allocate_cache", *self._pools)
+        _call_each(workers, "allocate_cache", *self._pools)
 
-    def _locate(self, members: list[WorkerHandle], sites: list[Site]) -> None:
-        for member, site in zip(members, sites, strict=True):
-            member.site, member.is_placed = site, True
-        if self.ranks[0].site.gpu_id is not None:
-            _all_answers(members, [member.actor.show_gpus.remote(self._visible_gpus(member)) for member in members])
-        self._read_devices(members)
-        self._check_dtypes(members)
+    def _locate(self, workers: list[WorkerHandle], locations: list[Location]) -> None:
+        """Records where each worker runs, sets the GPUs that it sees, and checks its device."""
+        for worker, location in zip(workers, locations, strict=True):
+            worker.location = location
+            worker.is_placed = True
+        if self.ranks[0].location.gpu_id is not None:
+            _gather(workers, [worker.actor.set_visible_gpus.remote(self._visible_gpus(worker)) for worker in workers])
+        self._read_devices(workers)
+        self._check_dtypes(workers)
 
-    def _visible_gpus(self, member: WorkerHandle) -> list[str]:
-        """The ranks on a node see each other's GPUs, in one order. The draft sees only its own."""
-        group = [rank.site for rank in self.ranks] if member in self.ranks else [member.site]
-        return [site.gpu_id for site in group if site.gpu_id is not None and site.node_id == member.site.node_id]
+    def _visible_gpus(self, worker: WorkerHandle) -> list[str]:
+        """Returns the GPUs of all ranks on a rank's node, in rank order, or the draft's own GPU."""
+        group = [rank.location for rank in self.ranks] if worker in self.ranks else [worker.location]
+        return [
+            location.gpu_id
+            for location in group
+            if location.gpu_id is not None and location.node_id == worker.location.node_id
+        ]
 
-    def _read_devices(self, members: list[WorkerHandle]) -> None:
-        answers = _ask(members, "device_facts", self._options.gpu_memory_utilization)
-        for member, facts in zip(members, answers, strict=True):
-            member.facts = facts
+    def _read_devices(self, workers: list[WorkerHandle]) -> None:
+        results = _call_each(workers, "device_facts", self._options.gpu_memory_utilization)
+        for worker, facts in zip(workers, results, strict=True):
+            worker.facts = facts
 
-    def _check_dtypes(self, members: list[WorkerHandle]) -> None:
-        for member in members:
-            if member.model.dtype == "bfloat16" and not member.facts.has_bfloat16:
-                own, needed = (".".join(map(str, c or ())) for c in (member.facts.capability, BFLOAT16_CAPABILITY))
-                lack = f"{member.role} has a {member.facts.name} of compute capability {own}; bfloat16 needs {needed}"
-                if member is not self.draft:
+    def _check_dtypes(self, workers: list[WorkerHandle]) -> None:
+        for worker in workers:
+            if worker.model.dtype == "bfloat16" and not worker.facts.has_bfloat16:
+                found, needed = (".".join(map(str, c or ())) for c in (worker.facts.capability, BFLOAT16_CAPABILITY))
+                lack = (
+                    f"{worker.label} has a {worker.facts.name} of compute capability {found}; bfloat16 needs {needed}"
+                )
+                if worker is not self.draft:
                     raise ConfigError(f"{lack}. Set dtype='float16'")
                 logger.warning("%s. It runs in float16, which cannot change the text", lack)
-                member.model = replace(member.model, dtype="float16")
+                worker.model = replace(worker.model, dtype="float16")
 
-    def _is_draft_undisturbed(self) -> bool:
-        """On CPU, workers on one node use the same cores unless they have been given their own."""
-        is_alone = self.draft is not None and all(r.site.node_id != self.draft.site.node_id for r in self.ranks)
+    def _draft_has_own_compute(self) -> bool:
+        """False on CPU if the draft shares a node with a rank, unless `cpus_per_rank` gives each its own cores."""
+        is_alone = self.draft is not None and all(r.location.node_id != self.draft.location.node_id for r in self.ranks)
         return self._device != "cpu" or is_alone or self._options.cpus_per_rank is not None
 
     def _by_device(self) -> list[tuple[str, list[WorkerHandle]]]:
-        """The workers that share one memory, each group with a name for it."""
+        """Groups the workers by the memory that they share, a node's or a GPU's, and names each for messages."""
         groups: defaultdict[tuple[str, str | None], list[WorkerHandle]] = defaultdict(list)
-        for member in self.members:
-            groups[member.site.node_id, None if self._device == "cpu" else member.site.gpu_id].append(member)
-        return [
-            (f"node {own[0].site.address}" if gpu_id is None else f"the {own[0].facts.name} of {own[0].role}", own)
-            for (_, gpu_id), own in groups.items()
-        ]
+        for worker in self.workers:
+            groups[worker.location.node_id, None if self._device == "cpu" else worker.location.gpu_id].append(worker)
+        named = []
+        for (_, gpu_id), group in groups.items():
+            first = group[0]
+            name = f"node {first.location.address}" if gpu_id is None else f"the {first.facts.name} of {first.label}"
+            named.append((name, group))
+        return named
 
     def _check_memory(self, num_blocks: int) -> None:
         for where, group in self._by_device():
             capacity.check_fits(
                 where,
-                weights=sum(m.model.model_bytes(m.world_size) for m in group),
-                kv=num_blocks * sum(m.model.block_bytes(m.world_size) for m in group),
-                available=min(m.facts.available_bytes for m in group),
+                weights=sum(w.model.model_bytes(w.world_size) for w in group),
+                kv=num_blocks * sum(w.model.block_bytes(w.world_size) for w in group),
+                available=min(w.facts.available_bytes for w in group),
             )
 
-    def _threads(self, member: WorkerHandle) -> int:
-        """The ranks on a node work at once and split its cores. The draft works while they wait, on all of them."""
-        num_ranks = max(1, sum(rank.site.node_id == member.site.node_id for rank in self.ranks))
-        allowed, node = self._options.cpus_per_rank, node_resources().get(member.site.node_id, {})  # it may be lost
+    def _threads(self, worker: WorkerHandle) -> int:
+        """Returns a worker's threads. The ranks split their node's cores. The draft runs between them, and gets all."""
+        num_ranks = max(1, sum(rank.location.node_id == worker.location.node_id for rank in self.ranks))
+        allowed = self._options.cpus_per_rank
+        node = node_resources().get(worker.location.node_id, {})  # the node may have been lost since
         reserved = allowed * num_ranks if allowed else node.get("CPU", 1)
-        cores = min(member.facts.cores, reserved)
-        return max(1, int(cores if member is self.draft else cores / num_ranks))
+        cores = min(worker.facts.cores, reserved)
+        return max(1, int(cores if worker is self.draft else cores / num_ranks))
 
-    def _is_batch_invariant(self, member: WorkerHandle) -> bool:
-        """A rank on an old card gives that up. All ranks must agree, because it decides which collectives they call."""
-        group = self.ranks if member in self.ranks else [member]
-        has_old_card = any((m.facts.capability or TENSOR_CORE_CAPABILITY) < TENSOR_CORE_CAPABILITY for m in group)
+    def _is_batch_invariant(self, worker: WorkerHandle) -> bool:
+        """False for every rank if one has a GPU without tensor cores, since all must call the same collectives."""
+        group = self.ranks if worker in self.ranks else [worker]
+        has_old_card = any((w.facts.capability or TENSOR_CORE_CAPABILITY) < TENSOR_CORE_CAPABILITY for w in group)
         return self._options.batch_invariant and not has_old_card
 
-    def _load(self, members: list[WorkerHandle]) -> str:
-        def choice(member: WorkerHandle) -> KernelChoice:
-            return KernelChoice(self._threads(member), self._fastest_kernels, self._is_batch_invariant(member))
+    def _load(self, workers: list[WorkerHandle]) -> str:
+        """Loads these workers' models, the draft's at the same time as the target's. Returns the kernels' name."""
 
-        target, draft = self._config.target, self.draft if self.draft in members else None
-        ranks = [member for member in members if member is not draft]
-        loading = [draft.actor.load.remote(draft.model, choice(draft), target.spec.vocab_size)] if draft else []
-        chosen: list[Loaded] = _all_answers(
-            ranks, [rank.actor.choose_kernels.remote(target, choice(rank)) for rank in ranks]
+        def request(worker: WorkerHandle) -> KernelRequest:
+            return KernelRequest(self._threads(worker), self._fastest_kernels, self._is_batch_invariant(worker))
+
+        target = self._config.target
+        draft = self.draft if self.draft in workers else None
+        ranks = [worker for worker in workers if worker is not draft]
+        draft_loads = [draft.actor.load.remote(draft.model, request(draft), target.spec.vocab_size)] if draft else []
+        reports: list[KernelReport] = _gather(
+            ranks, [rank.actor.choose_kernels.remote(target, request(rank)) for rank in ranks]
         )
         if ranks:
             self._join()
-        loads = [rank.actor.load.remote(target, self._config.tapped_layers) for rank in ranks]
-        chosen += _all_answers(members, loads + loading)[len(loads) :]
-        for warning in dict.fromkeys(warning for report in chosen for warning in report.warnings):
+        rank_loads = [rank.actor.load.remote(target, self._config.tapped_layers) for rank in ranks]
+        reports += _gather(workers, rank_loads + draft_loads)[len(rank_loads) :]
+        for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
             logger.warning(warning)
-        return chosen[0].kernels
+        return reports[0].kernels
 
     def _join(self) -> None:
-        size, address = len(self.ranks), None
+        """Makes the ranks form their process group."""
+        size = len(self.ranks)
+        address = None
         if size > 1:
-            [address] = _all_answers(self.ranks, [self.ranks[0].actor.open_rendezvous.remote()])
-        calls = [member.actor.join.remote(rank, size, address) for rank, member in enumerate(self.ranks)]
+            [address] = _gather(self.ranks, [self.ranks[0].actor.open_rendezvous.remote()])
+        calls = [worker.actor.join.remote(rank, size, address) for rank, worker in enumerate(self.ranks)]
         try:
-            _all_answers(self.ranks, calls, _JOIN_TIMEOUT_S)
+            _gather(self.ranks, calls, _JOIN_TIMEOUT_S)
         except TimeoutError as error:
             variable = "GLOO_SOCKET_IFNAME" if self._device == "cpu" else "NCCL_SOCKET_IFNAME"
             raise EngineError(
@@ -209,17 +242,17 @@ class WorkerGroup:
             ) from None
 
     def _profile(self) -> int:
-        """Returns how many blocks each pool gets."""
+        """Runs the largest step on every GPU, and returns how many blocks each KV pool gets of what is left."""
         limits = capacity.step_limits(self._config, self._device)
-        working = dict(zip(self.members, _ask(self.members, "profile", limits), strict=True))
+        working = dict(zip(self.workers, _call_each(self.workers, "profile", limits), strict=True))
         for _ in range(2):  # the first reading makes each worker give back its spare memory, and the second sees that
-            self._read_devices(self.members)
+            self._read_devices(self.workers)
         gpus = [
             capacity.GpuLoad(
                 where,
-                available_bytes=min(m.facts.available_bytes for m in group),
-                working_bytes=sum(working[m] for m in group),
-                block_bytes=sum(m.model.block_bytes(m.world_size) for m in group),
+                available_bytes=min(w.facts.available_bytes for w in group),
+                working_bytes=sum(working[w] for w in group),
+                block_bytes=sum(w.model.block_bytes(w.world_size) for w in group),
             )
             for where, group in self._by_device()
         ]

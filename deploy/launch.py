@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from ray import serve
 
@@ -18,7 +18,7 @@ from ..core.service_options import ServeCommandOptions
 from ..model.hub import fetch_weights
 from .serve import bind, shared_state
 
-_CLOSING_S = 30
+_CLOSING_S = 30  # for a replica to close its engine, once its requests have drained
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -29,8 +29,16 @@ def _check_port(host: str, port: int) -> None:
         raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}") from None
 
 
+def _drain_and_delete(app_name: str, timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    with suppress(TimeoutError):  # Serve stops waiting after a minute, but the deletion goes on
+        serve.delete(app_name)
+    while app_name in serve.status().applications and time.monotonic() < deadline:
+        time.sleep(0.2)
+
+
 def run_server(options: ServeCommandOptions) -> None:
-    """Returns after SIGTERM, once open requests have drained. Ctrl-C does not wait for them."""
+    """Serves until SIGTERM, and returns once the open requests have drained. Ctrl-C does not wait for them."""
     _check_port(options.host, options.port)
     # This finds most mistakes before Ray starts. The replica resolves the options again, and logs them.
     config = resolve(options, log_idle_options=False).config
@@ -38,7 +46,7 @@ def run_server(options: ServeCommandOptions) -> None:
     with ExitStack() as stack:
         if is_private := stack.enter_context(connected()):
             for model in filter(None, (config.target, config.draft)):
-                fetch_weights(model.source)  # here, where the user sees its progress
+                fetch_weights(model.source)  # in this process, where the user sees the progress bars
         elif serve.status().proxies:
             raise ConfigError(
                 "Serve is already running on this cluster; add outrider.deploy.serve:build_app to its config instead"
@@ -63,7 +71,4 @@ def run_server(options: ServeCommandOptions) -> None:
         )
         stopping.wait()
         print(f"outrider: finishing open requests, for up to {options.drain_s:g} s", file=sys.stderr)
-        serve.delete(name, _blocking=False)  # its own wait gives up after a minute
-        deadline = time.monotonic() + options.drain_s + _CLOSING_S
-        while name in serve.status().applications and time.monotonic() < deadline:
-            time.sleep(0.2)
+        _drain_and_delete(name, options.drain_s + _CLOSING_S)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, MutableMapping
 
-from ray.experimental import internal_kv
-
-_NAMESPACE = b"outrider"
+from ..cluster import ray_internals
 
 
 class SharedState(MutableMapping[str, str]):
+    """The entries of that store whose keys begin with one prefix. Deleting a missing name is not an error."""
+
     def __init__(self, prefix: str) -> None:
         self._prefix = f"{prefix}/".encode()
 
@@ -15,19 +15,19 @@ class SharedState(MutableMapping[str, str]):
         return self._prefix + name.encode(errors="surrogatepass")
 
     def __getitem__(self, name: str) -> str:
-        value: bytes | None = internal_kv._internal_kv_get(self._key(name), namespace=_NAMESPACE)
+        value = ray_internals.kv_get(self._key(name))
         if value is None:
             raise KeyError(name)
         return value.decode()
 
     def __setitem__(self, name: str, value: str) -> None:
-        internal_kv._internal_kv_put(self._key(name), value.encode(), namespace=_NAMESPACE)
+        ray_internals.kv_put(self._key(name), value.encode())
 
     def __delitem__(self, name: str) -> None:
-        internal_kv._internal_kv_del(self._key(name), namespace=_NAMESPACE)
+        ray_internals.kv_delete(self._key(name))
 
     def __iter__(self) -> Iterator[str]:
-        keys = internal_kv._internal_kv_list(self._prefix, namespace=_NAMESPACE)
+        keys = ray_internals.kv_keys(self._prefix)
         return (key.removeprefix(self._prefix).decode() for key in keys)
 
     def __len__(self) -> int:

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from outrider import EngineError
-from outrider.actors.channel import accept, answer_calls, invite
+from outrider.actors.channel import answer_calls, connect, listen
 
 
 def answer(message):
@@ -16,14 +16,14 @@ def answer(message):
 
 
 @pytest.fixture
-def invitation():
-    return invite("127.0.0.1", partial(answer_calls, answer=answer))
+def endpoint():
+    return listen("127.0.0.1", partial(answer_calls, answer=answer))
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
-def test_calls_of_any_size_are_answered_and_a_failure_leaves_the_line_open(invitation, loop):
+def test_calls_of_any_size_are_answered_and_a_failure_leaves_the_line_open(endpoint, loop):
     run = pytest.importorskip(loop).run
-    channel = accept(invitation, "the peer", "it said: ")
+    channel = connect(endpoint, "the peer", "it said: ")
     assert run(channel.call(b"x" * 2**23)) == b"x" * 2**24
     with pytest.raises(EngineError, match=r"^it said: no good$"):
         run(channel.call(b"fail"))
@@ -31,20 +31,20 @@ def test_calls_of_any_size_are_answered_and_a_failure_leaves_the_line_open(invit
     channel.close()
 
 
-def test_only_the_key_opens_it_and_only_once(invitation):
+def test_only_the_key_opens_it_and_only_once(endpoint):
     with pytest.raises(OSError, match="handshake failed"):
-        accept(replace(invitation, key=b"guess"), "the peer")
-    with socket.create_connection((invitation.host, invitation.port)) as stranger:
+        connect(replace(endpoint, key=b"guess"), "the peer")
+    with socket.create_connection((endpoint.host, endpoint.port)) as stranger:
         stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
-    channel = accept(invitation, "the peer")
-    assert asyncio.run(channel.call(b"a")) == b"aa" and repr(invitation.key) not in repr(invitation)
+    channel = connect(endpoint, "the peer")
+    assert asyncio.run(channel.call(b"a")) == b"aa" and repr(endpoint.key) not in repr(endpoint)
     with pytest.raises(ConnectionRefusedError):
-        accept(invitation, "the peer")
+        connect(endpoint, "the peer")
     channel.close()
 
 
 def test_a_peer_that_has_gone_is_an_error():
-    channel = accept(invite("127.0.0.1", lambda connection: connection.close()), "the peer")
+    channel = connect(listen("127.0.0.1", lambda connection: connection.close()), "the peer")
     with pytest.raises(EngineError, match="the peer failed: its process has ended"):
         asyncio.run(channel.call(b"a"))
 
@@ -53,12 +53,12 @@ def test_a_peer_that_has_gone_is_an_error():
 @pytest.mark.parametrize(("message", "half_reply"), [(b"x" * 2**25, b""), (b"x", b"\0\0\0")], ids=["call", "reply"])
 def test_a_peer_that_freezes_in_the_middle_of_a_message_does_not_block_the_loop(loop, message, half_reply):
     frozen = []
-    channel = accept(invite("127.0.0.1", lambda line: (frozen.append(line), line.sendall(half_reply))), "the peer")
+    channel = connect(listen("127.0.0.1", lambda line: (frozen.append(line), line.sendall(half_reply))), "the peer")
 
     async def main():
         call = asyncio.ensure_future(channel.call(message))
         assert not (await asyncio.wait([call], timeout=0.05))[0]
-        channel.hang_up()
+        channel.shutdown()
         await call
 
     with pytest.raises(EngineError, match="the peer failed"):

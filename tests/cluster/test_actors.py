@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import LLM, AsyncLLM, ConfigError, EngineError, LoRARequest, ModelError
-from outrider.cluster.ray_engine import RayEngine
+from outrider.cluster.engine_actors import EngineActors
 from support import reference
 from support.local import drafted_by, greedy, last, ngram, tokens
 from support.processes import actors
@@ -71,16 +71,16 @@ def test_where_no_channel_can_be_opened_ray_calls_are_used(target, monkeypatch, 
     def wall_in(_):
         from outrider.actors import remote
 
-        remote.accept = refused
+        remote.connect = refused
 
     def spawn(*arguments):
         actor = original(*arguments)
         ray.get(actor.__ray_call__.remote(wall_in))
         return actor
 
-    original = RayEngine._spawn
-    monkeypatch.setattr(RayEngine, "_spawn", spawn)
-    monkeypatch.setattr("outrider.cluster.ray_engine.accept", refused)
+    original = EngineActors._spawn
+    monkeypatch.setattr(EngineActors, "_spawn", spawn)
+    monkeypatch.setattr("outrider.cluster.scheduler_client.connect", refused)
     with LLM(target, max_num_seqs=1, speculative_config=drafted_by(target, 2)) as llm:
         assert tokens(llm.generate([PROMPT], greedy(9))) == [reference.greedy(target, PROMPT, 9)]
         assert llm.stats().speculation.acceptance_rate == 1
@@ -106,14 +106,14 @@ def test_a_rank_that_runs_out_of_memory_ends_start_up_while_the_other_waits_for_
 
         parallel.Group.__init__ = join
 
-    def spawn(self, part):
-        spawned = original(self, part)
-        if part == "target":
+    def spawn(self, kind):
+        spawned = original(self, kind)
+        if kind == "target":
             ray.get(spawned[1].__ray_call__.remote(exhaust))
         return spawned
 
-    original = RayEngine._spawn_workers
-    monkeypatch.setattr(RayEngine, "_spawn_workers", spawn)
+    original = EngineActors.spawn_workers
+    monkeypatch.setattr(EngineActors, "spawn_workers", spawn)
     with pytest.raises(EngineError, match=r"target rank 1 on .* failed to start: MemoryError: out of memory: tried"):
         LLM(target, tensor_parallel_size=2, max_num_seqs=1)
 

@@ -1,4 +1,4 @@
-"""Start-up on GPUs, over made-up cards and workers."""
+"""Start-up on GPUs, over simulated cards and workers."""
 
 import os
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import pytest
 
 from outrider import ConfigError, EngineError
 from outrider.actors.target import TargetActor
-from outrider.actors.worker import KernelChoice, Loaded, Site
+from outrider.actors.worker import KernelReport, KernelRequest, Location
 from outrider.api.engine.resolve import resolve
 from outrider.cluster import worker_group
 from outrider.core.options import EngineOptions
@@ -25,7 +25,7 @@ class Card:
 
 
 class Actor:
-    """Each method answers at once. Loading takes 10 MiB from the card, and a step needs 5."""
+    """Each method results at once. Loading takes 10 MiB from the card, and a step needs 5."""
 
     def __init__(self, card):
         self.card, self.calls = card, {}
@@ -34,43 +34,43 @@ class Actor:
         def remote(*arguments):
             self.calls[name] = arguments
             self.card.free -= 10 * MIB * (name == "load")
-            answers = {"site": Site("node", "10.0.0.1", self.card.gpu_id), "profile": 5 * MIB}
-            answers["device_facts"] = DeviceFacts("Card", 2, self.card.free, self.card.capability)
-            return answers.get(name, Loaded("triton", ()))
+            results = {"location": Location("node", "10.0.0.1", self.card.gpu_id), "profile": 5 * MIB}
+            results["device_facts"] = DeviceFacts("Card", 2, self.card.free, self.card.capability)
+            return results.get(name, KernelReport("triton", ()))
 
         return SimpleNamespace(remote=remote)
 
 
 @pytest.fixture
 def start(target, monkeypatch):
-    monkeypatch.setattr(worker_group, "_all_answers", lambda members, calls, timeout_s=None: calls)
+    monkeypatch.setattr(worker_group, "_gather", lambda workers, calls, timeout_s=None: calls)
     monkeypatch.setattr(worker_group, "node_resources", lambda: {"node": {"CPU": 2}})
 
     def run(*cards, **options):
         options = {"tensor_parallel_size": len(cards) - 1, "speculative_model": target, "dtype": "float16", **options}
         config = resolve(EngineOptions(model=target, **options)).config
         *ranks, draft = map(Actor, cards)
-        planned, _ = worker_group.WorkerGroup(config, "cuda", ranks, draft).start(
+        scheduler_config, _ = worker_group.WorkerGroup(config, "cuda", ranks, draft).start(
             "avx512", False, cards[0] is not cards[-1]
         )
-        assert {actor.calls["allocate_cache"][0] for actor in (*ranks, draft)} == {planned.num_blocks}
+        assert {actor.calls["allocate_cache"][0] for actor in (*ranks, draft)} == {scheduler_config.num_blocks}
         blocks = [config.target.block_bytes(len(ranks)), config.draft.block_bytes(1)]
         run.ranks = ranks
-        return planned, blocks, draft
+        return scheduler_config, blocks, draft
 
     return run
 
 
 def test_the_fullest_gpu_sets_the_pools(start):
-    planned, (rank_block, _), _ = start(Card("0", 100 * MIB), Card("1", 40 * MIB), Card("2", 100 * MIB))
-    assert planned.num_blocks == 25 * MIB // rank_block and planned.draft_has_device
-    planned, (_, draft_block), _ = start(Card("0", 100 * MIB), Card("1", 20 * MIB))
-    assert planned.num_blocks == 5 * MIB // draft_block
+    scheduler_config, (rank_block, _), _ = start(Card("0", 100 * MIB), Card("1", 40 * MIB), Card("2", 100 * MIB))
+    assert scheduler_config.num_blocks == 25 * MIB // rank_block and scheduler_config.draft_has_device
+    scheduler_config, (_, draft_block), _ = start(Card("0", 100 * MIB), Card("1", 20 * MIB))
+    assert scheduler_config.num_blocks == 5 * MIB // draft_block
 
 
 def test_a_draft_on_rank_0s_gpu_is_allowed_for(start):
-    planned, blocks, _ = start(shared := Card("0", 100 * MIB), Card("1", 100 * MIB), shared)
-    assert planned.num_blocks == 70 * MIB // sum(blocks) and not planned.draft_has_device
+    scheduler_config, blocks, _ = start(shared := Card("0", 100 * MIB), Card("1", 100 * MIB), shared)
+    assert scheduler_config.num_blocks == 70 * MIB // sum(blocks) and not scheduler_config.draft_has_device
 
 
 @pytest.mark.parametrize(
@@ -105,16 +105,16 @@ def test_one_old_card_makes_every_rank_give_up_batch_invariance(start):
 def test_nvls_is_turned_off_only_for_batch_invariance(target, monkeypatch, batch_invariant, setting):
     monkeypatch.setattr(os, "environ", {})
     config = resolve(EngineOptions(model=target)).config.target
-    TargetActor("cpu").choose_kernels(config, KernelChoice(1, "reference", batch_invariant))
+    TargetActor("cpu").choose_kernels(config, KernelRequest(1, "reference", batch_invariant))
     assert os.environ.get("NCCL_NVLS_ENABLE") == setting
 
 
 def test_a_group_that_does_not_form_names_the_ranks_and_the_setting(start, monkeypatch):
-    def answers(members, calls, timeout_s=None):
+    def results(workers, calls, timeout_s=None):
         if timeout_s:
-            raise TimeoutError(members[1].role)
+            raise TimeoutError(workers[1].label)
         return calls
 
-    monkeypatch.setattr(worker_group, "_all_answers", answers)
+    monkeypatch.setattr(worker_group, "_gather", results)
     with pytest.raises(EngineError, match=r"within 300 s \(target rank 1 on .*NCCL_SOCKET_IFNAME"):
         start(*(Card(str(number), 100 * MIB) for number in range(3)))

@@ -14,7 +14,7 @@ from ray.util.placement_group import placement_group_table
 from outrider import LLM, AsyncLLM, ConfigError
 from outrider.cli.main import main
 from outrider.cluster.connection import private_ray_settings
-from outrider.cluster.placement import beside_caller, node_resources
+from outrider.cluster.placement import node_resources, on_callers_node
 from outrider.core.service_options import ServerOptions
 from outrider.deploy.batch import job
 from outrider.deploy.serve import bind
@@ -66,7 +66,7 @@ def test_a_batch_with_target_and_draft_on_different_nodes(zoo, target, tmp_path,
     async def watched(options, engines, *rest):
         await answer_all(options, engines, *rest)
         [frontend] = (service.frontend for service in engines.services)
-        seen["nodes"] = [member.site.node_id for member in frontend.engine.worker_group.members]
+        seen["nodes"] = [worker.location.node_id for worker in frontend.engine.worker_group.workers]
         seen["stats"] = await frontend.ask(frontend.stats())
 
     monkeypatch.setattr(job, "_answer_all", watched)
@@ -87,32 +87,32 @@ def test_the_schedulers_place_is_always_the_callers_node():
         def node(self):
             return ray.get_runtime_context().get_node_id()
 
-    probes = [ray.remote(Probe).options(**beside_caller()).remote() for _ in range(8)]
+    probes = [ray.remote(Probe).options(**on_callers_node()).remote() for _ in range(8)]
     assert set(ray.get([probe.node.remote() for probe in probes])) == {Probe().node()}
 
 
-def gpu_of(member):
-    return member.site.node_id, member.site.gpu_id
+def gpu_of(worker):
+    return worker.location.node_id, worker.location.gpu_id
 
 
-def visible_gpus(member):
-    return ray.get(member.actor.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]))
+def visible_gpus(worker):
+    return ray.get(worker.actor.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]))
 
 
 def test_a_shared_draft_gets_rank_0s_gpu_and_the_ranks_see_each_others(target):
     options = {**LOGICAL, "draft_placement": "shared", "tensor_parallel_size": 2}
     with LLM(target, speculative_config=drafted_by(target, 2), **options) as llm:
-        first, second, draft = inside(llm).worker_group.members
+        first, second, draft = inside(llm).worker_group.workers
         assert gpu_of(draft) == gpu_of(first) != gpu_of(second)
-        assert visible_gpus(first) == visible_gpus(second) == f"{first.site.gpu_id},{second.site.gpu_id}"
-        assert visible_gpus(draft) == first.site.gpu_id
+        assert visible_gpus(first) == visible_gpus(second) == f"{first.location.gpu_id},{second.location.gpu_id}"
+        assert visible_gpus(draft) == first.location.gpu_id
 
 
 @pytest.mark.slow
 def test_target_and_draft_get_their_own_kinds_of_gpu(target):
     options, speculation = {**LOGICAL, "draft_placement": "auto"}, drafted_by(target, 2, accelerator_type="Big")
     with LLM(target, accelerator_type="Small", speculative_config=speculation, **options) as llm:
-        rank, draft = (node_resources()[member.site.node_id] for member in inside(llm).worker_group.members)
+        rank, draft = (node_resources()[worker.location.node_id] for worker in inside(llm).worker_group.workers)
         assert "accelerator_type:Small" in rank and "accelerator_type:Big" in draft
         assert tokens(llm.generate([PROMPT], greedy(8))) == [reference.greedy(target, PROMPT, 8)]
     with pytest.raises(ConfigError, match=r"accelerator_type:H100 missing"):

@@ -1,0 +1,57 @@
+"""Every private name of Ray's that Outrider uses, each behind a function of our own.
+
+Ray has no public call for any of these, and may move them in any release. So pyproject.toml allows only the releases
+that have been run, and tests/cluster/test_ray_internals.py says which name has moved when that bound is raised.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray._private import ray_constants
+from ray._private.utils import read_ray_address
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray.experimental import internal_kv
+
+_KV_NAMESPACE = b"outrider"
+
+
+def started_cluster_address() -> str | None:
+    """Returns the address that `ray start` left on this machine, which a bare `ray.init()` would join."""
+    return read_ray_address()
+
+
+@contextmanager
+def loopback_node_address() -> Iterator[None]:
+    """Makes 127.0.0.1 the address of a node that this process starts.
+
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 does the same, but Ray reads that variable only when it is imported.
+    """
+    was_enabled = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_enabled
+
+
+def forget_auth_token() -> None:
+    """Makes Ray read its authentication token again. It otherwise keeps the first one that this process found."""
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def kv_get(key: bytes) -> bytes | None:
+    """Reads from the key-value store of Ray's head, which outlasts every actor."""
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE)
+    return value
+
+
+def kv_put(key: bytes, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value, namespace=_KV_NAMESPACE)
+
+
+def kv_delete(key: bytes) -> None:
+    internal_kv._internal_kv_del(key, namespace=_KV_NAMESPACE)
+
+
+def kv_keys(prefix: bytes) -> list[bytes]:
+    return list(internal_kv._internal_kv_list(prefix, namespace=_KV_NAMESPACE))
