@@ -13,9 +13,12 @@ from support.zoo import Zoo
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, a file's tests stay together, and so do the folders that start Ray and its servers."""
+    """Groups the tests for xdist. A file's tests stay together, to share its fixtures.
+
+    The tests in tests/cluster and those marked `starts_ray` form one group, so that their clusters run one at a time.
+    """
     for item in items:
-        starts_ray = item.path.parent.name in ("cli", "cluster", "deploy")
+        starts_ray = item.path.parent.name == "cluster" or item.get_closest_marker("starts_ray")
         item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else item.path.stem))
 
 

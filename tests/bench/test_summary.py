@@ -1,3 +1,5 @@
+"""Checks the benchmark's arithmetic on timings whose results are known."""
+
 import pytest
 
 from outrider.bench.contenders import TimedAnswer
@@ -16,7 +18,8 @@ def test_rates_leave_out_the_first_token_and_ratios_are_taken_round_by_round():
 
     results = {"plain": rounds("x", [2.0, 4.0, 10.0]), "fast": rounds("y", [1.0, 4.0, 2.0])}
     summary = summarize(results, [Case("long", ""), Case("short", "")], [("fast", "plain")], concurrency=1)
-    plain, ratios = summary["speeds"]["plain"], summary["ratios"]["fast / plain"]
+    plain = summary["speeds"]["plain"]
+    ratios = summary["ratios"]["fast / plain"]
     assert plain["decode_tokens_per_s"] == {"median": 2.5, "min": 1.0, "max": 5.0}
     assert (plain["total_tokens_per_s"]["median"], plain["prefill_tokens_per_s"]["median"]) == (2.0, 20.0)
     assert plain["by_task"]["long"]["total_tokens_per_s"]["median"] == 11 / 5

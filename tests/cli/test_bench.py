@@ -1,3 +1,5 @@
+"""Tests `outrider bench` through its command line and the JSON file that it writes."""
+
 import json
 
 import pytest
@@ -31,7 +33,9 @@ def prompts(tmp_path):
 
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("concurrency", [1, 2])
-def test_it_compares_like_with_like(bench, prompts, target, tmp_path, capsys, concurrency):
+def test_every_contender_answers_the_same_prompts_at_the_same_length(
+    bench, prompts, target, tmp_path, capsys, concurrency
+):
     flags = ["--speculative-config", json.dumps(drafted_by(target, 3)), "--rounds", 2, "--concurrency", concurrency]
     flags += ["--engine", "k1=" + json.dumps({"speculative_config": drafted_by(target, 1)}), "--transformers"]
     flags += ["--limit", "also-k1=speculative:1"]
@@ -47,7 +51,7 @@ def test_it_compares_like_with_like(bench, prompts, target, tmp_path, capsys, co
     assert ratios["speculative / plain"]["same_text"] == ratios["k1 / plain"]["same_text"] == 1
     assert steps.keys() == {"plain", "speculative", "k1", "also-k1"} and steps["plain"]["draft"] == 0
     assert all(steps["speculative"][part] > 0 for part in ("draft", "target", "messages"))
-    if concurrency == 1:  # two answers, each with 8 tokens after its first
+    if concurrency == 1:  # A round has two answers, each with 8 tokens after its first.
         assert [result["rounds"][name][0]["step_times"]["num_steps"] for name in steps] == [16, 4, 8, 8]
     printed = capsys.readouterr().out
     assert "k1 / transformers" in printed and "messages, ms" in printed
@@ -57,20 +61,8 @@ def test_it_compares_like_with_like(bench, prompts, target, tmp_path, capsys, co
 @pytest.mark.usefixtures("in_process")
 def test_the_prompts_take_the_adapters_in_turn(bench, prompts, zoo, target):
     adapters = [zoo.adapter(target), zoo.adapter(target, r=2)]
-    flags = [
-        "--lora",
-        *adapters,
-        "--with-base",
-        "--with-few",
-        1,
-        "--ignore-eos",
-        "--per-task",
-        2,
-        "--rounds",
-        1,
-        "--concurrency",
-        4,
-    ]
+    flags = ["--lora", *adapters, "--with-base", "--with-few", 1]
+    flags += ["--ignore-eos", "--per-task", 2, "--rounds", 1, "--concurrency", 4]
     rounds = bench(*prompts, *flags)["rounds"]
     for name, used in {"plain": adapters * 2, "base": [None] * 4, "few": adapters[:1] * 4}.items():
         expected = [words(reference.greedy(target, [4, *[10 + i] * 20, 5], 9, own)) for i, own in enumerate(used)]
@@ -92,10 +84,10 @@ def test_each_round_starts_from_the_given_memory_and_acceptance_is_by_source(ben
 
     first, *later = (own["answers"][0]["speculation"]["by_source"] for own in result["rounds"]["speculative"])
     assert {name: own["num_accepted_tokens"] for name, own in first.items()} == {"prediction": 3, "suffix": 2}
-    assert [own["suffix"]["num_accepted_tokens"] for own in later] == [2, 2]  # not the whole of the last round's answer
-    assert (
-        result["summary"]["acceptance"]["speculative"]["by_adapter"][str(adapter)]["suffix"]["num_accepted_tokens"] == 6
-    )
+    # If the memory kept the previous round's answer, more tokens would be accepted.
+    assert [own["suffix"]["num_accepted_tokens"] for own in later] == [2, 2]
+    by_adapter = result["summary"]["acceptance"]["speculative"]["by_adapter"]
+    assert by_adapter[str(adapter)]["suffix"]["num_accepted_tokens"] == 6
     printed = capsys.readouterr().out
     assert f"speculative, prediction, {adapter}" in printed and "control / plain" in printed
 
@@ -113,7 +105,8 @@ def test_scaling_covers_batches_contexts_and_queues(bench, zoo):
 
 
 @pytest.mark.slow
-def test_start_counts_rays_processes(bench, prompts):
+@pytest.mark.starts_ray
+def test_the_start_suite_counts_the_memory_of_rays_processes(bench, prompts):
     figures = bench("--suite", "start", "--rounds", 1, "--only", "plain", *prompts)["summary"]["plain"]
     assert figures["first_token_s"]["median"] > 0
     assert 0.5 < figures["beyond_weights_gb"]["median"] < figures["pss_gb"]["median"]

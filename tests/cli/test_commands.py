@@ -10,7 +10,8 @@ from support import reference
 from support.zoo import words
 
 
-def test_generate_as_a_user_runs_it(zoo, target, tmp_path):
+@pytest.mark.starts_ray
+def test_generate_prints_the_answer_and_then_its_speed(zoo, target, tmp_path):
     adapter = zoo.adapter(target)
     flags = ["--model", target, "--speculative_model", zoo.blurred(target), "--lora", adapter, "--max-tokens=12"]
     flags += ["--speculative-config", '{"adaptive": false}']
@@ -42,7 +43,7 @@ def test_generate_as_a_user_runs_it(zoo, target, tmp_path):
         ("bench --concurrency 16", "needs 16 prompts, but there are 4"),
         ("bench --suite scaling --rounds 2", "--suite scaling does not use --rounds"),
         ("bench --with-base", "needs --lora"),
-        ("bench --suite start --url http://127.0.0.1:9", "--suite start does not use --url"),
+        ("bench --suite start --url peer=unused", "--suite start does not use --url"),
     ],
 )
 def test_a_mistake_is_one_line(capsys, arguments, cause):
@@ -51,14 +52,14 @@ def test_a_mistake_is_one_line(capsys, arguments, cause):
     assert line.startswith("outrider: error: ") and cause in line
 
 
-def test_the_version(capsys):
+def test_the_version_flag_prints_the_version(capsys):
     with pytest.raises(SystemExit) as stop:
         main(["--version"])
     assert stop.value.code == 0 and re.fullmatch(r"outrider \d+\.\d+\.\d+\n", capsys.readouterr().out)
 
 
 def test_a_checkout_that_was_never_installed_runs_its_commands(monkeypatch, capsys):
-    """`make test-gpu` runs it so."""
+    """`make test-gpu` runs Outrider from such a checkout."""
     monkeypatch.setattr("importlib.metadata.Distribution.discover", lambda **_: iter(()))
     with pytest.raises(SystemExit) as stop:
         main(["--version"])

@@ -1,4 +1,4 @@
-"""`outrider serve`, with the command lines that vLLM's users have."""
+"""Tests `outrider serve` with the command lines and config files that vLLM's users have, and its Serve settings."""
 
 import json
 import socket
@@ -11,17 +11,20 @@ from outrider import ConfigError
 from outrider.api.openai.served_models import under_root
 from outrider.cli.main import main
 from outrider.core.errors import AdapterError
-from outrider.deploy.serve import build_app
+from outrider.core.service_options import ServerOptions
+from outrider.deploy.serve import build_app, deployment_settings
 from support import reference
 from support.serving import KEY, eventually, free_port, serve_command
 from support.zoo import ATTENTION, prompt_ids
 
-# On real clocks, the policy may rightly find that no guess pays for a tiny model.
+# The draft length is fixed because, on a real clock, the policy may rightly find that drafting slows a tiny model.
 FIXED = '--speculative-config {"adaptive":false}'
 
 
-def test_an_older_command_line_with_a_draft_and_an_adapter(zoo, target, tmp_path):
-    adapter, log = zoo.adapter(target), tmp_path / "log"
+@pytest.mark.starts_ray
+def test_an_older_vllm_command_line_serves_with_a_draft_and_an_adapter(zoo, target, tmp_path):
+    adapter = zoo.adapter(target)
+    log = tmp_path / "log"
     arguments = f"""--model {target} --disable-custom-all-reduce --swap-space 0 --gpu-memory-utilization 0.9
         --enable-lora --lora-modules sql-lora={adapter} --speculative_model {zoo.blurred(target)}
         --num_speculative_tokens 3 {FIXED}"""
@@ -37,7 +40,13 @@ def test_an_older_command_line_with_a_draft_and_an_adapter(zoo, target, tmp_path
         assert server.post("/v1/load_lora_adapter", lora_name="x", lora_path=str(adapter)).status_code == 404
         eventually(lambda: log.read_text().count('"route"') == 2)
 
-        # SIGTERM comes while this stream is open.
+        # Serve must cancel the handler of a client that disconnects. The loopback server only imitates that.
+        abandoned = server.send_without_reading(prompt=["w5"] * 8, max_tokens=250, ignore_eos=True, n=128)
+        eventually(lambda: server.metric("num_requests_running"))
+        abandoned.close()
+        eventually(lambda: server.metric("request_success_total", finished_reason="abort"))
+
+        # Leaving the block sends SIGTERM while this stream is open.
         stream = server.events(prompt="w5", max_tokens=250, ignore_eos=True, n=32)
         next(stream)
         reading = ThreadPoolExecutor().submit(list, stream)
@@ -47,14 +56,16 @@ def test_an_older_command_line_with_a_draft_and_an_adapter(zoo, target, tmp_path
     logged = [json.loads(line[line.index("{") :]) for line in lines if '"route"' in line][1]
     assert (logged["model"], logged["status"], logged["prompt_tokens"]) == ("sql-lora", 200, 4)
     assert not [line for line in lines if "Francisco" in line or "Traceback" in line]
-    [said] = [line for line in lines if "no effect" in line]
-    assert "swap_space, disable_custom_all_reduce" in said
+    [notice] = [line for line in lines if "no effect" in line]
+    assert "swap_space, disable_custom_all_reduce" in notice
 
 
 @pytest.mark.slow
-def test_an_older_command_line_for_mixtral_on_8_ranks(zoo, tmp_path):
+@pytest.mark.starts_ray
+def test_an_older_vllm_command_line_serves_mixtral_on_8_ranks(zoo, tmp_path):
     model = zoo.model("mixtral", vocab_size=251, num_attention_heads=8, max_position_embeddings=32768)
-    adapter, log = zoo.adapter(model, r=2, modules=ATTENTION), tmp_path / "log"
+    adapter = zoo.adapter(model, r=2, modules=ATTENTION)
+    log = tmp_path / "log"
     arguments = f"""--host 127.0.0.1 --model {model} --api-key {KEY} --tensor-parallel-size 8 --served-model-name base
         --tokenizer {zoo.copy(model)} --max-model-len 32000 --max-num-batched-tokens 32000 --enforce-eager --enable-lora
         --max-loras 4 --lora-modules summary={adapter} --disable-log-requests --speculative-model [ngram]
@@ -71,6 +82,7 @@ def test_an_older_command_line_for_mixtral_on_8_ranks(zoo, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.starts_ray
 def test_a_replica_that_cannot_start_gives_its_cause(target, capfd):
     assert main(["serve", str(target), "--port", str(free_port()), "--lora-modules", "a=/no/such/folder"]) == 2
     errors = capfd.readouterr().err
@@ -80,6 +92,8 @@ def test_a_replica_that_cannot_start_gives_its_cause(target, capfd):
 
 @pytest.fixture
 def options_of(monkeypatch, tmp_path):
+    """Returns the options that `outrider serve` would start with for a config file and flags, or None on an error."""
+
     def parse(content, *flags):
         served = []
         monkeypatch.setattr("outrider.deploy.launch.run_server", served.append)
@@ -118,7 +132,7 @@ def test_a_bad_config_file_is_one_line(options_of, capsys, content, cause):
     assert cause in line and KEY not in line
 
 
-def test_a_port_in_use(target, capsys):
+def test_a_port_in_use_is_refused(target, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", str(target), "--port", str(taken.getsockname()[1])]) == 2
     assert "cannot listen on 127.0.0.1" in capsys.readouterr().err
@@ -130,6 +144,13 @@ def test_the_builder_takes_strings_as_serve_run_passes_them():
     assert (options.max_num_seqs, len(options.lora_modules), options.speculation.method) == (3, 2, "ngram")
     with pytest.raises(ConfigError, match="did you mean 'num_replicas'"):
         build_app({"model": "m", "num_replica": 2})
+
+
+def test_serves_limits_follow_the_engines():
+    settings = deployment_settings(ServerOptions(model="m", max_num_seqs=512, max_model_len=4000, max_replicas=3))
+    assert settings["max_ongoing_requests"] == settings["max_queued_requests"] > 512 + 2048
+    assert settings["autoscaling_config"] == {"min_replicas": 1, "max_replicas": 3, "target_ongoing_requests": 384}
+    assert settings["graceful_shutdown_timeout_s"] == 400
 
 
 @pytest.mark.parametrize("path", ["../other/a", "a/../../b", "s3://data/rootless/a", "s3://other/root/a", "/a", "a\0"])

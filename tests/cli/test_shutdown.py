@@ -1,4 +1,4 @@
-"""Each command is stopped as a terminal or an init system would stop it."""
+"""Stops each command with SIGINT, as a terminal would, and with SIGTERM, as an init system would."""
 
 import json
 import os
@@ -15,7 +15,11 @@ from support import batches
 from support.processes import actors, has_ended
 from support.serving import Server, eventually, free_port
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.starts_ray,
+    pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM]),
+]
 LONG = 30000
 
 
@@ -26,8 +30,12 @@ def model(zoo):
 
 @contextmanager
 def stopped_afterwards(number, arguments, folder):
-    """Yields the command's process and its log. When the block ends it gets the signal, and must leave nothing."""
-    command, log = [sys.executable, "-m", "outrider", *map(str, arguments), "--max-num-seqs", "2"], folder / "log"
+    """Yields the command's process and its log, and sends it signal `number` when the block ends.
+
+    The command must then leave no process, no shared memory file, no temporary home and no traceback.
+    """
+    command = [sys.executable, "-m", "outrider", *map(str, arguments), "--max-num-seqs", "2"]
+    log = folder / "log"
     with (
         log.open("w") as file,
         psutil.Popen(
@@ -36,33 +44,36 @@ def stopped_afterwards(number, arguments, folder):
             stderr=file,
             cwd=folder,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a job in the background ignores it
+            # If pytest runs as a shell's background job, the command would inherit an ignored SIGINT.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as process,
     ):
         try:
             yield process, log
-            family, files = process.children(recursive=True), set()
-            for member in family:
+            descendants = process.children(recursive=True)
+            files = set()
+            for child in descendants:
                 with suppress(psutil.Error):
-                    files |= {own.path for own in member.open_files() + member.memory_maps() if "/dev/shm" in own.path}
-                    files |= {home for home in [member.environ().get("HOME", "")] if "outrider-home" in home}
+                    files |= {own.path for own in child.open_files() + child.memory_maps() if "/dev/shm" in own.path}
+                    files |= {home for home in [child.environ().get("HOME", "")] if "outrider-home" in home}
             (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
             process.wait(120)
         finally:
             if process.poll() is None:
                 process.kill()
-    eventually(lambda: all(map(has_ended, family)), 10)
-    assert len(family) > 3 and files and not [path for path in files if os.path.exists(path)]
+    eventually(lambda: all(map(has_ended, descendants)), 10)
+    assert len(descendants) > 3 and files and not [path for path in files if os.path.exists(path)]
     assert "Traceback" not in log.read_text(), log.read_text()
 
 
-def test_serve_with_an_open_stream(model, tmp_path, number):
+def test_serve_exits_cleanly_with_an_open_stream(model, tmp_path, number):
     port = free_port()
     arguments = ["serve", model, "--port", port, "-tp", 2, "--drain-timeout-s", 1 if number == signal.SIGTERM else 600]
     with stopped_afterwards(number, arguments, tmp_path) as (process, log):
         eventually(lambda: "outrider: serving" in log.read_text(), 300)
         server = Server(f"http://127.0.0.1:{port}")
-        assert server.post("/tokenize", messages=[{"role": "user"}], chat_template="w5").ok  # in a process of its own
+        # A client's chat template starts one more process, which must end too.
+        assert server.post("/tokenize", messages=[{"role": "user"}], chat_template="w5").ok
         stream = server.events(prompt="w5", max_tokens=LONG, n=64, ignore_eos=True)
         next(stream)
     assert process.returncode == (130 if number == signal.SIGINT else 0)
@@ -79,10 +90,10 @@ def test_a_batch_job_saves_what_it_has_answered(model, tmp_path, number):
 
 
 @pytest.mark.parametrize("command", ["generate w5", "serve --port {port}", "run-batch -i in -o out"])
-def test_while_the_model_loads(model, tmp_path, number, command):
+def test_each_command_exits_cleanly_while_the_model_loads(model, tmp_path, number, command):
     (tmp_path / "in").write_text(batches.as_text([batches.completion(0)]))
     arguments = [*command.format(port=free_port()).split(), "--model", model]
     with stopped_afterwards(number, arguments, tmp_path) as (process, _):
         [rank] = eventually(lambda: actors(process).get("TargetActor"), 300)
-        rank.suspend()  # so that the load never ends
+        rank.suspend()  # The load can then never finish before the signal.
     assert process.returncode == 128 + number

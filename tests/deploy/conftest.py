@@ -8,6 +8,7 @@ from support.serving import running_serve
 
 @pytest.fixture(scope="module")
 def proxy(ray_cluster):
+    """The address of a Serve proxy that a module's deployments share."""
     with running_serve() as address:
         yield address
 

@@ -1,4 +1,4 @@
-"""`outrider serve` under made-up, oversized and too many requests, and without its scheduler."""
+"""Tests one `outrider serve` under fuzzed, oversized and too many requests, and after its scheduler is killed."""
 
 import subprocess
 import sys
@@ -18,14 +18,14 @@ from support.processes import actors, has_ended
 from support.serving import KEY, eventually, serve_command
 from support.zoo import prompt_ids
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.starts_ray]
 PROMPT = prompt_ids(9)
 
 
 @pytest.fixture(scope="module")
 def model(zoo):
-    save_letters(folder := zoo.copy(zoo.model(max_position_embeddings=4096)))  # so that grammars can be met
-    return folder
+    """A model with a byte-level tokenizer, so that it can satisfy the grammars in fuzzed requests."""
+    return save_letters(zoo.copy(zoo.model(max_position_embeddings=4096)))
 
 
 @pytest.fixture(scope="module")
@@ -51,19 +51,19 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
 
 
 def test_the_limits_hold_under_a_cap_on_memory_and_time(server, model):
-    """The kernel enforces both. Going past the first is a 500, and past the second it ends the process."""
+    """The operating system enforces both caps. Exceeding the memory cap gives a 500, and the time cap kills."""
     guarded = [*chain(*actors(server.process, ("ServeReplica", "ProxyActor", "SchedulerActor")).values())]
     assert len(guarded) == 3
     unlimited = (psutil.RLIM_INFINITY,) * 2
     for process in guarded:
         process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + 2**30, psutil.RLIM_INFINITY))
     try:
-        for route, data, status, said in chain(excesses(), costly()):
+        for route, data, status, message in chain(excesses(), costly()):
             for process in guarded:
                 process.rlimit(psutil.RLIMIT_CPU, (int(sum(process.cpu_times()[:2])) + 15, psutil.RLIM_INFINITY))
             response = server.send(route, data)
-            print(f"{response.elapsed.total_seconds():5.2f} s  {said}")
-            assert response.status_code == status and said in response.text, response.text[:300]
+            print(f"{response.elapsed.total_seconds():5.2f} s  {message}")
+            assert response.status_code == status and message in response.text, response.text[:300]
     finally:
         for process in guarded:
             process.rlimit(psutil.RLIMIT_CPU, unlimited)
@@ -80,7 +80,8 @@ def test_ten_times_the_queue_gets_answers_and_429s(server):
 
 
 def test_a_dead_scheduler_is_a_503_and_serve_replaces_the_replica(server, model):
-    old, [engine] = actors(server.process), server.engines()
+    old = actors(server.process)
+    [engine] = server.engines()
     with ThreadPoolExecutor() as threads:
         body = {"model": "base", "prompt": PROMPT, "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
         stream = server.client.completions.create(**body, n=2, stream=True)

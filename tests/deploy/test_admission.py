@@ -1,4 +1,4 @@
-"""A replica's queue, over an engine in this process."""
+"""Tests a replica's admission control, its queue timeout and its request log, over an in-process engine."""
 
 import asyncio
 import json
@@ -13,13 +13,14 @@ from outrider.core.service_options import ServerOptions
 from outrider.deploy.admission import Admission
 from support.local import inside
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")  # which the metrics are mirrored into
-
 
 @pytest.fixture
 def replica(engine, target):
+    """Starts an engine with a batch of one. Returns it, and a function that gives a request's status and error."""
+
     def start(**options):
-        llm, options = engine(target, max_num_seqs=1), ServerOptions(model=target, max_num_seqs=1, **options)
+        llm = engine(target, max_num_seqs=1)
+        options = ServerOptions(model=target, max_num_seqs=1, **options)
         admission = Admission(Service(llm._frontend, options, {}), options, "engine", {})
 
         async def ask(prompt="w5", **fields):
@@ -35,31 +36,33 @@ def replica(engine, target):
     return start
 
 
-class Hold:
-    """Keeps the target in its next step."""
+class PausedTarget:
+    """Blocks the target at the start of its next step, until `resume` is called."""
 
     def __init__(self, llm):
-        self._llm, self._is_open = llm, asyncio.Event()
-        inside(llm).before_verify = lambda _: self._is_open.wait()
+        self._llm = llm
+        self._resumed = asyncio.Event()
+        inside(llm).before_verify = lambda _: self._resumed.wait()
 
     async def until(self, running, waiting):
         frontend = self._llm._frontend
         while (stats := await frontend.ask(frontend.stats())).num_running != running or stats.num_waiting != waiting:
             await asyncio.sleep(0.01)
 
-    def release(self):
-        self._llm._frontend._loop.call_soon_threadsafe(self._is_open.set)
+    def resume(self):
+        self._llm._frontend._loop.call_soon_threadsafe(self._resumed.set)
 
 
 def test_the_deadline_ends_a_request_that_waits_but_not_one_that_has_begun(replica):
     llm, ask = replica(queue_timeout_s=1)
 
     async def main():
-        hold, begun = Hold(llm), asyncio.create_task(ask(["w5", "w6"]))
-        await hold.until(1, 1)
+        pause = PausedTarget(llm)
+        begun = asyncio.create_task(ask(["w5", "w6"]))
+        await pause.until(1, 1)
         assert await ask() == (429, "the request did not begin within queue_timeout_s=1")
-        await hold.until(1, 1)
-        hold.release()
+        await pause.until(1, 1)
+        pause.resume()
         assert await begun == (200, None)
 
     asyncio.run(main())
@@ -69,12 +72,13 @@ def test_the_queue_counts_prompts_and_a_lower_priority_leaves_it_first(replica):
     llm, ask = replica(max_queued_requests=2)
 
     async def main():
-        hold, asked = Hold(llm), [asyncio.create_task(ask(["w5", "w6"]))]
-        await hold.until(1, 1)
+        pause = PausedTarget(llm)
+        asked = [asyncio.create_task(ask(["w5", "w6"]))]
+        await pause.until(1, 1)
         asked.append(asyncio.create_task(ask(["w7", "w8"], priority=-1)))
-        await hold.until(1, 3)
+        await pause.until(1, 3)
         assert await ask() == (429, "the queue is full (max_queued_requests=2)")
-        hold.release()
+        pause.resume()
         assert [*await asyncio.gather(*asked), await ask()] == [(200, None)] * 3
 
     asyncio.run(main())
@@ -85,16 +89,17 @@ def test_a_finished_prompt_leaves_the_queue_before_its_request_ends(replica):
     llm, ask = replica(max_queued_requests=1)
 
     async def main():
-        async def hold_the_third(batch):
+        async def pause_at_the_third(batch):
             if 7 in batch.items[0].chunk.token_ids[:1] and not batch.items[0].chunk.start:
                 while len(asked) < 2:
                     await asyncio.sleep(0.01)
 
-        inside(llm).before_verify, asked = hold_the_third, [asyncio.create_task(ask(["w5", "w6", "w7"]))]
+        inside(llm).before_verify = pause_at_the_third
+        asked = [asyncio.create_task(ask(["w5", "w6", "w7"]))]
         while not inside(llm).steps:
             await asyncio.sleep(0.01)
         async with asyncio.timeout(60):
-            while (await ask(top_k=-5))[0] == 429:  # it is a 400 once there is room
+            while (await ask(top_k=-5))[0] == 429:  # This invalid request gets a 400 once there is room.
                 await asyncio.sleep(0.01)
         asked.append(asyncio.create_task(ask()))
         assert await asyncio.gather(*asked) == [(200, None)] * 2
@@ -104,7 +109,10 @@ def test_a_finished_prompt_leaves_the_queue_before_its_request_ends(replica):
 
 def test_the_deadline_spares_a_request_whose_answer_is_on_its_way(replica):
     llm, ask = replica(queue_timeout_s=0.5)
-    workers, has_begun, publish, held = inside(llm), inside(llm).has_begun, inside(llm).engine._publish, []
+    workers = inside(llm)
+    has_begun = workers.has_begun
+    publish = workers.engine._publish
+    held = []
 
     async def deliver_after_the_question(request_ids):
         answer = await has_begun(request_ids)
@@ -112,15 +120,16 @@ def test_the_deadline_spares_a_request_whose_answer_is_on_its_way(replica):
         asyncio.get_running_loop().call_later(0.05, publish, held)
         return answer
 
-    workers.engine._publish, workers.has_begun = held.extend, deliver_after_the_question
+    workers.engine._publish = held.extend
+    workers.has_begun = deliver_after_the_question
     assert asyncio.run(ask()) == (200, None)
 
 
 def test_users_text_stays_on_its_line_of_the_log(replica, caplog):
     _, ask = replica(log_prompts=True)
     caplog.set_level(logging.INFO, "outrider.requests")
-    nasty = "x\r\n\x1b[2J\u2028ERROR"
-    assert asyncio.run(ask(nasty, model=nasty, **{nasty: 1}))[0] == 404
+    hostile = "x\r\n\x1b[2J\u2028ERROR"
+    assert asyncio.run(ask(hostile, model=hostile, **{hostile: 1}))[0] == 404
     warning, line = caplog.messages
     assert warning.isprintable() and line.isprintable()
-    assert json.loads(line)["model"] == json.loads(line)["prompt"] == nasty
+    assert json.loads(line)["model"] == json.loads(line)["prompt"] == hostile

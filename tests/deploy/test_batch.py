@@ -1,4 +1,4 @@
-"""`outrider run-batch`, on engines in this process."""
+"""Tests `outrider run-batch` on in-process engines. test_two_nodes.py runs it on Ray."""
 
 import json
 import shutil
@@ -45,15 +45,16 @@ def run(engines, target, tmp_path, monkeypatch):
     return run
 
 
-def dying_after(monkeypatch, num_parts):
+def fail_after_saving(monkeypatch, num_parts):
+    """Makes the job fail as soon as it has saved this many parts."""
     append = state.BatchOutput.append
 
-    def append_then_die(self, lines):
+    def append_then_fail(self, lines):
         append(self, lines)
         if self.progress.num_parts == num_parts:
             raise EngineError("lost")
 
-    monkeypatch.setattr(state.BatchOutput, "append", append_then_die)
+    monkeypatch.setattr(state.BatchOutput, "append", append_then_fail)
 
 
 def test_answers_come_in_input_order_from_all_replicas(run, engines, zoo, target, tmp_path, capsys):
@@ -73,12 +74,14 @@ def test_answers_come_in_input_order_from_all_replicas(run, engines, zoo, target
     assert f"60 answered, 0 failed; 300 prompt and {sum(length for _, length, _ in cases)} completion" in printed.out
     assert [path.name for path in Path("out.state").iterdir()] == ["state.json"]
 
-    assert run("--lora-modules", f"listed={adapters['listed']}", "--lora-root", "root") == 0  # nothing is left to do
+    assert (
+        run("--lora-modules", f"listed={adapters['listed']}", "--lora-root", "root") == 0
+    )  # No line is left to answer.
     assert len(engines) == 2 and list(token_ids(Path("out").read_text()).items()) == expected
 
 
 @pytest.mark.parametrize(
-    "spell",
+    "encode",
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
@@ -88,10 +91,10 @@ def test_answers_come_in_input_order_from_all_replicas(run, engines, zoo, target
         lambda text: text.rstrip().encode(),
     ],
 )
-def test_however_the_file_was_saved_the_answers_are_the_same(run, spell):
+def test_however_the_file_was_saved_the_answers_are_the_same(run, encode):
     text = as_text([completion(0), CHAT])
     Path("clean").write_bytes(text.encode())
-    Path("in").write_bytes(spell(text))
+    Path("in").write_bytes(encode(text))
     assert run(source="clean", output="expected") == run() == 0
     assert token_ids(Path("out").read_text()) == token_ids(Path("expected").read_text())
     assert answers(Path("out").read_text())[1]["response"]["body"]["object"] == "chat.completion"
@@ -122,22 +125,23 @@ def test_each_broken_line_gets_one_error_line_and_the_rest_run(run, target, monk
     first, *failed, final = answers(Path("out").read_text())
     for number, (cause, line) in enumerate(zip(broken, failed, strict=True), 3):
         assert cause in line["error"]["message"] and line["error"]["line"] == number
-        assert line["response"]["body"] is None and line["response"]["status_code"] == (
-            404 if "absent" in cause else 400
-        )
+        assert line["response"]["body"] is None
+        assert line["response"]["status_code"] == (404 if "absent" in cause else 400)
     assert first["error"] is None
     assert final["response"]["body"]["choices"][0]["token_ids"] == reference.greedy(target, prompt_ids(5, 9), 6)
 
 
-def losing_the_scheduler(monkeypatch, *steps):
-    """The first engine stops at the first of these steps, the second at the second, and so on."""
-    verify, fates, left = RecordingEngine.verify, {}, iter(steps)
+def stop_engines_at(monkeypatch, *steps):
+    """Makes the first engine stop after `steps[0]` steps, the second after `steps[1]`, and so on."""
+    verify = RecordingEngine.verify
+    last_steps = {}
+    left = iter(steps)
 
     async def verify_or_fail(self, batch):
-        if self.is_started:
-            if self not in fates:
-                fates[self] = next(left, None)
-            if len(self.steps) == fates[self]:
+        if self.is_started:  # The calibration steps at start-up must not fail.
+            if self not in last_steps:
+                last_steps[self] = next(left, None)
+            if len(self.steps) == last_steps[self]:
                 raise RuntimeError("the scheduler is gone")
         return await verify(self, batch)
 
@@ -148,14 +152,14 @@ def test_the_lines_of_a_stopped_engine_go_to_a_new_one(run, engines, zoo, target
     Path("in").write_text(as_text([completion(n, temperature=1, model="a" if n % 2 else None) for n in range(30)]))
     flags = ["--seed", 1, "--lora-modules", f"a={zoo.adapter(target)}", "--max-restarts", 1]
     assert run(*flags, output="expected") == 0
-    losing_the_scheduler(monkeypatch, 20, 20)
+    stop_engines_at(monkeypatch, 20, 20)
     assert run(*flags) == 0 and len(engines) == 4 and caplog.text.count("Starting another engine (1 of 1)") == 2
     assert [*token_ids(Path("out").read_text()).items()] == [*token_ids(Path("expected").read_text()).items()]
 
 
 def test_engines_that_keep_stopping_end_the_job_with_its_answers_saved(run, engines, monkeypatch, capsys):
     Path("in").write_text(as_text([completion(number) for number in range(30)]))
-    losing_the_scheduler(monkeypatch, 30, 0, 0)
+    stop_engines_at(monkeypatch, 30, 0, 0)
     assert run("--max-restarts", 2, "--checkpoint-interval-s", 1000) == 1 and len(engines) == 3
     assert "the scheduler is gone. The job has restarted it max_restarts=2 times" in capsys.readouterr().err
     assert 0 < json.loads(Path("out.state/state.json").read_text())["num_lines"] < 30
@@ -165,7 +169,7 @@ def test_engines_that_keep_stopping_end_the_job_with_its_answers_saved(run, engi
 def test_a_resumed_job_gives_the_text_of_an_unbroken_one(run, engines, monkeypatch):
     Path("in").write_text(as_text([completion(number, temperature=1) for number in range(40)] + [completion(0)]))
     assert run("--seed", 1, output="expected") == 0
-    dying_after(monkeypatch, 3)
+    fail_after_saving(monkeypatch, 3)
     assert run("--seed", 1, "--checkpoint-interval-s", 0) == 1 and not Path("out").exists()
     saved = json.loads(Path("out.state/state.json").read_text())
     assert saved["version"] == 1 and 3 <= saved["num_lines"] < 40
@@ -189,7 +193,7 @@ def test_it_refuses_to_resume_after_a_change(run, zoo, target, monkeypatch, caps
     lines = [completion(number, model="lazy") for number in range(30)]
     Path("in").write_text(as_text(lines))
     flags = ["--checkpoint-interval-s", 0, "--lora-modules", "a=a", "--lora-root", "root"]
-    dying_after(monkeypatch, 1)
+    fail_after_saving(monkeypatch, 1)
     assert run(*flags, model="model") == 1
 
     if changed == "input":
@@ -220,30 +224,30 @@ def test_a_finished_job_runs_again_when_an_adapter_was_retrained(run, zoo, targe
         assert token_ids(Path("out").read_text()) == {"line-0": reference.greedy(target, prompt_ids(5), 6, adapter)}
 
 
-def test_places_that_cannot_work_are_refused_before_any_engine_starts(run, engines, capsys):
+def test_locations_that_cannot_work_are_refused_before_any_engine_starts(run, engines, capsys):
     Path("in").write_text(as_text([completion(0)]))
-    for places, cause in [
+    for locations, cause in [
         ({"source": "absent"}, "cannot read absent"),
         ({"source": "ftp://127.0.0.1/in"}, "neither a local path nor an s3:// URL"),
         ({"output": "absent/../in"}, "overwrite the input"),
         ({"output": "."}, "is a folder"),
         ({"output": "in/out"}, "cannot write in/out"),
     ]:
-        assert run(**places) == 2 and cause in capsys.readouterr().err
+        assert run(**locations) == 2 and cause in capsys.readouterr().err
     Path("in").write_text("\n")
     assert run() == 0 and Path("out").read_text() == "" and not engines
 
 
-def test_input_output_state_and_adapters_on_s3(run, bucket, zoo, target, monkeypatch, capsys):
+def test_input_output_state_and_adapters_can_be_on_s3(run, bucket, zoo, target, monkeypatch, capsys):
     for path in zoo.adapter(target).iterdir():
         bucket.upload_file(str(path), "data", f"adapters/a/{path.name}")
     lines = [completion(number, model="a") for number in range(30)] + [completion(30, model="absent")]
     bucket.put_object(Bucket="data", Key="in.jsonl", Body=as_text(lines).encode("utf-16"))
     flags = ["--checkpoint-interval-s", 0, "--lora-root", "s3://data/adapters"]
-    places = {"source": "s3://data/in.jsonl", "output": "s3://data/out/answers.jsonl"}
-    dying_after(monkeypatch, 2)
-    assert run(*flags, **places) == 1
-    assert run(*flags, **places) == 0 and "answered by an earlier run" in capsys.readouterr().err
+    locations = {"source": "s3://data/in.jsonl", "output": "s3://data/out/answers.jsonl"}
+    fail_after_saving(monkeypatch, 2)
+    assert run(*flags, **locations) == 1
+    assert run(*flags, **locations) == 0 and "answered by an earlier run" in capsys.readouterr().err
 
     *good, absent = bucket.get_object(Bucket="data", Key="out/answers.jsonl")["Body"].read().decode().splitlines()
     expected = [(f"line-{n}", reference.greedy(target, prompt_ids(5, n), 6, zoo.adapter(target))) for n in range(30)]

@@ -1,3 +1,5 @@
+"""Tests the stream of server-sent events through its ASGI interface."""
+
 import asyncio
 
 from outrider.deploy import events
@@ -5,10 +7,12 @@ from outrider.deploy import events
 
 def test_a_silent_stream_gets_comments_and_its_source_is_closed_with_it(monkeypatch):
     monkeypatch.setattr(events, "KEEP_ALIVE_S", 0.001)
-    sent, closed = [], []
+    sent = []
+    closed = []
 
     async def main():
-        has_waited, has_left = asyncio.Event(), asyncio.Event()
+        has_waited = asyncio.Event()
+        has_left = asyncio.Event()
 
         async def chunks():
             try:

@@ -1,4 +1,4 @@
-"""The KubeRay manifests, against the operator's own schemas."""
+"""Checks the KubeRay manifests against the operator's own schemas and against Outrider's options."""
 
 import shlex
 from functools import cache
@@ -22,7 +22,7 @@ def load(name):
 
 
 def closed(schema):
-    """Kubernetes drops unknown fields in silence. Here they are refused."""
+    """Makes a schema reject unknown fields, which Kubernetes would silently drop."""
     if "properties" in schema and not schema.get("x-kubernetes-preserve-unknown-fields"):
         schema.setdefault("additionalProperties", False)
     for child in [*schema.get("properties", {}).values(), schema.get("items"), schema.get("additionalProperties")]:
@@ -40,7 +40,7 @@ def validator(shared, kind):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_fits_its_schema(shared, name):
+def test_each_manifest_fits_its_schema(shared, name):
     manifest = load(name)
     check = validator(shared, manifest["kind"]).validate
     check(manifest)
@@ -58,7 +58,8 @@ def test_each_fits_its_schema(shared, name):
 def test_the_grace_periods_cover_the_drain_time(device):
     spec = load(f"rayservice-{device}")["spec"]
     [application] = yaml.safe_load(spec["serveConfigV2"])["applications"]
-    options, cluster = ServerOptions(**application["args"]), spec["rayClusterConfig"]
+    options = ServerOptions(**application["args"])
+    cluster = spec["rayClusterConfig"]
     groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
     periods = [group["template"]["spec"]["terminationGracePeriodSeconds"] for group in groups]
     assert min(*periods, spec["rayClusterDeletionDelaySeconds"]) > options.drain_s
@@ -67,7 +68,8 @@ def test_the_grace_periods_cover_the_drain_time(device):
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_the_jobs_command_is_valid_and_has_a_worker_for_each_engine(device):
-    spec, parser = load(f"rayjob-{device}")["spec"], Parser()
+    spec = load(f"rayjob-{device}")["spec"]
+    parser = Parser()
     add_arguments(parser)
     program, command, *arguments = shlex.split(spec["entrypoint"])
     options = BatchOptions(**given_options(parser.parse_args(arguments), BatchOptions))

@@ -1,13 +1,15 @@
-"""The official client, and raw HTTP, against one real Serve deployment."""
+"""Tests the OpenAI API with the official client and with raw HTTP.
 
-import http.client
+The tests share one server, which runs the real application over an in-process engine. A test whose outcome depends on
+Serve's proxy is marked `also_on_serve`, and runs a second time, as a slow test, against a real Serve deployment.
+"""
+
 import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
-from urllib.parse import urlsplit
 
 import openai
 import pydantic
@@ -21,6 +23,7 @@ from support import local, reference
 from support.excesses import excesses
 from support.letters import save_letters
 from support.local import drafted_by, tokens
+from support.loopback import loopback_server
 from support.serving import KEY, deployed, eventually
 from support.zoo import prompt_ids, words
 
@@ -28,6 +31,9 @@ PROMPT = prompt_ids(9)
 HELLO = [{"role": "system", "content": "w9"}, {"role": "user", "content": "w10 w11"}]
 CONTEXT = 16384
 ENDLESS = {"prompt": PROMPT, "max_tokens": 16000, "ignore_eos": True}
+
+SERVE = pytest.param("on_serve", marks=[pytest.mark.slow, pytest.mark.starts_ray])
+also_on_serve = pytest.mark.parametrize("server", ["on_loopback", SERVE], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -50,25 +56,39 @@ def root(zoo, model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(proxy, zoo, model, root):
-    with deployed(
-        proxy,
-        "api",
-        model=str(model),
-        served_model_name=["base", "alias"],
-        api_key=KEY,
-        lora_modules=[f"tuned={zoo.adapter(model)}"],
-        lora_root=str(root),
-        allow_runtime_lora_updating=True,
-        enable_auto_tool_choice=True,
-        tool_call_parser="hermes",
-        reasoning_parser="qwen3",
-        max_num_seqs=64,
-        max_queued_requests=16,
-        num_gpu_blocks_override=8192,
-        speculative_config=drafted_by(zoo.blurred(model), 2),
-    ) as server:
+def server_args(zoo, model, root):
+    return {
+        "model": str(model),
+        "served_model_name": ["base", "alias"],
+        "api_key": KEY,
+        "lora_modules": [f"tuned={zoo.adapter(model)}"],
+        "lora_root": str(root),
+        "allow_runtime_lora_updating": True,
+        "enable_auto_tool_choice": True,
+        "tool_call_parser": "hermes",
+        "reasoning_parser": "qwen3",
+        "max_num_seqs": 64,
+        "max_queued_requests": 16,
+        "num_gpu_blocks_override": 8192,
+        "speculative_config": drafted_by(zoo.blurred(model), 2),
+    }
+
+
+@pytest.fixture(scope="module")
+def on_loopback(server_args):
+    with loopback_server(**server_args) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def on_serve(proxy, server_args):
+    with deployed(proxy, "api", **server_args) as server:
+        yield server
+
+
+@pytest.fixture
+def server(request):
+    return request.getfixturevalue(getattr(request, "param", "on_loopback"))
 
 
 @pytest.fixture(scope="module")
@@ -84,13 +104,11 @@ def is_idle(server):
 @pytest.mark.parametrize("name", ["base", "tuned"])
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("endpoint", ["completions", "chat"])
-def test_answers_equal_the_librarys(server, llm, zoo, model, endpoint, stream, name):
+def test_answers_equal_those_of_the_python_api(server, llm, zoo, model, endpoint, stream, name):
     settings = {"seed": 7, "n": 2, "max_tokens": 20, "top_p": 0.9, "frequency_penalty": 0.5, "stop": ["w77"]}
     extra = {"top_k": 30, "repetition_penalty": 1.1}
-    params, lora = (
-        SamplingParams(**settings, **extra),
-        LoRARequest("t", 1, zoo.adapter(model)) if name == "tuned" else None,
-    )
+    params = SamplingParams(**settings, **extra)
+    lora = LoRARequest("t", 1, zoo.adapter(model)) if name == "tuned" else None
     settings |= {"model": name, "extra_body": extra | {"return_token_ids": True}, "stream": stream}
     if stream:
         settings["stream_options"] = {"include_usage": True}
@@ -101,7 +119,8 @@ def test_answers_equal_the_librarys(server, llm, zoo, model, endpoint, stream, n
         outputs = llm.generate([words(PROMPT), "w5"], params, lora_request=lora)
         answer = server.client.completions.create(prompt=[words(PROMPT), "w5"], **settings)
 
-    parts, got = list(answer) if stream else [answer], {}
+    parts = list(answer) if stream else [answer]
+    got = {}
     for choice in (choice for part in parts for choice in part.choices):
         text, token_ids, finish_reason = got.get(choice.index, ("", [], None))
         assert finish_reason is None
@@ -119,18 +138,17 @@ def test_answers_equal_the_librarys(server, llm, zoo, model, endpoint, stream, n
 
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
-def test_a_seed_gives_the_same_text_beside_other_requests(server, route):
+def test_a_seed_gives_the_same_text_in_any_batch(server, route):
     def text(seed):
         body = {"messages": HELLO} if "chat" in route else {"prompt": PROMPT}
-        return server.post(route, **body, seed=seed, max_tokens=40, return_token_ids=True).json()["choices"][0][
-            "token_ids"
-        ]
+        response = server.post(route, **body, seed=seed, max_tokens=40, return_token_ids=True)
+        return response.json()["choices"][0]["token_ids"]
 
     alone = text(7)
     for count in (1, 3, 7):
         with ThreadPoolExecutor(8) as threads:
-            *others, beside = threads.map(text, [*range(10, 10 + count), 7])
-        assert beside == alone and alone not in others
+            *others, batched = threads.map(text, [*range(10, 10 + count), 7])
+        assert batched == alone and alone not in others
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -144,16 +162,15 @@ def test_echo_scores_the_prompt(server, model, max_tokens, stream):
     logprobs = {key: [v for c in choices for v in getattr(c.logprobs, key)] for key in choices[0].logprobs.to_dict()}
 
     assert "".join(choice.text for choice in choices) == words(text) and choices[-1].finish_reason == "length"
-    assert "".join(logprobs["tokens"]) == words(text) and logprobs["text_offset"] == sorted(
-        set(logprobs["text_offset"])
-    )
+    assert "".join(logprobs["tokens"]) == words(text)
+    assert logprobs["text_offset"] == sorted(set(logprobs["text_offset"]))
     assert logprobs["token_logprobs"][0] is None and logprobs["top_logprobs"][0] is None
     assert logprobs["token_logprobs"][1:] == pytest.approx(rows[range(len(rows)), text[1:]].tolist(), abs=1e-4)
     assert [max(top.values()) for top in logprobs["top_logprobs"][1:]] == pytest.approx(rows.amax(1).tolist(), abs=1e-4)
     assert stream or answer.usage.completion_tokens == max_tokens
 
 
-def test_chat_logprobs_and_vllms_fields(server, model):
+def test_chat_logprobs_match_the_reference_and_vllms_extra_fields_work(server, model):
     prompt = [3, 9, 4, 10, 11, 5]
     extra = {"prompt_logprobs": 1, "return_token_ids": True, "request_id": "mine", "some_new_field": 1}
     settings = {"logprobs": True, "top_logprobs": 3, "temperature": 0, "max_tokens": 50, "max_completion_tokens": 2}
@@ -162,9 +179,8 @@ def test_chat_logprobs_and_vllms_fields(server, model):
     first, _ = answer.choices[0].logprobs.content
     best = reference.logits(model, prompt)[-1].log_softmax(-1).topk(3)
     assert [top.token for top in first.top_logprobs] == [f" w{token}" for token in best.indices.tolist()]
-    assert (
-        first.logprob == pytest.approx(float(best.values[0]), abs=1e-4) and bytes(first.bytes).decode() == first.token
-    )
+    assert first.logprob == pytest.approx(float(best.values[0]), abs=1e-4)
+    assert bytes(first.bytes).decode() == first.token
 
     assert server.complete(PROMPT, 4, truncate_prompt_tokens=3) == reference.greedy(model, PROMPT[-3:], 4)
     assert server.complete(PROMPT, 2, logit_bias={"8": 1e9, "9": 100, "7": 99}, allowed_token_ids=[7]) == [7, 7]
@@ -188,13 +204,9 @@ def test_chat_logprobs_and_vllms_fields(server, model):
     assert counts == sorted(counts) and counts[-2:] == [16, 16]
 
 
-def test_the_small_routes(server, model):
+def test_the_routes_for_models_tokens_version_and_docs(server, model):
     cards = {card["id"]: card for card in server.request("GET", "/v1/models").json()["data"]}
-    assert (cards["base"]["root"], cards["base"]["parent"], cards["base"]["max_model_len"]) == (
-        str(model),
-        None,
-        CONTEXT,
-    )
+    assert [cards["base"][key] for key in ("root", "parent", "max_model_len")] == [str(model), None, CONTEXT]
     assert (cards["tuned"]["parent"], cards["tuned"]["max_model_len"]) == ("base", None)
     assert server.client.models.retrieve("alias").id == "alias"
     tokenized = server.post("/tokenize", prompt="w7 w8", return_token_strs=True).json()
@@ -206,7 +218,8 @@ def test_the_small_routes(server, model):
     assert "/v1/chat/completions" in server.request("GET", "/openapi.json").json()["paths"]
 
 
-def test_the_key_guards_all_but_health_and_metrics(server):
+@also_on_serve
+def test_all_routes_but_health_and_metrics_need_the_key(server):
     for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": KEY}, {"Authorization": "Bearer é"}):
         routes = ("/health", "/metrics", "/v1/models", "/version", "/docs", "/tokenize", "/v1/models/health")
         assert [server.request("GET", route, headers=headers).status_code for route in routes] == [200] * 2 + [401] * 5
@@ -257,7 +270,8 @@ def test_a_refusal_has_openais_shape_and_comes_before_any_stream(server, endpoin
     assert error["type"] == ("NotFoundError" if status == 404 else "BadRequestError") and error["message"]
 
 
-def test_bodies_and_routes_that_make_no_sense(server):
+@also_on_serve
+def test_malformed_bodies_and_unknown_routes_get_openais_errors(server):
     headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
     for data in (b"{", b"[]", b"", b"\xff", b"[" * 100000):
         response = server.request("POST", "/v1/completions", data=data, headers=headers)
@@ -267,10 +281,11 @@ def test_bodies_and_routes_that_make_no_sense(server):
     assert server.post("/detokenize", tokens=[-1]).json()["error"]["param"] == "tokens"
 
 
+@also_on_serve
 def test_past_a_limit_the_refusal_names_it(server):
-    for route, data, status, said in excesses():
+    for route, data, status, message in excesses():
         response = server.send(route, data)
-        assert response.status_code == status and said in response.json()["error"]["message"], response.text[:300]
+        assert response.status_code == status and message in response.json()["error"]["message"], response.text[:300]
     at_the_limits = {
         "stop": ["x" * 4096] * 256,
         "bad_words": ["w7"] * 1024,
@@ -287,13 +302,14 @@ def test_a_clients_own_template_runs_sandboxed_with_the_tokenizers_variables(ser
     assert refused.status_code == 400 and "unsafe" in refused.text
 
 
+@also_on_serve
 def test_users_text_stays_text_in_events_headers_and_metric_labels(server):
-    nasty = 'x"\r\n\ndata: [DONE]\n\nSet-Cookie: a=b\u2028'
-    body = {"prompt": f"w5 {nasty}", "echo": True, "request_id": nasty, "max_tokens": 2}
+    hostile = 'x"\r\n\ndata: [DONE]\n\nSet-Cookie: a=b\u2028'
+    body = {"prompt": f"w5 {hostile}", "echo": True, "request_id": hostile, "max_tokens": 2}
     first, *_ = server.events(**body)
-    assert first["id"] == f"cmpl-{nasty}" and first["choices"][0]["text"].startswith(body["prompt"])
+    assert first["id"] == f"cmpl-{hostile}" and first["choices"][0]["text"].startswith(body["prompt"])
     assert not server.post("/v1/completions", **body).cookies
-    assert server.post("/v1/load_lora_adapter", lora_name=nasty, lora_path="a").status_code == 400
+    assert server.post("/v1/load_lora_adapter", lora_name=hostile, lora_path="a").status_code == 400
 
     name = 'x"} 1 # \\'
     assert server.post("/v1/load_lora_adapter", lora_name=name, lora_path="a").ok
@@ -303,12 +319,14 @@ def test_users_text_stays_text_in_events_headers_and_metric_labels(server):
 
 
 def test_a_form_is_refused_with_the_content_type_to_use(server):
-    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/x-www-form-urlencoded"}  # as `curl -d`
+    # This is the content type that `curl -d` sends.
+    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/x-www-form-urlencoded"}
     response = server.request("POST", "/tokenize", data='{"prompt": "w7"}', headers=headers)
     assert response.status_code == 400 and "application/json" in response.json()["error"]["message"]
 
 
-def test_loading_replacing_and_unloading(server, model, root):
+@pytest.mark.usefixtures("bucket")
+def test_an_adapter_can_be_loaded_replaced_and_unloaded(server, model, root):
     def load(name, path, **body):
         return server.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(path), **body)
 
@@ -319,7 +337,7 @@ def test_loading_replacing_and_unloading(server, model, root):
     assert load("x", "too-wide", load_inplace=True).status_code == 400
     assert server.complete(PROMPT, 8, model="x") == reference.greedy(model, PROMPT, 8, root / "b")
 
-    for outside in (model, "../a", "link", "half-link", "s3://bucket/a"):
+    for outside in (model, "../a", "link", "half-link", "s3://data/a"):
         assert "outside lora_root" in load("y", outside).json()["error"]["message"]
     assert [load(*given).status_code for given in (("y", "absent"), ("", "a"), ("y", ""))] == [404, 400, 400]
     assert "x" in server.models() and "y" not in server.models()
@@ -332,7 +350,7 @@ def test_an_adapter_under_the_root_loads_on_first_use(server, zoo, model, root):
     assert server.complete(PROMPT, 8, model="lazy") == reference.greedy(model, PROMPT, 8, root / "lazy")
     assert "lazy" in server.models()
 
-    # Once the host cache has dropped it, its name follows the files.
+    # After eight other adapters have evicted it from the host cache, its name refers to the files as they are then.
     shutil.copytree(root / "a", root / "lazy", dirs_exist_ok=True)
     for seed in range(10, 18):
         shutil.copytree(zoo.adapter(model, seed), root / str(seed))
@@ -340,15 +358,7 @@ def test_an_adapter_under_the_root_loads_on_first_use(server, zoo, model, root):
     assert server.complete(PROMPT, 8, model="lazy") == reference.greedy(model, PROMPT, 8, root / "a")
 
 
-def send_without_reading(server, **body):
-    address = urlsplit(server.url)
-    connection = http.client.HTTPConnection(address.netloc)
-    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
-    connection.request("POST", f"{address.path}/v1/completions", json.dumps(body), headers)
-    return connection
-
-
-def test_an_adapter_has_no_users_left_after_every_kind_of_ending(server, model, root):
+def test_an_adapter_is_released_however_its_requests_end(server, model, root):
     assert server.post("/v1/load_lora_adapter", lora_name="A", lora_path="a").ok
     assert len(server.post("/v1/completions", model="A", prompt=[PROMPT, [5]], n=4).json()["choices"]) == 8
     cancelled = server.events(model="A", **ENDLESS)
@@ -360,20 +370,20 @@ def test_an_adapter_has_no_users_left_after_every_kind_of_ending(server, model, 
 
     assert server.post("/v1/unload_lora_adapter", lora_name="A").ok
     assert server.post("/v1/load_lora_adapter", lora_name="B", lora_path="b").ok
-    # There is one slot, so B runs only if A's count is not above zero. The idle engine's own check fails on one below.
+    # There is one slot, so B can run only if no reference to A has leaked. Releasing A too often would instead fail the
+    # idle engine's own check, and with it /health.
     assert server.complete(PROMPT, 8, model="B") == reference.greedy(model, PROMPT, 8, root / "b")
     assert server.request("GET", "/health").ok
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_stops_its_request_running_or_queued(server, stream):
-    generated, aborted = (
-        server.metric("generation_tokens_total"),
-        server.metric("request_success_total", finished_reason="abort"),
-    )
-    running = send_without_reading(server, model="tuned", stream=stream, **ENDLESS)
+@also_on_serve
+def test_a_disconnect_aborts_a_running_or_a_queued_request(server, stream):
+    generated = server.metric("generation_tokens_total")
+    aborted = server.metric("request_success_total", finished_reason="abort")
+    running = server.send_without_reading(model="tuned", stream=stream, **ENDLESS)
     eventually(lambda: server.metric("num_requests_running") == 1)
-    queued = send_without_reading(server, model="a", stream=stream, **ENDLESS)  # the one slot is taken
+    queued = server.send_without_reading(model="a", stream=stream, **ENDLESS)  # The only adapter slot is taken.
     eventually(lambda: server.metric("num_requests_waiting") == 1)
     queued.close()
     eventually(lambda: server.metric("num_requests_waiting") == 0)
@@ -384,19 +394,20 @@ def test_a_client_that_leaves_stops_its_request_running_or_queued(server, stream
     assert server.metric("request_success_total", finished_reason="abort") == aborted + 2
 
 
+@also_on_serve
 def test_64_streams_share_a_step_and_a_full_queue_leaves_health_alone(server):
-    connections = [send_without_reading(server, stream=True, **ENDLESS) for _ in range(64 + 16)]
+    connections = [server.send_without_reading(stream=True, **ENDLESS) for _ in range(64 + 16)]
     try:
         eventually(lambda: (server.metric("num_requests_running"), server.metric("num_requests_waiting")) == (64, 16))
 
         def steps():
-            return server.metric("iteration_tokens_total_count"), server.metric(
-                "iteration_tokens_total_bucket", le="100.0"
-            )
+            """Returns the number of all steps, and of those with at most 100 tokens."""
+            num_steps = server.metric("iteration_tokens_total_count")
+            return num_steps, server.metric("iteration_tokens_total_bucket", le="100.0")
 
         before, small_before = steps()
         eventually(lambda: steps()[0] > before + 10)
-        assert steps()[1] == small_before  # every step since held all 64, with their proposals
+        assert steps()[1] == small_before  # Each of those steps held all 64 requests, with their proposals.
 
         refused = server.post("/v1/completions", prompt=PROMPT)
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
@@ -407,16 +418,18 @@ def test_64_streams_share_a_step_and_a_full_queue_leaves_health_alone(server):
     eventually(lambda: is_idle(server))
 
 
-def test_a_reader_that_has_stalled_delays_no_one_and_loses_nothing(server, model):
+@also_on_serve
+def test_a_stalled_reader_delays_no_one_and_loses_nothing(server, model):
     body = {"prompt": PROMPT, "n": 16, "max_tokens": 300, "ignore_eos": True, "logprobs": 20, "stream": True}
     ended = server.metric("request_success_total", finished_reason="length")
-    stalled = send_without_reading(server, **body)
+    stalled = server.send_without_reading(**body)
     eventually(lambda: server.metric("request_success_total", finished_reason="length") == ended + 16)
     assert server.complete(PROMPT, 8) == reference.greedy(model, PROMPT, 8)
     *events, _ = re.findall(rb"^data: (.*)", stalled.getresponse().read(), re.MULTILINE)
     assert sum(len(json.loads(event)["choices"][0]["logprobs"]["tokens"]) for event in events) == 16 * 300
 
 
+@also_on_serve
 def test_the_first_token_goes_out_without_waiting_for_later_ones(server):
     stream = server.events(**ENDLESS, return_token_ids=True)
     assert next(stream)["choices"][0]["finish_reason"] is None
@@ -454,9 +467,8 @@ def test_metrics_have_vllms_names_and_count_a_request(server, llm):
 
     accepted = server.metric("spec_decode_num_accepted_tokens_total", model_name="base")
     assert 0 < accepted == server.metric("spec_decode_num_accepted_tokens_per_pos_total")
-    assert (
-        server.metric("spec_decode_num_drafts_total") < server.metric("spec_decode_num_draft_tokens_total") > accepted
-    )
+    proposed = server.metric("spec_decode_num_draft_tokens_total")
+    assert proposed > server.metric("spec_decode_num_drafts_total") and proposed > accepted
     assert server.metric("inter_token_latency_seconds_count") > 0
     dashboard = (Path(__file__).parents[2] / "deploy" / "grafana-dashboard.json").read_text()
     assert set(re.findall(r"vllm:\w+", dashboard)) <= {sample.name for sample in server.samples()}
@@ -485,6 +497,7 @@ def test_a_prediction_is_counted_in_the_usage_and_in_the_metrics_by_adapter(serv
     assert last.usage.completion_tokens_details.accepted_prediction_tokens > 12
 
 
+@pytest.mark.parametrize("server", [SERVE], indirect=True)
 def test_metrics_are_mirrored_into_rays(server):
     server.complete(PROMPT, 4)
     exporter = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}"
@@ -513,7 +526,7 @@ class Trip(pydantic.BaseModel):
     stops: list[Place] = pydantic.Field(min_length=1, max_length=2)
 
 
-def test_the_clients_parse_helper_and_a_refused_schema(server):
+def test_the_clients_parse_helper_works_and_a_bad_schema_is_a_400(server):
     ask = {"model": "letters", "messages": HELLO, "seed": 1}
     [choice] = server.client.chat.completions.parse(**ask, response_format=Trip).choices
     assert isinstance(choice.message.parsed, Trip) and choice.finish_reason == "stop"
@@ -524,7 +537,7 @@ def test_the_clients_parse_helper_and_a_refused_schema(server):
         assert raised.value.param == "response_format"
 
 
-def test_a_tool_call_round_trip_whole_and_streamed(server):
+def test_a_tool_call_is_the_same_whole_and_streamed_and_its_result_reaches_the_prompt(server):
     markers = server.post("/tokenize", model="letters", prompt="<think></think><tool_call>").json()["tokens"]
     ask = {"model": "letters", "tools": [openai.pydantic_function_tool(Place)], "seed": 1, "max_tokens": 300}
     calling = {**ask, "messages": HELLO, "logit_bias": dict(zip(markers, (-100, 14.5, 16), strict=True))}
@@ -534,9 +547,8 @@ def test_a_tool_call_round_trip_whole_and_streamed(server):
         [streamed] = stream.get_final_completion().choices
     [call], [streamed_call] = whole.message.tool_calls, streamed.message.tool_calls
     assert whole.finish_reason == streamed.finish_reason == "tool_calls"
-    assert (
-        isinstance(place := call.function.parsed_arguments, Place) and streamed_call.function.parsed_arguments == place
-    )
+    place = call.function.parsed_arguments
+    assert isinstance(place, Place) and streamed_call.function.parsed_arguments == place
     assert whole.message.reasoning == streamed.message.reasoning != ""
 
     messages = [*HELLO, whole.message, {"role": "tool", "tool_call_id": call.id, "content": "sunny"}]

@@ -1,4 +1,4 @@
-"""Ray's own commands, against a head started with `ray start`."""
+"""Runs Outrider through `ray job submit` and `serve deploy`, on a head that `ray start` started."""
 
 import json
 import os
@@ -16,12 +16,17 @@ from support import batches, reference
 from support.serving import Server, eventually, free_port
 from support.zoo import prompt_ids
 
+pytestmark = [pytest.mark.slow, pytest.mark.starts_ray]
 BIN = Path(sys.executable).parent
 
 
 class Head:
+    """A running Ray head, and the environment in which Ray's commands reach it."""
+
     def __init__(self, process, address, environment):
-        self.process, self.address, self.environment = process, address, environment
+        self.process = process
+        self.address = address
+        self.environment = environment
 
     def start(self, program, *arguments):
         settings = {"env": self.environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -34,6 +39,7 @@ class Head:
         return output
 
     def processes(self, word):
+        """Returns the head's descendants that have an argument or a title that starts with `word`."""
         found = []
         for child in psutil.Process(self.process.pid).children(recursive=True):
             try:
@@ -45,7 +51,7 @@ class Head:
 
 @pytest.fixture(scope="module")
 def head():
-    # A short folder, since Ray makes sockets in it.
+    # Ray makes Unix sockets in this folder, so its path must be shorter than pytest's are.
     with private_ray_settings() as private, tempfile.TemporaryDirectory(prefix="ray-") as folder:
         environment = {
             **os.environ,
@@ -54,7 +60,8 @@ def head():
             "PYTHONUNBUFFERED": "1",
         }
         del environment["RAY_ADDRESS"]
-        port, log = free_port(), Path(folder, "start.log")
+        port = free_port()
+        log = Path(folder, "start.log")
         flags = f"--head --block --num-cpus 2 --port {free_port()} --temp-dir {folder} --node-ip-address 127.0.0.1"
         flags += f" --dashboard-host 127.0.0.1 --dashboard-port {port} --dashboard-agent-listen-port {free_port()}"
         flags += f" --ray-client-server-port {free_port()} --min-worker-port 0 --max-worker-port 0"
@@ -98,12 +105,11 @@ def test_a_submitted_job_is_killed_and_resumed(head, target, tmp_path):
     ]
 
 
-@pytest.mark.slow
 def test_the_cpu_ray_services_config_deploys_and_answers(head, tmp_path):
     manifest = yaml.safe_load((Path(__file__).parents[2] / "deploy" / "kuberay" / "rayservice-cpu.yaml").read_text())
     port = free_port()
     config = yaml.safe_load(manifest["spec"]["serveConfigV2"]) | {"http_options": {"host": "127.0.0.1", "port": port}}
-    config["applications"][0]["args"]["speculative_config"]["adaptive"] = False  # the policy might rightly not draft
+    config["applications"][0]["args"]["speculative_config"]["adaptive"] = False  # The policy might rightly not draft.
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
     head.run("serve", "deploy", "--address", head.address, tmp_path / "serve.yaml")
     try:
@@ -114,7 +120,8 @@ def test_the_cpu_ray_services_config_deploys_and_answers(head, tmp_path):
             return "status: RUNNING" in status
 
         eventually(is_running, 400)
-        server, question = Server(f"http://127.0.0.1:{port}"), "What is the capital of France?"
+        server = Server(f"http://127.0.0.1:{port}")
+        question = "What is the capital of France?"
         [name] = server.models()
         answer = server.client.chat.completions.create(
             model=name, messages=[{"role": "user", "content": question}], temperature=0, max_tokens=16

@@ -1,4 +1,4 @@
-"""Deployments with several replicas, and replicas that come and go."""
+"""Tests Serve deployments whose replicas are killed, scaled, rolled out or kept busy."""
 
 import shutil
 import threading
@@ -14,6 +14,7 @@ from support import reference
 from support.serving import Server, deployed, eventually
 from support.zoo import prompt_ids
 
+pytestmark = [pytest.mark.slow, pytest.mark.starts_ray]
 PROMPT = prompt_ids(9)
 
 
@@ -21,7 +22,6 @@ def replica_states(app):
     return serve.status().applications[app].deployments[DEPLOYMENT_NAME].replica_states
 
 
-@pytest.mark.slow
 def test_an_adapter_loaded_at_run_time_reaches_every_replica_and_outlasts_one(proxy, zoo, target, tmp_path):
     shutil.copytree(zoo.adapter(target), tmp_path / "files")
     expected = reference.greedy(target, PROMPT, 8, zoo.adapter(target))
@@ -38,8 +38,8 @@ def test_an_adapter_loaded_at_run_time_reaches_every_replica_and_outlasts_one(pr
         assert server.post("/v1/load_lora_adapter", lora_name="x", lora_path="files").ok
         eventually(lambda: serve_twenty_until_both_replicas_have_answered(first))
 
-        doomed = min(first)
-        [actor] = [a for a in ray.util.list_named_actors(all_namespaces=True) if a["name"].endswith(doomed)]
+        killed = min(first)
+        [actor] = [a for a in ray.util.list_named_actors(all_namespaces=True) if a["name"].endswith(killed)]
         ray.kill(ray.get_actor(**actor))
         eventually(lambda: replica_states("pair") != {"RUNNING": 2})
         eventually(lambda: replica_states("pair") == {"RUNNING": 2})
@@ -50,21 +50,15 @@ def test_an_adapter_loaded_at_run_time_reaches_every_replica_and_outlasts_one(pr
         assert {server.post("/v1/completions", model="x", prompt=PROMPT).status_code for _ in range(10)} == {404}
 
 
-def test_serves_limits_follow_the_engines():
-    settings = deployment_settings(ServerOptions(model="m", max_num_seqs=512, max_model_len=4000, max_replicas=3))
-    assert settings["max_ongoing_requests"] == settings["max_queued_requests"] > 512 + 2048
-    assert settings["autoscaling_config"] == {"min_replicas": 1, "max_replicas": 3, "target_ongoing_requests": 384}
-    assert settings["graceful_shutdown_timeout_s"] == 400
-
-
-@pytest.mark.slow
 def test_scaling_from_one_replica_to_two_and_back_loses_no_request(proxy, target):
     options = ServerOptions(model=target, max_num_seqs=2, max_replicas=2)
-    haste = {"upscale_delay_s": 1, "downscale_delay_s": 2, "look_back_period_s": 4, "metrics_interval_s": 1}
-    scaling = deployment_settings(options)["autoscaling_config"] | haste
+    short_delays = {"upscale_delay_s": 1, "downscale_delay_s": 2, "look_back_period_s": 4, "metrics_interval_s": 1}
+    scaling = deployment_settings(options)["autoscaling_config"] | short_delays
     serve.run(bind(options, autoscaling_config=scaling), name="scaling", route_prefix="/scaling")
-    server, expected = Server(f"{proxy}/scaling"), reference.greedy(target, PROMPT, 60)
-    calm, done = threading.Event(), threading.Event()
+    server = Server(f"{proxy}/scaling")
+    expected = reference.greedy(target, PROMPT, 60)
+    load_ended = threading.Event()
+    done = threading.Event()
 
     def keep_asking(until, pause):
         count = 0
@@ -75,14 +69,15 @@ def test_scaling_from_one_replica_to_two_and_back_loses_no_request(proxy, target
 
     try:
         with ThreadPoolExecutor(5) as threads:
-            clients = [threads.submit(keep_asking, *how) for how in [(calm, 0)] * 4 + [(done, 1)]]
+            # Four clients ask without a pause, to cause the scaling up. A fifth asks once a second, until the end.
+            clients = [threads.submit(keep_asking, *how) for how in [(load_ended, 0)] * 4 + [(done, 1)]]
             try:
                 both = eventually(lambda: len(engines := server.engines()) == 2 and engines, 240)
                 eventually(lambda: all(server.metric("generation_tokens_total", engine=engine) for engine in both))
-                calm.set()
+                load_ended.set()
                 eventually(lambda: replica_states("scaling") == {"RUNNING": 1})
             finally:
-                calm.set()
+                load_ended.set()
                 done.set()
         assert all(client.result() for client in clients)
         assert len(server.engines()) == 1
@@ -90,7 +85,6 @@ def test_scaling_from_one_replica_to_two_and_back_loses_no_request(proxy, target
         serve.delete("scaling")
 
 
-@pytest.mark.slow
 def test_a_rollout_lets_the_old_replica_finish_its_stream(proxy, zoo):
     args = {"model": str(zoo.model(max_position_embeddings=16384)), "max_num_seqs": 2, "drain_timeout_s": 500}
     with deployed(proxy, "rollout", served_model_name="old", **args) as server, ThreadPoolExecutor() as threads:
@@ -108,7 +102,6 @@ def test_a_rollout_lets_the_old_replica_finish_its_stream(proxy, zoo):
     assert events[-1]["choices"][0]["finish_reason"] == "length"
 
 
-@pytest.mark.slow
 def test_a_busy_replica_is_not_restarted(proxy, target):
     checks = {"health_check_period_s": 0.5, "health_check_timeout_s": 5}
     serve.run(bind(ServerOptions(model=target, max_num_seqs=1), **checks), name="busy", route_prefix="/busy")

@@ -1,4 +1,7 @@
-"""A cluster of two nodes, with two logical GPUs on one and one on the other. The models still compute on CPU."""
+"""Tests placement on a Ray cluster of two nodes, one with two logical GPUs and one with a single one.
+
+The GPUs exist only as Ray resources: the models compute on the CPU.
+"""
 
 import asyncio
 import os
@@ -24,6 +27,7 @@ from support.serving import deployed, eventually, running_serve
 from support.stages import STAGED, STAGES, harmed_at
 from support.zoo import prompt_ids
 
+pytestmark = pytest.mark.starts_ray
 PROMPT = prompt_ids(9)
 LOGICAL = {"device": "cpu", "gpus_per_rank": 1, "draft_placement": "separate", "max_num_seqs": 4}
 
@@ -60,8 +64,9 @@ def _everything_is_given_back(cluster):
     eventually(all_is_free)
 
 
-def test_a_batch_with_target_and_draft_on_different_nodes(zoo, target, tmp_path, monkeypatch):
-    seen, answer_all = {}, job._answer_all
+def test_a_batch_job_runs_with_target_and_draft_on_different_nodes(zoo, target, tmp_path, monkeypatch):
+    seen = {}
+    answer_all = job._answer_all
 
     async def watched(options, engines, *rest):
         await answer_all(options, engines, *rest)
@@ -82,7 +87,7 @@ def test_a_batch_with_target_and_draft_on_different_nodes(zoo, target, tmp_path,
 
 
 @pytest.mark.slow
-def test_the_schedulers_place_is_always_the_callers_node():
+def test_the_scheduler_is_always_placed_on_the_callers_node():
     class Probe:
         def node(self):
             return ray.get_runtime_context().get_node_id()
@@ -99,6 +104,7 @@ def visible_gpus(worker):
     return ray.get(worker.actor.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]))
 
 
+@pytest.mark.slow
 def test_a_shared_draft_gets_rank_0s_gpu_and_the_ranks_see_each_others(target):
     options = {**LOGICAL, "draft_placement": "shared", "tensor_parallel_size": 2}
     with LLM(target, speculative_config=drafted_by(target, 2), **options) as llm:
@@ -110,7 +116,8 @@ def test_a_shared_draft_gets_rank_0s_gpu_and_the_ranks_see_each_others(target):
 
 @pytest.mark.slow
 def test_target_and_draft_get_their_own_kinds_of_gpu(target):
-    options, speculation = {**LOGICAL, "draft_placement": "auto"}, drafted_by(target, 2, accelerator_type="Big")
+    options = {**LOGICAL, "draft_placement": "auto"}
+    speculation = drafted_by(target, 2, accelerator_type="Big")
     with LLM(target, accelerator_type="Small", speculative_config=speculation, **options) as llm:
         rank, draft = (node_resources()[worker.location.node_id] for worker in inside(llm).worker_group.workers)
         assert "accelerator_type:Small" in rank and "accelerator_type:Big" in draft
@@ -137,7 +144,7 @@ def test_serve_needs_exactly_the_engines_devices_and_says_what_is_missing(target
 @pytest.mark.slow
 def test_engines_give_back_a_cluster_that_fits_only_one(cluster, target):
     options = {"tensor_parallel_size": 2, **LOGICAL}
-    for _ in range(3):
+    for _ in range(2):  # The second engine can start only if the first has released its resources.
         with LLM(target, **options) as llm:
             assert tokens(llm.generate([PROMPT], greedy(4))) == [reference.greedy(target, PROMPT, 4)]
     eventually(all_is_free)
@@ -154,11 +161,12 @@ def test_engines_give_back_a_cluster_that_fits_only_one(cluster, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", ["target", "draft"])
-def test_the_text_outlasts_a_node(cluster, zoo, caplog, part):
+def test_losing_a_node_does_not_change_the_text(cluster, zoo, caplog, part):
     def add_node():
         return cluster.add_node(num_cpus=1, num_gpus=1, resources={"accelerator_type:Doomed": 1})
 
-    model, nodes = zoo.model(max_position_embeddings=4096), [add_node()]
+    model = zoo.model(max_position_embeddings=4096)
+    nodes = [add_node()]
     target_type, draft_type = ("Doomed", "Big") if part == "target" else ("Big", "Doomed")
     config = drafted_by(model, 2, accelerator_type=draft_type)
 
@@ -171,7 +179,7 @@ def test_the_text_outlasts_a_node(cluster, zoo, caplog, part):
         for count, stage in enumerate(STAGES[1:], 1):
             assert await harmed_at(stage, replace_node, llm, zoo, model) == expected, stage
             await asyncio.to_thread(eventually, lambda: caplog.text.count(f"The {part} is back") == count)  # noqa: B023
-            # This also starts the count of restarts again, of which a lost node takes two.
+            # A lost node costs two restarts. Serving this request resets their count before the next loss.
             assert (await last(llm.generate(PROMPT, greedy(12)))).metrics.speculation.num_accepted_tokens
 
     try:

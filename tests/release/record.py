@@ -25,7 +25,8 @@ from support.local import RecordingEngine
 from support.zoo import Zoo, prompt_ids, words
 
 VOCAB = 16
-NUM_LINES, NUM_SAVED_LINES = 6, 3
+NUM_LINES = 6
+NUM_SAVED_LINES = 3
 NUM_SAVED_STEPS = 10
 
 
@@ -63,7 +64,8 @@ def record_half_a_batch_job():
 
 def record_training():
     """Keeps a run that was stopped while it fitted, and the speculator that the same run ends with."""
-    loss, steps = fit._loss, iter(range(NUM_SAVED_STEPS))
+    loss = fit._loss
+    steps = iter(range(NUM_SAVED_STEPS))
 
     def stopping_loss(*arguments):
         if next(steps, None) is None:

@@ -41,7 +41,7 @@ def test_its_half_finished_batch_job_resumes(release, monkeypatch):
     saved = "".join(part.read_text() for part in sorted(release.glob("batch/out.jsonl.state/part-*")))
     assert main(stored.BATCH.split()) == 0
     output = (release / "batch/out.jsonl").read_text()
-    assert saved and output.startswith(saved)  # each answer has a random id, so these were not answered again
+    assert saved and output.startswith(saved)  # Ids are random, so the saved lines were not answered again.
     expected = {}
     for line in batches.answers((release / "batch/in.jsonl").read_text()):
         body = line["body"]
@@ -58,17 +58,17 @@ def test_its_stopped_training_run_resumes_and_ends_with_its_speculator(release):
     assert not answered.called and steps_before > 0
     assert stepped.call_count == int(load_file(checkpoint)["num_steps"]) - steps_before > 0
     trained, recorded = (load_file(release / name / "model.safetensors") for name in ("training-run", "speculator"))
-    torch.testing.assert_close(trained, recorded, atol=0.02, rtol=0)  # another processor rounds differently
+    torch.testing.assert_close(trained, recorded, atol=0.02, rtol=0)  # Another processor rounds differently.
 
 
-def test_its_speculator_still_guesses_the_adapters_answers(release, engine):
+def test_its_speculator_still_drafts_the_adapters_answers(release, engine):
     speculation = drafted_by(release / "speculator", 2, method="mlp_speculator")
     llm = engine(release / "model", enable_lora=True, speculative_config=speculation)
     rows = batches.answers((release / "training-run/training/answers.jsonl").read_text())
     chats = [[{"role": "user", "content": row["prompt"]}] for row in rows]
     outputs = llm.chat(chats, greedy(16, ignore_eos=False), lora_request=LoRARequest("tuned", 1, release / "adapter"))
     assert tokens(outputs) == [row["answer_ids"] for row in rows]
-    assert llm.stats().speculation.acceptance_rate > 0.4  # chance would give less than 0.1
+    assert llm.stats().speculation.acceptance_rate > 0.4  # Chance would give less than 0.1.
 
 
 def key_paths(value, path=()):

@@ -1,20 +1,20 @@
-"""HTTP bodies that are past a limit, or as costly as the limits allow."""
+"""Generates HTTP bodies that the server must refuse. Each case is a route, a body, a status and part of the message."""
 
 import json
 
 HELLO = [{"role": "user", "content": "w5"}]
 
 
-def _completion(said, **fields):
-    return "/v1/completions", json.dumps({"prompt": "w5", **fields}), 400, said
+def _completion(message, **fields):
+    return "/v1/completions", json.dumps({"prompt": "w5", **fields}), 400, message
 
 
-def _chat(said, **fields):
-    return "/v1/chat/completions", json.dumps({"messages": HELLO, **fields}), 400, said
+def _chat(message, **fields):
+    return "/v1/chat/completions", json.dumps({"messages": HELLO, **fields}), 400, message
 
 
 def excesses():
-    """Each is a route, a body, the status, and a part of the message."""
+    """Yields a body that is just past each of the server's limits."""
     yield "/v1/completions", b" " * (2**24 + 1), 413, "limit of 16777216 bytes"
     yield "/tokenize", (b" " * 2**20 for _ in range(17)), 413, "limit of 16777216 bytes"
     yield "/v1/completions", "[" * 129 + "]" * 129, 400, "129 levels deep; the limit is 128"
@@ -37,6 +37,7 @@ def excesses():
 
 
 def costly():
+    """Yields bodies that are built to take as much time or memory as possible before they are refused."""
     many = [None] * 2_000_000
     yield "/v1/completions", (b" " * 2**20 for _ in range(1024)), 413, "limit of 16777216 bytes"
     yield "/v1/completions", b"[" * 2**24, 400, "the limit is"

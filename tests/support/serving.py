@@ -1,11 +1,13 @@
-"""Real servers on loopback, and ways to watch them."""
+"""Starts servers on Ray Serve, and gives the tests a client for any server. loopback.py starts one without Ray."""
 
+import http.client
 import json
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import openai
 import psutil
@@ -24,7 +26,7 @@ def free_port():
 
 
 def eventually(condition, seconds=90):
-    """The limit only keeps a broken run from hanging."""
+    """Polls until the condition is true, and returns its value. The time limit only keeps a broken run from hanging."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -33,8 +35,11 @@ def eventually(condition, seconds=90):
 
 
 class Server:
+    """A client for a running server. `client` is OpenAI's own, and the methods send raw HTTP with the API key."""
+
     def __init__(self, url, process=None):
-        self.url, self.process = url, process
+        self.url = url
+        self.process = process
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=240)
 
     def request(self, method, route, **settings):
@@ -44,18 +49,28 @@ class Server:
     def post(self, route, **body):
         return self.request("POST", route, json=body)
 
+    def send_without_reading(self, **body):
+        """Sends a completion request, and returns its open connection. Closing that is a client's disconnect."""
+        address = urlsplit(self.url)
+        connection = http.client.HTTPConnection(address.netloc)
+        headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+        connection.request("POST", f"{address.path}/v1/completions", json.dumps(body), headers)
+        return connection
+
     def send(self, route, data):
+        """Posts `data` unchanged, labelled as JSON."""
         headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
         return self.request("POST", route, data=data, headers=headers)
 
     def complete(self, prompt, max_tokens, **body):
-        """Greedy token ids."""
+        """Returns the token ids of a greedy completion."""
         body = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, **body}
         response = self.post("/v1/completions", prompt=prompt, max_tokens=max_tokens, **body)
         assert response.status_code == 200, response.text
         return response.json()["choices"][0]["token_ids"]
 
     def events(self, route="/v1/completions", **body):
+        """Yields the chunks of a streamed response, and fails if it does not end with [DONE]."""
         with self.request("POST", route, json={**body, "stream": True}, stream=True) as response:
             assert response.status_code == 200, response.text
             for line in response.iter_lines(chunk_size=None):
@@ -70,6 +85,7 @@ class Server:
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
+        """Returns the sum of the metric's series that have these labels."""
         found = [s.value for s in self.samples() if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()]
         assert found, f"no series {name} {labels}"
         return sum(found)
@@ -94,6 +110,7 @@ def running_serve():
 
 @contextmanager
 def deployed(proxy, name, **args):
+    """Deploys `build_app(args)` under the route prefix `name`, and yields a `Server` for it."""
     try:
         serve.run(build_app({"dtype": "float32", "drain_timeout_s": 5, **args}), name=name, route_prefix=f"/{name}")
         yield Server(f"{proxy}/{name}")

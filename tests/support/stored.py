@@ -1,4 +1,4 @@
-"""The commands whose files are kept from each release, in tests/release. Paths are relative to a release's folder."""
+"""These commands write the files that tests/release keeps. Their paths are relative to one release's folder."""
 
 BATCH = "run-batch -i batch/in.jsonl -o batch/out.jsonl --model model --lora-modules tuned=adapter --max-num-seqs 1"
 TRAIN = (

@@ -83,4 +83,5 @@ def _metrics():
 
 
 def describe():
+    """Returns the sorted facts about the Python names, the commands' flags, the routes and the metrics."""
     return sorted({*_python(), *_commands(), *_routes(), *_metrics()})
