@@ -81,11 +81,11 @@ class UrlContender(Contender):
             async for line in response.content:
                 if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
                     continue
-                chunk = json.loads(data)
-                if "error" in chunk:
-                    raise ValueError(chunk["error"])
-                usage = chunk.get("usage") or usage
-                for choice in chunk["choices"]:
+                event = json.loads(data)
+                if "error" in event:
+                    raise ValueError(event["error"])
+                usage = event.get("usage") or usage
+                for choice in event["choices"]:
                     piece = choice["delta"].get("content") or ""
                     if piece or choice.get("finish_reason"):  # Some servers send the role before any token exists.
                         times.append(time.perf_counter())

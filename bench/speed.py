@@ -71,7 +71,8 @@ def _baselines(config: BenchConfig, engines: NamedEngines, llms: dict[str, LLM])
     if config.with_few and config.includes("few"):
         baselines["few"] = EngineContender(llms["plain"], config.lora[: config.with_few], cases, concurrency)
     if config.transformers and config.includes("transformers"):
-        options, llm = engines["plain"], llms["plain"]
+        options = engines["plain"]
+        llm = llms["plain"]
         baselines["transformers"] = TransformersContender(
             options["model"], options.get("revision"), llm.get_tokenizer(), llm.info.dtype, llm.info.device
         )

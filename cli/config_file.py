@@ -12,7 +12,8 @@ from ..core.files import read_text
 def read_config(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
-        values, node = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+        values = yaml.safe_load(text)
+        node = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
         # The error's own text is left out because it quotes the line, which may hold the API key.
         mark = getattr(error, "problem_mark", None)

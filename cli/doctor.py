@@ -44,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
     from ..model.driver import explain_missing_gpu
 
     _print_line(", ".join(f"{name} {version}" for name, version in versions().items()))
-    names, num_faults = devices(args.device), 0
+    names = devices(args.device)
+    num_faults = 0
     if names == ["cpu"] and args.device == "auto":
         _print_line(f"{explain_missing_gpu()}.")
     for name in names:

@@ -1,4 +1,4 @@
-"""Streams a response's chunks as server-sent events."""
+"""Streams a response as server-sent events."""
 
 import asyncio
 import json
@@ -17,9 +17,9 @@ KEEP_ALIVE_S = 5.0
 Event = dict[str, Any]
 
 
-def _event(chunk: Event) -> str:
+def _format(event: Event) -> str:
     """Formats one event. Its JSON is ASCII, since some clients split lines at characters such as U+2028."""
-    return f"data: {json.dumps(chunk)}\n\n"
+    return f"data: {json.dumps(event)}\n\n"
 
 
 class EventStream(StreamingResponse):
@@ -29,17 +29,17 @@ class EventStream(StreamingResponse):
 
     def __init__(self, first: Event, rest: AsyncGenerator[Event, None]) -> None:
         async def events() -> AsyncGenerator[str, None]:
-            yield _event(first)
+            yield _format(first)
             try:
                 while True:
                     self._next = asyncio.ensure_future(anext(rest, None))
                     while not (await asyncio.wait([self._next], timeout=KEEP_ALIVE_S))[0]:
                         yield ": keep-alive\n\n"  # A proxy would close a stream that is silent while a worker restarts.
-                    if (chunk := self._next.result()) is None:
+                    if (event := self._next.result()) is None:
                         break
-                    yield _event(chunk)
+                    yield _format(event)
             except OutriderError as error:  # The status 200 has been sent, so the error must go into the stream.
-                yield _event(to_api_error(error).body())
+                yield _format(to_api_error(error).body())
             yield "data: [DONE]\n\n"
 
         super().__init__(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})

@@ -33,9 +33,9 @@ async def _read_body(request: Request) -> bytes:
     if (declared := request.headers.get("content-length", "")).isdecimal():
         _check_length(int(declared))
     gathered = bytearray()
-    async for chunk in request.stream():  # A chunked body declares no length, so it is counted as it arrives.
-        _check_length(len(gathered) + len(chunk))
-        gathered += chunk
+    async for piece in request.stream():  # A chunked body declares no length, so it is counted as it arrives.
+        _check_length(len(gathered) + len(piece))
+        gathered += piece
     if len(body := bytes(gathered)) <= _SMALL_BYTES:
         _check_json(body)
     else:

@@ -66,10 +66,10 @@ def build_routes(service: Service, admission: Admission, options: ServerOptions)
         async def events() -> AsyncGenerator[Event, None]:
             async with (
                 admission.admit(route, body) as response,
-                aclosing(response.chunks(admission.metrics.observe)) as chunks,
+                aclosing(response.chunks(admission.metrics.observe)) as source,
             ):
-                async for chunk in chunks:
-                    yield chunk
+                async for event in source:
+                    yield event
 
         # The status line is sent only with the first token, so that any failure before it is an ordinary HTTP error.
         stream = events()

@@ -62,7 +62,7 @@ def in_process(monkeypatch):
 
 @pytest.fixture(scope="module")
 def ray_cluster():
-    """One private Ray for a module's engines."""
+    """Starts one private Ray, which all of a module's engines share."""
     with connected():
         yield
 

@@ -14,7 +14,7 @@ def test_a_silent_stream_gets_comments_and_its_source_is_closed_with_it(monkeypa
         has_waited = asyncio.Event()
         has_left = asyncio.Event()
 
-        async def chunks():
+        async def source():
             try:
                 await has_waited.wait()
                 yield 2
@@ -31,7 +31,7 @@ def test_a_silent_stream_gets_comments_and_its_source_is_closed_with_it(monkeypa
             await has_left.wait()
             return {"type": "http.disconnect"}
 
-        await events.EventStream(1, chunks())({"type": "http"}, receive, send)
+        await events.EventStream(1, source())({"type": "http"}, receive, send)
         assert closed
 
     asyncio.run(main())

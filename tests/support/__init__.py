@@ -1,1 +1,1 @@
-"""Tiny models, their references, and an engine that runs in the test's own process."""
+"""What the tests share: tiny models, reference results, the in-process engine, and servers."""

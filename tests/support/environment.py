@@ -10,7 +10,7 @@ DEVICE = os.environ.get("OUTRIDER_TEST_DEVICE", "cpu")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-os.environ["RAY_ADDRESS"] = "local"  # never the developer's own cluster
+os.environ["RAY_ADDRESS"] = "local"  # A test must never join the developer's own cluster.
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
 

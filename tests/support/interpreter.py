@@ -7,18 +7,23 @@ from triton.runtime import interpreter
 
 
 def _dot(builder, a, b, addend, *precision):
-    """numpy's BLAS rounds a row by its place in the tile, unlike tensor cores. In float64 that no longer shows."""
+    """Multiplies in float64, because in float32 numpy's BLAS rounds a row differently by its place in the tile."""
     product = a.data.astype(np.float64) @ b.data.astype(np.float64)
     return interpreter.TensorHandle(product.astype(addend.data.dtype) + addend.data, addend.dtype.scalar)
 
 
 def adjust(monkeypatch):
+    """Makes the interpreter's matmul batch-invariant, as tensor cores are, and makes the interpreter faster."""
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot)
 
-    # The rest halves its time. It works out overflow checks that it never reads, and sets up each inner call anew.
-    builder, function, prepared = interpreter.interpreter_builder, interpreter.InterpretedFunction, set()
+    # The rest halves the interpreter's time. By default it computes overflow checks that it never reads, and it
+    # prepares a module again for each call of an inner function.
+    builder = interpreter.interpreter_builder
+    function = interpreter.InterpretedFunction
+    prepared = set()
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
-    run, call = function.run, function.__call__
+    run = function.run
+    call = function.__call__
 
     def launch(kernel, *arguments, **options):
         prepared.clear()

@@ -19,12 +19,14 @@ _MERGES = [('"', ":"), ('"', ","), ("{", '"'), ('"', "}"), ("Ġ", '"'), ("}", "}
 
 
 def save_letters(folder, special=SPECIAL):
+    """Writes the tokenizer into a model's or an adapter's folder, and returns the folder."""
     merges = _MERGES + [(first, second) for first in "aeiout" for second in string.ascii_lowercase]
     tokens = ["<unk>", "<s>", "</s>", *map(chr, range(33, 127)), "Ġ", "Ċ"]
     merges = merges[: VOCAB - len(tokens) - len(MARKERS) - len(special)]
     tokens += [first + second for first, second in merges]
     backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
     ends = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **ends)
     tokenizer.add_tokens(MARKERS)

@@ -1,10 +1,10 @@
-"""An engine's processes, from the titles that Ray gives them."""
+"""Finds an engine's processes by the titles that Ray gives them."""
 
 import psutil
 
 
 def actors(root=None, names=("SchedulerActor", "TargetActor", "DraftActor")):
-    """By class, among the descendants of that process or of this one."""
+    """Returns the actors' processes by class name. They are descendants of `root`, which defaults to this process."""
     found = {}
     for process in (root or psutil.Process()).children(recursive=True):
         try:
@@ -18,7 +18,7 @@ def actors(root=None, names=("SchedulerActor", "TargetActor", "DraftActor")):
 
 
 def has_ended(process):
-    """In a container, no one may reap an orphan."""
+    """Returns True for a zombie too, since a container may have no init process to reap it."""
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -1,4 +1,4 @@
-"""What transformers and peft say, in float32: one request alone, with no speculation."""
+"""Computes reference results with transformers and peft: in float32, one request at a time, with no speculation."""
 
 from functools import cache
 
@@ -8,7 +8,7 @@ import torch
 from . import zoo
 from .tuned import RESIZED
 
-# Another processor rounds differently, so a test must not rest on a closer race than this.
+# Another processor rounds differently, so the two best logits must be at least this far apart.
 _SAFE_MARGIN = 5e-5
 
 
@@ -27,7 +27,10 @@ def logits(folder, token_ids, adapter=None):
 
 @torch.inference_mode()
 def greedy(folder, prompt, count, adapter=None, adjust=None):
-    """`adjust(logits, output)` may change each position's logits in place. End tokens do not stop it."""
+    """Returns the `count` greedy tokens after `prompt`, without stopping at an end token.
+
+    `adjust(logits, output)` may change each position's logits in place.
+    """
     if adjust is None:
         return list(_plain_greedy(folder, tuple(prompt), count, adapter))
     return _greedy(folder, prompt, count, adapter, adjust)
@@ -39,8 +42,9 @@ def _plain_greedy(folder, prompt, count, adapter):
 
 
 def _greedy(folder, prompt, count, adapter, adjust):
-    """Each token comes from a pass over the whole text. Releases of transformers name their cache's argument
-    differently, and ignore the other name in silence.
+    """Computes each token from a pass over the whole text.
+
+    It uses no KV cache, because releases of transformers name that argument differently and ignore a wrong name.
     """
     output = []
     for _ in range(count):

@@ -1,7 +1,9 @@
 """Ten requests for JSON, each with its schema. No string has a length limit, so the model itself must end it."""
 
 TOPICS = ["Norway", "Peru", "Kenya", "Japan", "Canada"]
-_TEXT, _COUNT, _FLAG = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
+_TEXT = {"type": "string"}
+_COUNT = {"type": "integer"}
+_FLAG = {"type": "boolean"}
 
 
 def _record(**fields):

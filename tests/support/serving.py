@@ -70,7 +70,7 @@ class Server:
         return response.json()["choices"][0]["token_ids"]
 
     def events(self, route="/v1/completions", **body):
-        """Yields the chunks of a streamed response, and fails if it does not end with [DONE]."""
+        """Yields the events of a streamed response, and fails if it does not end with [DONE]."""
         with self.request("POST", route, json={**body, "stream": True}, stream=True) as response:
             assert response.status_code == 200, response.text
             for line in response.iter_lines(chunk_size=None):

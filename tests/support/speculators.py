@@ -14,7 +14,8 @@ from torch.nn.functional import gelu, linear, silu
 
 from . import reference
 
-SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
+SAFETENSORS = "model.safetensors"
+PICKLE = "pytorch_model.bin"
 
 
 def _config(folder):
@@ -65,11 +66,15 @@ def save_mlp(
     seed=0,
     tensors=None,
 ):
-    """`duplicates` stores every index of a tied checkpoint. `tensors` replaces tensors by name, and None drops one."""
+    """Saves a random MLP speculator for `target`.
+
+    `duplicates` stores every index of a tied checkpoint. `tensors` replaces tensors by name, and None drops one.
+    """
     hidden, vocab = (_config(target)[key] for key in ("hidden_size", "vocab_size"))
-    width, weights = inner_dim or hidden, _Weights(seed)
+    width = inner_dim or hidden
+    weights = _Weights(seed)
     for i in range(n_predict):
-        # The large gain and the small embedding give the state and the token a like share of each stage's input.
+        # The large gain and the small embedding give the state and the token a similar share of each stage's input.
         weights.matrix(f"proj.{i}", width, width if i else hidden, gain=2.0)
         weights.matrix(f"emb.{i}", vocab, width, gain=3.0)
         weights.matrix(f"head.{i}", vocab, width, gain=2.0)
@@ -116,31 +121,41 @@ def save_eagle(
     tensors=None,
     **flags,
 ):
-    """`layout` is "speculators" or "safeailab". `flags` are the speculators layout's four norm settings.
+    """Saves a random EAGLE-3 draft for `target`.
 
+    `layout` is "speculators" or "safeailab". `flags` are the speculators layout's four norm settings.
     `layer_ids` is a list, None for the format's own choice, or "auto", which names layers only for a shallow target.
     `draft_vocab` lists the target ids of a reduced vocabulary. A `hidden_size` of its own implies `embed_tokens`.
     `tensors` replaces tensors by name, and None drops one.
     """
     assert set(flags) <= {"norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"}
     flat = {"safeailab": True, "speculators": False}[layout]
-    theirs, vocab, depth = (_config(target)[key] for key in ("hidden_size", "vocab_size", "num_hidden_layers"))
+    target_hidden, vocab, depth = (_config(target)[key] for key in ("hidden_size", "vocab_size", "num_hidden_layers"))
     if layer_ids == "auto":
         layer_ids = None if flat or depth >= 7 else [0, depth // 2, depth - 1]
-    hidden, heads, kv_heads, inner = hidden_size or theirs, 4, 2, 80
-    size, taps = head_dim or hidden // heads, len(layer_ids) if layer_ids else 3
+    hidden = hidden_size or target_hidden
+    heads = 4
+    kv_heads = 2
+    inner = 80
+    size = head_dim or hidden // heads
+    taps = len(layer_ids) if layer_ids else 3
 
     weights = _Weights(seed)
     weights.matrix(
-        "fc", hidden, taps * theirs, gain=1.0 if flags.get("norm_before_fc") or flags.get("fc_norm") else 0.2
+        "fc", hidden, taps * target_hidden, gain=1.0 if flags.get("norm_before_fc") or flags.get("fc_norm") else 0.2
     )
     if flags.get("norm_before_fc"):
-        weights.norm("input_norm", taps * theirs)
+        weights.norm("input_norm", taps * target_hidden)
     for part in range(taps if flags.get("fc_norm") else 0):
-        weights.norm(f"fc_norm.{part}", theirs)
+        weights.norm(f"fc_norm.{part}", target_hidden)
     for index in range(num_layers):
-        at, fed = "midlayer." if flat else f"layers.{index}.", hidden if index else 2 * hidden
-        shapes = {"q": (heads * size, fed), "k": (kv_heads * size, fed), "v": (kv_heads * size, fed)}
+        at = "midlayer." if flat else f"layers.{index}."
+        input_size = hidden if index else 2 * hidden
+        shapes = {
+            "q": (heads * size, input_size),
+            "k": (kv_heads * size, input_size),
+            "v": (kv_heads * size, input_size),
+        }
         for name, (rows, columns) in {**shapes, "o": (hidden, heads * size)}.items():
             weights.matrix(f"{at}self_attn.{name}_proj", rows, columns, gain=1.5)
             if attention_bias:
@@ -154,11 +169,12 @@ def save_eagle(
     weights.norm("norm", hidden)
     draft_size = vocab if draft_vocab is None else len(draft_vocab)
     weights.matrix("lm_head", draft_size, hidden, gain=2.0)
-    if embed_tokens or hidden != theirs:
+    if embed_tokens or hidden != target_hidden:
         weights.matrix("embed_tokens", vocab, hidden)
     if draft_vocab is not None:
         ids = torch.tensor(sorted(draft_vocab))
-        weights["d2t"], weights["t2d"] = ids - torch.arange(draft_size), torch.isin(torch.arange(vocab), ids)
+        weights["d2t"] = ids - torch.arange(draft_size)
+        weights["t2d"] = torch.isin(torch.arange(vocab), ids)
 
     layer = {
         "model_type": model_type,
@@ -176,7 +192,7 @@ def save_eagle(
     if flat:
         assert not (flags or layer_ids or head_dim or attention_bias) and (model_type, num_layers) == ("llama", 1)
         config = {**layer, "architectures": ["LlamaForCausalLM"], "draft_vocab_size": draft_size}
-        config |= {"target_hidden_size": theirs} if hidden != theirs else {}
+        config |= {"target_hidden_size": target_hidden} if hidden != target_hidden else {}
     else:
         config = {
             "speculators_model_type": "eagle3",
@@ -187,7 +203,7 @@ def save_eagle(
             },
             "transformer_layer_config": {**layer, "head_dim": size, "attention_bias": attention_bias},
             "draft_vocab_size": draft_size,
-            "target_hidden_size": theirs if hidden != theirs else None,
+            "target_hidden_size": target_hidden if hidden != target_hidden else None,
             "eagle_aux_hidden_state_layer_ids": layer_ids,
             **flags,
         }
@@ -196,7 +212,7 @@ def save_eagle(
 
 @torch.inference_mode()
 def target_states(target, token_ids, adapter=None):
-    """What enters each layer, then what enters the output head: [layers + 1, tokens, hidden]."""
+    """Returns the input of each layer, and then that of the output head: [layers + 1, tokens, hidden]."""
     model = reference._model(target, adapter)
     result = model(torch.tensor([token_ids]), output_hidden_states=True)
     states = torch.cat(result.hidden_states)
@@ -206,7 +222,7 @@ def target_states(target, token_ids, adapter=None):
 
 @torch.inference_mode()
 def propose(folder, target, text, k, adapter=None, allowed=None, states=None):
-    """The k greedy tokens after `text`, whose last token the target has chosen but not yet read.
+    """Returns the k greedy tokens after `text`, whose last token the target has chosen but not yet read.
 
     `states` saves a pass: it is `target_states` of any text that starts with this one.
     """
@@ -265,7 +281,8 @@ def _rotate(heads, theta):
 
 def _eagle(config, weights, states, text, k, choose):
     layer = config.get("transformer_layer_config", config)
-    heads, theta = layer["num_attention_heads"], layer.get("rope_theta", 10000.0)
+    heads = layer["num_attention_heads"]
+    theta = layer.get("rope_theta", 10000.0)
     size = layer.get("head_dim", layer["hidden_size"] // heads)
 
     def norm(name, values):

@@ -1,4 +1,4 @@
-"""Does harm to a real engine while a request is at a chosen stage."""
+"""Injects a fault into an engine on Ray while a request is at a chosen stage."""
 
 import asyncio
 from contextlib import suppress
@@ -12,13 +12,13 @@ from .processes import actors
 from .zoo import prompt_ids
 
 STAGES = ("reading", "loading", "prefill", "decoding")
-# The prompt takes a hundred steps, and an adapter loses its slot to the next.
+# With these options the prompt's prefill takes a hundred steps, and each adapter evicts the one before it.
 STAGED = {"enable_lora": True, "max_loras": 1, "max_num_batched_tokens": 8, "max_model_len": 4096}
 
 
 async def harmed_at(stage, harm, llm, zoo, model):
-    """Returns the request's samples. With no stage, nothing is harmed."""
-    # DoRA, so that reading the adapter needs rank 0.
+    """Runs one request, calls `harm` when it is at `stage`, and returns its samples. With no stage there is no call."""
+    # The adapter uses DoRA, so that reading it needs a call to rank 0.
     lora = LoRARequest("a", 1, zoo.adapter(model, modules=("q_proj", "lm_head"), use_dora=True, lora_alpha=1))
     prompt = {"prompt_token_ids": prompt_ids(800), "cache_salt": stage}
     if stage in ("reading", "loading"):
@@ -29,7 +29,7 @@ async def harmed_at(stage, harm, llm, zoo, model):
         harm()
     held = max(actors()["TargetActor"], key=lambda own: own.pid) if stage == "loading" else None
     if held:
-        held.suspend()  # so that the load cannot end before the harm
+        held.suspend()  # The load can then not finish before the fault.
     stream = llm.generate(prompt, SamplingParams(seed=1, max_tokens=600, ignore_eos=True), lora_request=lora)
     first = asyncio.ensure_future(anext(stream))
     while stage == "loading" and not (await llm.stats()).num_waiting:

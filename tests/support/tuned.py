@@ -1,4 +1,4 @@
-"""Adapters with any of PEFT's options, saved by the real peft as if every trainable weight had moved."""
+"""Saves adapters with any of PEFT's options, through the real peft and with noise on every trainable weight."""
 
 import json
 
@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from . import zoo
 
 WEIGHTS = "adapter_model.safetensors"
-RESIZED = "resized_to.txt"  # tells the reference what a user of peft has to know
+# peft does not record that the embeddings were resized, so this file gives the reference their new size.
+RESIZED = "resized_to.txt"
 ADDED = ["<a>", "<b>", "<c>", "<end>"]
 ADDED_TEMPLATE = "{% for m in messages %}<a> {{ m.content }} {% endfor %}{% if add_generation_prompt %}<b>{% endif %}"
 
@@ -21,7 +22,7 @@ def save_adapter(target, folder, seed=0, vocab_size=None, **options):
     if vocab_size:
         first_new = model.config.vocab_size
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
-        model.get_output_embeddings().weight.data[first_new:] *= 2  # so that the new tokens often win
+        model.get_output_embeddings().weight.data[first_new:] *= 2  # The new tokens then often win.
     model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 3, "lora_alpha": 5, **options}))
     moved = set()
     for parameter in model.parameters():
@@ -43,8 +44,9 @@ def save_added_tokenizer(target, folder):
 
 
 def as_new_embeddings(resized, folder, base_size):
-    """The same adapter in the older layout: no whole tables, the new rows apart, and their tokens in a list."""
-    tensors, rows = load_file(resized / WEIGHTS), {}
+    """Rewrites a resized adapter in the older layout, which stores only the new rows and a list of their tokens."""
+    tensors = load_file(resized / WEIGHTS)
+    rows = {}
     for name, table in (("input_embeddings", "model.embed_tokens"), ("output_embeddings", "lm_head")):
         rows[name] = tensors.pop(f"base_model.model.{table}.base_layer.weight")[base_size:].clone()
     folder.mkdir()

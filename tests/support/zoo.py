@@ -28,7 +28,7 @@ _BASE = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
-    "initializer_range": 0.2,  # so that attention matters and the text does not settle into one token
+    "initializer_range": 0.2,  # With smaller weights, attention hardly matters and the text repeats one token.
     "bos_token_id": 1,
     "eos_token_id": END,
     "tie_word_embeddings": False,
@@ -63,7 +63,7 @@ def prompt_ids(length, seed=0, vocab=250):
 
 
 def save_tokenizer(folder, size, swap=None):
-    """Token i is the word "w<i>", apart from three special ones."""
+    """Saves a tokenizer in which token i is the word "w<i>", apart from three special tokens."""
     tokens = ["<unk>", "<s>", "</s>", *(f"w{i}" for i in range(3, size))]
     if swap:
         tokens[swap[0]], tokens[swap[1]] = tokens[swap[1]], tokens[swap[0]]
@@ -85,11 +85,14 @@ def load(folder):
 
 
 class Zoo:
-    """Each folder is built once and must be left as it is: `copy` gives one to damage."""
+    """Builds each model and adapter once. Tests share the folders, so a test that changes one must `copy` it first."""
 
     def __init__(self, root):
-        self._root, self._count = Path(root), 0
-        self.model, self.blurred, self.adapter = cache(self._model), cache(self._blurred), cache(self._adapter)
+        self._root = Path(root)
+        self._count = 0
+        self.model = cache(self._model)
+        self.blurred = cache(self._blurred)
+        self.adapter = cache(self._adapter)
 
     def _folder(self):
         self._count += 1
@@ -104,7 +107,7 @@ class Zoo:
         torch.manual_seed(seed)
         model = transformers.AutoModelForCausalLM.from_config(config)
         for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide a mix-up
+            if parameter.ndim == 1:  # Norms start at one and biases at zero, which would hide a mix-up.
                 parameter.data += 0.2 * torch.randn_like(parameter)
         return self._save(model, tokenizer_size or config.vocab_size)
 
@@ -115,7 +118,7 @@ class Zoo:
         return folder
 
     def _blurred(self, target, amount=0.012):
-        """A draft that agrees with its target often, but not always."""
+        """Returns the target with noise on its weights: a draft that agrees with it often, but not always."""
         model = load(target)
         torch.manual_seed(1)
         for parameter in model.parameters():
@@ -123,7 +126,7 @@ class Zoo:
         return self._save(model, model.config.vocab_size)
 
     def small_draft(self, **changes):
-        """Another width and depth than the targets, and no better than chance."""
+        """Returns a draft that is narrower and shallower than the targets, and guesses no better than chance."""
         return self.model(seed=5, hidden_size=32, num_hidden_layers=1, **changes)
 
     def _adapter(self, target, seed=0, r=4, modules=ALL_LINEAR, **options):
