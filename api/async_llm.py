@@ -21,7 +21,7 @@ class AsyncLLM(EngineClient):
 
     def _attach(self, frontend: Frontend) -> None:
         super()._attach(frontend)
-        self._tickets: set[RequestHandle] = set()
+        self._handles: set[RequestHandle] = set()
 
     def generate(
         self,
@@ -56,21 +56,21 @@ class AsyncLLM(EngineClient):
 
     async def abort(self, request_id: str) -> None:
         """Ends a request with the finish reason "abort". It may have finished already."""
-        for ticket in list(self._tickets):
-            if ticket.request_id == request_id:
-                await self._frontend.ask(self._frontend.abort(ticket))
+        for handle in list(self._handles):
+            if handle.request_id == request_id:
+                await self._frontend.ask(self._frontend.abort(handle))
 
     async def add_lora(self, lora_request: LoRARequest) -> None:
         """Reads and checks an adapter ahead of its first request."""
-        await self._frontend.ask(self._frontend.adapters.load(lora_request))
+        await self._frontend.ask(self._frontend.adapters.lease(lora_request))
 
     async def remove_lora(self, lora_name: str) -> None:
         """Forgets an adapter. Requests that are under way keep its weights."""
-        await self._frontend.ask(self._remove_lora(lora_name))
+        await self._frontend.ask(self._frontend.adapters.unload(lora_name))
 
     async def list_loras(self) -> dict[str, str]:
         """The folder of each loaded adapter, by name."""
-        return await self._frontend.ask(self._list_loras())
+        return await self._frontend.ask(self._frontend.adapters.paths())
 
     async def stats(self) -> EngineStats:
         return await self._frontend.ask(self._frontend.stats())
@@ -89,17 +89,16 @@ class AsyncLLM(EngineClient):
         lora_request: LoRARequest | None,
         priority: int,
     ) -> AsyncGenerator[RequestOutput, None]:
-        builder, ticket = self._frontend.builder, RequestHandle(request_id)
-        self._tickets.add(ticket)
+        handle = RequestHandle(request_id)
+        self._handles.add(handle)
         try:
-            if lora_request is not None:
-                builder = await self._frontend.ask(self._frontend.builder_for(lora_request))
+            builder = await self._frontend.builder_for(lora_request)
             # In a thread, because a long prompt takes a while to tokenize.
             prepared = await asyncio.to_thread(lambda: builder.prepare(make_prompt(builder), sampling_params, priority))
             if request_id is None:
-                ticket.request_id = str(prepared.request.request_id)
-            async with aclosing(self._frontend.outputs([prepared], ticket)) as outputs:
+                handle.request_id = str(prepared.request.request_id)
+            async with aclosing(self._frontend.outputs([prepared], handle)) as outputs:
                 async for _, output in outputs:
                     yield output
         finally:
-            self._tickets.remove(ticket)
+            self._handles.remove(handle)

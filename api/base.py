@@ -23,6 +23,11 @@ class EngineClient:
         self._finalizer = weakref.finalize(self, frontend.close)
 
     @property
+    def frontend(self) -> Frontend:
+        """The layer below this class, for Outrider's own tools. Its interface may change between releases."""
+        return self._frontend
+
+    @property
     def info(self) -> EngineInfo:
         return self._frontend.engine.info
 
@@ -42,12 +47,6 @@ class EngineClient:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    async def _remove_lora(self, lora_name: str) -> None:
-        self._frontend.adapters.unload(lora_name)
-
-    async def _list_loras(self) -> dict[str, str]:
-        return self._frontend.adapters.names()
 
 
 Client = TypeVar("Client", bound=EngineClient)

@@ -100,15 +100,15 @@ class LLM(EngineClient):
 
     def add_lora(self, lora_request: LoRARequest) -> None:
         """Reads and checks an adapter ahead of its first request."""
-        self._wait(self._frontend.adapters.load(lora_request))
+        self._wait(self._frontend.adapters.lease(lora_request))
 
     def remove_lora(self, lora_name: str) -> None:
         """Forgets an adapter. Requests that are under way keep its weights."""
-        self._wait(self._remove_lora(lora_name))
+        self._wait(self._frontend.adapters.unload(lora_name))
 
     def list_loras(self) -> dict[str, str]:
         """The folder of each loaded adapter, by name."""
-        return self._wait(self._list_loras())
+        return self._wait(self._frontend.adapters.paths())
 
     def stats(self) -> EngineStats:
         return self._wait(self._frontend.stats())
@@ -139,7 +139,7 @@ class LLM(EngineClient):
         prepared: dict[int, Prepared] = {}
         outputs: dict[int, RequestOutput] = {}
         errors: dict[int, OutriderError] = {}
-        builders = self._wait(self._builders(adapters))
+        builders = self._builders(adapters)
         for index, (given, (params, adapter, own_priority)) in enumerate(zip(inputs, settings, strict=True)):
             try:
                 if isinstance(builder := builders[repr(adapter)], OutriderError):
@@ -166,34 +166,45 @@ class LLM(EngineClient):
             )
         return [outputs[index] for index in range(len(inputs))]
 
-    async def _builders(self, adapters: list[Any]) -> dict[str, RequestBuilder | OutriderError]:
-        """By each adapter's repr, so that load_inplace, or a fault, costs one read for all its prompts."""
+    def _builders(self, adapters: list[Any]) -> dict[str, RequestBuilder | OutriderError]:
+        """Returns a builder or an error for each adapter's repr, so that all prompts of an adapter share one lookup."""
+        builders: dict[str, RequestBuilder | OutriderError] = {}
+        unread: dict[str, Any] = {}
+        for key, adapter in {repr(adapter): adapter for adapter in adapters}.items():
+            if isinstance(adapter, LoRARequest | None) and (builder := self._frontend.find_builder(adapter)):
+                builders[key] = builder
+            else:
+                unread[key] = adapter
 
-        async def build(adapter: LoRARequest | None) -> RequestBuilder | OutriderError:
+        async def read(key: str) -> None:
             try:
-                return await self._frontend.builder_for(adapter)
+                builders[key] = await self._frontend.builder_for(unread[key])
             except OutriderError as error:
-                return error
+                builders[key] = error
 
-        distinct = {repr(adapter): adapter for adapter in adapters}
-        return dict(zip(distinct, await asyncio.gather(*map(build, distinct.values())), strict=True))
+        async def read_all() -> None:
+            await asyncio.gather(*map(read, unread))
+
+        if unread:
+            self._wait(read_all())
+        return builders
 
     async def _complete(self, prepared: dict[int, Prepared], bar: "tqdm[Any]") -> dict[int, Stream]:
         def by_adapter(index: int) -> tuple[int, str]:  # so that each adapter takes a slot only once
             item = prepared[index]
             return item.request.priority, item.lora_request.lora_name if item.lora_request else ""
 
-        order, ticket = sorted(prepared, key=by_adapter), RequestHandle()
-        self._frontend.open([prepared[index] for index in order], ticket)
+        order, handle = sorted(prepared, key=by_adapter), RequestHandle()
+        self._frontend.open([prepared[index] for index in order], handle)
         started, num_tokens, num_unfinished = time.monotonic(), 0, len(order)
         try:
             while num_unfinished:
-                for output in (ticket.streams[number].output for number in await ticket.changes()):
+                for output in (handle.streams[number].output for number in await handle.changes()):
                     if output.finished:
                         num_unfinished -= 1
                         num_tokens += sum(len(sample.token_ids) for sample in output.outputs)
                         bar.set_postfix_str(f"{num_tokens / (time.monotonic() - started):.1f} tokens/s", refresh=False)
                         bar.update()
         finally:
-            await self._frontend.abort(ticket)
-        return dict(zip(order, ticket.streams, strict=True))
+            await self._frontend.abort(handle)
+        return dict(zip(order, handle.streams, strict=True))

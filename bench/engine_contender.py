@@ -51,12 +51,12 @@ class EngineContender(Contender):
 
     async def start_round(self) -> None:
         if self._memory is not None:
-            await self._llm._frontend.ask(self._reset_memory(self._memory))
+            await self._llm.frontend.ask(self._reset_memory(self._memory))
 
     async def _reset_memory(self, memory: list[EarlierRequest]) -> None:
-        frontend, answers = self._llm._frontend, []
-        digest = await frontend.adapters.load(self._adapters[0]) if self._adapters else None
+        frontend, answers = self._llm.frontend, []
         builder = await frontend.builder_for(next(iter(self._adapters), None))
+        digest = builder.lease.registration.digest if builder.lease else None
         for earlier in memory:
             prompt_ids = tuple(builder.chat_prompt(earlier.case.messages, ChatOptions())["prompt_token_ids"])
             request = Request(
@@ -67,7 +67,7 @@ class EngineContender(Contender):
 
     async def answer(self, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
         started = time.time()
-        builder = await self._llm._frontend.ask(self._llm._frontend.builder_for(self._adapter_of.get(case)))
+        builder = await self._llm.frontend.builder_for(self._adapter_of.get(case))
         prompt = builder.chat_prompt(case.messages, ChatOptions())
         prompt["cache_salt"] = cache_salt if self._memory is None else None
         params = SamplingParams(

@@ -31,7 +31,7 @@ def write_answers(options: TrainOptions, resolved: Resolved, prompts: dict[int, 
         builder = frontend.call(
             frontend.builder_for(LoRARequest("train", 1, options.lora) if options.lora else None)
         ).result()
-        if builder.language.vocab_size > frontend.builder.language.vocab_size:
+        if builder.tokenizer_info.vocab_size > frontend.builder.tokenizer_info.vocab_size:
             raise ConfigError(f"{options.lora} adds tokens, which a speculator for the model's vocabulary cannot learn")
         # Alphabetical order puts prompts with a common start together, so they hit the prefix cache.
         order = sorted(missing, key=prompts.__getitem__)

@@ -13,9 +13,9 @@ from ...model import hub
 from ...model.adapters.files import WEIGHT_FILES
 from ...model.adapters.reader import read_digest
 from .. import storage
-from ..inputs.tokenizer_info import LANGUAGE_FILES, files_digest
+from ..inputs.tokenizer_info import TOKENIZER_INFO_FILES, files_digest
 
-ADAPTER_FILES = (*WEIGHT_FILES, *LANGUAGE_FILES)  # all that is looked at
+ADAPTER_FILES = (*WEIGHT_FILES, *TOKENIZER_INFO_FILES)  # all that is looked at
 _DEFAULT_MAX_BYTES = 4 * 2**30
 _MAX_TEXT_BYTES = 2**27  # of a config or a tokenizer, which take many times their size once parsed
 _HUB = "hf://"
@@ -80,8 +80,8 @@ def _copy(location: str, folder: str, config: EngineConfig) -> None:
             store.get_file(f"{prefix}/{name}", f"{folder}/{name}")
 
 
-def full_digest(of_weights: str, of_language: str) -> str:
-    return f"{of_weights}+{of_language}"
+def full_digest(of_weights: str, of_tokenizer: str) -> str:
+    return f"{of_weights}+{of_tokenizer}"
 
 
 def digest_at(location: str, config: EngineConfig) -> str:

@@ -1,12 +1,9 @@
-"""Adapters by name, over a bounded host cache. They are read in the calling process, since nodes share no disk."""
+"""Looks adapters up and reads them. They are read in the calling process, because the nodes share no disk."""
 
 import asyncio
 import os
 import time
-from collections import OrderedDict
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from ...core.errors import AdapterError, ConfigError, OutriderError, first_line
@@ -15,161 +12,139 @@ from ...core.requests import AdapterRef
 from ...model.adapters.reader import read_adapter
 from ..engine.protocol import Engine
 from ..engine.resolve import Resolved
-from ..inputs.tokenizer_info import TokenizerInfo, files_digest, read_language
-from . import source as adapter_source
+from ..inputs.tokenizer_info import TokenizerInfo, files_digest, read_tokenizer_info
+from . import source
+from .cache import CachedAdapter, HostCache
+from .lease import AdapterLease
+from .registry import AdapterRegistry, Registration, TokenizerKey
 
 _DEFAULT_HOST_CACHE = 8
-_MAX_READING = 4  # each holds an adapter that the cache does not count yet
-
-_LanguageKey = tuple[str, int]  # the digest of its files, and its vocabulary's size
-
-
-@dataclass(frozen=True, slots=True)
-class Registration:
-    path: str
-    pinned_path: str
-    digest: str
-    language: _LanguageKey
-    read_at: float
-
-
-@dataclass(slots=True)
-class _Cached:
-    ref: AdapterRef
-    language: TokenizerInfo
-    users: int = 0
+_MAX_READING = 4  # Each read holds an adapter in memory that the cache does not count yet.
 
 
 class AdapterStore:
-    """It lives on the frontend's loop. A request on a cached adapter never waits for another one to be read."""
+    """Leases adapters to requests. A request never waits for a read if its own adapter is cached.
 
-    def __init__(self, resolved: Resolved, language: TokenizerInfo, engine: Engine) -> None:
-        self._resolved, self._options, self._engine = resolved, resolved.config.options, engine
-        self._capacity = self._options.max_cpu_loras or max(_DEFAULT_HOST_CACHE, self._options.max_loras)
-        self._names: dict[str, Registration] = {}
-        self._cache: OrderedDict[str, _Cached] = OrderedDict()  # by digest, least recently used first
-        # Adapters with the same tokenizer files share one, for as long as the cache or a request holds it.
-        self._languages: WeakValueDictionary[_LanguageKey, TokenizerInfo] = WeakValueDictionary({("", 0): language})
+    `find` may be called from any thread. All other methods run on the frontend's event loop.
+    """
+
+    def __init__(self, resolved: Resolved, model_tokenizer: TokenizerInfo, engine: Engine) -> None:
+        self._resolved = resolved
+        self._options = resolved.config.options
+        self._engine = engine
+        self.registry = AdapterRegistry()
+        self.cache = HostCache(self._options.max_cpu_loras or max(_DEFAULT_HOST_CACHE, self._options.max_loras))
+        # Adapters with the same tokenizer files share one tokenizer, for as long as the cache or a lease holds it.
+        self.tokenizers: WeakValueDictionary[TokenizerKey, TokenizerInfo] = WeakValueDictionary()
+        self.tokenizers["", 0] = model_tokenizer
         self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._reading, self._waiting_for_room = asyncio.Semaphore(_MAX_READING), asyncio.Semaphore(_MAX_READING)
-        self._turn = asyncio.Lock()  # first come, first served: a stream on cached adapters cannot starve another
-        self._released = asyncio.Event()
+        self._reading = asyncio.Semaphore(_MAX_READING)
+        self._waiting_for_room = asyncio.Semaphore(_MAX_READING)
 
-    def names(self) -> dict[str, str]:
-        return {name: registration.path for name, registration in self._names.items()}
+    def find(self, request: LoRARequest, verify: bool = False) -> AdapterLease | None:
+        """Returns what `lease` would, or None if that needs a read."""
+        registration = None if request.load_inplace else self._registered(request)
+        return self._lease_from_memory(request, registration, verify) if registration else None
 
-    async def load(self, request: LoRARequest, digest: str | None = None) -> str:
-        """Checks and registers the adapter, and returns its digest. Given a digest, it insists on those weights.
+    async def lease(self, request: LoRARequest, verify: bool = False, on_first_use: bool = False) -> AdapterLease:
+        """Returns a lease on the request's adapter, which it reads and registers if it is new or to be replaced.
 
-        It never waits for room: what is not cached is read again when it is used.
+        With `verify`, an evicted adapter is read again now and not when it is pinned, so changed files are refused
+        before an answer has begun. `on_first_use` goes into a new registration. This never waits for room in the cache.
         """
-        return (await self._register(request, time.monotonic(), digest)).digest
-
-    async def language(self, request: LoRARequest) -> TokenizerInfo:
-        """It registers the adapter too, so `acquire` does not heed load_inplace again."""
-        known = await self._register(request, time.monotonic())
-        if (language := self._languages.get(known.language)) is None:
-            async with self._alone(request.lora_name):
-                language = self._languages.get(known.language) or await self._read_again(request.lora_name, known)
-        return language
-
-    def unload(self, name: str) -> None:
-        """Requests that are under way keep their weights."""
-        if name not in self._names:
-            raise AdapterError(f"adapter {name!r} is not loaded")
-        self._drop_if_unwanted(self._names.pop(name).digest)
-
-    async def acquire(self, request: LoRARequest, language: TokenizerInfo) -> AdapterRef:
-        name, request = request.lora_name, replace(request, load_inplace=False)
-        while True:
-            known = await self._register(request, 0.0)
-            if self._languages.get(known.language) is not language:
-                raise AdapterError(f"adapter {name!r} was replaced by one with other tokens while the request waited")
-            async with self._turn:
-                if (cached := self._cache.get(known.digest)) is not None:
-                    cached.users += 1
-                    return cached.ref
-            async with self._alone(name):
-                if known.digest not in self._cache and self._names.get(name) is known:
-                    async with self._waiting_for_room:
-                        return await self._take_in((await self._read(name, known.path, known))[1])
-
-    def release(self, ref: AdapterRef) -> None:
-        self._cache[ref.digest].users -= 1
-        self._cache.move_to_end(ref.digest)
-        self._drop_if_unwanted(ref.digest)
-        self._released.set()
-
-    async def _take_in(self, read: _Cached) -> AdapterRef:
-        async with self._turn:
-            while not self._keep(read):
-                self._released.clear()
-                await self._released.wait()
-            self._cache[read.ref.digest].users += 1
-            return self._cache[read.ref.digest].ref
-
-    @asynccontextmanager
-    async def _alone(self, name: str) -> AsyncIterator[None]:
-        """So that requests which arrive together cause one read."""
-        async with self._name_locks.setdefault(name, asyncio.Lock()):
-            yield
-
-    async def _register(self, request: LoRARequest, asked_at: float, digest: str | None = None) -> Registration:
         name = request.lora_name
+        asked_at = time.monotonic()
         if not self._options.enable_lora:
             raise AdapterError(f"adapter {name!r} cannot be used: the engine was started without enable_lora")
-        if not request.lora_path and name not in self._names:
-            raise AdapterError(f"adapter {name!r} is not loaded, and the request gives no lora_path")
-        path = adapter_source.locate(os.fspath(request.lora_path)) if request.lora_path else self._names[name].path
+        if lease := self.find(request, verify):
+            return lease
+        async with self._name_lock(name):
+            registration = self._registered(request)
+            if registration is None and not request.lora_path:
+                raise AdapterError(f"adapter {name!r} is not loaded, and the request gives no lora_path")
+            if registration is None or (request.load_inplace and registration.read_at <= asked_at):
+                path = registration.path if registration else source.locate(os.fspath(request.lora_path))
+                registration, adapter = await self._read(name, path)
+                registration = replace(registration, on_first_use=on_first_use)
+                self._register(name, registration)
+            elif lease := self._lease_from_memory(request, registration, verify):
+                return lease
+            else:
+                _, adapter = await self._read(name, registration.path, registration)
+            self.cache.add(adapter)
+            return AdapterLease(request, registration, adapter.tokenizer_info)
 
-        def current() -> Registration | None:
-            if (known := self._names.get(name)) is None or known.path != path:
-                return None
-            if digest is not None:
-                return known if known.digest == digest and digest in self._cache else None
-            return known if not request.load_inplace or known.read_at > asked_at else None
+    async def pin(self, lease: AdapterLease) -> AdapterRef:
+        """Returns the leased weights, and keeps them in the host cache until `unpin`. It may wait for room there."""
+        cached = await self.cache.pin(lease.registration.digest) or await self._pin_uncached(lease)
+        if cached.tokenizer_info is not lease.tokenizer_info:
+            self.unpin(cached.ref)
+            name = lease.lora_request.lora_name
+            raise AdapterError(f"adapter {name!r} was replaced by one with other tokens while the request waited")
+        return cached.ref
 
-        if known := current():
-            return known
-        async with self._alone(name):
-            if known := current():
-                return known
-            old = self._names.get(name)
-            is_known = old is not None and (old.path, old.digest) == (path, digest)
-            known, read = await self._read(name, path, old if is_known else None, digest)
-            old, self._names[name] = self._names.get(name), known
-            if old is not None:
-                self._drop_if_unwanted(old.digest)
-            self._keep(read)
-            return known
+    def unpin(self, ref: AdapterRef) -> None:
+        self.cache.unpin(ref.digest)
 
-    async def _read_again(self, name: str, known: Registration) -> TokenizerInfo:
-        _, read = await self._read(name, known.path, known)
-        self._keep(read)
-        return read.language
+    async def unload(self, name: str) -> None:
+        """Removes the name from the registry. Requests that hold a lease on the adapter still run."""
+        if (registration := self.registry.get(name)) is None:
+            raise AdapterError(f"adapter {name!r} is not loaded")
+        self.registry.remove(name)
+        self._retire_if_unnamed(registration.digest)
+
+    async def paths(self) -> dict[str, str]:
+        """Returns the path of each registered adapter, by name."""
+        return {name: registration.path for name, registration in self.registry.all().items()}
+
+    def _name_lock(self, name: str) -> asyncio.Lock:
+        """Returns the lock that is held during a read, so that requests which arrive together cause only one."""
+        return self._name_locks.setdefault(name, asyncio.Lock())
+
+    def _registered(self, request: LoRARequest) -> Registration | None:
+        """Returns the registration of the request's name, unless the request gives another path."""
+        registration = self.registry.get(request.lora_name)
+        if registration and request.lora_path and registration.path != source.locate(os.fspath(request.lora_path)):
+            return None
+        return registration
+
+    def _lease_from_memory(self, request: LoRARequest, registration: Registration, verify: bool) -> AdapterLease | None:
+        if (cached := self.cache.adapters.get(registration.digest)) is not None:
+            return AdapterLease(request, registration, cached.tokenizer_info)
+        if verify or registration.tokenizer_key is None:
+            return None
+        tokenizer_info = self.tokenizers.get(registration.tokenizer_key)
+        return AdapterLease(request, registration, tokenizer_info) if tokenizer_info else None
+
+    def _register(self, name: str, registration: Registration) -> None:
+        replaced = self.registry.get(name)
+        self.registry.add(name, registration)
+        if replaced is not None and replaced.digest != registration.digest:
+            self._retire_if_unnamed(replaced.digest)
+
+    def _retire_if_unnamed(self, digest: str) -> None:
+        if digest in self.cache.adapters and all(other.digest != digest for other in self.registry.all().values()):
+            self.cache.retire(digest)
+
+    async def _pin_uncached(self, lease: AdapterLease) -> CachedAdapter:
+        name = lease.lora_request.lora_name
+        async with self._name_lock(name):
+            # After load_inplace the leased files may be gone, so the request gets those that replaced them.
+            latest = self.registry.get(name)
+            registration = latest if latest and latest.path == lease.registration.path else lease.registration
+            if cached := await self.cache.pin(registration.digest):
+                return cached
+            async with self._waiting_for_room:
+                _, adapter = await self._read(name, registration.path, registration)
+                return await self.cache.add_and_pin(adapter)
 
     async def _read(
-        self, name: str, path: str, known: Registration | None, digest: str | None = None
-    ) -> tuple[Registration, _Cached]:
-        read_at, target, wanted = time.monotonic(), self._resolved.config.target, known.digest if known else digest
-
-        def read() -> tuple[Registration, _Cached]:
-            with adapter_source.adapter_folder(known.pinned_path if known else path, self._resolved.config) as folder:
-                adapter = read_adapter(folder, target, self._engine)
-                key = files_digest(folder), adapter.vocab_size
-                if wanted not in (None, found := adapter_source.full_digest(adapter.digest, key[0])):
-                    raise AdapterError(
-                        f"the files at {path} have changed since it was loaded; load_inplace replaces it"
-                    )
-                size = adapter.vocab_size or target.spec.vocab_size
-                language = self._languages.get(key) or read_language(folder, size, self._resolved)
-                ref = AdapterRef(found, self._engine.share(adapter), adapter.vocab_size)
-                registration = Registration(path, adapter_source.pinned(path, folder), found, key, read_at)
-                return registration, _Cached(ref, language)
-
+        self, name: str, path: str, expected: Registration | None = None
+    ) -> tuple[Registration, CachedAdapter]:
+        """Reads an adapter in a thread. Given an earlier registration, it refuses files that differ from that one's."""
         try:
             async with self._reading:
-                registration, cached = await asyncio.to_thread(read)
+                key, registration, adapter = await asyncio.to_thread(self._read_files, path, expected)
         except (AdapterError, ConfigError, OSError) as error:
             error_type = type(error) if isinstance(error, AdapterError) else AdapterError
             raise error_type(f"adapter {name!r}: {error}") from None
@@ -177,20 +152,22 @@ class AdapterStore:
             raise
         except Exception as error:
             raise AdapterError(f"adapter {name!r} could not be read: {first_line(error)}") from error
-        cached.language = self._languages.setdefault(registration.language, cached.language)
-        return registration, cached
+        adapter.tokenizer_info = self.tokenizers.setdefault(key, adapter.tokenizer_info)
+        return registration, adapter
 
-    def _keep(self, read: _Cached) -> bool:
-        """Returns whether it is in the cache now."""
-        if read.ref.digest not in self._cache:
-            unused = next((digest for digest, cached in self._cache.items() if not cached.users), None)
-            if len(self._cache) == self._capacity and unused is not None:
-                del self._cache[unused]
-            if len(self._cache) < self._capacity:
-                self._cache[read.ref.digest] = read
-        return read.ref.digest in self._cache
-
-    def _drop_if_unwanted(self, digest: str) -> None:
-        cached = self._cache.get(digest)
-        if cached and not cached.users and all(other.digest != digest for other in self._names.values()):
-            del self._cache[digest]
+    def _read_files(self, path: str, expected: Registration | None) -> tuple[TokenizerKey, Registration, CachedAdapter]:
+        read_at = time.monotonic()
+        config = self._resolved.config
+        with source.adapter_folder((expected and expected.pinned_path) or path, config) as folder:
+            weights = read_adapter(folder, config.target, self._engine)
+            tokenizer_digest = files_digest(folder)
+            digest = source.full_digest(weights.digest, tokenizer_digest)
+            if expected is not None and digest != expected.digest:
+                raise AdapterError(f"the files at {path} have changed since it was loaded; load_inplace replaces it")
+            key = (tokenizer_digest, weights.vocab_size)
+            vocab_size = weights.vocab_size or config.target.spec.vocab_size
+            tokenizer_info = self.tokenizers.get(key) or read_tokenizer_info(folder, vocab_size, self._resolved)
+            ref = AdapterRef(digest, self._engine.share(weights), weights.vocab_size)
+            pinned_path = source.pinned(path, folder)
+        registration = Registration(path, digest, pinned_path=pinned_path, tokenizer_key=key, read_at=read_at)
+        return key, registration, CachedAdapter(ref, tokenizer_info)

@@ -17,7 +17,7 @@ from ...core.requests import Request
 from ...core.stats import EngineStats
 from ..adapters.store import AdapterStore
 from ..inputs.prompts import Prepared, RequestBuilder
-from ..inputs.tokenizer_info import model_language
+from ..inputs.tokenizer_info import model_tokenizer_info
 from ..outputs import RequestOutput
 from .protocol import Engine
 from .resolve import Resolved
@@ -30,8 +30,8 @@ class Frontend:
     def __init__(self, resolved: Resolved, engine: Engine) -> None:
         self.tokenizer = resolved.tokenizer
         self.engine = engine
-        self.builder = RequestBuilder(resolved, model_language(resolved), self.engine.info.max_model_len)
-        self.adapters = AdapterStore(resolved, self.builder.language, self.engine)
+        self.builder = RequestBuilder(resolved, model_tokenizer_info(resolved), self.engine.info.max_model_len)
+        self.adapters = AdapterStore(resolved, self.builder.tokenizer_info, self.engine)
 
         self._streams: dict[int, Stream] = {}
         self._admissions: dict[int, asyncio.Task[None]] = {}  # of the requests that wait for their adapter
@@ -65,14 +65,33 @@ class Frontend:
         """The same, from any other event loop."""
         return await asyncio.wrap_future(self.call(coroutine))
 
+    def find_builder(self, lora_request: LoRARequest | None, verify: bool = False) -> RequestBuilder | None:
+        """Returns what `builder_for` would, or None if the adapter has to be read first. Any thread may call it."""
+        if lora_request is None:
+            return self.builder
+        if not isinstance(lora_request, LoRARequest):
+            raise RequestError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}")
+        lease = self.adapters.find(lora_request, verify)
+        return self.builder.for_adapter(lease) if lease else None
+
+    async def builder_for(self, lora_request: LoRARequest | None, verify: bool = False) -> RequestBuilder:
+        """Returns a request builder that holds a lease on the adapter. `AdapterStore.lease` describes `verify`.
+
+        Any event loop may await this. It goes over to the frontend's loop only if the adapter has to be read.
+        """
+        if builder := self.find_builder(lora_request, verify):
+            return builder
+        assert lora_request is not None
+        return self.builder.for_adapter(await self.ask(self.adapters.lease(lora_request, verify)))
+
     async def outputs(
-        self, prepared: Sequence[Prepared], ticket: RequestHandle | None = None, queue_timeout_s: float | None = None
+        self, prepared: Sequence[Prepared], handle: RequestHandle | None = None, queue_timeout_s: float | None = None
     ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """Runs requests from any other event loop, and yields each one's number and output whenever it has grown.
 
         If one fails, or the generator is closed, the rest are aborted.
         """
-        own = ticket or RequestHandle()
+        own = handle or RequestHandle()
 
         async def next_outputs() -> list[tuple[int, RequestOutput]]:
             if not own.streams:
@@ -96,13 +115,13 @@ class Frontend:
                 with suppress(EngineError):  # a closed engine has nothing left to abort
                     self.call(self.abort(own))
 
-    async def _await_start(self, ticket: RequestHandle, timeout_s: float) -> None:
+    async def _await_start(self, handle: RequestHandle, timeout_s: float) -> None:
         """Of any of its requests. One whose prompt is being read has begun, though it has no token yet."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(ticket.has_changes.wait(), timeout_s)
-        request_ids = [key for s in ticket.streams if (key := s.prepared.request.request_id) in self._submitted]
-        has_begun = ticket.has_changes.is_set() or await self.engine.has_begun(request_ids)
-        if not (has_begun or ticket.has_changes.is_set()):
+            await asyncio.wait_for(handle.has_changes.wait(), timeout_s)
+        request_ids = [key for s in handle.streams if (key := s.prepared.request.request_id) in self._submitted]
+        has_begun = handle.has_changes.is_set() or await self.engine.has_begun(request_ids)
+        if not (has_begun or handle.has_changes.is_set()):
             raise QueueTimeoutError(f"the request did not begin within queue_timeout_s={timeout_s:g}")
 
     async def _until_closed(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -177,20 +196,12 @@ class Frontend:
             raise self._failure
         return await self.engine.stats()
 
-    async def builder_for(self, lora_request: LoRARequest | None) -> RequestBuilder:
-        """An adapter that is new is read here, since it may have a tokenizer of its own."""
-        if lora_request is None:
-            return self.builder
-        if not isinstance(lora_request, LoRARequest):
-            raise RequestError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}")
-        return self.builder.for_adapter(lora_request, await self.adapters.language(lora_request))
-
-    def open(self, prepared: Sequence[Prepared], ticket: RequestHandle) -> None:
+    def open(self, prepared: Sequence[Prepared], handle: RequestHandle) -> None:
         if self._failure is not None:
             raise self._failure
         for item in prepared:
-            stream = Stream(item, ticket)
-            if ticket.aborted:
+            stream = Stream(item, handle)
+            if handle.aborted:
                 stream.end()
             else:
                 self._streams[item.request.request_id] = stream
@@ -199,9 +210,8 @@ class Frontend:
     async def _admit(self, prepared: Prepared) -> None:
         request = prepared.request
         try:
-            if prepared.lora_request is not None:
-                adapter = await self.adapters.acquire(prepared.lora_request, prepared.language)
-                request = replace(request, adapter=adapter)
+            if prepared.lease is not None:
+                request = replace(request, adapter=await self.adapters.pin(prepared.lease))
         except OutriderError as error:
             self._end(request.request_id, error)
         except Exception as error:
@@ -212,10 +222,10 @@ class Frontend:
             self._to_submit.append(request)
             self._has_mail.set()
 
-    async def abort(self, ticket: RequestHandle) -> None:
+    async def abort(self, handle: RequestHandle) -> None:
         """A stream ends when the scheduler confirms, with all that was generated until then."""
-        ticket.aborted = True
-        for key in (stream.prepared.request.request_id for stream in ticket.streams):
+        handle.aborted = True
+        for key in (stream.prepared.request.request_id for stream in handle.streams):
             if key in self._held:
                 self._to_abort.append(key)
                 self._has_mail.set()
@@ -228,4 +238,4 @@ class Frontend:
         if (admission := self._admissions.pop(key, None)) is not None:
             admission.cancel()
         if (request := self._held.pop(key, None)) is not None and request.adapter is not None:
-            self.adapters.release(request.adapter)
+            self.adapters.unpin(request.adapter)

@@ -15,16 +15,16 @@ from ..outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 class Stream:
     """Holds the output so far rather than a queue, so a reader that falls behind costs nothing extra."""
 
-    def __init__(self, prepared: Prepared, ticket: "RequestHandle") -> None:
-        self.prepared, self._ticket, self._number = prepared, ticket, len(ticket.streams)
-        ticket.streams.append(self)
+    def __init__(self, prepared: Prepared, handle: "RequestHandle") -> None:
+        self.prepared, self._handle, self._number = prepared, handle, len(handle.streams)
+        handle.streams.append(self)
         request = prepared.request
-        self._decode = prepared.language.token_text if request.text else lambda _: None
+        self._decode = prepared.tokenizer_info.token_text if request.text else lambda _: None
         samples = [CompletionOutput(index, lora_request=prepared.lora_request) for index in range(request.n)]
         for sample in samples if request.sampling.logprobs is not None else ():
             sample.logprobs, sample.cumulative_logprob = [], 0.0
         self.output = RequestOutput(
-            request_id=str(request.request_id) if ticket.request_id is None else ticket.request_id,
+            request_id=str(request.request_id) if handle.request_id is None else handle.request_id,
             prompt=prepared.prompt,
             prompt_token_ids=list(request.prompt_ids),
             outputs=samples,
@@ -69,7 +69,7 @@ class Stream:
             if not self._num_unfinished:
                 self.end(RequestError(finish.error, finish.param) if finish.error else None)
         if update.token_ids:
-            self._ticket.note_change(self._number)
+            self._handle.note_change(self._number)
 
     def end(self, error: OutriderError | None = None) -> None:
         """A sample that is still open counts as aborted, or as failed if there is an error."""
@@ -79,7 +79,7 @@ class Stream:
             sample.finish_reason = sample.finish_reason or ("error" if error else "abort")
         self.error, self.output.error = error, str(error) if error else None
         self.output.finished, self.output.metrics.finished_time = True, time.time()
-        self._ticket.note_change(self._number)
+        self._handle.note_change(self._number)
 
     def snapshot(self) -> RequestOutput:
         output = self.output

@@ -17,6 +17,7 @@ from ...core.messages import Sampling
 from ...core.requests import Grammar, Request, Stopping, TextOptions
 from ...core.sampling_params import SamplingParams
 from ...core.settings import unknown_name
+from ..adapters.lease import AdapterLease
 from ..engine.resolve import Resolved
 from .chat import ChatOptions, Conversation, render
 from .structured import Reasoning, grammar_source
@@ -33,31 +34,38 @@ _MANY_LOGPROBS, _MAX_LOGPROB_ENTRIES = 128, 2**22
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    request: Request  # without its adapter, which may yet have to be read
+    """A checked request, ready for the frontend."""
+
+    request: Request  # It has no adapter yet. The frontend adds the weights when it has pinned them.
     prompt: str | None
-    lora_request: LoRARequest | None
-    language: TokenizerInfo
+    lease: AdapterLease | None
+    tokenizer_info: TokenizerInfo
+
+    @property
+    def lora_request(self) -> LoRARequest | None:
+        return self.lease.lora_request if self.lease else None
 
 
 class RequestBuilder:
-    def __init__(self, resolved: Resolved, language: TokenizerInfo, max_model_len: int) -> None:
-        self.language, self._defaults = language, resolved.defaults
-        self._adapter: LoRARequest | None = None
+    def __init__(self, resolved: Resolved, tokenizer_info: TokenizerInfo, max_model_len: int) -> None:
+        self.tokenizer_info, self._defaults = tokenizer_info, resolved.defaults
+        self.lease: AdapterLease | None = None
         self._max_model_len = max_model_len
         self._seeds = random.Random(resolved.config.options.seed)
         self._ids = itertools.count()
 
-    def for_adapter(self, lora_request: LoRARequest, language: TokenizerInfo) -> "RequestBuilder":
-        """It shares this one's request ids and seeds."""
+    def for_adapter(self, lease: AdapterLease) -> "RequestBuilder":
+        """Returns a builder for the leased adapter. It draws request ids and seeds from the same series as this one."""
         builder = copy.copy(self)
-        builder._adapter, builder.language = lora_request, language
+        builder.lease = lease
+        builder.tokenizer_info = lease.tokenizer_info
         return builder
 
     def default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self._defaults.sampling)
 
     def chat_prompt(self, messages: Conversation, options: ChatOptions) -> dict[str, Any]:
-        text = render(self.language.tokenizer, messages, options)
+        text = render(self.tokenizer_info.tokenizer, messages, options)
         token_ids = self.encode(text, add_special_tokens=False)  # the template has them
         return {"prompt": text, "prompt_token_ids": token_ids}
 
@@ -69,7 +77,7 @@ class RequestBuilder:
             raise RequestError(
                 f"the text is not valid Unicode: {error.reason} at character {error.start}", "prompt"
             ) from None
-        return list(self.language.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return list(self.tokenizer_info.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None, priority: int = 0) -> Prepared:
         return self.preparer(params, priority)(prompt)
@@ -89,7 +97,7 @@ class RequestBuilder:
         # Built again, since its fields may have been assigned to.
         params = self.default_sampling_params() if params is None else SamplingParams(**vars(params))
         stop_token_ids = frozenset(self.checked_ids("stop_token_ids", params.stop_token_ids or ()))
-        end_token_ids = self.language.end_token_ids
+        end_token_ids = self.tokenizer_info.end_token_ids
         stopping = Stopping(
             max_tokens=params.max_tokens or self._max_model_len,
             min_tokens=params.min_tokens,
@@ -99,7 +107,7 @@ class RequestBuilder:
             include_stop=params.include_stop_str_in_output,
         )
         text_options = TextOptions(
-            params.skip_special_tokens, params.spaces_between_special_tokens, self.language.own_tokens, markers
+            params.skip_special_tokens, params.spaces_between_special_tokens, self.tokenizer_info.own_tokens, markers
         )
         shared = Request(
             request_id=-1,
@@ -110,7 +118,7 @@ class RequestBuilder:
             n=params.n,
             prompt_logprobs=params.prompt_logprobs,
             priority=int(priority),
-            adapter_name=self._adapter.lora_name if self._adapter else "",
+            adapter_name=self.lease.lora_request.lora_name if self.lease else "",
             prediction_ids=self._prediction_ids(params.prediction),
             max_proposal=params.num_speculative_tokens,
             grammar=self._grammar(params, reasoning),
@@ -137,14 +145,16 @@ class RequestBuilder:
             stopping=replace(shared.stopping, max_tokens=max_tokens),
             cache_salt=cache_salt,
         )
-        return Prepared(request, text, self._adapter, self.language)
+        return Prepared(request, text, self.lease, self.tokenizer_info)
 
     def _grammar(self, params: SamplingParams, reasoning: Reasoning | None) -> Grammar | None:
         if params.structured_outputs is None:
             return None
-        language = self.language
-        source = grammar_source(params.structured_outputs, reasoning, language.special_ids)
-        return Grammar(source, language.vocab_size, language.tokenizer.eos_token_id, language.own_json)
+        tokenizer_info = self.tokenizer_info
+        source = grammar_source(params.structured_outputs, reasoning, tokenizer_info.special_ids)
+        return Grammar(
+            source, tokenizer_info.vocab_size, tokenizer_info.tokenizer.eos_token_id, tokenizer_info.own_json
+        )
 
     def _prediction_ids(self, prediction: str | None) -> tuple[int, ...]:
         """An answer may leave parts of its prediction out, so more than a context of it is kept."""
@@ -152,10 +162,10 @@ class RequestBuilder:
             return ()
         most = 2 * self._max_model_len
         token_ids = self.encode(prediction[: most * _MOST_CHARACTERS_PER_TOKEN], add_special_tokens=False)
-        return tuple(token_id for token_id in token_ids[:most] if token_id < self.language.vocab_size)
+        return tuple(token_id for token_id in token_ids[:most] if token_id < self.tokenizer_info.vocab_size)
 
     def _check_logprobs(self, field: str, count: int | None, num_positions: int) -> None:
-        each = self.language.vocab_size if count == -1 else min(count or 0, self.language.vocab_size)
+        each = self.tokenizer_info.vocab_size if count == -1 else min(count or 0, self.tokenizer_info.vocab_size)
         if each > _MANY_LOGPROBS and each * num_positions > _MAX_LOGPROB_ENTRIES:
             raise RequestError(
                 f"{field}={count} at {num_positions} positions is more than {_MAX_LOGPROB_ENTRIES} entries", field
@@ -181,7 +191,7 @@ class RequestBuilder:
         return text, prompt_ids, cache_salt
 
     def checked_ids(self, field: str, token_ids: Iterable[Any]) -> tuple[int, ...]:
-        checked, last = [], self.language.vocab_size - 1
+        checked, last = [], self.tokenizer_info.vocab_size - 1
         for token_id in token_ids:
             is_integer = type(token_id) is int or isinstance(token_id, numbers.Integral)  # the second is slow
             if not is_integer or not 0 <= int(token_id) <= last:

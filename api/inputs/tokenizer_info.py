@@ -19,7 +19,7 @@ from .tokenization import VOCABULARY_FILES, has_tokenizer, load_tokenizer, token
 
 _ADDED_TOKENS, _TEMPLATE, _CONFIG = "added_tokens.json", "chat_template.jinja", "tokenizer_config.json"
 _TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", "special_tokens_map.json", _ADDED_TOKENS, _TEMPLATE, _CONFIG)
-LANGUAGE_FILES = (*_TOKENIZER_FILES, GENERATION_CONFIG)
+TOKENIZER_INFO_FILES = (*_TOKENIZER_FILES, GENERATION_CONFIG)
 
 
 @dataclass(eq=False)
@@ -38,28 +38,28 @@ class TokenizerInfo:
         self.token_text = lru_cache(2**16)(partial(token_text, self.tokenizer))
 
 
-def model_language(resolved: Resolved) -> TokenizerInfo:
+def model_tokenizer_info(resolved: Resolved) -> TokenizerInfo:
     return TokenizerInfo(resolved.tokenizer, resolved.config.target.spec.vocab_size, resolved.defaults.end_token_ids)
 
 
 def files_digest(folder: Path) -> str:
-    """Of an adapter's language files; empty if it has none."""
+    """Of an adapter's tokenizer_info files; empty if it has none."""
     prints = []
-    for name in LANGUAGE_FILES:
+    for name in TOKENIZER_INFO_FILES:
         if (folder / name).is_file():
             with (folder / name).open("rb") as file:
                 prints.append((name, hashlib.file_digest(file, "sha256").hexdigest()))
     return hashlib.sha256(repr(prints).encode()).hexdigest() if prints else ""
 
 
-def read_language(folder: Path, vocab_size: int, resolved: Resolved) -> TokenizerInfo:
+def read_tokenizer_info(folder: Path, vocab_size: int, resolved: Resolved) -> TokenizerInfo:
     """Whatever the adapter's folder leaves out is the model's."""
     model = resolved.tokenizer
-    language = TokenizerInfo(model, vocab_size, resolved.defaults.end_token_ids)
+    tokenizer_info = TokenizerInfo(model, vocab_size, resolved.defaults.end_token_ids)
     own_ends = read_json(path, AdapterError) if (path := folder / GENERATION_CONFIG).is_file() else {}
-    ends = end_token_ids(own_ends.get("eos_token_id"), path) or language.end_token_ids
+    ends = end_token_ids(own_ends.get("eos_token_id"), path) or tokenizer_info.end_token_ids
     if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
-        return replace(language, end_token_ids=ends | end_token_ids(model.eos_token_id, path))
+        return replace(tokenizer_info, end_token_ids=ends | end_token_ids(model.eos_token_id, path))
 
     tokenizer = _load(folder, model)
     if resolved.config.options.chat_template is not None or not tokenizer.chat_template:

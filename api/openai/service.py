@@ -37,14 +37,9 @@ class Service:
         has_template = isinstance(body, TemplateFields) and body.chat_template is not None
         return await asyncio.get_running_loop().run_in_executor(self._template_thread if has_template else None, work)
 
-    async def _builder_for(self, model: str | None) -> RequestBuilder:
-        if (adapter := await self.served_models.resolve(model)) is None:
-            return self._builder
-        return await self.frontend.ask(self.frontend.builder_for(adapter))
-
     async def prepare(self, body: CompletionBody | ChatBody, queue_timeout_s: float | None = None) -> ResponseBuilder:
         body.check_supported()
-        builder = await self._builder_for(body.model)
+        builder = await self.served_models.builder_for(body.model)
         with naming_fields(body):
             params = self._sampling_params(body)
             prepared, writer = await self._off_loop(body, lambda: self._prepare_requests(builder, body, params))
@@ -63,12 +58,12 @@ class Service:
         return params
 
     def _render(self, builder: RequestBuilder, messages: Conversation, fields: TemplateFields) -> str:
-        return render(builder.language.tokenizer, messages, fields.chat_options(), self._templates)
+        return render(builder.tokenizer_info.tokenizer, messages, fields.chat_options(), self._templates)
 
     def _prepare_requests(
         self, builder: RequestBuilder, body: CompletionBody | ChatBody, params: SamplingParams
     ) -> tuple[list[Prepared], ChoiceWriter]:
-        tokenizer = builder.language.tokenizer
+        tokenizer = builder.tokenizer_info.tokenizer
         if not isinstance(body, ChatBody):
             prepare = builder.preparer(params, body.priority)
             return self._fit(builder, body, body.prompts(), prepare), CompletionWriter(body, tokenizer, params.logprobs)
@@ -80,7 +75,9 @@ class Service:
             *((reasoning.opener, reasoning.closer) if reasoning else ()),
         )
         if tools is not None:
-            params.structured_outputs = tool_grammar(tools, params.structured_outputs, builder.language.special_ids)
+            params.structured_outputs = tool_grammar(
+                tools, params.structured_outputs, builder.tokenizer_info.special_ids
+            )
         prepared = self._fit(builder, body, [prompt], builder.preparer(params, body.priority, markers, reasoning))
         return prepared, ChatWriter(body, tokenizer, params.logprobs, reasoning, tools)
 
@@ -127,8 +124,8 @@ class Service:
     async def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
-        builder = await self._builder_for(body.model)
-        tokenizer = builder.language.tokenizer
+        builder = await self.served_models.builder_for(body.model)
+        tokenizer = builder.tokenizer_info.tokenizer
 
         def encode() -> list[int]:
             text = body.prompt if body.messages is None else self._render(builder, body.messages, body)
@@ -140,6 +137,6 @@ class Service:
         return {"count": len(tokens), "max_model_len": self._max_model_len, "tokens": tokens, "token_strs": names}
 
     async def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
-        builder = await self._builder_for(body.model)
-        decode = builder.language.tokenizer.decode
+        builder = await self.served_models.builder_for(body.model)
+        decode = builder.tokenizer_info.tokenizer.decode
         return {"prompt": await asyncio.to_thread(lambda: decode(list(builder.checked_ids("tokens", body.tokens))))}

@@ -85,7 +85,7 @@ def test_a_table_that_peft_saved_whole_is_kept_only_where_it_differs(engine, tar
     folder = save_adapter(target, tmp_path, 0, VOCAB + 4, target_modules=["embed_tokens", "lm_head"])
     llm = engine(target, enable_lora=True)
     llm.add_lora(LoRARequest("x", 1, folder))
-    [cached] = llm._frontend.adapters._cache.values()
+    [cached] = llm.frontend.adapters.cache.adapters.values()
     assert [table.token_ids.tolist() for table in cached.ref.weights.tables.values()] == [
         [*range(VOCAB, VOCAB + 4)]
     ] * 2
@@ -97,12 +97,12 @@ def test_tokenizers_are_shared_and_leave_with_their_adapters(engine, zoo, target
         save_added_tokenizer(target, folder := zoo.copy(zoo.adapter(target, seed)))
         loras.append(LoRARequest(str(seed), 1, folder))
         llm.add_lora(loras[-1])
-    languages = llm._frontend.adapters._languages
-    assert len(languages) == 2  # with the model's
+    tokenizers = llm.frontend.adapters.tokenizers
+    assert len(tokenizers) == 2  # with the model's
     for seed in range(2):
         llm.add_lora(LoRARequest(f"plain{seed}", 1, zoo.adapter(target, seed)))
     gc.collect()
-    assert len(languages) == 1
+    assert len(tokenizers) == 1
     with pytest.raises(ValueError, match=f"holds {VOCAB}"):  # its tokenizer is back, and has tokens that it lacks
         llm.generate("<a>", lora_request=loras[0])
 

@@ -131,7 +131,7 @@ def test_an_evicted_adapter_is_read_again_and_checked(engine, zoo, target, loras
     for _ in range(2):
         outputs = llm.generate([PROMPT] * 6, greedy(12), lora_request=mix)
         assert tokens(outputs) == [expected(target, lora, 12) for lora in mix]
-        assert len(llm._frontend.adapters._cache) == 1
+        assert len(llm.frontend.adapters.cache.adapters) == 1
 
     llm.generate([PROMPT], greedy(1), lora_request=loras["B"])
     shutil.copytree(loras["D"].lora_path, own.lora_path, dirs_exist_ok=True)

@@ -95,7 +95,7 @@ def start(interface, model, **options):
 
 def inside(llm):
     """Returns the engine behind an `LLM` or `AsyncLLM`."""
-    return llm._frontend.engine
+    return llm.frontend.engine
 
 
 def check_idle(llm):
@@ -107,9 +107,9 @@ def check_idle(llm):
             await asyncio.wait(pending)
         assert engine._failure is None
         engine.scheduler.check_idle()
-        assert not any(cached.users for cached in llm._frontend.adapters._cache.values())
+        assert not any(cached.num_pins for cached in llm.frontend.adapters.cache.adapters.values())
 
-    llm._frontend.call(check()).result(60)
+    llm.frontend.call(check()).result(60)
 
 
 def drafted_by(model, k, **settings):
