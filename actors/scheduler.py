@@ -18,46 +18,50 @@ from .remote import RemoteDraft, RemoteTarget
 
 
 class SchedulerActor:
+    """It hosts an `EngineCore`, and connects it to the worker actors."""
+
     def __init__(self, tokenizer_json: str, end_token_id: int | None) -> None:
-        """This runs while the workers load."""
-        self._tokenizer_json, self._grammars = tokenizer_json, Grammars(tokenizer_json)
-        with suppress(ValueError):  # which only a request for structured output will see
+        """Indexes the vocabulary for grammars, while the workers are still loading."""
+        self._tokenizer_json = tokenizer_json
+        self._grammars = Grammars(tokenizer_json)
+        # A tokenizer that cannot be indexed fails only the requests for structured output.
+        with suppress(ValueError):
             self._grammars.model_index(end_token_id)
 
     async def start(self, config: SchedulerConfig, ranks: list[Any], draft: Any) -> list[str]:
-        """Returns any warnings."""
+        """Connects to the workers, calibrates the cost model, and returns any warnings."""
         self._max_sequences = config.max_num_seqs
         self._target = RemoteTarget(ranks, config.max_num_seqs)
         self._draft = None if draft is None else RemoteDraft(draft, config.max_num_seqs)
         warnings = await self._target.connect() + (await self._draft.connect() if self._draft else [])
-        workers = TimedExecutor(self._target, self._draft)
-        await workers.calibrate(config)
-        self._engine = EngineCore(config, workers, self._tokenizer_json, self._grammars)
+        executor = TimedExecutor(self._target, self._draft)
+        await executor.calibrate(config)
+        self._engine = EngineCore(config, executor, self._tokenizer_json, self._grammars)
         return warnings
 
     async def losses(self, timeout_s: float, known: list[WorkerKind]) -> dict[WorkerKind, str]:
-        return await self._engine.losses(timeout_s, known)
+        return await self._engine.recovery.losses(timeout_s, known)
 
-    async def lose(self, part: WorkerKind, reason: str) -> None:
-        """A frozen worker's connection would stay open."""
-        self._engine.lose(part, reason)
-        if remote := self._target if part == "target" else self._draft:
+    async def lose(self, worker: WorkerKind, reason: str) -> None:
+        """Marks a worker as lost and closes its connection, which would stay open if the worker is only frozen."""
+        self._engine.recovery.lose(worker, reason)
+        if remote := self._target if worker == "target" else self._draft:
             remote.shutdown()
 
-    async def replace(self, part: WorkerKind, actors: list[Any]) -> list[str]:
-        """Returns any warnings."""
-        if part == "target":
+    async def replace(self, worker: WorkerKind, actors: list[Any]) -> list[str]:
+        """Connects to the new actors of a lost worker, and returns any warnings."""
+        if worker == "target":
             self._target = RemoteTarget(actors, self._max_sequences)
             warnings = await self._target.connect()
-            self._engine.replace_target(self._target)
+            self._engine.recovery.replace_target(self._target)
         else:
             self._draft = RemoteDraft(actors[0], self._max_sequences)
             warnings = await self._draft.connect()
-            self._engine.replace_draft(self._draft)
+            self._engine.recovery.replace_draft(self._draft)
         return warnings
 
     async def open_channel(self) -> Endpoint:
-        """For `next_updates`, which follows every step."""
+        """Opens a direct channel for `next_updates`, whose replies follow every step."""
         loop = asyncio.get_running_loop()
         return listen(
             ray.util.get_node_ip_address(),

@@ -15,7 +15,7 @@ from ..core.options import SpeculativeConfig
 from ..core.requests import Request, Stopping
 from ..core.sampling_params import SamplingParams
 from ..scheduler.scheduler import Scheduler
-from ..scheduler.speculation.proposer import Proposer
+from ..scheduler.speculation.proposer import NoProposer
 from .config import NamedEngines
 from .summary import mean_step
 
@@ -43,7 +43,7 @@ def _scheduler_us(num_waiting: int) -> float:
     Eight requests run. Each finishes after four steps, and a new one then joins the queue.
     """
     speculation = SpeculativeConfig(method="none")
-    scheduler = Scheduler(SchedulerConfig(1024, 16, 512, 8, 2048, True, 0, speculation), Proposer())
+    scheduler = Scheduler(SchedulerConfig(1024, 16, 512, 8, 2048, True, 0, speculation), NoProposer())
     numbers = count()
     seconds = []
 
@@ -57,8 +57,8 @@ def _scheduler_us(num_waiting: int) -> float:
         for _ in range(4):  # Four steps cover a request's admission, decoding and finish.
             plan = scheduler.plan()
             assert plan is not None
-            verdicts = {entry: Verdict((0,)) for entry in plan.entries if entry.verify_item().metadata}
-            arrive(sum(update.finish is not None for update in scheduler.commit(plan, verdicts)))
+            verdicts = {scheduled: Verdict((0,)) for scheduled in plan.scheduled if scheduled.verify_item().metadata}
+            arrive(sum(update.finish is not None for update in scheduler.commit(plan, {}, verdicts)))
         seconds.append((time.perf_counter() - started) / 4)
     return 1e6 * median(seconds)
 

@@ -1,16 +1,20 @@
-"""Counters."""
+"""The counters that an engine reports."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-PREDICTION, GRAMMAR = "prediction", "grammar"  # the sources' names
+# These name the two sources of guesses that no method names.
+PREDICTION = "prediction"
+GRAMMAR = "grammar"
 
 
 @dataclass(frozen=True, slots=True)
 class SourceStats:
+    """The proposed tokens that are credited to one source."""
+
     num_draft_tokens: int = 0
-    num_accepted_tokens: int = 0  # without what a stop cut off
+    num_accepted_tokens: int = 0  # This leaves out tokens that a stop cut off.
 
     def __add__(self, other: "SourceStats") -> "SourceStats":
         return SourceStats(
@@ -24,15 +28,17 @@ class SourceStats:
 
 @dataclass(frozen=True, slots=True)
 class SpeculationStats:
-    num_drafts: int = 0  # proposals verified: at most one for each sequence and step
+    """The proposals of one request, one adapter or the whole engine. The names follow vLLM's metrics."""
+
+    num_drafts: int = 0  # This counts verified proposals, at most one for each sequence and step.
     num_draft_tokens: int = 0
-    num_emitted_tokens: int = 0  # by those steps, with recovered and bonus tokens, and without what a stop cut off
+    num_emitted_tokens: int = 0  # These are the accepted, recovered and bonus tokens, less any that a stop cut off.
     num_accepted_tokens_per_pos: tuple[int, ...] = ()
     by_source: dict[str, SourceStats] = field(default_factory=dict, compare=False)
 
     @staticmethod
     def of_proposal(sources: tuple[str, ...], num_accepted: int, num_emitted: int) -> "SpeculationStats":
-        """`sources` names one for each proposed token."""
+        """Returns the counts of one proposal. `sources` names the source of each of its tokens."""
         kept = sources[: min(num_accepted, num_emitted)]
         by_source = {source: SourceStats(sources.count(source), kept.count(source)) for source in set(sources)}
         by_position = (1,) * num_accepted + (0,) * (len(sources) - num_accepted)
@@ -57,12 +63,12 @@ class SpeculationStats:
 
     @property
     def acceptance_rate(self) -> float | None:
-        """Accepted over draft tokens; None until something has been drafted."""
+        """The share of proposed tokens that were accepted, or None before the first proposal."""
         return self.num_accepted_tokens / self.num_draft_tokens if self.num_drafts else None
 
     @property
     def system_efficiency(self) -> float | None:
-        """Tokens emitted over the most that those steps could have emitted."""
+        """The emitted tokens, as a share of the most that the steps with a proposal could have emitted."""
         return self.num_emitted_tokens / (self.num_draft_tokens + self.num_drafts) if self.num_drafts else None
 
 
@@ -71,13 +77,13 @@ class StepTimes:
     """Where the time of some steps went, in seconds."""
 
     num_steps: int = 0
-    num_sequences: int = 0  # added up over the steps, like the tokens that they gained
+    num_sequences: int = 0  # This is summed over the steps, like num_tokens.
     num_tokens: int = 0
     draft_s: float = 0.0
     target_s: float = 0.0
     scheduler_s: float = 0.0
-    messages_s: float = 0.0  # waiting for a worker, less the time that it computed
-    overlapped_s: float = 0.0  # waiting for both workers, which the others therefore count twice
+    messages_s: float = 0.0  # This is the wait for a worker, less the time that it computed.
+    overlapped_s: float = 0.0  # Both workers had a call for this long, so the other fields count it twice.
 
     def __add__(self, other: "StepTimes") -> "StepTimes":
         return StepTimes(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
@@ -92,18 +98,18 @@ class StepTimes:
 
 @dataclass(slots=True)
 class EngineStats:
-    """Totals since the engine started, then its state at this moment."""
+    """The totals since the engine started, followed by its state at this moment."""
 
-    steps_by_size: Counter[int] = field(default_factory=Counter)  # how many steps ran that many tokens
+    steps_by_size: Counter[int] = field(default_factory=Counter)  # The key is a step's number of tokens.
     num_prompt_tokens: int = 0
     num_generation_tokens: int = 0
     num_preemptions: int = 0
-    prefix_cache_queries: int = 0  # prompt tokens looked up
+    prefix_cache_queries: int = 0  # Both count prompt tokens.
     prefix_cache_hits: int = 0
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
-    decode_times: StepTimes = field(default_factory=StepTimes)  # of the steps that read no prompt
+    decode_times: StepTimes = field(default_factory=StepTimes)  # This covers the steps that read no prompt.
 
     num_running: int = 0
     num_waiting: int = 0
-    kv_cache_usage: float = 0.0  # the share of the target's blocks that sequences hold
-    speculation_by_adapter: dict[str, SpeculationStats] = field(default_factory=dict)  # "" is the base model
+    kv_cache_usage: float = 0.0  # Sequences hold this share of the target's blocks.
+    speculation_by_adapter: dict[str, SpeculationStats] = field(default_factory=dict)  # "" names the base model.

@@ -1,4 +1,4 @@
-"""The draft's loop on a GPU. Each token feeds the next pass on the device, and all are read at the end.
+"""Runs the draft's loop on a GPU. Each token feeds the next pass on the device, and all are read at the end.
 
 A pass replays two graphs, one for the layers and one for the head and the sampler. Neither depends on how many passes
 a call has, so there are few enough of them to capture at start.
@@ -23,10 +23,10 @@ _IDLE = (PADDING, *NO_NOISE)
 
 
 def fits(message: DraftBatch, graphs: Graphs) -> bool:
-    """Penalties and the like are worked out on the host from the tokens so far, so they need a pause at each one."""
-    draws = [item.metadata for item in message.items if item.metadata]
+    """True if the call can run here. Penalties and the like need each token on the host, so they cannot."""
+    metadata = [item.metadata for item in message.items if item.metadata]
     num_rows = sum(len(item.chunk.token_ids) for item in message.items)
-    return graphs.holds(num_rows) and bool(draws) and not any(map(sampler.has_edits, draws))
+    return graphs.holds(num_rows) and bool(metadata) and not any(map(sampler.has_edits, metadata))
 
 
 def _stage(model: DraftModel, depth: int) -> int:
@@ -34,7 +34,7 @@ def _stage(model: DraftModel, depth: int) -> int:
 
 
 def forward(model: DraftModel, graphs: Graphs, depth: int, batch: Batch, *states: Tensor) -> Tensor:
-    """The layers of one pass. The result lasts until the next graph is replayed."""
+    """Runs the layers of one pass. The result lasts until the next graph is replayed."""
     stage = _stage(model, depth)
 
     def layers(batch: Batch, states: Tensor | None = None) -> list[Tensor]:
@@ -47,31 +47,32 @@ def forward(model: DraftModel, graphs: Graphs, depth: int, batch: Batch, *states
 def _sample(
     model: DraftModel, kernels: Kernels, stage: int, with_cuts: bool, hidden: Tensor, keys: Tensor, shaping: Tensor
 ) -> list[Tensor]:
-    """Returns [num_rows, 2] for each token with its chance, and the ids that the next pass reads."""
+    """Returns [num_rows, 2] for each token with its confidence, and the ids that the next pass reads."""
     logits = model.logits(hidden, stage)
     sampler.shape(logits, shaping, with_cuts)
-    token_ids, chances = kernels.argmax(logits, keys)
-    return [torch.stack([token_ids, chances], dim=1), token_ids.clamp(0, model.vocab_size - 1)]
+    token_ids, confidences = kernels.argmax(logits, keys)
+    return [torch.stack([token_ids, confidences], dim=1), token_ids.clamp(0, model.vocab_size - 1)]
 
 
 def _schedule(item: DraftItem, num_passes: int) -> list[tuple[int, int, int]]:
-    """For each pass, the position of the token that it reads last, and the key of its noise."""
+    """Returns, for each pass, the position of the token that it reads last, and the key of its noise."""
     assert item.metadata is not None
     last, count = item.chunk.start + len(item.chunk.token_ids) - 1, min(num_passes, item.max_tokens)
     own = [(last + depth, *(sampler.key_of(item.metadata, depth) or NO_NOISE)) for depth in range(count)]
     return own + [_IDLE] * (num_passes - count)
 
 
-def _cut(item: DraftItem, token_ids: Sequence[float], chances: Sequence[float]) -> DraftOutput:
+def _cut(item: DraftItem, token_ids: Sequence[float], confidences: Sequence[float]) -> DraftOutput:
+    """Returns the item's guesses up to a stop token, and before any that its vocabulary lacks."""
     kept = list(takewhile(item.is_known, map(int, token_ids[: item.max_tokens])))
     count = next((index + 1 for index, token_id in enumerate(kept) if token_id in item.stop_token_ids), len(kept))
-    return DraftOutput(tuple(kept[:count]), tuple(chances[:count]))
+    return DraftOutput(tuple(kept[:count]), tuple(confidences[:count]))
 
 
 def run(
     message: DraftBatch, batch: Batch, states: Sequence[Tensor], model: DraftModel, kernels: Kernels, graphs: Graphs
 ) -> tuple[DraftOutput, ...]:
-    """`states` holds the target's, or nothing."""
+    """Guesses the planned number of tokens for each item. `states` holds the target's hidden states, or is empty."""
     chains = {index: item for index, item in enumerate(message.items) if item.metadata}
     num_passes = message.planned_tokens or max(item.max_tokens for item in chains.values())
     num_rows = graphs.padded(len(chains))
@@ -85,7 +86,7 @@ def run(
     no_adapters = RowAdapters(batch.adapters.slots[:num_rows], frozenset())
 
     choices, token_ids = [], batch.token_ids
-    for depth, schedule in enumerate(kernels.upload(schedules).unbind(1)):  # schedule: [num_rows, 3]
+    for depth, schedule in enumerate(kernels.upload(schedules).unbind(1)):  # Each is [num_rows, 3].
         if depth:
             batch = Batch(token_ids, Rows(schedule[:, 0], sequences, batch.rows.block_tables), no_adapters, [])
         hidden = forward(model, graphs, depth, batch, *states)

@@ -1,4 +1,4 @@
-"""The draft: catches up on each sequence, then guesses its next tokens, all within one call."""
+"""Runs the draft. In one call, it catches up on each sequence, then guesses its next tokens."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -21,18 +21,24 @@ from .kernels.reference import Kernels
 
 @dataclass
 class _Chain:
+    """One item's guesses so far."""
+
     item: DraftItem
-    chunk: Chunk  # what the draft reads next
+    chunk: Chunk  # The draft reads this in its next pass.
     metadata: SamplingMetadata | None
     token_ids: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
-    margin: float = 0.0
+    margin: float = 0.0  # This is DraftItem.margin after the latest token.
 
 
 class DraftRunner:
+    """It runs any drafter through the DraftModel interface, and keeps no request state."""
+
     def __init__(self, config: AnyDraftConfig, kernels: Kernels, target_vocab_size: int) -> None:
-        self.model, self._kernels = load_draft(config, kernels, target_vocab_size), kernels
-        self.config, self.graphs = config, Graphs(kernels, config)
+        self.model = load_draft(config, kernels, target_vocab_size)
+        self._kernels = kernels
+        self.config = config
+        self.graphs = Graphs(kernels, config)
 
     def allocate_cache(self, num_blocks: int) -> None:
         self.graphs.clear()
@@ -40,7 +46,9 @@ class DraftRunner:
 
     @torch.inference_mode()
     def propose(self, message: DraftBatch) -> DraftReply:
-        started, num_captures, states = time.perf_counter(), self.graphs.num_captures, self._target_states(message)
+        started = time.perf_counter()
+        num_captures = self.graphs.num_captures
+        states = self._target_states(message)
         if draft_loop.fits(message, self.graphs):
             batch, padded = self._flatten([item.chunk for item in message.items], states)
             drafts = draft_loop.run(message, batch, padded, self.model, self._kernels, self.graphs)
@@ -56,13 +64,14 @@ class DraftRunner:
         return self._kernels.upload(rows, np.float32)
 
     def _flatten(self, chunks: list[Chunk], states: Tensor | None) -> tuple[Batch, list[Tensor]]:
-        """Any states are padded like the batch."""
+        """Returns the chunks as one batch, and any states padded to its size."""
         batch = self.graphs.flatten(chunks)
         # A token that only the target or an adapter has is read as token 0. That can cost a guess, but no more.
         batch.token_ids.masked_fill_(batch.token_ids >= self.model.vocab_size, 0)
         return batch, [] if states is None else [F.pad(states, (0, 0, 0, len(batch.token_ids) - len(states)))]
 
     def _pass_by_pass(self, message: DraftBatch, states: Tensor | None) -> tuple[DraftOutput, ...]:
+        """Reads the tokens back after each pass, so that sequences can exit early."""
         growing = chains = [_Chain(item, item.chunk, item.metadata) for item in message.items]
         for depth in count():
             growing, states = self._extend(growing, states, depth)
@@ -74,24 +83,24 @@ class DraftRunner:
         """Adds a token to each chain that wants one. Returns those that want another, and a speculator's states."""
         batch, padded = self._flatten([chain.chunk for chain in chains], states)
         hidden = draft_loop.forward(self.model, self.graphs, depth, batch, *padded)
-        drawing = [
+        sampling = [
             (chain, chain.metadata, end - 1) for chain, end in zip(chains, batch.ends, strict=True) if chain.metadata
         ]
-        if not drawing:
+        if not sampling:
             self._kernels.wait()
             return [], None
-        logits = self.model.logits(hidden[self._kernels.upload([row for _, _, row in drawing])], depth)
-        if (missing := max(chain.item.vocab_size for chain, _, _ in drawing) - logits.shape[1]) > 0:
-            logits = F.pad(logits, (0, missing), value=-torch.inf)  # a request's settings may name its added tokens
-        # A chance includes the noise, since it is the winner's margin there that the target must overturn.
-        choices = sampler.choose(logits, [metadata for _, metadata, _ in drawing], self._kernels)
+        logits = self.model.logits(hidden[self._kernels.upload([row for _, _, row in sampling])], depth)
+        if (missing := max(chain.item.vocab_size for chain, _, _ in sampling) - logits.shape[1]) > 0:
+            logits = F.pad(logits, (0, missing), value=-torch.inf)  # The settings may name an adapter's tokens.
+        # A confidence includes the noise, since it is the winner's margin there that the target must overturn.
+        choices = sampler.choose(logits, [metadata for _, metadata, _ in sampling], self._kernels)
 
         growing, rows = [], []
-        for (chain, metadata, row), (token_id, chance) in zip(drawing, choices, strict=True):
+        for (chain, metadata, row), (token_id, confidence) in zip(sampling, choices, strict=True):
             if not chain.item.is_known(token_id):
                 continue
             chain.token_ids.append(token_id)
-            chain.confidences.append(chance)
+            chain.confidences.append(confidence)
             chain.margin = chain.item.margin(chain.token_ids, chain.confidences)
             if chain.margin > 0:
                 position = chain.chunk.start + len(chain.chunk.token_ids)

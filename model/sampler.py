@@ -17,8 +17,8 @@ from .kernels.noise import noise_key
 from .kernels.operands import Choice
 from .kernels.reference import Kernels
 
-_UNIT = 2.0**40  # the likeliest token's weight; the sum over a vocabulary of millions still fits int64
-_NUCLEUS_GUESS = 256
+_UNIT = 2.0**40  # This is the likeliest token's weight. The sum over millions of tokens still fits int64.
+_NUCLEUS_GUESS = 256  # Top-p first looks among this many of the likeliest tokens.
 
 
 def _weights(logits: Tensor, peak: Tensor) -> Tensor:
@@ -26,27 +26,29 @@ def _weights(logits: Tensor, peak: Tensor) -> Tensor:
 
 
 def has_edits(metadata: SamplingMetadata) -> bool:
-    """Whether its settings single out any tokens."""
+    """True if a penalty, a bias or a ban changes the logits of particular tokens."""
     sampling = metadata.sampling
     is_held = metadata.output_position < sampling.min_tokens
     return bool(sampling.reads_output or sampling.allowed_token_ids or sampling.logit_bias or is_held)
 
 
 def has_cuts(sampling: Sampling) -> bool:
+    """True if min-p, top-k or top-p applies."""
     return bool(sampling.temperature and (sampling.min_p or sampling.top_k > 0 or sampling.top_p < 1))
 
 
-def key_of(metadata: SamplingMetadata, ahead: int = 0) -> tuple[int, int] | None:
+def key_of(metadata: SamplingMetadata, offset: int = 0) -> tuple[int, int] | None:
+    """Returns the key of the noise at this position or a later one, or None for greedy decoding."""
     sampling = metadata.sampling
     return (
-        noise_key(sampling.seed, metadata.sample_index, metadata.output_position + ahead)
+        noise_key(sampling.seed, metadata.sample_index, metadata.output_position + offset)
         if sampling.temperature
         else None
     )
 
 
 def apply_masks(logits: Tensor, masks: Sequence[bytes | None], kernels: Kernels) -> None:
-    """A mask has a bit for each token that the row's grammar allows, the lowest first."""
+    """Bans the tokens that each row's grammar forbids. A mask has a bit for each token, the lowest first."""
     for row, mask in enumerate(masks):
         if mask is not None:
             allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.shape[1], bitorder="little")
@@ -54,7 +56,9 @@ def apply_masks(logits: Tensor, masks: Sequence[bytes | None], kernels: Kernels)
 
 
 def _restrict(row: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> None:
-    sampling, output = metadata.sampling, metadata.output_ids
+    """Applies allowed_token_ids, bad_words and min_tokens."""
+    sampling = metadata.sampling
+    output = metadata.output_ids
     if sampling.allowed_token_ids:
         allowed = kernels.upload(sampling.allowed_token_ids)
         kept = row[allowed]
@@ -67,6 +71,7 @@ def _restrict(row: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> None
 
 
 def _bias(row: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> None:
+    """Applies logit_bias and the penalties."""
     sampling = metadata.sampling
     if sampling.logit_bias:
         token_ids, biases = zip(*sampling.logit_bias, strict=True)
@@ -82,7 +87,7 @@ def _bias(row: Tensor, metadata: SamplingMetadata, kernels: Kernels) -> None:
 
 
 def _truncate(row: Tensor, sampling: Sampling) -> None:
-    """Each cut is a threshold, so tokens that tie stay or go together."""
+    """Applies min-p, top-k and top-p. Each cut is a threshold, so tokens that tie stay or go together."""
     peak = row.max()
     if not peak.isfinite():
         return
@@ -92,7 +97,7 @@ def _truncate(row: Tensor, sampling: Sampling) -> None:
         row.masked_fill_(row < row.topk(sampling.top_k).values[-1], -torch.inf)
     if sampling.top_p < 1:
         needed = sampling.top_p * int(_weights(row, peak).sum())
-        for count in (min(_NUCLEUS_GUESS, len(row)), len(row)):  # sort everything only if the few will not do
+        for count in (min(_NUCLEUS_GUESS, len(row)), len(row)):  # The whole row is sorted only if those are too few.
             best = row.topk(count).values
             num_short = int((_weights(best, peak).cumsum(0).double() < needed).sum())
             if num_short < count:
@@ -101,13 +106,13 @@ def _truncate(row: Tensor, sampling: Sampling) -> None:
 
 
 def shaping(samplings: Sequence[Sampling], kernels: Kernels) -> Tensor:
-    """[num_rows, 4] float64, for `shape`. A greedy row is left as it is."""
+    """Returns the settings for `shape`, as [num_rows, 4] float64. Those of a greedy row change nothing."""
     rows = [(s.temperature, s.min_p, s.top_k, s.top_p) if s.temperature else (1, 0, 0, 1) for s in samplings]
     return kernels.upload(rows, np.float64)
 
 
 def shape(logits: Tensor, settings: Tensor, with_cuts: bool) -> None:
-    """The temperature and `_truncate` for all rows at once, by the same operations whatever the rows hold."""
+    """Applies the temperature and `_truncate` to all rows at once, by the same operations whatever they hold."""
     temperature, min_p, top_k, top_p = settings[:, :, None].unbind(1)
     logits /= temperature.float()
     if not with_cuts:
@@ -121,24 +126,24 @@ def shape(logits: Tensor, settings: Tensor, with_cuts: bool) -> None:
     logits.masked_fill_(logits < torch.where(top_p < 1, best.gather(1, num_short), floor), -torch.inf)
 
 
-def choose(logits: Tensor, draws: Sequence[SamplingMetadata], kernels: Kernels) -> list[Choice]:
-    """One token for each row. It overwrites the logits."""
-    for index, metadata in enumerate(draws):
+def choose(logits: Tensor, rows: Sequence[SamplingMetadata], kernels: Kernels) -> list[Choice]:
+    """Returns one token for each row. It overwrites the logits."""
+    for index, metadata in enumerate(rows):
         if has_edits(metadata):
             _restrict(logits[index], metadata, kernels)
             _bias(logits[index], metadata, kernels)
-    samplings = [metadata.sampling for metadata in draws]
+    samplings = [metadata.sampling for metadata in rows]
     if not kernels.is_capturable:
         for index, sampling in enumerate(samplings):
             if sampling.temperature:
                 _truncate(logits[index].div_(sampling.temperature), sampling)
     elif any(sampling.temperature for sampling in samplings):
         shape(logits, shaping(samplings, kernels), any(map(has_cuts, samplings)))
-    return kernels.choose(logits, [key_of(metadata) for metadata in draws]) if draws else []
+    return kernels.choose(logits, [key_of(metadata) for metadata in rows]) if rows else []
 
 
 def token_logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> list[TokenLogprobs]:
-    """From rows of raw logits. A negative num_top asks for the whole vocabulary."""
+    """Returns the log-probabilities for rows of raw logits. A negative num_top asks for the whole vocabulary."""
     peak, width = logits.amax(dim=1, keepdim=True), logits.shape[1]
     logprobs = logits - peak - (_weights(logits, peak).sum(dim=1, keepdim=True).double() / _UNIT).log().float()
     own, top = logprobs.gather(1, token_ids[:, None]), logprobs.topk(width if num_top < 0 else min(num_top, width))

@@ -1,4 +1,4 @@
-"""One rank of the target: runs a step's rows, and on rank 0 decides which proposed tokens stand."""
+"""Runs a step on one rank of the target. Rank 0 also samples, and decides which proposed tokens are accepted."""
 
 import time
 from collections import defaultdict
@@ -15,12 +15,12 @@ from .decoder import Decoder
 from .graphs import Graphs
 from .kernels.operands import NO_TOKEN
 
-LOGIT_ROWS = 128  # rows of the whole vocabulary that exist at once
+LOGIT_ROWS = 128  # At most this many rows of logits exist at once, which bounds their memory.
 _NO_TOKEN = "no token can be chosen: the sampling settings allow none, or the logits are not finite"
 
 
 @dataclass
-class _Judgement:
+class _VerdictBuilder:
     """One item's verdict, as it builds up."""
 
     token_ids: list[int] = field(default_factory=list)
@@ -29,59 +29,65 @@ class _Judgement:
     states: tuple[bytes, ...] = ()
     shared_rows: range | None = None
     error: str | None = None
-    is_open: bool = True  # false after the first token that differs from the proposal
+    is_open: bool = True  # This turns False at the first token that differs from the proposal.
 
-    def verdict(self) -> Verdict:
+    def build(self) -> Verdict:
         logprobs = (tuple(self.logprobs), tuple(self.prompt_logprobs))
         return Verdict(tuple(self.token_ids), *logprobs, self.states, self.error, self.shared_rows)
 
 
 @dataclass(frozen=True, slots=True)
-class _Question:
+class _LogitRow:
     """A row whose logits are needed, to choose a token or to score one of the prompt."""
 
-    row: int
-    judgement: _Judgement
-    metadata: SamplingMetadata | None  # None for a prompt token
-    follower: int | None  # the proposed or prompt token after this row; None at the bonus position
+    batch_row: int
+    builder: _VerdictBuilder
+    metadata: SamplingMetadata | None  # This is None for a prompt token.
+    next_token_id: int | None  # This is the next proposed or prompt token, and None at the bonus position.
     num_top: int | None
     slot: int | None
     mask: bytes | None = None
 
-    def take(self, token_id: int) -> int | None:
+    def add_token(self, token_id: int) -> int | None:
         """Adds the target's choice to the verdict, and returns it, unless the verdict ends before it."""
-        judgement = self.judgement
-        if not judgement.is_open:
+        builder = self.builder
+        if not builder.is_open:
             return None
-        judgement.is_open = token_id == self.follower  # the whole acceptance rule
+        builder.is_open = token_id == self.next_token_id  # This line is the whole acceptance rule.
         if token_id == NO_TOKEN:
-            judgement.error = _NO_TOKEN
+            builder.error = _NO_TOKEN
             return None
-        judgement.token_ids.append(token_id)
+        builder.token_ids.append(token_id)
         return token_id
 
 
-def _questions(item: VerifyItem, end: int, judgement: _Judgement) -> list[_Question]:
-    questions, token_ids, slot = [], item.chunk.token_ids, item.adapter_slot
+def _logit_rows(item: VerifyItem, end: int, builder: _VerdictBuilder) -> list[_LogitRow]:
+    """Returns the item's rows that need logits. `end` is the batch's row after the item's last."""
+    logit_rows = []
+    token_ids = item.chunk.token_ids
+    slot = item.adapter_slot
     if (scoring := item.scoring) is not None:
         for row, token_id in enumerate(scoring.token_ids, end - len(token_ids) + scoring.offset):
-            questions.append(_Question(row, judgement, None, token_id, scoring.num_top, slot))
+            logit_rows.append(_LogitRow(row, builder, None, token_id, scoring.num_top, slot))
     if (metadata := item.metadata) is not None:
         masks = iter(item.masks)
         for row, proposed in enumerate(token_ids[len(token_ids) - item.num_proposed :], end - item.num_proposed - 1):
-            questions.append(
-                _Question(row, judgement, metadata, proposed, metadata.sampling.logprobs, slot, next(masks, None))
+            logit_rows.append(
+                _LogitRow(row, builder, metadata, proposed, metadata.sampling.logprobs, slot, next(masks, None))
             )
             metadata = metadata.after(proposed)
-        questions.append(
-            _Question(end - 1, judgement, metadata, None, metadata.sampling.logprobs, slot, next(masks, None))
+        logit_rows.append(
+            _LogitRow(end - 1, builder, metadata, None, metadata.sampling.logprobs, slot, next(masks, None))
         )
-    return questions
+    return logit_rows
 
 
 class TargetRunner:
+    """It keeps no request state: all that a step needs is in its message."""
+
     def __init__(self, decoder: Decoder, tapped_layers: tuple[int, ...] = ()) -> None:
-        self.decoder, self._tapped_layers = decoder, tapped_layers
+        self.decoder = decoder
+        self._tapped_layers = tapped_layers
         self.graphs = Graphs(decoder.kernels, decoder.config)
 
     def allocate_cache(self, num_blocks: int) -> None:
@@ -90,29 +96,34 @@ class TargetRunner:
 
     @torch.inference_mode()
     def verify(self, message: VerifyBatch) -> VerifyReply | None:
-        """The other ranks return None. What they compute depends on the message alone, never on a token chosen here."""
-        started, items, upload = time.perf_counter(), message.items, self.decoder.kernels.upload
+        """Runs one step. Only rank 0 returns a reply.
+
+        What the other ranks compute depends on the message alone, never on a token chosen here.
+        """
+        started = time.perf_counter()
+        items = message.items
+        upload = self.decoder.kernels.upload
         num_captures = self.graphs.num_captures
         batch = self.graphs.flatten([item.chunk for item in items], [item.adapter_slot for item in items])
         # A graph always has the taps, so that one serves the steps that share states and those that do not.
         is_tapped = self.graphs.holds(len(batch.token_ids)) or any(item.shares_states for item in items)
         hidden, *taps = self._forward(batch, self._tapped_layers if is_tapped else ())
 
-        judgements = [_Judgement() for _ in items]
-        questions = [q for parts in zip(items, batch.ends, judgements, strict=True) for q in _questions(*parts)]
-        for start in range(0, len(questions), LOGIT_ROWS):
-            asked = questions[start : start + LOGIT_ROWS]
-            rows = upload([question.row for question in asked])
+        builders = [_VerdictBuilder() for _ in items]
+        logit_rows = [row for parts in zip(items, batch.ends, builders, strict=True) for row in _logit_rows(*parts)]
+        for start in range(0, len(logit_rows), LOGIT_ROWS):
+            part = logit_rows[start : start + LOGIT_ROWS]
+            rows = upload([logit_row.batch_row for logit_row in part])
             logits = self.decoder.head(hidden[rows], batch.adapters.select(rows))
             if logits is not None:
-                self._answer_by_vocabulary(asked, logits)
+                self._sample_by_vocabulary(part, logits)
         if self.decoder.group.rank > 0:
             return None
-        if not questions:
+        if not logit_rows:
             self.decoder.kernels.wait()
-        shared = self._hand_over(items, batch.ends, judgements, hidden)
-        states = torch.cat([part[upload(shared)] for part in taps or [hidden]], 1).cpu().numpy() if shared else None
-        verdicts = tuple(judgement.verdict() for judgement in judgements)
+        shared = self._collect_states(items, batch.ends, builders, hidden)
+        states = torch.cat([layer[upload(shared)] for layer in taps or [hidden]], 1).cpu().numpy() if shared else None
+        verdicts = tuple(builder.build() for builder in builders)
         has_captured = self.graphs.num_captures > num_captures
         return VerifyReply(message.tag, verdicts, time.perf_counter() - started, states, has_captured)
 
@@ -125,53 +136,55 @@ class TargetRunner:
 
         if (key := decoder.graph_key(batch.adapters)) is None:
             return run(batch)
-        if decoder.embedding.is_adapted(batch.adapters):  # a graph cannot hold that
+        if decoder.embedding.is_adapted(batch.adapters):  # A graph cannot hold an adapted embedding.
             return self.graphs.run_batch(key, run, batch, decoder.embedding(batch.token_ids, batch.adapters))
         return self.graphs.run_batch(key, run, batch)
 
-    def _hand_over(
-        self, items: Sequence[VerifyItem], ends: list[int], judgements: list[_Judgement], hidden: Tensor
+    def _collect_states(
+        self, items: Sequence[VerifyItem], ends: list[int], builders: list[_VerdictBuilder], hidden: Tensor
     ) -> list[int]:
-        """Gives each judgement the states that its item asked for, and returns the rows to share."""
+        """Gives each verdict the hidden states that its item asked for, and returns the rows to share."""
         shared: list[int] = []
-        for item, end, judgement in zip(items, ends, judgements, strict=True):
-            choosing = end - item.num_proposed - 1  # the row of the last committed token
+        for item, end, builder in zip(items, ends, builders, strict=True):
+            last_row = end - item.num_proposed - 1  # This is the last committed token's row.
             if item.returns_states:
-                rows = hidden[choosing : choosing + len(judgement.token_ids)]
-                judgement.states = tuple(row.tobytes() for row in rows.cpu().numpy())
+                rows = hidden[last_row : last_row + len(builder.token_ids)]
+                builder.states = tuple(row.tobytes() for row in rows.cpu().numpy())
             if item.shares_states:
-                stop = choosing + max(1, len(judgement.token_ids))  # past the accepted tokens
+                stop = last_row + max(1, len(builder.token_ids))  # This is the row after the accepted tokens.
                 start = end - len(item.chunk.token_ids) if self._tapped_layers else stop - 1
-                judgement.shared_rows = range(len(shared), len(shared) + stop - start)
+                builder.shared_rows = range(len(shared), len(shared) + stop - start)
                 shared += range(start, stop)
         return shared
 
-    def _answer_by_vocabulary(self, questions: list[_Question], logits: Tensor) -> None:
-        """No row ever meets a column that its own vocabulary lacks."""
+    def _sample_by_vocabulary(self, logit_rows: list[_LogitRow], logits: Tensor) -> None:
+        """Samples the rows in groups by vocabulary size, so that none sees a token that only another adapter has."""
         by_size: defaultdict[int, list[int]] = defaultdict(list)
-        for index, question in enumerate(questions):
-            by_size[self.decoder.head.vocab_size(question.slot)].append(index)
+        for index, logit_row in enumerate(logit_rows):
+            by_size[self.decoder.head.vocab_size(logit_row.slot)].append(index)
         for size, indices in by_size.items():
             own = logits if len(by_size) == 1 else logits[self.decoder.kernels.upload(indices)]
-            self._answer([questions[index] for index in indices], own[:, :size].contiguous())
+            self._sample([logit_rows[index] for index in indices], own[:, :size].contiguous())
 
-    def _answer(self, questions: list[_Question], logits: Tensor) -> None:
+    def _sample(self, logit_rows: list[_LogitRow], logits: Tensor) -> None:
+        """Chooses each row's token, adds it to its verdict, and computes the log-probabilities asked for."""
         kernels = self.decoder.kernels
-        drawn = [index for index, question in enumerate(questions) if question.metadata is not None]
-        draws = [question.metadata for question in questions if question.metadata is not None]
-        is_raw_needed = any(question.num_top is not None for question in questions)
-        scores = logits[kernels.upload(drawn)] if is_raw_needed else logits
-        sampler.apply_masks(scores, [questions[index].mask for index in drawn], kernels)
-        choices = iter(sampler.choose(scores, draws, kernels))
-        to_score: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # questions and tokens, by num_top
-        for index, question in enumerate(questions):
-            token_id = question.follower if question.metadata is None else question.take(next(choices).token_id)
-            if token_id is not None and question.num_top is not None:
-                to_score[question.num_top].append((index, token_id))
+        sampled = [index for index, logit_row in enumerate(logit_rows) if logit_row.metadata is not None]
+        metadata = [logit_row.metadata for logit_row in logit_rows if logit_row.metadata is not None]
+        is_raw_needed = any(logit_row.num_top is not None for logit_row in logit_rows)
+        scores = logits[kernels.upload(sampled)] if is_raw_needed else logits
+        sampler.apply_masks(scores, [logit_rows[index].mask for index in sampled], kernels)
+        choices = iter(sampler.choose(scores, metadata, kernels))
+        to_score: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # The key is num_top.
+        for index, logit_row in enumerate(logit_rows):
+            token_id = (
+                logit_row.next_token_id if logit_row.metadata is None else logit_row.add_token(next(choices).token_id)
+            )
+            if token_id is not None and logit_row.num_top is not None:
+                to_score[logit_row.num_top].append((index, token_id))
         for num_top, pairs in to_score.items():
             rows, token_ids = kernels.upload(pairs).T
             for (index, _), scored in zip(pairs, sampler.token_logprobs(logits[rows], token_ids, num_top), strict=True):
-                question = questions[index]
-                (question.judgement.logprobs if question.metadata else question.judgement.prompt_logprobs).append(
-                    scored
-                )
+                logit_row = logit_rows[index]
+                builder = logit_row.builder
+                (builder.logprobs if logit_row.metadata else builder.prompt_logprobs).append(scored)

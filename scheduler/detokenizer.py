@@ -13,14 +13,18 @@ _INCOMPLETE = "\ufffd"
 
 
 class Vocabulary:
+    """A tokenizer's spelling of each token id, with any changes that an adapter's tokenizer makes."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self._changed = tokenizer, dict[int, Token]()
+        self.tokenizer = tokenizer
+        self._changed: dict[int, Token] = {}
         self._added = {token_id: token.special for token_id, token in tokenizer.get_added_tokens_decoder().items()}
         self._decoder: Any = tokenizer.decoder
 
     def changed_by(self, own: OwnTokens) -> "Vocabulary":
         vocabulary = copy(self)
-        vocabulary._changed, vocabulary._decoder = own.changed, own.decoder
+        vocabulary._changed = own.changed
+        vocabulary._decoder = own.decoder
         return vocabulary
 
     def changes_to(self, other: "Vocabulary") -> OwnTokens:
@@ -42,11 +46,11 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, prompt_ids: Sequence[int], options: TextOptions) -> None:
         self._vocabulary = vocabulary.changed_by(options.own_tokens) if options.own_tokens else vocabulary
         self._options = options
-        # The prompt's last whole characters. Half of one at its very end is not part of the output.
+        # The first context is the prompt's last whole characters. Half of one at its end is not output.
         last = [self._vocabulary.token(token_id) for token_id in prompt_ids[-_CONTEXT_TOKENS:]]
         tails = (last[start:] for start in range(len(last)))
         self._context = next((tail for tail in tails if not self._decode(tail).endswith(_INCOMPLETE)), [])
-        self._pending: list[Token] = []  # tokens that so far end in half a character
+        self._pending: list[Token] = []  # These tokens so far end in half a character.
 
     def _is_skipped(self, token: Token) -> bool:
         return token.is_special and self._options.skip_special_tokens and token.spelling not in self._options.shown
@@ -55,6 +59,7 @@ class Detokenizer:
         return self._vocabulary.decode([t.spelling for t in tokens if t.spelling and not self._is_skipped(t)])
 
     def add(self, token_id: int) -> str:
+        """Takes the next token, and returns the whole characters that it completes."""
         if self._is_skipped(token := self._vocabulary.token(token_id)):
             return ""
         after_added = not self._pending and bool(self._context) and self._context[-1].is_added
@@ -69,7 +74,7 @@ class Detokenizer:
         return text
 
     def peek(self) -> str:
-        """The text of the pending tokens as it stands."""
+        """Returns the text of the pending tokens as it stands."""
         before, after = self._decode(self._context), self._decode(self._context + self._pending)
         # Byte-fallback decoders spoil a whole run of bytes when its last character is incomplete.
         return after[len(before) :] if after.startswith(before) else self._decode(self._pending)

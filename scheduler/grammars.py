@@ -1,4 +1,4 @@
-"""Compiles grammars beside the step loop, and keeps the latest."""
+"""Compiles grammars on threads while the step loop goes on, and caches the latest."""
 
 import asyncio
 import threading
@@ -10,10 +10,12 @@ from llguidance import LLMatcher, LLParserLimits
 
 from ..core.errors import RequestError
 from ..core.requests import Grammar
-from .grammar_matcher import Compiled, mask_of, next_mask, reason
+from .grammar_matcher import CompiledGrammar, mask_of, next_mask, reason
 from .token_index import index_tokens
 
-_MAX_COMPILING, _MAX_KEPT, _MAX_OWN_TOKENIZERS = 4, 128, 8
+_MAX_COMPILING = 4
+_MAX_CACHED = 128
+_MAX_ADAPTER_TOKENIZERS = 8
 # The compiler recurses once for each rule or reference in a chain, and an overflow would end the process.
 _STACK_BYTES = 2**29
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -26,14 +28,15 @@ def _refusal(what: str, error: object) -> RequestError:
 class Grammars:
     def __init__(self, tokenizer_json: str) -> None:
         self.model_index = cache(partial(index_tokens, tokenizer_json))
-        self._own_index = lru_cache(_MAX_OWN_TOKENIZERS)(index_tokens)
-        self._kept: OrderedDict[Grammar, Compiled] = OrderedDict()  # least recently used first
-        self._turns = asyncio.Semaphore(_MAX_COMPILING)
+        self._adapter_index = lru_cache(_MAX_ADAPTER_TOKENIZERS)(index_tokens)
+        self._cache: OrderedDict[Grammar, CompiledGrammar] = OrderedDict()  # The least recently used is first.
+        self._threads = asyncio.Semaphore(_MAX_COMPILING)
 
-    def _compile(self, grammar: Grammar) -> Compiled:
-        own, end = grammar.tokenizer_json, grammar.end_token_id
+    def _compile(self, grammar: Grammar) -> CompiledGrammar:
+        adapter_json = grammar.tokenizer_json
+        end = grammar.end_token_id
         try:
-            tokenizer = self._own_index(own, end) if own else self.model_index(end)
+            tokenizer = self._adapter_index(adapter_json, end) if adapter_json else self.model_index(end)
         except ValueError as error:
             raise _refusal("this tokenizer cannot be used for structured output", error) from None
         matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=_LIMITS)
@@ -44,10 +47,10 @@ class Grammars:
             matcher.rollback(1)
         if matcher.is_error():
             raise _refusal("the schema or grammar is refused", matcher.get_error())
-        return Compiled(matcher, end_bits)
+        return CompiledGrammar(matcher, end_bits)
 
-    def _start(self, grammar: Grammar) -> Future[Compiled]:
-        result: Future[Compiled] = Future()
+    def _start(self, grammar: Grammar) -> Future[CompiledGrammar]:
+        result: Future[CompiledGrammar] = Future()
         result.set_running_or_notify_cancel()
 
         def fail(error: BaseException) -> None:
@@ -57,7 +60,7 @@ class Grammars:
         def work() -> None:
             try:
                 result.set_result(self._compile(grammar))
-            except BaseException as error:  # a panic in llguidance is no Exception
+            except BaseException as error:  # A panic in llguidance is not an Exception.
                 fail(error)
 
         usual = threading.stack_size(_STACK_BYTES)
@@ -69,13 +72,13 @@ class Grammars:
             threading.stack_size(usual)
         return result
 
-    async def compile(self, grammar: Grammar) -> Compiled:
-        """Whatever goes wrong is a RequestError."""
-        if grammar not in self._kept:
-            async with self._turns:
-                if grammar not in self._kept:
-                    self._kept[grammar] = await asyncio.wrap_future(self._start(grammar))
-        self._kept.move_to_end(grammar)
-        if len(self._kept) > _MAX_KEPT:
-            self._kept.popitem(last=False)
-        return self._kept[grammar]
+    async def compile(self, grammar: Grammar) -> CompiledGrammar:
+        """Returns the compiled grammar. Whatever goes wrong is raised as a RequestError."""
+        if grammar not in self._cache:
+            async with self._threads:
+                if grammar not in self._cache:
+                    self._cache[grammar] = await asyncio.wrap_future(self._start(grammar))
+        self._cache.move_to_end(grammar)
+        if len(self._cache) > _MAX_CACHED:
+            self._cache.popitem(last=False)
+        return self._cache[grammar]

@@ -1,4 +1,4 @@
-"""Paged KV bookkeeping. The target's pool and the draft's are two instances of the same class."""
+"""Keeps the books of the paged KV cache. The target's pool and the draft's are two instances of the same class."""
 
 import hashlib
 from array import array
@@ -10,10 +10,13 @@ class BlockPool:
     """Counts references to blocks. A full block keeps its key after its last user leaves, until its space is needed."""
 
     def __init__(self, name: str, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
-        self.name, self.num_blocks, self.block_size, self.prefix_caching = name, num_blocks, block_size, prefix_caching
+        self.name = name
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self.prefix_caching = prefix_caching
         self._ref_counts = [0] * num_blocks
-        self._blank = list(reversed(range(num_blocks)))  # a stack, so that memory already touched is used first
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # keyed but unused, oldest first
+        self._blank = list(reversed(range(num_blocks)))  # This is a stack, so that touched memory is reused first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # These are cached but unused, oldest first.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -41,11 +44,13 @@ class BlockPool:
         self._ref_counts[block] += 1
 
     def publish(self, block: int, key: bytes) -> None:
+        """Enters a full block into the prefix cache."""
         if key not in self._block_of:
-            self._block_of[key], self._key_of[block] = block, key
+            self._block_of[key] = block
+            self._key_of[block] = key
 
     def release(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):  # a sequence's tail is evicted before its head, which more prompts share
+        for block in reversed(blocks):  # A sequence's tail is evicted before its head, which more prompts share.
             self._ref_counts[block] -= 1
             if self._ref_counts[block] == 0:
                 if block in self._key_of:
@@ -71,17 +76,21 @@ class BlockTable:
     def __init__(
         self, pool: BlockPool, token_ids: list[int], namespace: tuple[str | None, ...], lookahead: int = 0
     ) -> None:
-        """`lookahead` is how many of the tokens after a block its content depends on."""
-        self.pool, self._lookahead = pool, lookahead
+        """Tables share cached blocks only within a `namespace`.
+
+        A block's content may also depend on the `lookahead` tokens after it, which then go into its key.
+        """
+        self.pool = pool
+        self._lookahead = lookahead
         self.blocks: list[int] = []
-        self.num_computed = 0  # below len(token_ids): the newest token has no KV yet
-        self._token_ids = token_ids  # the sequence's own list, which only ever grows
-        self._keys = [hashlib.sha256(repr(namespace).encode()).digest()]  # [i + 1] covers blocks 0 to i
+        self.num_computed = 0  # This stays below len(token_ids), since the newest token has no KV yet.
+        self._token_ids = token_ids  # This is the sequence's own list, which only ever grows.
+        self._keys = [hashlib.sha256(repr(namespace).encode()).digest()]  # Key i + 1 covers blocks 0 to i.
         self._num_published = 0
 
     @property
     def capacity(self) -> int:
-        """How many tokens it could hold if it took every free block."""
+        """The number of tokens that the table could hold if it took every free block."""
         return (len(self.blocks) + self.pool.num_free) * self.pool.block_size
 
     def _blocks_for(self, num_tokens: int) -> int:
@@ -105,18 +114,22 @@ class BlockTable:
         return hits
 
     def count_cached(self) -> int:
-        """How many tokens `open` would find in the cache."""
+        """Returns how many tokens `open` would find in the cache."""
         return len(self._hits()) * self.pool.block_size
 
     def open(self, max_cached: int | None = None) -> bool:
         """Takes blocks for all the tokens so far, cached ones first, or takes nothing if they do not fit."""
         assert not self.blocks
-        pool, num_tokens, hits = self.pool, len(self._token_ids), self._hits(max_cached)
+        pool = self.pool
+        num_tokens = len(self._token_ids)
+        hits = self._hits(max_cached)
         if self._blocks_for(num_tokens) - sum(map(pool.is_held, hits)) > pool.num_free:
             return False
         for block in hits:
             pool.share(block)
-        self.blocks, self._num_published, self.num_computed = hits, len(hits), len(hits) * pool.block_size
+        self.blocks = hits
+        self._num_published = len(hits)
+        self.num_computed = len(hits) * pool.block_size
         self.grow(num_tokens)
         return True
 

@@ -1,4 +1,4 @@
-"""Plans steps and commits their results: who runs, how many tokens, in which blocks and adapter slots."""
+"""Plans each step and commits its results: which sequences run, how many tokens, in which blocks and adapter slots."""
 
 import time
 from bisect import insort
@@ -13,54 +13,60 @@ from ..core.messages import StateRows, StepTag, Verdict
 from ..core.requests import Finish, Request, Update
 from ..core.stats import EngineStats
 from .detokenizer import Detokenizer, Vocabulary
-from .grammar_matcher import Compiled, GrammarMatcher
+from .draft_cache import DraftCache
+from .grammar_matcher import CompiledGrammar, GrammarMatcher
 from .kv import BlockPool, BlockTable
-from .sequence import Plan, ScheduledSequence, Sequence
-from .slots import AdapterSlots, Load
+from .plan import NO_PROPOSAL, Plan, Proposal, Proposals, ScheduledSequence
+from .quarantine import Quarantine
+from .sequence import Sequence
+from .slots import AdapterLoad, AdapterSlots
 from .speculation.proposer import Proposer
 from .stats import SchedulerStats
 from .stops import StopChecker
 
-# Steps for which later requests on loaded adapters may overtake one that finds every slot taken.
+# For this many steps, later requests on loaded adapters may overtake one that finds every slot taken.
 SLOT_PATIENCE = 16
-_MAX_PASSED_OVER = 256  # keeps a step's cost independent of the queue's length
-# A sequence that was in this many lost steps runs alone, until it is past them or one more has been its fault.
-SUSPECT_STRIKES = 2
+# A step looks at no more waiting sequences than this, so that its cost does not grow with the queue.
+_MAX_PASSED_OVER = 256
 _ORDER = attrgetter("order")
 
 
 class Scheduler:
+    """It holds all request state and does all allocation. It is synchronous, and has no tensors."""
+
     def __init__(self, config: SchedulerConfig, proposer: Proposer, vocabulary: Vocabulary | None = None) -> None:
-        self._config, self._proposer, self._vocabulary = config, proposer, vocabulary
-        pool = partial(
-            BlockPool,
-            num_blocks=config.num_blocks,
-            block_size=config.block_size,
-            prefix_caching=config.enable_prefix_caching,
-        )
-        self._target_pool = pool("target")
-        self._draft_pool = pool("draft") if config.draft_spec and config.draft_spec.has_cache else None
-        self.slots = AdapterSlots(config.max_loras)
+        self._config = config
+        self._proposer = proposer
+        self._vocabulary = vocabulary
+        self._target_pool = BlockPool("target", config.num_blocks, config.block_size, config.enable_prefix_caching)
+        self._draft_cache = DraftCache(config.draft_spec, config) if config.draft_spec else None
+        self._has_draft = config.draft_spec is not None
+        self._slots = AdapterSlots(config.max_loras)
+        self._quarantine = Quarantine()
+        self._stats = SchedulerStats(config.enable_prefix_caching)
 
-        self._samples: dict[int, list[Sequence]] = {}  # the unfinished ones, by request id
-        self._waiting: list[Sequence] = []  # sorted by order, like the next
+        self._samples: dict[int, list[Sequence]] = {}  # These are the unfinished sequences, by request id.
+        self._waiting: list[Sequence] = []  # Both queues are sorted by Sequence.order.
         self._running: list[Sequence] = []
-        self._unforked: dict[Sequence, list[Sequence]] = {}  # samples that wait to share the first one's prompt blocks
-        self._deferred: dict[ScheduledSequence, list[Callable[[], None]]] = {}  # releases that wait for a plan to land
-        self._suspects: list[Sequence] = []  # those of them that are running
-        self.epoch = self._num_plans = self._num_arrivals = 0
+        # A request's other samples wait here for its first one to read the prompt, whose blocks they then share.
+        self._unforked: dict[Sequence, list[Sequence]] = {}
+        # Blocks and slots that a step in flight still names are released when that step is committed.
+        self._deferred_releases: dict[int, list[Callable[[], None]]] = {}
+        self.epoch = 0
+        self._num_plans = 0
+        self._arrivals = count()
         self._sequence_ids = count(1)
-        self._tally = SchedulerStats(config.enable_prefix_caching)
 
-    def add(self, request: Request, grammar: Compiled | None = None) -> None:
-        self._num_arrivals += 1
-        samples = [self._sample(request, index, grammar) for index in range(request.n)]
+    def add(self, request: Request, grammar: CompiledGrammar | None = None) -> None:
+        arrival = next(self._arrivals)
+        samples = [self._new_sequence(request, arrival, index, grammar) for index in range(request.n)]
         first, *others = self._samples[request.request_id] = samples
         if others and self._config.enable_prefix_caching:
-            self._unforked[first], others = others, []
+            self._unforked[first] = others
+            others = []
         self._enqueue([first, *others])
 
-    def _sample(self, request: Request, index: int, grammar: Compiled | None) -> Sequence:
+    def _new_sequence(self, request: Request, arrival: int, index: int, grammar: CompiledGrammar | None) -> Sequence:
         token_ids = list(request.prompt_ids)
         detokenizer = None
         if request.text is not None:
@@ -70,12 +76,12 @@ class Scheduler:
             next(self._sequence_ids),
             request,
             index,
-            order=(request.priority, self._num_arrivals, index),
+            order=(request.priority, arrival, index),
             token_ids=token_ids,
-            ending=StopChecker(request.stopping, detokenizer),
+            stop_checker=StopChecker(request.stopping, detokenizer),
             target=BlockTable(self._target_pool, token_ids, request.owner),
-            draft=self._proposer.draft_table(self._draft_pool, request, token_ids) if self._draft_pool else None,
-            guide=GrammarMatcher(grammar, request) if grammar else None,
+            draft=self._draft_cache.new_table(request, token_ids) if self._draft_cache else None,
+            grammar=GrammarMatcher(grammar, request) if grammar else None,
         )
 
     def _enqueue(self, sequences: Iterable[Sequence]) -> None:
@@ -92,244 +98,276 @@ class Scheduler:
                 self._stop_running(sequence)
             elif sequence not in unforked:
                 self._waiting.remove(sequence)
-            sequence.ending.finish = finish
+            sequence.stop_checker.finish = finish
             updates.append(sequence.update(Verdict(), 0))
         return updates
 
     def awaits_admission(self, request_id: int) -> bool:
-        """A request whose first sample has ended has begun."""
+        """True if the request is still in the queue, and none of its samples has ever run."""
         samples = self._samples.get(request_id, [])
         return bool(samples) and samples[0].sample_index == 0 and samples[0].num_cached_tokens is None
 
-    def start_loads(self) -> list[Load]:
-        """Also for requests whose turn has not come, so that they need not wait when it does."""
+    def start_loads(self) -> list[AdapterLoad]:
+        """Gives slots to the waiting requests' adapters, before their turn, and returns the loads to start."""
         waiting = islice(self._waiting, _MAX_PASSED_OVER if self._config.max_loras else 0)
-        return self.slots.stock(adapter for sequence in waiting if (adapter := sequence.request.adapter))
+        return self._slots.assign(adapter for sequence in waiting if (adapter := sequence.request.adapter))
 
-    def end_load(self, load: Load, error: str | None = None) -> list[Update]:
-        self.slots.end_load(load, has_failed=error is not None)
-        failed = (
-            {s.request.request_id: None for s in self._waiting if s.request.adapter == load.adapter} if error else {}
-        )
+    def end_load(self, load: AdapterLoad, error: str | None = None) -> list[Update]:
+        """Marks an adapter as loaded, or with an error, fails the requests that wait for it."""
+        self._slots.end_load(load, has_failed=error is not None)
+        if error is None:
+            return []
+        failed = dict.fromkeys(s.request.request_id for s in self._waiting if s.request.adapter == load.adapter)
         return [update for request_id in failed for update in self.end(request_id, Finish("error", error=error))]
 
-    def wants_halves(self) -> bool:
-        return not self._suspects and self._may_speculate() and self._proposer.wants_halves(self._running)
+    def wants_microbatches(self) -> bool:
+        """True if two plans should be in flight, so that one is drafted while the other is verified."""
+        may_split = self._has_draft and not self._quarantine.running and self._may_speculate()
+        return may_split and self._proposer.wants_microbatches(self._running)
 
     def _may_speculate(self) -> bool:
         return len(self._running) < (self._config.speculation.disable_by_batch_size or inf)
 
-    def plan(self, is_half: bool = False) -> Plan | None:
-        """Decoding comes first, then proposals, then prompts. Sequences in another plan in flight are left out."""
-        plan = Plan(StepTag(self.epoch, self._num_plans), is_half)
-        if had_suspect := bool(self._suspects):
-            self._plan_suspect(plan, self._suspects[0])
+    def plan(self, is_microbatch: bool = False) -> Plan | None:
+        """Plans the next step, if anything can run. Sequences that are in flight in another plan are left out."""
+        plan = Plan(StepTag(self.epoch, self._num_plans), is_microbatch, self._has_draft)
+        if had_quarantine := bool(self._quarantine.running):
+            self._plan_alone(plan, self._quarantine.running[0])
         else:
-            self._plan_all(plan)
-        if not plan.entries:  # a suspect may have been admitted, or have preempted itself
-            return self.plan() if (had_suspect or self._suspects) and not self._is_flying() else None
+            self._plan_batch(plan)
+        if not plan.scheduled:
+            # A quarantined sequence may just have been admitted, or have preempted itself.
+            has_changed = had_quarantine or self._quarantine.running
+            return self.plan() if has_changed and not self._has_plan_in_flight() else None
+        if self._draft_cache is not None and plan.has_draft:
+            for scheduled in plan.scheduled:
+                scheduled.max_draft_tokens = self._draft_cache.grow(scheduled.sequence, scheduled.max_draft_tokens)
+                scheduled.shares_states = self._draft_cache.wants_states(scheduled.sequence)
         self._num_plans += 1
         return plan
 
-    def _is_flying(self) -> bool:
-        return bool(self._deferred) or any(sequence.flight for sequence in self._running)
+    def _has_plan_in_flight(self) -> bool:
+        return bool(self._deferred_releases) or any(sequence.in_flight is not None for sequence in self._running)
 
-    def _plan_suspect(self, plan: Plan, sequence: Sequence) -> None:
-        if not self._is_flying() and self._make_room(sequence):
-            self._enter(plan, sequence, self._config.max_num_batched_tokens)
-            self._proposer.prepare(plan)
+    def _plan_alone(self, plan: Plan, sequence: Sequence) -> None:
+        if not self._has_plan_in_flight() and self._make_room(sequence):
+            self._schedule(plan, sequence, self._config.max_num_batched_tokens)
 
-    def _plan_all(self, plan: Plan) -> None:
-        budget, is_half = self._config.max_num_batched_tokens, plan.is_half
-        share = -(-sum(sequence.is_decoding for sequence in self._running) // 2) if is_half else budget
-        budget -= self._plan_decodes(plan, min(share, budget))
-        plan.load = max(1, -(-len(self._running) // (1 + is_half)))
-        prefilling = [s for s in self._running if s.flight is None and not s.is_decoding]
+    def _plan_batch(self, plan: Plan) -> None:
+        """Spends the token budget on decoding first, then on proposals, then on prompts."""
+        budget = self._config.max_num_batched_tokens
+        max_decodes = budget
+        if plan.is_microbatch:
+            max_decodes = min(budget, -(-sum(sequence.is_decoding for sequence in self._running) // 2))
+        budget -= self._plan_decodes(plan, max_decodes)
+        plan.batch_size = max(1, -(-len(self._running) // (2 if plan.is_microbatch else 1)))
+
+        prefilling = [s for s in self._running if s.in_flight is None and not s.is_decoding]
         may_admit = self._waiting and len(self._running) < self._config.max_num_seqs
-        budget -= self._plan_proposals(plan, budget // 2 if prefilling or may_admit else budget)
+        if plan.scheduled and self._may_speculate():
+            budget -= self._plan_proposals(plan, budget // 2 if prefilling or may_admit else budget)
         for sequence in prefilling:
             if budget:
-                budget -= self._enter(plan, sequence, budget)
+                budget -= self._schedule(plan, sequence, budget)
         self._admit(plan, budget)
 
-    def _enter(self, plan: Plan, sequence: Sequence, budget: int) -> int:
+    def _schedule(self, plan: Plan, sequence: Sequence, budget: int) -> int:
+        """Adds a sequence to the plan, and returns how many tokens of the budget it takes."""
         num_tokens = min(sequence.num_uncomputed, budget)
-        sequence.flight = ScheduledSequence(
-            sequence, sequence.target.num_computed, sequence.target.num_computed + num_tokens
-        )
-        plan.entries.append(sequence.flight)
+        start = sequence.target.num_computed
+        sequence.in_flight = plan.tag.step_id
+        plan.scheduled.append(ScheduledSequence(sequence, plan.tag.step_id, start, start + num_tokens))
         return num_tokens
 
     def _plan_decodes(self, plan: Plan, budget: int) -> int:
         for sequence in list(self._running):
-            if sequence.flight is not None or not sequence.is_decoding or len(plan.entries) == budget:
+            if sequence.in_flight is not None or not sequence.is_decoding or len(plan.scheduled) == budget:
                 continue
             if self._make_room(sequence):
-                self._enter(plan, sequence, 1)
-        return len(plan.entries)
+                self._schedule(plan, sequence, 1)
+        return len(plan.scheduled)
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """For its newest token. If the last in the order is in another plan, this one waits for that to land."""
-        table, length = sequence.target, len(sequence.token_ids)
-        while table.blocks and table.capacity < length and self._running[-1].flight is None:
+        """Allocates a slot for the sequence's newest token, preempting from the end of the order if needed.
+
+        If the last in the order is in flight, this sequence sits the step out, so that no earlier one is preempted.
+        """
+        table = sequence.target
+        length = len(sequence.token_ids)
+        while table.blocks and table.capacity < length and self._running[-1].in_flight is None:
             self.preempt(self._running[-1])
         if has_room := bool(table.blocks) and table.capacity >= length:
             table.grow(length)
         return has_room
 
     def _plan_proposals(self, plan: Plan, budget: int) -> int:
-        """Proposals use only blocks that are free, so they never cause a preemption."""
-        self._proposer.prepare(plan)
-        if not self._may_speculate():
-            return 0
+        """Grants the proposer's reservations within the budget, and returns how much of it they take.
+
+        Proposals use only free blocks, so they never cause a preemption.
+        """
+        reservations = self._proposer.reserve(plan)
         left = budget
-        for index, entry in enumerate(plan.entries):
-            sequence = entry.sequence
-            fair_share = -(-left // (len(plan.entries) - index))
-            room = sequence.target.capacity - entry.end
-            if limit := min(self._config.max_proposal, sequence.max_proposal, fair_share, room):
-                entry.max_proposal = self._proposer.reserve(plan, entry, limit)
-                sequence.target.grow(entry.end + entry.max_proposal)
-                left -= entry.max_proposal
+        for index, (scheduled, wanted) in enumerate(reservations.items()):
+            table = scheduled.sequence.target
+            fair_share = -(-left // (len(reservations) - index))
+            scheduled.max_proposal = min(wanted.num_tokens, fair_share, table.capacity - scheduled.end)
+            scheduled.max_draft_tokens = wanted.num_draft_tokens  # `plan` cuts this down to the draft's free blocks.
+            table.grow(scheduled.end + scheduled.max_proposal)
+            left -= scheduled.max_proposal
         return budget - left
 
     def _admit(self, plan: Plan, budget: int) -> None:
-        index, draining = 0, False
+        """Starts waiting sequences in their order, passing over those whose adapter is not on the device."""
+        index = 0
+        is_draining = False
         next_in_line = self._waiting[: self._config.max_num_seqs - len(self._running)]
-        load = max(1, len(self._running) + sum(sequence.passed_over_at is None for sequence in next_in_line))
+        batch_size = max(1, len(self._running) + sum(sequence.passed_over_at is None for sequence in next_in_line))
         while budget and index < min(len(self._waiting), _MAX_PASSED_OVER):
             if len(self._running) >= self._config.max_num_seqs:
                 return
             sequence = self._waiting[index]
             adapter = sequence.request.adapter
-            if adapter is not None and (draining or not self.slots.is_loaded(adapter.digest)):
-                if not self.slots.has_slot(adapter.digest):
+            if adapter is not None and (is_draining or not self._slots.is_loaded(adapter.digest)):
+                if not self._slots.has_slot(adapter.digest):
                     if sequence.passed_over_at is None:
                         sequence.passed_over_at = self._num_plans
                     # From here on no adapter gains a user, so a slot must come free for this sequence.
-                    draining = draining or self._num_plans - sequence.passed_over_at >= SLOT_PATIENCE
+                    is_draining = is_draining or self._num_plans - sequence.passed_over_at >= SLOT_PATIENCE
                 index += 1
                 continue
-            if not self._proposer.open(sequence, load):
+            if not self._open_tables(sequence, batch_size):
                 return
             del self._waiting[index]
             insort(self._running, sequence, key=_ORDER)
             if adapter is not None:
-                sequence.adapter_slot = self.slots.acquire(adapter.digest)
+                sequence.adapter_slot = self._slots.acquire(adapter.digest)
             if sequence.num_cached_tokens is None:
-                sequence.num_cached_tokens, sequence.admitted_at = sequence.target.num_computed, time.monotonic()
-                self._tally.admission(sequence)
-            if sequence.strikes >= SUSPECT_STRIKES:
-                self._suspects.append(sequence)
-            else:
-                budget -= self._enter(plan, sequence, budget)
+                sequence.num_cached_tokens = sequence.target.num_computed
+                sequence.admitted_at = time.monotonic()
+                self._stats.record_admission(sequence)
+            if not self._quarantine.admit(sequence):
+                budget -= self._schedule(plan, sequence, budget)
+
+    def _open_tables(self, sequence: Sequence, batch_size: int) -> bool:
+        if self._draft_cache and self._has_draft and self._proposer.wants_draft_prefill(sequence, batch_size):
+            return self._draft_cache.open(sequence)
+        return sequence.target.open(sequence.max_cached)
 
     def preempt(self, sequence: Sequence) -> None:
-        """It keeps its tokens and its place in the order, and is recomputed when there is room."""
+        """Frees a sequence's blocks. It keeps its tokens and its place, and is recomputed when there is room."""
         self._stop_running(sequence)
         self._enqueue([sequence])
-        self._tally.preemption()
-
-    def _acquit(self, sequence: Sequence) -> None:
-        if sequence in self._suspects:
-            self._suspects.remove(sequence)
+        self._stats.record_preemption()
 
     def _stop_running(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
-        self._acquit(sequence)
+        self._quarantine.remove(sequence)
         sequence.states = []
         tables = [table for table in (sequence.target, sequence.draft) if table is not None]
         releases: list[Callable[[], None]] = [partial(table.pool.release, table.detach()) for table in tables]
         if (adapter := sequence.request.adapter) is not None:
-            releases.append(partial(self.slots.release, adapter.digest))
-        if sequence.flight is None:
+            releases.append(partial(self._slots.release, adapter.digest))
+        if sequence.in_flight is None:
             for release in releases:
                 release()
         else:
-            self._deferred[sequence.flight], sequence.flight = releases, None
+            self._deferred_releases.setdefault(sequence.in_flight, []).extend(releases)
+            sequence.in_flight = None
 
-    def commit(self, plan: Plan, verdicts: dict[ScheduledSequence, Verdict]) -> list[Update]:
-        """The only place where a sequence grows. A live entry without a verdict is simply planned again."""
+    def commit(
+        self, plan: Plan, proposals: Proposals, verdicts: dict[ScheduledSequence, Verdict], states: object = None
+    ) -> list[Update]:
+        """Applies a step's verdicts. This is the only place where a sequence grows.
+
+        A sequence without a verdict is simply planned again. `states` refers to the hidden states that the target
+        shared in this step.
+        """
         updates = []
-        for entry in plan.entries:
-            if entry.is_live:
-                entry.sequence.flight = None
-                if entry in verdicts:
-                    updates += self._commit_entry(entry, verdicts[entry], plan.states)
-            for release in self._deferred.pop(entry, ()):
-                release()
-        self._tally.step(sum(entry.end - entry.start + len(entry.proposal) for entry in verdicts))
+        for scheduled in plan.scheduled:
+            if scheduled.is_live:
+                scheduled.sequence.in_flight = None
+                if scheduled in verdicts:
+                    proposal = proposals.get(scheduled, NO_PROPOSAL)
+                    updates += self._commit_sequence(scheduled, proposal, verdicts[scheduled], states)
+        for release in self._deferred_releases.pop(plan.tag.step_id, ()):
+            release()
+        self._stats.record_step(sum(s.end - s.start + len(proposals.get(s, NO_PROPOSAL).token_ids) for s in verdicts))
         return updates
 
-    def _commit_entry(self, entry: ScheduledSequence, verdict: Verdict, states: object) -> list[Update]:
-        sequence, request_id = entry.sequence, entry.sequence.request.request_id
+    def _commit_sequence(
+        self, scheduled: ScheduledSequence, proposal: Proposal, verdict: Verdict, states: object
+    ) -> list[Update]:
+        sequence = scheduled.sequence
+        request_id = sequence.request.request_id
         num_emitted = sequence.extend(verdict)
         num_accepted = max(0, len(verdict.token_ids) - 1)
-        sequence.target.advance(entry.end + num_accepted)
-        if sequence.strikes and entry.end + num_accepted >= sequence.struck_at:
-            sequence.strikes = 0
-            self._acquit(sequence)
-        self._proposer.observe(entry, StateRows(states, verdict.shared_rows) if verdict.shared_rows else None)
+        sequence.target.advance(scheduled.end + num_accepted)
+        if self._draft_cache is not None:
+            rows = StateRows(states, verdict.shared_rows) if verdict.shared_rows else None
+            self._draft_cache.commit(scheduled, proposal.draft_read, rows)
+        self._quarantine.record_progress(sequence, scheduled.end + num_accepted)
+        self._stats.record_verdict(sequence, proposal, num_accepted, num_emitted)
 
-        self._tally.verdict(entry, num_accepted, num_emitted)
-
-        # EAGLE-3 reads the prompt a step after the target, and the other samples need the blocks of both.
-        is_early = sequence.draft and sequence.states and sequence.num_output == 1 and not sequence.ending.finish
-        if num_emitted and not is_early:
+        # A draft that caches states reads the prompt a step after the target. The other samples share its blocks too.
+        finish = sequence.stop_checker.finish
+        is_draft_behind = sequence.draft and sequence.states and sequence.num_output == 1 and not finish
+        if num_emitted and not is_draft_behind:
             self._enqueue(self._unforked.pop(sequence, ()))
         updates = [sequence.update(verdict, num_emitted)] if num_emitted or verdict.prompt_logprobs else []
-        if sequence.ending.finish:
+        if finish:
             self._stop_running(sequence)
             self._samples[request_id].remove(sequence)
             if not self._samples[request_id]:
                 del self._samples[request_id]
-        elif error := (sequence.guide and sequence.guide.error) or verdict.error:
+        elif error := (sequence.grammar and sequence.grammar.error) or verdict.error:
             updates += self.end(request_id, Finish("error", error=error))
         return updates
 
-    def blame(self, plan: Plan, reason: str) -> list[Update]:
-        """For the step in which the target was lost. Only a suspect, which ran alone, can be found guilty."""
+    def record_crash(self, plan: Plan, proposals: Proposals, reason: str) -> list[Update]:
+        """Counts a lost target against the step that it was running, and fails a request that ran alone in it."""
         updates = []
-        for entry in plan.live_entries():
-            sequence = entry.sequence
-            sequence.strikes, sequence.struck_at = sequence.strikes + 1, entry.end + len(entry.proposal)
-            if sequence in self._suspects:
-                error = f"the target was lost {sequence.strikes} times while it ran this request: {reason}"
+        for scheduled in plan.live():
+            sequence = scheduled.sequence
+            position = scheduled.end + len(proposals.get(scheduled, NO_PROPOSAL).token_ids)
+            if self._quarantine.record_crash(sequence, position):
+                times = self._quarantine.crash_count(sequence)
+                error = f"the target was lost {times} times while it ran this request: {reason}"
                 updates += self.end(sequence.request.request_id, Finish("error", error=error))
         return updates
 
-    def set_drafting(self, has_draft: bool) -> None:
-        """With no plan in flight. A new draft holds nothing of what the old one read."""
-        self._proposer.set_drafting(has_draft)
+    def reset_draft(self, has_draft: bool) -> None:
+        """Forgets the cache of a draft that was lost or replaced. No plan may be in flight."""
+        assert self._draft_cache is not None
+        self._has_draft = has_draft
         for sequence in self._running:
-            sequence.states = []
-            if sequence.draft is not None:
-                sequence.draft.pool.release(sequence.draft.detach())
-        if self._draft_pool is not None:
-            self._draft_pool.forget_prefixes()
+            self._draft_cache.drop(sequence)
+        if self._draft_cache.pool is not None:
+            self._draft_cache.pool.forget_prefixes()
 
     def new_epoch(self) -> None:
-        """For a target that is lost: nothing on it survives, and no plan in flight counts."""
+        """Forgets all that a lost target held. Running sequences go back to the queue, and plans in flight are void."""
         self.epoch += 1
         for sequence in list(self._running):
             self._stop_running(sequence)
             self._enqueue([sequence])
-        while self._deferred:
-            for release in self._deferred.popitem()[1]:
+        while self._deferred_releases:
+            for release in self._deferred_releases.popitem()[1]:
                 release()
         for pool in self._pools():
             pool.forget_prefixes()
-        self.slots.forget_weights()
+        self._slots.forget_weights()
 
     def _pools(self) -> list[BlockPool]:
-        return [pool for pool in (self._target_pool, self._draft_pool) if pool is not None]
+        draft_pool = self._draft_cache.pool if self._draft_cache else None
+        return [self._target_pool] if draft_pool is None else [self._target_pool, draft_pool]
 
     def check_idle(self) -> None:
-        assert not (self._samples or self._waiting or self._running or self._unforked or self._deferred)
+        """Raises AssertionError if a request, a block or an adapter slot is still held."""
+        assert not (self._samples or self._waiting or self._running or self._unforked or self._deferred_releases)
         for pool in self._pools():
             pool.check_idle()
-        self.slots.check_idle()
+        self._slots.check_idle()
 
     def stats(self) -> EngineStats:
         usage = 1 - self._target_pool.num_free / self._target_pool.num_blocks
-        return self._tally.read(len(self._running), len(self._waiting), usage)
+        return self._stats.snapshot(len(self._running), len(self._waiting), usage)

@@ -1,4 +1,4 @@
-"""Which adapter lies in which of the target's device slots, or is on its way there."""
+"""Tracks which adapter is in each of the target's device slots, or is being loaded into it."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -8,7 +8,9 @@ from ..core.requests import AdapterRef
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Load:
+class AdapterLoad:
+    """One transfer of an adapter into a slot. It is compared by identity, since the same one may be repeated."""
+
     slot: int
     adapter: AdapterRef
 
@@ -16,7 +18,7 @@ class Load:
 @dataclass(slots=True)
 class _Slot:
     index: int
-    load: Load | None  # until it has ended
+    load: AdapterLoad | None  # This is None once the load has ended.
     users: int = 0
 
 
@@ -25,16 +27,17 @@ class AdapterSlots:
 
     def __init__(self, num_slots: int) -> None:
         self._num_slots = num_slots
-        self._slots: OrderedDict[str, _Slot] = OrderedDict()  # by digest, least recently used first
+        self._slots: OrderedDict[str, _Slot] = OrderedDict()  # The least recently used digest is first.
 
-    def stock(self, wanted: Iterable[AdapterRef]) -> list[Load]:
+    def assign(self, wanted: Iterable[AdapterRef]) -> list[AdapterLoad]:
         """Finds slots for the waiting requests' adapters, in their order, and returns the loads to start."""
         upcoming: dict[str, AdapterRef] = {}
         for adapter in wanted:
             upcoming.setdefault(adapter.digest, adapter)
             if len(upcoming) == self._num_slots:
                 break
-        loads, later = [], list(upcoming)
+        loads = []
+        later = list(upcoming)
         for digest, adapter in upcoming.items():
             later.remove(digest)
             if digest in self._slots:
@@ -43,11 +46,12 @@ class AdapterSlots:
             unwanted = [old for old in self._slots if old not in upcoming]
             if (index := self._vacate([*unwanted, *reversed(later)])) is None:
                 break
-            loads.append(Load(index, adapter))
+            loads.append(AdapterLoad(index, adapter))
             self._slots[digest] = _Slot(index, loads[-1])
         return loads
 
     def _vacate(self, candidates: list[str]) -> int | None:
+        """Returns an empty slot, or else evicts the first of these adapters that is not in use."""
         if empty := set(range(self._num_slots)) - {slot.index for slot in self._slots.values()}:
             return min(empty)
         for digest in candidates:
@@ -55,9 +59,10 @@ class AdapterSlots:
                 return self._slots.pop(digest).index
         return None
 
-    def end_load(self, load: Load, has_failed: bool = False) -> None:
+    def end_load(self, load: AdapterLoad, has_failed: bool = False) -> None:
         digest = load.adapter.digest
-        if digest in self._slots and self._slots[digest].load is load:  # not if the workers have been replaced since
+        # The slot has another load, or none, if the target was replaced since this one began.
+        if digest in self._slots and self._slots[digest].load is load:
             self._slots[digest].load = None
             if has_failed:
                 del self._slots[digest]

@@ -3,42 +3,47 @@
 from dataclasses import replace
 
 from ..core.stats import EngineStats, SpeculationStats
-from .sequence import ScheduledSequence, Sequence
+from .plan import Proposal
+from .sequence import Sequence
 
-_MAX_COUNTED_ADAPTERS = 2048
+_MAX_COUNTED_ADAPTERS = 2048  # Any further adapters are counted together.
 
 
 class SchedulerStats:
-    def __init__(self, has_prefix_cache: bool) -> None:
-        self._has_prefix_cache, self._stats = has_prefix_cache, EngineStats()
+    """The running totals behind EngineStats."""
 
-    def admission(self, sequence: Sequence) -> None:
-        """Its first one."""
+    def __init__(self, has_prefix_cache: bool) -> None:
+        self._has_prefix_cache = has_prefix_cache
+        self._stats = EngineStats()
+
+    def record_admission(self, sequence: Sequence) -> None:
+        """Counts the prompt of a sequence that runs for the first time."""
         if sequence.sample_index == 0:
             self._stats.num_prompt_tokens += len(sequence.token_ids)
             if self._has_prefix_cache:
                 self._stats.prefix_cache_queries += len(sequence.token_ids)
                 self._stats.prefix_cache_hits += sequence.target.num_computed
 
-    def preemption(self) -> None:
+    def record_preemption(self) -> None:
         self._stats.num_preemptions += 1
 
-    def step(self, num_tokens: int) -> None:
+    def record_step(self, num_tokens: int) -> None:
         self._stats.steps_by_size[num_tokens] += 1
 
-    def verdict(self, entry: ScheduledSequence, num_accepted: int, num_emitted: int) -> None:
+    def record_verdict(self, sequence: Sequence, proposal: Proposal, num_accepted: int, num_emitted: int) -> None:
         self._stats.num_generation_tokens += num_emitted
-        if not entry.proposal:
+        if not proposal.token_ids:
             return
-        step = SpeculationStats.of_proposal(entry.sources, num_accepted, num_emitted)
-        entry.sequence.speculation += step
+        step = SpeculationStats.of_proposal(proposal.sources, num_accepted, num_emitted)
+        sequence.speculation += step
         self._stats.speculation += step
-        by_adapter, name = self._stats.speculation_by_adapter, entry.sequence.request.adapter_name
+        by_adapter = self._stats.speculation_by_adapter
+        name = sequence.request.adapter_name
         if name not in by_adapter and len(by_adapter) >= _MAX_COUNTED_ADAPTERS:
             name = "(other)"
         by_adapter[name] = by_adapter.get(name, SpeculationStats()) + step
 
-    def read(self, num_running: int, num_waiting: int, kv_cache_usage: float) -> EngineStats:
+    def snapshot(self, num_running: int, num_waiting: int, kv_cache_usage: float) -> EngineStats:
         return replace(
             self._stats,
             steps_by_size=self._stats.steps_by_size.copy(),

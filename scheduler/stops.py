@@ -5,11 +5,14 @@ from .detokenizer import Detokenizer
 
 
 class StopChecker:
+    """It applies one sample's stop rules. `finish` is set once the sample has ended."""
+
     def __init__(self, stopping: Stopping, detokenizer: Detokenizer | None) -> None:
-        self._stopping, self._detokenizer = stopping, detokenizer
+        self._stopping = stopping
+        self._detokenizer = detokenizer
         self._num_tokens = 0
         # The last characters could begin a stop string, so they are shown only once they turn out not to.
-        self._reach = max(map(len, stopping.stop_strings), default=1) - 1
+        self._num_held_back = max(map(len, stopping.stop_strings), default=1) - 1
         self._unshown = ""
         self.finish: Finish | None = None
 
@@ -37,18 +40,19 @@ class StopChecker:
             self._cut_at_stop_string(checked)
 
     def _cut_at_stop_string(self, checked: int) -> None:
+        """Ends the sample at a stop string, if one reaches past the `checked` characters of the unshown text."""
         found = [
             (start + len(stop), start, stop)
             for stop in self._stopping.stop_strings
             if (start := self._unshown.find(stop, max(0, checked - len(stop) + 1))) >= 0
         ]
         if found:
-            end, start, stop = min(found)  # the first to be complete
+            end, start, stop = min(found)  # The stop string that is complete first wins.
             self._unshown = self._unshown[: end if self._stopping.include_stop else start]
             self.finish = Finish("stop", stop)
 
     def take_text(self) -> str:
-        """The new text that no later token can take back."""
-        cut = len(self._unshown) if self.finish else max(0, len(self._unshown) - self._reach)
+        """Returns the new text that no later token can take back."""
+        cut = len(self._unshown) if self.finish else max(0, len(self._unshown) - self._num_held_back)
         text, self._unshown = self._unshown[:cut], self._unshown[cut:]
         return text

@@ -1,4 +1,4 @@
-"""A tokenizer in the form from which llguidance computes masks."""
+"""Converts a tokenizer into the form from which llguidance computes masks."""
 
 import json
 import re
@@ -7,12 +7,14 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 
 class _WithTags:
-    """What `TokenizerWrapper` asks of a tokenizer."""
+    """A tokenizer for `TokenizerWrapper`, in which the given tags are ordinary tokens."""
 
     bos_token_id = None
 
     def __init__(self, plain: LLTokenizer, tags: dict[bytes, int]) -> None:
-        self._plain, self._tags, self.eos_token_id = plain, tags, plain.eos_token
+        self._plain = plain
+        self._tags = tags
+        self.eos_token_id = plain.eos_token
         self._pattern = re.compile(b"(%s)" % b"|".join(map(re.escape, sorted(tags, key=len, reverse=True))))
         self.tokens = [plain.decode_bytes([token_id]) for token_id in range(plain.vocab_size)]
         self.special_token_ids = sorted({*filter(plain.is_special_token, range(plain.vocab_size))} - {*tags.values()})
@@ -25,7 +27,7 @@ class _WithTags:
 
 
 def index_tokens(tokenizer_json: str, end_token_id: int | None) -> LLTokenizer:
-    """It holds Python's lock throughout.
+    """Builds llguidance's index of a tokenizer. This holds the GIL, so it blocks the step loop while it runs.
 
     llguidance takes any added token of the form <...> for a special one, which no text can match. A fine-tune that was
     given such tags must be able to write them.

@@ -1,6 +1,7 @@
-"""The workers, as the step loop sees them. Ray actors implement these, and so can objects in the same process.
+"""The protocols through which the step loop calls the workers.
 
-An EngineError from a call means that the worker is lost.
+Ray actors implement them, and so do objects in the same process. An EngineError from a call means that the worker
+is lost.
 """
 
 from typing import Literal, Protocol
@@ -13,7 +14,7 @@ WorkerKind = Literal["target", "draft"]
 
 class Target(Protocol):
     async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
-        """Runs beside steps that do not use the slot. Raises AdapterError if only this adapter is at fault."""
+        """Loads an adapter while steps that do not use the slot go on. AdapterError means that it alone is at fault."""
 
     async def verify(self, batch: VerifyBatch) -> VerifyReply: ...
 

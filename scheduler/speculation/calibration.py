@@ -1,4 +1,4 @@
-"""Times a few made-up steps at start.
+"""Times a few synthetic steps at start, as the first data of the cost model.
 
 Traffic alone may never show what a small step costs, or tell a draft's passes from its rows. The steps write into
 blocks that no sequence holds yet.
@@ -23,12 +23,14 @@ from ...core.messages import (
     VerifyReply,
 )
 from ..workers import Draft, Target
-from .costs import Costs, Size
+from .cost_model import CostModel, Size
 
-_TAG, _DRAW = StepTag(-1, 0), SamplingMetadata(Sampling(), 0, 0)
-_ROW_COUNTS = (1, 1, 8, 64, 512)  # the first only warms the worker up
-_DRAFT_CALLS = ((1, 1), (1, 1), (1, 3), (16, 1))  # sequences and tokens; likewise
-_CLEARLY_SLOWER = 1.3
+_TAG = StepTag(-1, 0)
+_GREEDY = SamplingMetadata(Sampling(), 0, 0)
+# In both lists, the first call only warms the worker up.
+_ROW_COUNTS = (1, 1, 8, 64, 512)
+_DRAFT_CALLS = ((1, 1), (1, 1), (1, 3), (16, 1))  # Each is (sequences, passes).
+_CLEARLY_SLOWER = 1.3  # A step this much slower than one row shows what rows cost, so no larger one is run.
 
 _Reply = TypeVar("_Reply", DraftReply, VerifyReply)
 
@@ -40,17 +42,18 @@ async def _time(call: Callable[[], Awaitable[_Reply]], clock: Callable[[], float
 
 
 async def calibrate(
-    costs: Costs, config: SchedulerConfig, target: Target, draft: Draft | None, clock: Callable[[], float]
+    costs: CostModel, config: SchedulerConfig, target: Target, draft: Draft | None, clock: Callable[[], float]
 ) -> None:
     if config.speculation.method == "none" or not config.speculation.adaptive:
         return
-    drafter, longest = config.draft_spec, min(config.max_model_len, config.max_num_batched_tokens)
+    drafter = config.draft_spec
+    longest = min(config.max_model_len, config.max_num_batched_tokens)
     table = tuple(range(min(config.num_blocks, -(-max(_ROW_COUNTS) // config.block_size))))
     shares_states = drafter is not None and drafter.reads_states
 
     samples: list[tuple[Size, float]] = []
     for num_rows in _ROW_COUNTS:
-        item = VerifyItem(Chunk((0,) * min(num_rows, longest), 0, table), metadata=_DRAW, shares_states=shares_states)
+        item = VerifyItem(Chunk((0,) * min(num_rows, longest), 0, table), metadata=_GREEDY, shares_states=shares_states)
         batch = VerifyBatch(_TAG, (item,))
         verified, seconds = await _time(partial(target.verify, batch), clock)
         samples.append((costs.target.size(batch), seconds))
@@ -60,10 +63,14 @@ async def calibrate(
     if draft is None or drafter is None:
         return
 
-    samples, rows = [], (StateRows(verified.states, range(1)),) if shares_states else ()
-    for num_sequences, num_tokens in _DRAFT_CALLS:
-        count = min(num_tokens, drafter.max_tokens, drafter.max_model_len, config.max_model_len)
-        call = DraftBatch(_TAG, (DraftItem(Chunk((0,), 0, table), count, rows, _DRAW),) * num_sequences)
+    costs.draft.tokens_per_pass = drafter.tokens_per_pass
+    samples = []
+    rows = (StateRows(verified.states, range(1)),) if shares_states else ()
+    for num_sequences, num_passes in _DRAFT_CALLS:
+        count = min(
+            num_passes * drafter.tokens_per_pass, drafter.max_tokens, drafter.max_model_len, config.max_model_len
+        )
+        call = DraftBatch(_TAG, (DraftItem(Chunk((0,), 0, table), count, rows, _GREEDY),) * num_sequences)
         drafted, seconds = await _time(partial(draft.propose, call), clock)
         samples.append((costs.draft.size(call, drafted), seconds))
     costs.draft.start_from(samples[1:])

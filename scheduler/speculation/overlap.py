@@ -1,59 +1,85 @@
-"""Whether the draft works while the target verifies: on the other half of a batch, or ahead of a lone request."""
+"""Decides whether the draft works while the target verifies. There are three ways in which it can.
 
-from collections.abc import Sequence
+- It reads a prompt while the target reads it.
+- With microbatches, it drafts for one half of the batch while the target verifies the other.
+- With an async draft, it guesses for a lone request's next step, as if this step's proposal will all be accepted.
+"""
+
+from collections.abc import Iterable
 from math import ceil
 
 from ...core.config import SchedulerConfig
-from .costs import Costs
-from .judge import Mean
+from ..sequence import Sequence
+from .acceptance import MovingAverage
+from .cost_model import CostModel
+from .drafter import Drafter
+from .guesses import Guesses
 
-_MARGIN = 1.02  # by which halves must promise to be faster, before the batch is split
+_HYSTERESIS = 1.02  # Microbatches must promise to be this much faster before the batch is split.
 
 
 class Overlap:
-    def __init__(self, config: SchedulerConfig, costs: Costs) -> None:
-        speculation, self._costs = config.speculation, costs
-        self._is_forced, self._adaptive = speculation.overlap is True, speculation.adaptive
-        is_free = speculation.overlap == "auto" and speculation.adaptive and config.draft_has_device
-        self.is_allowed = config.draft_spec is not None and (self._is_forced or is_free)
-        self._longest = config.draft_spec.max_tokens if config.draft_spec else 0
-        self._is_halved = False
-        self.exposure = 1.0  # the share of the draft's time that a step of half the batch feels
-        self.passes = Mean(0.9, 1)  # of the draft's calls for a lone request
+    def __init__(self, config: SchedulerConfig, costs: CostModel) -> None:
+        speculation = config.speculation
+        self._costs = costs
+        self._is_forced = speculation.overlap is True
+        self._is_adaptive = speculation.adaptive
+        is_automatic = speculation.overlap == "auto" and speculation.adaptive and config.draft_has_device
+        self.is_allowed = config.draft_spec is not None and (self._is_forced or is_automatic)
+        self._is_split = False
+        self.exposure = 1.0  # This share of the draft's time holds up a microbatch's step.
+        self.draft_length = MovingAverage(0.9, 1)  # This follows the draft's calls for a lone request.
 
     @property
-    def hides_reading(self) -> bool:
-        """Whether the draft reads a prompt while the target does."""
+    def hides_prefill(self) -> bool:
+        """True if the draft should read a prompt while the target does, and not before."""
         return self._is_forced or (self.is_allowed and self._costs.target.contention < 1)
 
-    def _step(self, num_sequences: float, context: float, length: int) -> tuple[float, float]:
-        """The target's and the draft's seconds, with proposals of that length."""
-        drafting = self._costs.draft.seconds(1, length, num_sequences * length) if length else 0.0
-        return self._costs.target.seconds(num_sequences * (1 + length), context), drafting
+    def _step_seconds(self, num_sequences: float, context: float, length: int) -> tuple[float, float]:
+        """Returns the target's time and the draft's, for proposals of that length."""
+        draft = self._costs.draft
+        draft_s = draft.seconds(1, draft.passes(length), num_sequences * length) if length else 0.0
+        return self._costs.target.seconds(num_sequences * (1 + length), context), draft_s
 
-    def halves(self, contexts: Sequence[int], acceptance: float) -> bool:
-        """Each way is judged at its own best draft length. Halves read the target's weights twice."""
-        count, context, contention = len(contexts), sum(contexts), self._costs.target.contention
-        if count < 2:
+    def wants_microbatches(self, drafter: Drafter, running: Iterable[Sequence], acceptance: float) -> bool:
+        """Compares the two ways, each at its own best draft length. Microbatches read the target's weights twice."""
+        decoding = [sequence for sequence in running if sequence.is_decoding]
+        count = len(decoding)
+        if count < 2 or 2 * sum(drafter.max_guesses(sequence) > 0 for sequence in decoding) < count:
             return False
-        whole = halved = tokens = 0.0  # tokens a second for each sequence, and tokens a step
-        for length in range(self._longest + 1):
-            tokens += acceptance**length
-            whole = max(whole, tokens / sum(self._step(count, context, length)))
-            verifying, drafting = self._step(count / 2, context / 2, length)
-            if length and (rate := tokens / (2 * max(verifying + contention * drafting, drafting))) > halved:
-                halved, self.exposure = rate, min(1.0, contention + (drafting / verifying) ** 2)
-        self._is_halved = self._is_forced or halved > whole * (1 if self._is_halved else _MARGIN)
-        return self._is_halved
+        context = sum(len(sequence.token_ids) for sequence in decoding)
+        contention = self._costs.target.contention
+        whole_rate = split_rate = 0.0  # Each is in tokens a second for one sequence.
+        tokens_per_step = 0.0
+        for length in range(drafter.spec.max_tokens + 1):
+            tokens_per_step += acceptance**length
+            whole_rate = max(whole_rate, tokens_per_step / sum(self._step_seconds(count, context, length)))
+            target_s, draft_s = self._step_seconds(count / 2, context / 2, length)
+            rate = tokens_per_step / (2 * max(target_s + contention * draft_s, draft_s))
+            if length and rate > split_rate:
+                split_rate = rate
+                self.exposure = min(1.0, contention + (draft_s / target_s) ** 2)
+        self._is_split = self._is_forced or split_rate > whole_rate * (1 if self._is_split else _HYSTERESIS)
+        return self._is_split
 
-    def count_ahead(self, hit_chance: float, verifying_s: float) -> int:
-        """How many tokens to guess past the bonus token. If that is guessed right, the next step spares its call."""
-        if not self._adaptive:
-            return self._longest
-        draft, usual = self._costs.draft, self.passes.given(2)
-        call_s, pass_s = draft.seconds(num_calls=1), draft.seconds(num_passes=1, num_rows=1)
-        hidden = int((verifying_s - call_s) / pass_s) - 1
-        needed_s = call_s + (1 + usual) * pass_s
-        cost_s = self._costs.target.contention * min(needed_s, verifying_s) + max(0.0, needed_s - verifying_s)
-        pays = hit_chance * (needed_s - pass_s) > cost_s
-        return min(self._longest, max(hidden, ceil(usual))) if pays or self._is_forced else 0
+    def async_draft_length(self, drafter: Drafter, guesses: Guesses, num_proposed: int, verify_s: float) -> int:
+        """Returns how many tokens an async draft should guess past the bonus token, or 0 if it would not pay.
+
+        If the whole proposal is accepted and the bonus token is guessed right, the next step spares its draft call.
+        """
+        if not self._is_adaptive:
+            return drafter.spec.max_tokens
+        survivals = [1.0, *(token.survival for token in guesses.chain)]
+        if len(guesses.chain) > num_proposed:
+            hit_probability = survivals[num_proposed + 1]
+        else:
+            hit_probability = survivals[num_proposed] * guesses.sources.acceptance.request.draft_acceptance
+        call_s = self._costs.draft.seconds(num_calls=1)
+        pass_s = self._costs.draft.seconds(num_passes=1, num_rows=1)
+        usual_length = self.draft_length.given(2)
+        draft_s = call_s + (1 + usual_length) * pass_s
+        lost_s = self._costs.target.contention * min(draft_s, verify_s) + max(0.0, draft_s - verify_s)
+        if not self._is_forced and hit_probability * (draft_s - pass_s) <= lost_s:
+            return 0
+        hidden_length = int((verify_s - call_s) / pass_s) - 1
+        return min(drafter.spec.max_tokens, max(hidden_length, ceil(usual_length)))

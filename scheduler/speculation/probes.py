@@ -1,32 +1,34 @@
-"""Gives a draft that does not seem to pay a small share of the time, in which to show that it now does."""
+"""Gives a draft that does not seem to pay a small share of the time, in which it can show that it now does."""
 
-from .judge import Record
-from .prices import Prices
+from collections.abc import Callable
 
-PROBE_SHARE = 0.01  # of the decoding time
-# Under a load at which even this acceptance would not pay, probes are that much rarer, and only check the costs.
-_HOPED_ACCEPTANCE, _HOPELESS_WAIT = 0.9, 20
+from .acceptance import AcceptanceStats
+from .step_costs import StepCosts
+
+PROBE_SHARE = 0.01  # Probes get this share of the decoding time.
+_HOPELESS_WAIT = 20  # Under a load at which no draft could pay, probes are this much rarer, and only check the costs.
 _GUESSES_AFTER_READING = 3
 
 
 class Probes:
+    """A token bucket of seconds."""
+
     def __init__(self) -> None:
-        self._credit, self._count = 0.0, 0
+        self._credit_s = 0.0
+        self._count = 0
 
-    def earn(self, prices: Prices, num_undrafted: int) -> None:
-        self._credit += PROBE_SHARE * prices.plain_step * num_undrafted / prices.num_sequences
+    def earn(self, costs: StepCosts, num_undrafted: int) -> None:
+        self._credit_s += PROBE_SHARE * costs.plain_step * num_undrafted / costs.num_sequences
 
-    def take(self, prices: Prices, backlog: int, adapter: Record) -> bool:
-        """Pays for one guess, after that many tokens of catching up, if the credit allows."""
-        one_guess, reading = prices.drafting(1, 1, 1), prices.drafting(num_rows=backlog)
-        # Once the draft has caught up, a few more guesses cost little and tell much more than one.
-        spare = _GUESSES_AFTER_READING * one_guess if reading > one_guess else 0.0
-        if self._credit < (cost := reading + one_guess + spare):
+    def take(self, costs: StepCosts, backlog: int, adapter: AcceptanceStats, could_pay: Callable[[], bool]) -> bool:
+        """Pays for one guess, after that many tokens of catching up, and returns True if the credit allowed it."""
+        guess_s = costs.drafting(1, 1, 1)
+        reading_s = costs.drafting(num_rows=backlog)
+        # Once the draft has caught up, a few more guesses cost little, and tell much more than one.
+        needed_s = reading_s + guess_s + (_GUESSES_AFTER_READING * guess_s if reading_s > guess_s else 0.0)
+        if self._credit_s < needed_s or (self._credit_s < _HOPELESS_WAIT * needed_s and not could_pay()):
             return False
-        is_hopeless = prices.draft_gain([], 0, 1, _HOPED_ACCEPTANCE, prices.num_sequences).seconds <= 0
-        if is_hopeless and self._credit < _HOPELESS_WAIT * cost:
-            return False
-        self._credit = min(self._credit - reading - one_guess, _GUESSES_AFTER_READING * one_guess)
+        self._credit_s = min(self._credit_s - reading_s - guess_s, _GUESSES_AFTER_READING * guess_s)
         self._count += 1
-        adapter.probed_at = self._count
+        adapter.last_probe = self._count
         return True

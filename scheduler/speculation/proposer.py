@@ -1,45 +1,58 @@
-"""What the scheduler asks of a source of guesses. This base class guesses nothing, which is the method "none"."""
+"""The interface between the step loop and the sources of guesses."""
 
 from collections.abc import Awaitable, Iterable
+from typing import Protocol
 
-from ...core.messages import StateRows
-from ...core.requests import PastAnswer, Request
-from ..kv import BlockPool, BlockTable
-from ..sequence import Plan, ScheduledSequence, Sequence
+from ...core.requests import PastAnswer
+from ..plan import Plan, Proposals, Reservation, ScheduledSequence
+from ..sequence import Sequence
 
 
-class Proposer:
-    def wants_halves(self, running: Iterable[Sequence]) -> bool:
-        """Whether two plans should be in flight, so that one is drafted while the other is verified."""
-        return False
+class Proposer(Protocol):
+    """Each step calls `reserve`, `propose` and `observe`. A proposer reads the plan, and changes nothing in it."""
 
-    def draft_table(self, pool: BlockPool, request: Request, token_ids: list[int]) -> BlockTable | None:
-        """For a new sequence, if there is a draft with a cache."""
-        return None
+    def reserve(self, plan: Plan) -> dict[ScheduledSequence, Reservation]:
+        """Returns the room that it wants for the plan's decoding sequences. The scheduler may grant less."""
 
-    def open(self, sequence: Sequence, load: int) -> bool:
-        """Takes the blocks of a sequence that is being admitted, if they fit. `load` sequences will soon be running."""
-        return sequence.target.open(sequence.max_cached)
+    async def propose(self, plan: Plan) -> Proposals:
+        """Returns the proposals, within the room granted. By now the plan also holds its prefill chunks."""
 
-    def prepare(self, plan: Plan) -> None:
-        """Called for each step, once the plan holds its decoding sequences."""
+    def observe(self, plan: Plan, committed: Iterable[ScheduledSequence]) -> None:
+        """Learns from the tokens that the step has added to these sequences."""
 
-    def reserve(self, plan: Plan, entry: ScheduledSequence, limit: int) -> int:
-        """While a step is planned: for how many proposed tokens, up to `limit`, the target should keep room."""
-        return 0
+    def wants_draft_prefill(self, sequence: Sequence, batch_size: int) -> bool:
+        """True if the draft should read the prompt of a sequence that is about to join a batch of that size."""
 
-    async def propose(self, plan: Plan) -> None:
-        """Sets each live entry's proposal, within the room reserved for it."""
+    def wants_microbatches(self, running: Iterable[Sequence]) -> bool:
+        """True if the batch should be split, so that one half is drafted while the other is verified."""
 
-    def beside(self, plan: Plan) -> Awaitable[object] | None:
-        """Any work to do while the target verifies. The plan lands when both are done."""
-        return None
-
-    def observe(self, entry: ScheduledSequence, states: StateRows | None) -> None:
-        """Called once the entry's verdict has been committed to its sequence."""
-
-    def set_drafting(self, has_draft: bool) -> None:
-        """Called with no plan in flight, when the draft is lost and when another has taken its place."""
+    def overlap(self, plan: Plan, proposals: Proposals) -> Awaitable[Proposals] | None:
+        """Returns any work for the draft to do while the target verifies. Its result differs only in `draft_read`."""
 
     def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
-        """For benchmarks: any memory across requests then holds these answers alone."""
+        """Makes any memory across requests hold these answers alone."""
+
+
+class NoProposer:
+    """The method "none", which is plain decoding."""
+
+    def reserve(self, plan: Plan) -> dict[ScheduledSequence, Reservation]:
+        return {}
+
+    async def propose(self, plan: Plan) -> Proposals:
+        return {}
+
+    def observe(self, plan: Plan, committed: Iterable[ScheduledSequence]) -> None:
+        pass
+
+    def wants_draft_prefill(self, sequence: Sequence, batch_size: int) -> bool:
+        return False
+
+    def wants_microbatches(self, running: Iterable[Sequence]) -> bool:
+        return False
+
+    def overlap(self, plan: Plan, proposals: Proposals) -> None:
+        return None
+
+    def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
+        pass

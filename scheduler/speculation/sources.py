@@ -1,4 +1,4 @@
-"""Gives each sequence its lookups and its judge, and keeps what outlives a request."""
+"""Gives each sequence its lookups and its acceptance model, and keeps what outlives a request."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -9,57 +9,57 @@ from weakref import WeakKeyDictionary
 from ...core.options import SpeculativeConfig
 from ...core.requests import PastAnswer
 from ..sequence import Sequence
-from . import ngram
-from .judge import Judge, Record
-from .opinion import Lookup, spell
-from .prediction import Prediction
-from .suffix import SuffixMemory
+from .acceptance import AcceptanceModel, AcceptanceStats
+from .candidate import Lookup, as_text
+from .lookup import ngram
+from .lookup.prediction import Prediction
+from .lookup.suffix import SuffixMemory
 
-_MAX_RECORDS = 2048
-_FIRST_LENGTH = 128  # of an answer, until some have finished
+_MAX_ADAPTERS = 2048  # Beyond this many, the statistics of the least recently used adapter are dropped.
 
 
 @dataclass(slots=True)
-class Guesser:
-    """What the policy keeps for one sequence."""
+class SequenceSources:
+    """The state that speculation keeps for one sequence from step to step."""
 
-    text: str  # its tokens, spelled
+    text: str  # These are the committed tokens, from `as_text`.
     lookups: list[Lookup]
     prediction: Prediction | None
-    judge: Judge
-    ahead: Lookup | None = None  # the draft's guesses, if it went ahead during the last step and was right to
-
-    def expected_tokens(self, sequence: Sequence) -> float:
-        """How many more it will write. One that has outrun its adapter's usual answers should go on for a while."""
-        done, usual = sequence.num_output, self.judge.adapter.lengths.given(_FIRST_LENGTH)
-        return min(sequence.request.stopping.max_tokens - done, max(usual - done, done / 2))
+    acceptance: AcceptanceModel
+    async_draft: Lookup | None = None  # The draft guessed these during the last verification, and they still apply.
 
 
 class Sources:
+    """The sources of all sequences, with the suffix memory and each adapter's statistics."""
+
     def __init__(self, config: SpeculativeConfig, draft_source: str | None) -> None:
-        self._config, self._draft_source = config, draft_source
+        self._config = config
+        self._draft_source = draft_source
         self._memory: SuffixMemory | None = None
         self.reset_memory(())
-        self.everyone = Record()
-        self._records: OrderedDict[str | None, Record] = OrderedDict()  # by digest, least recently used first
-        self._guessers: WeakKeyDictionary[Sequence, Guesser] = WeakKeyDictionary()
+        self.overall = AcceptanceStats()
+        self._by_adapter: OrderedDict[str | None, AcceptanceStats] = OrderedDict()  # The key is the adapter's digest.
+        self._by_sequence: WeakKeyDictionary[Sequence, SequenceSources] = WeakKeyDictionary()
 
     def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
-        if (config := self._config).remembers:
-            depth, count = config.suffix_decoding_max_tree_depth, config.suffix_decoding_max_cached_requests
-            self._memory = SuffixMemory(depth, count)
+        config = self._config
+        if config.remembers:
+            self._memory = SuffixMemory(
+                config.suffix_decoding_max_tree_depth, config.suffix_decoding_max_cached_requests
+            )
             for request, output_ids in answers:
-                self._memory.add(request.owner, spell(request.prompt_ids + output_ids), len(output_ids))
+                self._memory.add(request.owner, as_text(request.prompt_ids + output_ids), len(output_ids))
 
-    def of(self, sequence: Sequence) -> Guesser:
-        return self._guessers.get(sequence) or self._guessers.setdefault(sequence, self._start(sequence))
+    def of(self, sequence: Sequence) -> SequenceSources:
+        return self._by_sequence.get(sequence) or self._by_sequence.setdefault(sequence, self._start(sequence))
 
-    def _start(self, sequence: Sequence) -> Guesser:
+    def _start(self, sequence: Sequence) -> SequenceSources:
         request = sequence.request
+        # The order matters, since a token that several sources guess is credited to the first.
         lookups: list[Lookup] = []
         prediction = None
-        if request.prediction_ids:  # first, since a token that several sources guess is credited to the first
-            prediction = Prediction(spell(request.prompt_ids), spell(request.prediction_ids))
+        if request.prediction_ids:
+            prediction = Prediction(as_text(request.prompt_ids), as_text(request.prediction_ids))
             lookups.append(prediction.look_up)
         if self._memory is not None:
             lookups.append(partial(self._memory.look_up, request.owner))
@@ -67,20 +67,21 @@ class Sources:
             lookups.append(partial(ngram.look_up, shortest=lengths[0], longest=lengths[1]))
 
         digest = request.adapter.digest if request.adapter else None
-        record = self._records.setdefault(digest, Record(self.everyone))
-        self._records.move_to_end(digest)
-        if len(self._records) > _MAX_RECORDS:
-            self._records.popitem(last=False)
-        return Guesser(spell(sequence.token_ids), lookups, prediction, Judge(record, self._draft_source))
+        stats = self._by_adapter.setdefault(digest, AcceptanceStats(self.overall))
+        self._by_adapter.move_to_end(digest)
+        if len(self._by_adapter) > _MAX_ADAPTERS:
+            self._by_adapter.popitem(last=False)
+        acceptance = AcceptanceModel(stats, self._draft_source)
+        return SequenceSources(as_text(sequence.token_ids), lookups, prediction, acceptance)
 
-    def follow(self, sequence: Sequence, ahead: Lookup | None) -> None:
-        """Takes in the sequence's new tokens."""
-        guesser = self.of(sequence)
-        guesser.text += spell(sequence.token_ids[len(guesser.text) :])
-        guesser.ahead = ahead if ahead and any(ahead(guesser.text)) else None
-        if guesser.prediction is not None:
-            guesser.prediction.follow(guesser.text)
-        if sequence.ending.finish:
-            guesser.judge.adapter.lengths.add(sequence.num_output)
+    def advance(self, sequence: Sequence, async_draft: Lookup | None) -> None:
+        """Takes in the tokens that a step has added to the sequence."""
+        sources = self.of(sequence)
+        sources.text += as_text(sequence.token_ids[len(sources.text) :])
+        sources.async_draft = async_draft if async_draft and any(async_draft(sources.text)) else None
+        if sources.prediction is not None:
+            sources.prediction.follow(sources.text)
+        if sequence.stop_checker.finish:
+            sources.acceptance.adapter.answer_length.add(sequence.num_output)
             if self._memory is not None:
-                self._memory.add(sequence.request.owner, guesser.text, sequence.num_output)
+                self._memory.add(sequence.request.owner, sources.text, sequence.num_output)

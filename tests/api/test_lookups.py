@@ -10,7 +10,7 @@ from support.zoo import prompt_ids, words
 
 PROMPT = prompt_ids(9)
 WORDS_ONLY = {"logit_bias": {0: -100, 1: -100, 2: -100}}
-NO_MATCH = ngram(8, 100, 100)  # so that the prediction is the only source
+NO_MATCH = ngram(8, 100, 100)  # This never matches, so the prediction is the only source.
 SUFFIX = {"method": "suffix", "adaptive": False, "num_speculative_tokens": 4}
 
 
@@ -105,7 +105,7 @@ def test_a_named_method_runs_alone_and_memory_is_opt_in(engine, zoo, target, con
 def test_seeded_text_is_the_same_under_every_mix_of_proposers(engine, zoo, target, tmp_path):
     prompts = [prompt_ids(5 + 6 * i, i) for i in range(6)]
     loras = [None, LoRARequest("a", 1, zoo.adapter(target)), LoRARequest("b", 2, zoo.adapter(target, seed=1))] * 2
-    # Few tokens, so that random speculators and lookups are often right.
+    # Only four tokens are allowed, so that random speculators and lookups are often right.
     shared = {"max_tokens": 40, "allowed_token_ids": [10, 11, 12, 13], "frequency_penalty": 0.2, "logprobs": 1}
 
     def run(llm, predictions):
@@ -129,7 +129,7 @@ def test_seeded_text_is_the_same_under_every_mix_of_proposers(engine, zoo, targe
         fixed = drafted_by(folder, 3, method=method, suffix_memory=True)
         for config, limits in [({"model": str(folder), "suffix_memory": True}, {}), (fixed, tight)]:
             llm = engine(target, speculative_config=config, **options, **limits)
-            inside(llm).clock.row_s = inside(llm).clock.draft_row_s = 0.0002  # rows are cheap, as on a GPU
+            inside(llm).clock.row_s = inside(llm).clock.draft_row_s = 0.0002  # Rows are cheap, as on a GPU.
             assert run(llm, predictions) == run(llm, [None] * 6) == expected, config
             stats = llm.stats()
             assert all(stats.speculation.of_source(s).num_accepted_tokens for s in (method, "suffix", "prediction"))

@@ -23,26 +23,26 @@ def test_a_lone_request_spares_the_drafts_call_when_all_was_accepted(engine, tar
 @pytest.mark.parametrize(
     "params", [greedy(60), SamplingParams(seed=3, max_tokens=60, ignore_eos=True, presence_penalty=1)]
 )
-def test_drafting_ahead_changes_neither_the_text_nor_the_proposals(engine, zoo, target, params):
+def test_an_async_draft_changes_neither_the_text_nor_the_proposals(engine, zoo, target, params):
     llms = [engine(target, speculative_config=drafted_by(zoo.blurred(target), 2, overlap=o)) for o in (True, False)]
-    ahead, serial = (llm.generate([PROMPT], params) for llm in llms)
-    assert tokens(ahead) == tokens(serial)
-    ahead, serial = ([item.chunk.token_ids for [(item, _)] in inside(llm).steps] for llm in llms)
-    assert ahead == serial
+    overlapped, serial = (llm.generate([PROMPT], params) for llm in llms)
+    assert tokens(overlapped) == tokens(serial)
+    overlapped, serial = ([item.chunk.token_ids for [(item, _)] in inside(llm).steps] for llm in llms)
+    assert overlapped == serial
     num_before_a_step = sum(item.max_tokens == 2 for [(item, _)] in inside(llms[0]).drafts)
-    assert 3 < num_before_a_step < len(serial) - 3  # some guesses at the outcome held, and some did not
+    assert 3 < num_before_a_step < len(serial) - 3  # Some async drafts applied, and some did not.
 
 
-def test_the_policy_drafts_ahead_with_stakes(engine, zoo, target):
+def test_the_adaptive_policy_gives_an_async_draft_an_early_exit(engine, zoo, target):
     llm = engine(target, speculative_config={"model": str(zoo.blurred(target, 0.003)), "overlap": True})
     assert tokens(llm.generate([PROMPT], greedy(60))) == [reference.greedy(target, PROMPT, 60)]
-    ahead = [guesses for [(item, guesses)] in inside(llm).drafts if item.early_exit and item.early_exit.num_skipped]
-    assert len(ahead) > 5 and min(map(len, ahead)) >= 2
+    drafted = [guesses for [(item, guesses)] in inside(llm).drafts if item.early_exit and item.early_exit.num_skipped]
+    assert len(drafted) > 5 and min(map(len, drafted)) >= 2
     assert llm.stats().speculation.of_source("draft_model").num_accepted_tokens > 15
 
 
 @pytest.mark.parametrize("method", ["draft_model", "mlp_speculator", "eagle3"])
-def test_halves_keep_the_text_through_chunks_adapters_and_preemption(engine, zoo, target, tmp_path, method):
+def test_microbatches_keep_the_text_through_chunks_adapters_and_preemption(engine, zoo, target, tmp_path, method):
     draft = {"draft_model": lambda *_: zoo.blurred(target), "mlp_speculator": save_mlp, "eagle3": save_eagle}[method]
     options = {"enable_lora": True, "num_gpu_blocks_override": 14, "max_model_len": 96, "max_num_batched_tokens": 32}
     prompts = [prompt_ids(5 + 7 * number) for number in range(6)]

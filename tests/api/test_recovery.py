@@ -15,7 +15,7 @@ from support.zoo import prompt_ids
 
 
 class Fresh:
-    """Another handle on the same runners, as the engine tells one target from the next."""
+    """A new handle on the same runners. The engine tells one target from the next by its handle."""
 
     def __init__(self, workers):
         self.load_adapter, self.verify, self.propose = workers.load_adapter, workers.verify, workers.propose
@@ -28,18 +28,18 @@ def repairing(llm, delay_steps=3):
 
     async def repair():
         while True:
-            for part in await workers.engine.losses(60, ()):
-                replaced.append(part)
-                if part == "target":
+            for worker in await workers.engine.recovery.losses(60, ()):
+                replaced.append(worker)
+                if worker == "target":
                     for decoder in workers.ranks.decoders:
                         spoil(decoder)
                     workers.adapter_loads.append("new target")
-                    workers.engine.replace_target(Fresh(workers))
+                    workers.engine.recovery.replace_target(Fresh(workers))
                 else:
                     for _ in range(delay_steps):
                         await asyncio.sleep(0.002)
                     spoil(getattr(workers.draft.model, "decoder", workers.draft.model))
-                    workers.engine.replace_draft(Fresh(workers))
+                    workers.engine.recovery.replace_draft(Fresh(workers))
 
     repairs = llm._frontend.call(repair())
     yield replaced
@@ -86,7 +86,7 @@ def test_drafting_stops_with_a_lost_draft_and_is_as_good_as_before_with_the_next
     async def bring_back(_):
         if len(workers.steps) == 10:
             spoil(workers.draft.model.decoder)
-            workers.engine.replace_draft(Fresh(workers))
+            workers.engine.recovery.replace_draft(Fresh(workers))
 
     workers.steps.clear()
     workers.after_propose, workers.before_verify = fail_once, bring_back
@@ -140,10 +140,10 @@ def test_a_request_that_keeps_hanging_the_target_fails_alone(engine, target, mon
 
     async def hang(batch):
         if any(item.metadata.sampling.seed == 1 for item in batch.items):
-            with monkeypatch.context() as patch:  # its time is up when the watchdog next asks
-                patch.setattr("outrider.scheduler.engine_core.STEP_TIMEOUT_S", 0)
-                await workers.engine.losses(0, ())
-            raise EngineError("the line was hung up")
+            with monkeypatch.context() as patch:  # The step's time is up when the watchdog next asks.
+                patch.setattr("outrider.scheduler.recovery.STEP_TIMEOUT_S", 0)
+                await workers.engine.recovery.losses(0, ())
+            raise EngineError("the connection was closed")
 
     workers.before_verify = hang
     with repairing(llm):
@@ -167,14 +167,14 @@ def test_an_adapter_that_keeps_killing_the_target_fails_alone(engine, zoo, targe
 
 
 @pytest.mark.parametrize("length", [12, 13, 14, 15])
-def test_a_suspect_may_have_to_give_its_blocks_to_a_more_urgent_request(engine, target, length):
+def test_a_quarantined_request_may_have_to_give_its_blocks_to_a_more_urgent_request(engine, target, length):
     llm = engine(target, speculative_config=ngram(3), num_gpu_blocks_override=3)
     workers, params, steps = inside(llm), greedy(16, allowed_token_ids=[7]), itertools.count(1)
-    urgent, ticket = llm._frontend.builder.prepare([9] * 20, greedy(8), priority=-1), RequestHandle()
+    urgent, handle = llm._frontend.builder.prepare([9] * 20, greedy(8), priority=-1), RequestHandle()
 
     async def fail_twice(_):
         if (step := next(steps)) == 4:
-            llm._frontend.open([urgent], ticket)
+            llm._frontend.open([urgent], handle)
             while not workers.engine.stats().num_waiting:
                 await asyncio.sleep(0)
         if step in (2, 4):
@@ -183,4 +183,4 @@ def test_a_suspect_may_have_to_give_its_blocks_to_a_more_urgent_request(engine, 
     workers.before_verify = fail_twice
     with repairing(llm):
         assert tokens(llm.generate([[7] * length], params)) == [[7] * 16]
-    assert ticket.streams[0].output.outputs[0].finish_reason == "length"
+    assert handle.streams[0].output.outputs[0].finish_reason == "length"

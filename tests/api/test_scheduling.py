@@ -27,10 +27,8 @@ def test_otherwise_the_context_is_what_the_pool_holds(engine, target, caplog):
 
 
 def test_both_pools_come_from_one_budget(engine, zoo, target):
-    per_token = {
-        "target": 2 * 2 * 2 * 16 * 4,
-        "draft": 2 * 1 * 2 * 8 * 4,
-    }  # keys and values, layers, heads, size, bytes
+    # The factors are keys and values, layers, heads, head size and bytes.
+    per_token = {"target": 2 * 2 * 2 * 16 * 4, "draft": 2 * 1 * 2 * 8 * 4}
     budget = 96 * sum(per_token.values())
     llm = engine(target, kv_cache_memory_bytes=budget, speculative_config=drafted_by(zoo.small_draft(), 2))
     decoders = [*inside(llm).ranks.decoders, inside(llm).draft.model.decoder]
@@ -44,7 +42,9 @@ def test_preemption_loses_and_doubles_nothing(engine, zoo, target):
 
     async def preempt_with_a_proposal_outstanding(batch):
         if len(inside(llm).drafts) % 9 == 0 and any(item.max_tokens for item in batch.items):
-            outstanding.append(next(s for s in scheduler._running if s.flight and s.flight.max_proposal))
+            outstanding.append(
+                next(s for s in scheduler._running if s.in_flight is not None and s.is_decoding and s.max_proposal)
+            )
             scheduler.preempt(outstanding[-1])
 
     def frequency(logits, output):

@@ -69,7 +69,7 @@ def test_padded_tables_of_different_sizes(engine, zoo, tmp_path, draft_size, tar
     prompts = [prompt_ids(6, seed) for seed in range(4)]
     outputs = tokens(llm.generate(prompts, greedy(30, logit_bias={target_size - 1: 0.0})))
     assert outputs == [reference.greedy(models[target_size], prompt, 30) for prompt in prompts]
-    assert (max(map(max, outputs)) >= 256) == (target_size == 288)  # the target is never restricted
+    assert (max(map(max, outputs)) >= 256) == (target_size == 288)  # The target is never restricted.
     assert max(token for call in inside(llm).drafts for _, proposal in call for token in proposal) < 256
     assert llm.stats().speculation.acceptance_rate > 0.1
 
@@ -108,7 +108,12 @@ def test_each_proposal_is_what_a_fresh_draft_would_propose(engine, zoo, target, 
 
 @pytest.mark.parametrize(
     ("settings", "draft_method"),
-    [({}, "probabilistic"), ({"top_k": 3}, "probabilistic"), ({"top_p": 0.7}, "probabilistic"), ({}, "greedy")],
+    [
+        ({}, "probabilistic"),
+        pytest.param({"top_k": 3}, "probabilistic", marks=pytest.mark.slow),
+        pytest.param({"top_p": 0.7}, "probabilistic", marks=pytest.mark.slow),
+        pytest.param({}, "greedy", marks=pytest.mark.slow),
+    ],
 )
 def test_a_drafted_position_follows_the_targets_distribution(engine, zoo, settings, draft_method):
     model, draft = zoo.model(vocab_size=8, initializer_range=0.12), zoo.small_draft(vocab_size=8)
@@ -178,6 +183,6 @@ def test_ranks_that_disagree_obey_rank_0(engine, zoo, tmp_path):
     inside(llm).ranks.decoders[1]._norm._gains *= 1.001
     outputs = llm.generate([prompt_ids(9)] * 2, params)
     assert [len(token_ids) for token_ids in tokens(outputs)] == [24, 24]
-    assert set(tokens(outputs)[0]) == {100, 200}  # the nudge did decide ties
+    assert set(tokens(outputs)[0]) == {100, 200}  # Rank 1's changed norm did decide ties.
     assert 0 < outputs[0].metrics.speculation.acceptance_rate < 1
     assert tokens(outputs) == tokens([llm.generate([prompt_ids(9)], p)[0] for p in params])

@@ -177,7 +177,9 @@ def test_proposals_are_right_after_preemption(start, target, method, caching, si
 
     async def preempt_with_a_proposal_outstanding(_):
         if len(inside(llm).drafts) % 7 == 0:
-            for sequence in [s for s in scheduler._running if s.flight and s.flight.max_proposal][:1]:
+            for sequence in [
+                s for s in scheduler._running if s.in_flight is not None and s.is_decoding and s.max_proposal
+            ][:1]:
                 outstanding.append(sequence)
                 scheduler.preempt(sequence)
 

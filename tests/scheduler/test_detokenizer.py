@@ -21,7 +21,7 @@ def byte_level():
 
 
 def byte_fallback():
-    """Like Llama 2's: spaces are marks, the first is dropped, and rare characters are spelt in bytes."""
+    """Returns a tokenizer like Llama 2's, which marks spaces, drops the first, and has bytes for rare characters."""
     pieces = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
@@ -37,12 +37,13 @@ def vocabulary(request):
 
 def stream(vocabulary, prompt, token_ids, **rules):
     detokenizer = Detokenizer(vocabulary, vocabulary.tokenizer.encode(prompt).ids, TextOptions())
-    ending, pieces = StopChecker(Stopping(len(token_ids), **rules), detokenizer), []
+    checker = StopChecker(Stopping(len(token_ids), **rules), detokenizer)
+    pieces = []
     for token_id in token_ids:
-        ending.add(token_id)
-        pieces.append(ending.take_text())
-        if ending.finish:
-            return "".join(pieces), ending.finish
+        checker.add(token_id)
+        pieces.append(checker.take_text())
+        if checker.finish:
+            return "".join(pieces), checker.finish
     raise AssertionError("it did not end")
 
 

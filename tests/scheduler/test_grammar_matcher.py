@@ -20,7 +20,7 @@ SCHEMA = {"type": "object", "properties": {"name": {"maxLength": 4}, "values": {
     "reasoning", [None, Reasoning("<think>", "</think>"), Reasoning("[", "[TOOL_CALLS]", is_open=True)]
 )
 @pytest.mark.parametrize("form", [{"json": SCHEMA}, {"regex": "(nam|nat)+ (out)?"}, {"choice": ["a", "aa b", "ab"]}])
-def test_looking_ahead_and_taking_back_leaves_the_masks_of_a_matcher_that_never_did(tmp_path, form, reasoning):
+def test_masks_after_rejected_guesses_equal_those_of_a_matcher_that_saw_no_guess(tmp_path, form, reasoning):
     special = {"[TOOL_CALLS]": VOCAB - 2}
     grammar = Grammar(grammar_source(StructuredOutputsParams(**form), reasoning, special), VOCAB, END)
     compiled = asyncio.run(Grammars((save_letters(tmp_path) / "tokenizer.json").read_text()).compile(grammar))
@@ -35,15 +35,17 @@ def test_looking_ahead_and_taking_back_leaves_the_masks_of_a_matcher_that_never_
         return allowed(int.from_bytes(matcher.compute_bitmask(), "little"))
 
     for rng in map(random.Random, range(8)):
-        guide, text, is_complete = GrammarMatcher(compiled, request), [], False
+        matcher = GrammarMatcher(compiled, request)
+        text = []
+        is_complete = False
         while len(text) < 60 and not is_complete:
             guesses = ()
             while len(guesses) < 4 and END not in guesses:
-                choices = allowed(guide.mask(guesses))
+                choices = allowed(matcher.mask(guesses))
                 assert choices == expected([*text, *guesses])
                 guesses += (rng.choice(choices),)
             accepted = list(guesses[: rng.randrange(len(guesses))])
             for token in [*accepted, rng.choice(expected(text + accepted))]:
                 text.append(token)
-                is_complete = guide.add(token)
+                is_complete = matcher.add(token)
                 assert is_complete == (token == END or expected(text) == [END])

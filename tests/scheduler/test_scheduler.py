@@ -12,9 +12,10 @@ from outrider.core.draft_spec import DraftSpec
 from outrider.core.messages import DraftOutput, DraftReply, Sampling, Verdict
 from outrider.core.options import SpeculativeConfig
 from outrider.core.requests import AdapterRef, Finish, Request, Stopping
+from outrider.scheduler.plan import NO_PROPOSAL
 from outrider.scheduler.scheduler import SLOT_PATIENCE, Scheduler
-from outrider.scheduler.speculation.costs import Costs
-from outrider.scheduler.speculation.policy import Policy
+from outrider.scheduler.speculation.combined import CombinedProposer
+from outrider.scheduler.speculation.cost_model import CostModel
 from support.traits import TRAITS
 
 ABORT = Finish("abort")
@@ -35,7 +36,8 @@ class Cache:
     """A slot holds all the text up to it and the adapter, so a stale, shared or overwritten block shows at once."""
 
     def __init__(self, block_size):
-        self._size, self._slots = block_size, {}
+        self._size = block_size
+        self._slots = {}
 
     def run(self, token_ids, start, table, adapter):
         def slot(position):
@@ -50,7 +52,9 @@ class Cache:
         return text
 
 
-class World:
+class Simulation:
+    """The scheduler and the proposer, with workers whose steps a test sends and completes one by one."""
+
     def __init__(self, rng, k=3, method="draft_model", adaptive=False, overlap=False, **changes):
         settings = {"num_blocks": 12, "block_size": 4, "max_model_len": 48, "max_num_seqs": 6, "max_loras": 1}
         settings |= {"max_num_batched_tokens": 16, "enable_prefix_caching": True, **changes}
@@ -60,16 +64,25 @@ class World:
         self.config = SchedulerConfig(
             speculation=speculation, draft_spec=DraftSpec(method, 36, k, **TRAITS[method]), **settings
         )
-        self.rng, self.method, self.costs = rng, method, Costs()
-        self.proposer = Policy(self.config, self.costs, self)
+        self.rng = rng
+        self.method = method
+        self.costs = CostModel()
+        self.proposer = CombinedProposer(self.config, self.costs, self)
         self.scheduler = Scheduler(self.config, self.proposer)
-        self.requests, self.outputs, self.finishes, self.flights = {}, defaultdict(list), {}, []
-        self.accuracy, self.most_adapters = rng.random(), 0
-        self.loads, self.load_chance = [], rng.uniform(0.3, 1)
+        self.requests = {}
+        self.outputs = defaultdict(list)
+        self.finishes = {}
+        self.in_flight = []
+        self.accuracy = rng.random()
+        self.most_adapters = 0
+        self.loads = []
+        self.load_chance = rng.uniform(0.3, 1)
         self.replace_workers()
 
     def replace_workers(self):
-        self.target, self.draft, self.slots = Cache(self.config.block_size), Cache(self.config.block_size), {}
+        self.target = Cache(self.config.block_size)
+        self.draft = Cache(self.config.block_size)
+        self.slots = {}
 
     def add(self, prompt, max_tokens, adapter=None, **settings):
         adapter = adapter and AdapterRef(adapter, None)
@@ -81,7 +94,7 @@ class World:
         return request.request_id
 
     def read(self, item):
-        """The text that the draft has before it, and a function that makes it read one of its own guesses."""
+        """Returns the text that the draft has read, and a function that makes it read one of its own guesses."""
         chunk, table = item.chunk, item.chunk.block_table
         if self.method == "draft_model":
             text = self.draft.run(chunk.token_ids, chunk.start, table, None)
@@ -109,8 +122,8 @@ class World:
             drafts.append(DraftOutput(proposal, (self.accuracy,) * len(proposal)))
         return DraftReply(batch.tag, tuple(drafts))
 
-    def take_off(self):
-        """Plans a step and sends it. The target runs it only when it lands."""
+    def send_step(self):
+        """Plans a step and sends it. The target runs it only in `complete_step`."""
         for load in self.scheduler.start_loads():
             self.slots[load.slot] = "half written"
             self.loads.append((load, self.slots))
@@ -118,24 +131,26 @@ class World:
             load, slots = self.loads.pop(0)
             slots[load.slot] = load.adapter.digest
             self.scheduler.end_load(load)
-        if (plan := self.scheduler.plan(self.scheduler.wants_halves())) is None:
-            return bool(self.loads) and self.take_off()
-        self.loop.run_until_complete(self.proposer.propose(plan))
-        items = {entry: entry.verify_item() for entry in plan.entries}
-        if beside := self.proposer.beside(plan):
-            self.loop.run_until_complete(beside)
+        if (plan := self.scheduler.plan(self.scheduler.wants_microbatches())) is None:
+            return bool(self.loads) and self.send_step()
+        proposals = self.loop.run_until_complete(self.proposer.propose(plan))
+        items = {s: s.verify_item(proposals.get(s, NO_PROPOSAL).token_ids) for s in plan.scheduled}
+        assert all(item.num_proposed <= scheduled.max_proposal for scheduled, item in items.items())
+        if drafting := self.proposer.overlap(plan, proposals):
+            proposals = self.loop.run_until_complete(drafting)
         assert sum(len(item.chunk.token_ids) for item in items.values()) <= self.config.max_num_batched_tokens
         assert len(items) <= self.config.max_num_seqs
-        adapters = {entry.sequence.request.adapter for entry in items} - {None}
+        adapters = {scheduled.sequence.request.adapter for scheduled in items} - {None}
         self.most_adapters = max(self.most_adapters, len(adapters))
-        self.flights.append((plan, items, self.target, self.slots))
+        self.in_flight.append((plan, proposals, items, self.target, self.slots))
         return True
 
-    def land(self):
-        plan, items, cache, slots = self.flights.pop(0)
-        verdicts, plan.states = {}, []
-        for entry, item in items.items():
-            adapter, wanted = slots.get(item.adapter_slot), entry.sequence.request.adapter
+    def complete_step(self):
+        plan, proposals, items, cache, slots = self.in_flight.pop(0)
+        verdicts = {}
+        states = []
+        for scheduled, item in items.items():
+            adapter, wanted = slots.get(item.adapter_slot), scheduled.sequence.request.adapter
             assert adapter == (wanted and wanted.digest)
             text = cache.run(item.chunk.token_ids, item.chunk.start, item.chunk.block_table, adapter)
             emitted = []
@@ -143,12 +158,14 @@ class World:
                 emitted.append(next_token(text[:length], adapter))
                 if tuple(emitted[-1:]) != text[length : length + 1]:
                     break
-            stop = entry.end + max(0, len(emitted) - 1)
-            shared = range(entry.start if self.method == "eagle3" else stop - 1, stop) if item.shares_states else ()
-            rows = range(len(plan.states), len(plan.states) + len(shared))
-            plan.states += [(text[: position + 1], adapter) for position in shared]
-            verdicts[entry] = Verdict(tuple(emitted), shared_rows=rows or None)
-        self.record(self.scheduler.commit(plan, verdicts))
+            stop = scheduled.end + max(0, len(emitted) - 1)
+            shared = range(scheduled.start if self.method == "eagle3" else stop - 1, stop) if item.shares_states else ()
+            rows = range(len(states), len(states) + len(shared))
+            states += [(text[: position + 1], adapter) for position in shared]
+            verdicts[scheduled] = Verdict(tuple(emitted), shared_rows=rows or None)
+        committed = plan.live()
+        self.record(self.scheduler.commit(plan, proposals, verdicts, states))
+        self.proposer.observe(plan, committed)
 
     def record(self, updates):
         for update in updates:
@@ -159,13 +176,13 @@ class World:
                 self.finishes[key] = update.finish.reason
 
     def step(self):
-        if flew := self.take_off():
-            self.land()
-        return flew
+        if was_sent := self.send_step():
+            self.complete_step()
+        return was_sent
 
     def drain(self):
-        while self.flights:
-            self.land()
+        while self.in_flight:
+            self.complete_step()
         # Every step that reaches a sequence's end emits a token, so this is far more than a fair schedule needs.
         for _ in range(5000):
             if not self.step():
@@ -180,16 +197,16 @@ class World:
 
 @pytest.fixture(autouse=True, scope="module")
 def _one_loop():
-    World.loop = asyncio.new_event_loop()
+    Simulation.loop = asyncio.new_event_loop()
     yield
-    World.loop.close()
+    Simulation.loop.close()
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 240))])
 def test_random_traffic_leaks_nothing_and_starves_no_one(seed):
     rng = random.Random(seed)
     block_size = rng.choice([1, 4, 8])
-    world = World(
+    sim = Simulation(
         rng,
         k=rng.choice([1, 3, 9]),
         method=["draft_model", "mlp_speculator", "eagle3"][seed % 3],
@@ -202,7 +219,8 @@ def test_random_traffic_leaks_nothing_and_starves_no_one(seed):
         max_loras=rng.choice([1, 2]),
         enable_prefix_caching=rng.random() < 0.8,
     )
-    world.costs.draft.start_from([((1, 1, 1), rng.choice([0.001, 0.03, 0.1]))])  # from always worth it to hardly ever
+    # The draft's cost ranges from always worth paying to hardly ever.
+    sim.costs.draft.start_from([((1, 1, 1), rng.choice([0.001, 0.03, 0.1]))])
     stems = [[rng.randrange(3) for _ in range(30)] for _ in range(2)]
     for _ in range(250):
         roll = rng.random()
@@ -215,73 +233,73 @@ def test_random_traffic_leaks_nothing_and_starves_no_one(seed):
                 "prediction_ids": tuple(rng.choices(range(3), k=rng.choice([0, 0, 20]))),
                 "max_proposal": rng.choice([None, None, None, 0, 2]),
             }
-            world.add(prompt, rng.randint(1, 48 - len(prompt)), rng.choice([None, None, "A", "B", "C"]), **settings)
-        elif roll < 0.16 and world.requests:
-            world.record(world.scheduler.end(rng.choice(list(world.requests)), ABORT))
-        elif roll < 0.18 and world.scheduler._running:
-            world.scheduler.preempt(rng.choice(world.scheduler._running))
+            sim.add(prompt, rng.randint(1, 48 - len(prompt)), rng.choice([None, None, "A", "B", "C"]), **settings)
+        elif roll < 0.16 and sim.requests:
+            sim.record(sim.scheduler.end(rng.choice(list(sim.requests)), ABORT))
+        elif roll < 0.18 and sim.scheduler._running:
+            sim.scheduler.preempt(rng.choice(sim.scheduler._running))
         elif roll < 0.185:
-            world.scheduler.new_epoch()
-            world.replace_workers()
-        elif len(world.flights) == 2 or (world.flights and rng.random() < 0.6):
-            world.land()
+            sim.scheduler.new_epoch()
+            sim.replace_workers()
+        elif len(sim.in_flight) == 2 or (sim.in_flight and rng.random() < 0.6):
+            sim.complete_step()
         else:
-            world.take_off()
-    world.drain()
+            sim.send_step()
+    sim.drain()
 
 
 @pytest.mark.parametrize("stream", ["A", None])
 def test_an_endless_stream_cannot_starve_another_adapter(stream):
-    world = World(random.Random(0), num_blocks=100, max_num_batched_tokens=64)
-    world.add([1, 2], 8, "A")
-    waiting = world.add([1, 2], 8, "B")
+    sim = Simulation(random.Random(0), num_blocks=100, max_num_batched_tokens=64)
+    sim.add([1, 2], 8, "A")
+    waiting = sim.add([1, 2], 8, "B")
     for _ in range(SLOT_PATIENCE + 10):
-        world.add([1, 2], 8, stream)
-        world.step()
-    assert world.outputs[waiting, 0]
-    world.drain()
+        sim.add([1, 2], 8, stream)
+        sim.step()
+    assert sim.outputs[waiting, 0]
+    sim.drain()
 
 
 def test_a_half_prefilled_request_counts_against_the_adapter_limit():
-    world = World(random.Random(0), num_blocks=100, max_loras=2, max_num_batched_tokens=12)
-    world.add([1] * 40, 8, "A")
-    world.step()
-    late = {adapter: world.add([2], 30, adapter) for adapter in ("B", "C", None)}
-    while not world.outputs[late[None], 0]:
-        world.step()
-    assert world.outputs[late["B"], 0] and not world.outputs[late["C"], 0]
-    world.drain()
-    assert world.most_adapters == 2
+    sim = Simulation(random.Random(0), num_blocks=100, max_loras=2, max_num_batched_tokens=12)
+    sim.add([1] * 40, 8, "A")
+    sim.step()
+    late = {adapter: sim.add([2], 30, adapter) for adapter in ("B", "C", None)}
+    while not sim.outputs[late[None], 0]:
+        sim.step()
+    assert sim.outputs[late["B"], 0] and not sim.outputs[late["C"], 0]
+    sim.drain()
+    assert sim.most_adapters == 2
 
 
-def test_a_cancelled_requests_blocks_are_freed_only_when_its_plan_lands():
-    world = World(random.Random(0))
-    request = world.add([1] * 10, 8)
-    world.take_off()
-    world.record(world.scheduler.end(request, ABORT))
-    assert world.scheduler.stats().kv_cache_usage == pytest.approx(3 / 12)
-    world.land()
-    assert world.scheduler.stats().kv_cache_usage == 0 and world.outputs[request, 0] == []
+def test_a_cancelled_requests_blocks_are_freed_only_when_its_step_completes():
+    sim = Simulation(random.Random(0))
+    request = sim.add([1] * 10, 8)
+    sim.send_step()
+    sim.record(sim.scheduler.end(request, ABORT))
+    assert sim.scheduler.stats().kv_cache_usage == pytest.approx(3 / 12)
+    sim.complete_step()
+    assert sim.scheduler.stats().kv_cache_usage == 0 and sim.outputs[request, 0] == []
 
 
 def test_with_two_plans_in_flight_it_is_still_the_last_in_the_order_that_is_preempted():
-    world = World(random.Random(0), k=1, overlap=True, max_num_batched_tokens=64)
-    world.accuracy = 0
-    world.add([1] * 14, 30, priority=10)
-    world.add([2] * 14, 30)
-    preempt, victims = world.scheduler.preempt, []
-    world.scheduler.preempt = lambda sequence: victims.append(sequence.request.priority) or preempt(sequence)
+    sim = Simulation(random.Random(0), k=1, overlap=True, max_num_batched_tokens=64)
+    sim.accuracy = 0
+    sim.add([1] * 14, 30, priority=10)
+    sim.add([2] * 14, 30)
+    preempt, victims = sim.scheduler.preempt, []
+    sim.scheduler.preempt = lambda sequence: victims.append(sequence.request.priority) or preempt(sequence)
     for _ in range(60):
-        while len(world.flights) < 2 and world.take_off():
+        while len(sim.in_flight) < 2 and sim.send_step():
             pass
-        if world.flights:
-            world.land()
-    world.drain()
+        if sim.in_flight:
+            sim.complete_step()
+    sim.drain()
     assert set(victims) == {10}
 
 
 def test_the_idle_check_sees_a_leak():
-    world = World(random.Random(0))
-    world.scheduler._draft_pool.allocate()
+    sim = Simulation(random.Random(0))
+    sim.scheduler._draft_cache.pool.allocate()
     with pytest.raises(AssertionError, match=r"the draft pool still holds blocks \[0\]"):
-        world.scheduler.check_idle()
+        sim.scheduler.check_idle()

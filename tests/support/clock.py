@@ -1,16 +1,17 @@
-"""Time as a made-up machine would take it, so that the policy's choices never depend on the real one's speed."""
+"""The times of a simulated machine, so that the policy's choices never depend on the real one's speed."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class Clock:
-    weights_s: float = 0.1  # a pass of the target, whose rows are free until their arithmetic takes longer
+    weights_s: float = 0.1  # A pass of the target takes this long until its rows' arithmetic takes longer.
     row_s: float = 0.015
     call_s: float = 0.003
     draft_pass_s: float = 0.005
     draft_row_s: float = 0.0015
     cached_token_s: float = 0.0
+    replays_graphs: bool = False  # True if the draft runs its planned passes without an early exit, as on a GPU.
     now: float = 0.0
 
     def __call__(self):

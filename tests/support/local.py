@@ -1,6 +1,5 @@
 """The in-process engine as tests use it, with a record of its steps, and shorthands for common settings."""
 
-import asyncio
 from dataclasses import replace
 
 import torch
@@ -103,9 +102,7 @@ def check_idle(llm):
 
     async def check():
         engine = inside(llm).engine
-        while pending := [task for task in (engine._stepping, *engine._errands) if task and not task.done()]:
-            await asyncio.wait(pending)
-        assert engine._failure is None
+        await engine.wait_until_idle()
         engine.scheduler.check_idle()
         assert not any(cached.num_pins for cached in llm.frontend.adapters.cache.adapters.values())
 

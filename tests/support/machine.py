@@ -1,4 +1,4 @@
-"""The real step loop and policy, over scripted workers on a made-up clock."""
+"""The real step loop and policy, over scripted workers on a simulated clock."""
 
 import asyncio
 import random
@@ -18,20 +18,24 @@ from .traits import TRAITS
 
 VOCAB, END, PROMPT, LENGTH = 5000, 0, 60, 80
 GPU = {"weights_s": 0.006, "row_s": 0.00003, "call_s": 0.0005, "draft_pass_s": 0.0004, "draft_row_s": 0.000003}
+GPU["replays_graphs"] = True
 
 
 class Script:
-    """A request's answer, and at each position a guess with the draft's own belief in it. The seed names the script."""
+    """A request's prompt and answer, with the draft's guess at each position and its confidence in that guess.
+
+    A guess is right with the probability `honesty` times its confidence. The draft reports `modesty` times that.
+    """
 
     def __init__(self, seed, honesty, modesty=1.0):
         rng = random.Random(seed)
         self.prompt = tuple(rng.randrange(1, VOCAB) for _ in range(PROMPT))
         self.answer = (*(rng.randrange(1, VOCAB) for _ in range(LENGTH - 1)), END)
-        self.beliefs = [rng.choice([0.25, 0.5, 0.9, 0.98]) for _ in self.answer]
+        self.confidences = [rng.choice([0.25, 0.5, 0.9, 0.98]) for _ in self.answer]
         self.guesses = [
-            t if rng.random() < p * honesty else VOCAB for t, p in zip(self.answer, self.beliefs, strict=True)
+            t if rng.random() < p * honesty else VOCAB for t, p in zip(self.answer, self.confidences, strict=True)
         ]
-        self.beliefs = [belief * modesty for belief in self.beliefs]
+        self.confidences = [confidence * modesty for confidence in self.confidences]
 
 
 class _Skipping(selectors.SelectSelector):
@@ -43,7 +47,7 @@ class _Skipping(selectors.SelectSelector):
 
 
 class _VirtualLoop(asyncio.SelectorEventLoop):
-    """Instead of waiting for a timer, it moves its clock there."""
+    """An event loop that moves its clock to the next timer, instead of waiting for it."""
 
     def __init__(self):
         super().__init__(_Skipping())
@@ -53,11 +57,18 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 
 
 class Machine:
-    """With a `contention`, the draft has its own device, and costs the target that share of the time that both run."""
+    """An engine with scripted workers.
+
+    With a `contention`, the draft has its own device, and costs the target that share of the time in which both run.
+    """
 
     def __init__(self, clock=None, drafter="draft_model", contention=None, **speculation):
-        self.prices, self.scripts, self.draft_calls = Clock(**clock or {}), [Script(-1, 1)], []
-        self.loop, self._contention, self._drafting = _VirtualLoop(), contention or 0, []
+        self.clock = Clock(**clock or {})
+        self.scripts = [Script(-1, 1)]  # The first one serves the calibration, whose seed is 0.
+        self.draft_calls = []
+        self.loop = _VirtualLoop()
+        self._contention = contention or 0
+        self._drafting = []  # Each entry is the start and the end of a call to the draft.
         weakref.finalize(self, self.loop.close)
         config = SpeculativeConfig(**speculation)
         limits = (
@@ -85,22 +96,21 @@ class Machine:
                 if (token_id,) != proposal[len(emitted) - 1 : len(emitted)]:
                     break
             verdicts.append(Verdict(tuple(emitted), shared_rows=range(1) if item.shares_states else None))
-        started, busy_s = self.loop.time(), self.prices.verify(batch)
-        await asyncio.sleep(self.prices.call_s + busy_s)
+        started, busy_s = self.loop.time(), self.clock.verify(batch)
+        await asyncio.sleep(self.clock.call_s + busy_s)
         shared_s = sum(max(0, min(end, self.loop.time()) - max(start, started)) for start, end in self._drafting[-3:])
         await asyncio.sleep(self._contention * shared_s)
         return VerifyReply(batch.tag, tuple(verdicts), busy_s)
 
     def _draft(self, item, count):
         script, start = self.scripts[item.metadata.sampling.seed], item.metadata.output_position
-        return DraftOutput(tuple(script.guesses[start : start + count]), tuple(script.beliefs[start : start + count]))
-
-    async def propose(self, batch):
-        self.draft_calls.append(batch.items)
-        drafts, growing = (
-            [DraftOutput()] * len(batch.items),
-            {i: item for i, item in enumerate(batch.items) if item.metadata},
+        return DraftOutput(
+            tuple(script.guesses[start : start + count]), tuple(script.confidences[start : start + count])
         )
+
+    def _draft_pass_by_pass(self, batch):
+        drafts = [DraftOutput()] * len(batch.items)
+        growing = {index: item for index, item in enumerate(batch.items) if item.metadata}
         for count in range(1, 9):
             margins = {}
             for index, item in growing.items():
@@ -109,13 +119,23 @@ class Machine:
             growing = {index: item for index, item in growing.items() if margins[index] > 0}
             if sum(margins[index] for index in growing) <= batch.min_margin:
                 break
-        busy_s = self.prices.propose(batch, DraftReply(batch.tag, tuple(drafts)))
+        return drafts
+
+    def _draft_from_graphs(self, batch):
+        """Guesses the planned number of tokens whatever its confidence, as `model/draft_loop.py` does."""
+        counts = [min(item.max_tokens, batch.planned_tokens or item.max_tokens) for item in batch.items]
+        return [self._draft(item, n) if n else DraftOutput() for item, n in zip(batch.items, counts, strict=True)]
+
+    async def propose(self, batch):
+        self.draft_calls.append(batch.items)
+        drafts = self._draft_from_graphs(batch) if self.clock.replays_graphs else self._draft_pass_by_pass(batch)
+        busy_s = self.clock.propose(batch, DraftReply(batch.tag, tuple(drafts)))
         self._drafting.append((self.loop.time(), self.loop.time() + busy_s))
-        await asyncio.sleep(self.prices.call_s + busy_s)
+        await asyncio.sleep(self.clock.call_s + busy_s)
         return DraftReply(batch.tag, tuple(drafts), busy_s)
 
     def serve(self, count, at_once=1, honesty=1.0, modesty=1.0, adapter=None, predict=None, **settings):
-        """Returns the made-up seconds that it took."""
+        """Returns the simulated seconds that it took."""
 
         def arrive():
             number = len(self.scripts)
@@ -136,8 +156,7 @@ class Machine:
                     arrive()
                     num_sent += 1
                 num_done += sum(update.finish is not None for update in await self.engine.next_updates())
-            await self.engine._stepping
-            assert self.engine._failure is None
+            await self.engine.wait_until_idle()
 
         started = self.loop.time()
         self.draft_calls.clear()

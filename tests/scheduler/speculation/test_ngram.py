@@ -3,15 +3,15 @@ from itertools import islice
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider.scheduler.speculation import ngram
-from outrider.scheduler.speculation.opinion import spell
+from outrider.scheduler.speculation.candidate import as_text
+from outrider.scheduler.speculation.lookup import ngram
 
 
 def look_up(text, shortest, longest, count):
-    return tuple(opinion.token_id for opinion in islice(ngram.look_up(spell(text), shortest, longest), count))
+    return tuple(candidate.token_id for candidate in islice(ngram.look_up(as_text(text), shortest, longest), count))
 
 
-def slowly(text, shortest, longest, count):
+def plain_search(text, shortest, longest, count):
     for length in range(min(longest, len(text) - 1), shortest - 1, -1):
         for end in range(len(text) - 1, length - 1, -1):
             if text[end - length : end] == text[-length:]:
@@ -31,8 +31,8 @@ def slowly(text, shortest, longest, count):
     count=st.integers(1, 128),
 )
 def test_lookup_equals_a_plain_search(text, shortest, extra, count):
-    assert look_up(text, shortest, shortest + extra, count) == slowly(text, shortest, shortest + extra, count)
+    assert look_up(text, shortest, shortest + extra, count) == plain_search(text, shortest, shortest + extra, count)
 
 
-def test_the_longest_ending_beats_the_latest():
+def test_the_longest_suffix_beats_the_latest():
     assert look_up([1, 2, 3, 7, 8, 9, 3, 5, 1, 2, 3], 1, 3, 2) == (7, 8)

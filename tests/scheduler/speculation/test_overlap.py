@@ -19,11 +19,11 @@ def seconds(clock, at_once, contention=0.02):
     ("clock", "at_once", "contention", "winner"),
     [
         (ONE_CORE, 1, 0.02, True),
-        (ONE_CORE, 4, 0.02, False),  # halves read the weights twice
+        (ONE_CORE, 4, 0.02, False),  # Microbatches read the weights twice.
         (CHEAP_CARD, 1, 0.02, True),
-        (CHEAP_CARD, 1, 0.9, False),  # the two disturb each other
+        (CHEAP_CARD, 1, 0.9, False),  # The two workers slow each other down.
         (CHEAP_CARD, 4, 0.02, False),
-        (LONG_CONTEXTS, 32, 0.02, True),
+        pytest.param(LONG_CONTEXTS, 32, 0.02, True, marks=pytest.mark.slow),
     ],
 )
 def test_the_policy_matches_the_better_choice(clock, at_once, contention, winner):

@@ -1,10 +1,7 @@
 """The policy's choices, on simulated workers."""
 
-import random
-
 import pytest
 
-from outrider.scheduler.speculation.costs import TargetCost
 from support.machine import GPU, LENGTH, PROMPT, Machine
 
 
@@ -15,9 +12,11 @@ def fixed(k):
 NONE = {"method": "none"}
 
 
-@pytest.mark.parametrize(("clock", "at_once"), [(None, 1), (None, 4), (None, 8), (GPU, 1), (GPU, 32)])
+@pytest.mark.parametrize(
+    ("clock", "at_once"), [(None, 1), (None, 4), (None, 8), (GPU, 1), pytest.param(GPU, 32, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("honesty", [1.0, 0.6, 0.0])
-def test_it_keeps_up_with_the_best_fixed_length(clock, at_once, honesty):
+def test_the_policy_keeps_up_with_the_best_fixed_length(clock, at_once, honesty):
     count = max(8, 2 * at_once)
     best = min(Machine(clock, **fixed(k)).serve(count, at_once, honesty) for k in (0, 1, 3, 6))
     assert Machine(clock, model="d").serve(count, at_once, honesty) < 1.03 * best
@@ -49,7 +48,7 @@ def test_a_draft_that_underrates_itself_still_drafts_far():
     assert modest < 1.1 * honest
 
 
-def test_each_adapter_has_its_own_record():
+def test_each_adapter_has_its_own_acceptance_statistics():
     machine = Machine(model="d")
     for _ in range(4):
         machine.serve(1, adapter="near")
@@ -86,15 +85,3 @@ def test_a_request_can_lower_its_limit(limit):
     machine.serve(2, predict=lambda answer: answer[:40], max_proposal=limit)
     assert len(machine.engine.stats().speculation.num_accepted_tokens_per_pos) == limit
     assert bool(machine.draft_calls) == bool(limit)
-
-
-@pytest.mark.parametrize(("weights", "row"), [(0.14, 0.024), (0.006, 0.00003)])
-def test_costs_are_learnt_through_noise_and_stalls(weights, row):
-    rng, cost = random.Random(0), TargetCost()
-    cost.start_from([((1, 1, 0), weights)])
-    for step in range(300):
-        rows = rng.choice([80, 300, 512]) if step % 30 == 0 else rng.randint(1, 5)
-        seconds = (weights**3 + (row * rows) ** 3) ** (1 / 3) * rng.lognormvariate(0, 0.1)
-        cost.add((rows, 200 + rows, 0), seconds * (20 if step % 70 == 69 else 1))
-    assert cost.seconds(1, 200) == pytest.approx(weights, rel=0.15)
-    assert cost.seconds(1000, 1000) == pytest.approx(row * 1000, rel=0.3)

@@ -1,4 +1,4 @@
-from outrider.scheduler.speculation.prediction import Prediction
+from outrider.scheduler.speculation.lookup.prediction import Prediction
 
 
 def test_a_prediction_that_repeats_a_passage_is_followed_in_order():

@@ -1,11 +1,11 @@
 import random
 from itertools import islice
 
-from outrider.scheduler.speculation.suffix import SuffixMemory
+from outrider.scheduler.speculation.lookup.suffix import SuffixMemory
 
 
 def guess(memory, text, count=4, owner="me"):
-    return "".join(chr(opinion.token_id) for opinion in islice(memory.look_up(owner, text), count))
+    return "".join(chr(candidate.token_id) for candidate in islice(memory.look_up(owner, text), count))
 
 
 def filled(*answers, prompt="?", **limits):

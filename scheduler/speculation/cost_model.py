@@ -1,4 +1,4 @@
-"""What steps cost on this hardware, fitted to every step that the workers have run."""
+"""Predicts what a call to each worker costs on this hardware, from every call that it has run."""
 
 from collections.abc import Sequence
 from math import cbrt, exp, log
@@ -6,15 +6,15 @@ from operator import mul
 
 from ...core.messages import DraftBatch, DraftReply, VerifyBatch
 
-# Standard deviations of logarithms.
-_FIRST_DOUBT = 1.0  # about each coefficient, beside the others
-_NOISE = 0.1  # of one measurement
-_COMMON_DRIFT = 0.03  # of the machine's speed, from one step to the next
-_OWN_DRIFT = 0.01
-_OUTLIER = 2.5
+# These four are standard deviations of logarithms.
+_PRIOR = 1.0  # Each coefficient is this uncertain at first, relative to the others.
+_NOISE = 0.1  # One measurement is this far off.
+_COMMON_DRIFT = 0.03  # The machine's speed moves this much from one step to the next.
+_OWN_DRIFT = 0.01  # Each coefficient moves this much on its own.
+_OUTLIER = 2.5  # A call that is slower by more standard deviations than this is taken for a stall.
 _SETTLING_ROUNDS = 8
 
-Size = tuple[float, ...]
+Size = tuple[float, ...]  # These are the counts that a call's time depends on. Each fit has its own.
 
 
 class _Fit:
@@ -25,30 +25,32 @@ class _Fit:
 
     def __init__(self, *first_guesses: float) -> None:
         self._coefficients = list(first_guesses)
-        self._doubt()
+        self._reset_covariance()
 
-    def _doubt(self) -> None:
+    def _reset_covariance(self) -> None:
         indices = range(len(self._coefficients))
-        self._covariance = [[_FIRST_DOUBT**2 * (i == j) for j in indices] for i in indices]
+        self._covariance = [[_PRIOR**2 * (i == j) for j in indices] for i in indices]
 
     def _parts(self, size: Size) -> Sequence[float]:
-        """The expected time, split between the coefficients."""
+        """Returns the expected time, split between the coefficients."""
         raise NotImplementedError
 
     def start_from(self, samples: Sequence[tuple[Size, float]]) -> None:
-        """The first guesses may be off by orders of magnitude, so the filter goes over these until it has settled."""
+        """Fits the first measurements. It goes over them repeatedly, as the first guesses may be far off."""
         size, seconds = samples[0]
         scale = seconds / sum(parts := self._parts(size))
         self._coefficients = [old * scale if part else old for old, part in zip(self._coefficients, parts, strict=True)]
         for _ in range(_SETTLING_ROUNDS):
-            self._doubt()
+            self._reset_covariance()
             for size, seconds in samples:
                 self.add(size, seconds)
 
     def add(self, size: Size, seconds: float) -> None:
-        covariance, common = self._covariance, _COMMON_DRIFT**2
+        """Updates the fit with one measured call."""
+        covariance = self._covariance
+        common = _COMMON_DRIFT**2
         for index, row in enumerate(covariance):
-            if row[index] < _FIRST_DOUBT**2:
+            if row[index] < _PRIOR**2:
                 row[index] += _OWN_DRIFT**2
         expected = sum(parts := self._parts(size))
         leverage = [sum(map(mul, row, parts)) / expected + common for row in covariance]
@@ -63,7 +65,9 @@ class _Fit:
 
 
 class TargetCost(_Fit):
-    """Reading the weights overlaps with the rows' arithmetic, so a step costs about the larger of the two. Each
+    """The time of a target step, as a smoothed roofline.
+
+    Reading the weights overlaps with the rows' arithmetic, so a step costs about the larger of the two. Each
     sequence's keys and values are read on top of that, and a draft that computes meanwhile may slow it down.
     """
 
@@ -72,11 +76,12 @@ class TargetCost(_Fit):
 
     @property
     def contention(self) -> float:
-        """The seconds that a step loses for each second in which the draft computes beside it."""
+        """The seconds that a step loses for each second in which the draft computes at the same time."""
         return self._coefficients[3]
 
     def _parts(self, size: Size) -> Sequence[float]:
-        (weights, row, cached_token, contention), (num_rows, context, overlapped_s) = self._coefficients, size
+        weights, row, cached_token, contention = self._coefficients
+        num_rows, context, overlapped_s = size
         reading, computing = weights**3, (row * num_rows) ** 3
         scale = (reading + computing) ** (-2 / 3)
         return reading * scale, computing * scale, cached_token * context, contention * overlapped_s
@@ -85,7 +90,7 @@ class TargetCost(_Fit):
         return sum(self._parts((num_rows, context, 0)))
 
     def row_seconds(self, num_rows: int) -> float:
-        """Of one more row."""
+        """Returns the cost of one more row in a step that has this many."""
         reading, row = self._coefficients[0] ** 3, self._coefficients[1]
         return cbrt(reading + (row * (num_rows + 1)) ** 3) - cbrt(reading + (row * num_rows) ** 3)
 
@@ -96,10 +101,11 @@ class TargetCost(_Fit):
 
 
 class DraftCost(_Fit):
-    """A call, each pass over the weights, and each row."""
+    """The time of a draft call: a fixed part, a part for each pass over the weights, and a part for each row."""
 
     def __init__(self) -> None:
         super().__init__(0.003, 0.005, 0.001)
+        self.tokens_per_pass = 1  # Calibration sets this from the drafter's traits.
 
     def _parts(self, size: Size) -> Sequence[float]:
         return [price * count for price, count in zip(self._coefficients, size, strict=True)]
@@ -108,12 +114,17 @@ class DraftCost(_Fit):
         call, one_pass, row = self._coefficients
         return call * num_calls + one_pass * num_passes + row * num_rows
 
-    @staticmethod
-    def size(batch: DraftBatch, reply: DraftReply) -> Size:
-        further = [max(0, len(drafted.token_ids) - 1) for drafted in reply.drafts]  # passes after the first
-        return 1, 1 + max(further), sum(len(item.chunk.token_ids) for item in batch.items) + sum(further)
+    def passes(self, num_tokens: int) -> int:
+        """Returns how many passes guess that many tokens for a sequence."""
+        return -(-num_tokens // self.tokens_per_pass)
+
+    def size(self, batch: DraftBatch, reply: DraftReply) -> Size:
+        lengths = [max(1, len(output.token_ids)) for output in reply.drafts]
+        num_rows = sum(len(item.chunk.token_ids) for item in batch.items) + sum(lengths) - len(lengths)
+        return 1, self.passes(max(lengths)), num_rows
 
 
-class Costs:
+class CostModel:
     def __init__(self) -> None:
-        self.target, self.draft = TargetCost(), DraftCost()
+        self.target = TargetCost()
+        self.draft = DraftCost()

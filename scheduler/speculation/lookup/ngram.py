@@ -1,20 +1,20 @@
-"""Guesses that the text will go on as it did the last time it ended this way."""
+"""Prompt lookup guesses that the text will go on as it did the last time it had this suffix."""
 
 from collections.abc import Iterator
 from itertools import cycle
 
+from ..candidate import Candidate
 from .matches import copy, match_length
-from .opinion import Opinion
 
 
-def look_up(text: str, shortest: int, longest: int) -> Iterator[Opinion]:
-    """What followed the latest earlier occurrence of the longest ending that has one."""
+def look_up(text: str, shortest: int, longest: int) -> Iterator[Candidate]:
+    """Yields what followed the latest earlier occurrence of the longest suffix that has one."""
     follows = None
     search_end = len(text) - 1
     for length in range(shortest, min(longest, len(text) - 1) + 1):
         if (at := text.rfind(text[-length:], 0, search_end)) < 0:
             break
-        follows = search_end = at + length  # a longer match cannot end later than this one
+        follows = search_end = at + length  # A longer match cannot end later than this one.
     if follows is None:
         return iter(())
     # A match close to the end means a loop, which is guessed to go round again.

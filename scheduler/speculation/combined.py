@@ -1,0 +1,231 @@
+"""The proposer behind every method but "none". It merges the lookups' guesses with the draft's, under a policy."""
+
+from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from ...core.config import SchedulerConfig
+from ...core.messages import DraftBatch, DraftItem, DraftOutput
+from ...core.requests import PastAnswer
+from ..draft_cache import can_draft
+from ..plan import NO_PROPOSAL, Plan, Proposal, Proposals, Reservation, ScheduledSequence
+from ..sequence import Sequence
+from ..workers import Draft
+from .adaptive import AdaptivePolicy
+from .candidate import Lookup, as_text
+from .cost_model import CostModel
+from .drafter import Drafter
+from .guesses import DraftRequest, Guesses
+from .merge import as_lookup, merge
+from .overlap import Overlap
+from .policy import FixedPolicy
+from .sources import Sources
+from .step_costs import StepCosts
+
+_PROBE = DraftRequest(num_tokens=1, is_probe=True)
+
+
+@dataclass(eq=False, slots=True)
+class _Step:
+    """The proposer's working state for one plan in flight."""
+
+    costs: StepCosts
+    guesses: dict[ScheduledSequence, Guesses] = field(default_factory=dict)  # These sequences may have a proposal.
+    draft_read: dict[ScheduledSequence, tuple[int, ...]] = field(default_factory=dict)
+    prefill_items: dict[ScheduledSequence, DraftItem] = field(default_factory=dict)  # These wait for `overlap`.
+
+
+class CombinedProposer:
+    """It implements the `Proposer` protocol, which describes the methods."""
+
+    def __init__(self, config: SchedulerConfig, cost_model: CostModel, draft: Draft) -> None:
+        spec = config.draft_spec
+        self._max_proposal = config.max_proposal
+        self._cost_model = cost_model
+        self._draft = draft
+        self._drafter = Drafter(spec, config) if spec else None
+        self._sources = Sources(config.speculation, spec.method if spec else None)
+        self._policy = AdaptivePolicy() if config.speculation.adaptive else FixedPolicy()
+        self._overlap = Overlap(config, cost_model)
+        self._steps: dict[Plan, _Step] = {}
+
+    def _costs(self, batch_size: int, num_rows: int, context: int, exposure: float = 1.0) -> StepCosts:
+        return StepCosts(self._cost_model, batch_size, num_rows, context, self._policy.speedup, exposure)
+
+    def _plan_costs(self, plan: Plan, num_rows: int) -> StepCosts:
+        context = sum(scheduled.end for scheduled in plan.scheduled)
+        return self._costs(plan.batch_size, num_rows, context, self._overlap.exposure if plan.is_microbatch else 1.0)
+
+    def wants_draft_prefill(self, sequence: Sequence, batch_size: int) -> bool:
+        if self._drafter is None or not can_draft(self._drafter.spec, sequence):
+            return False
+        costs = self._costs(batch_size, batch_size, batch_size * len(sequence.token_ids))
+        return self._policy.wants_draft_prefill(self._drafter, sequence, self._sources.of(sequence), costs)
+
+    def wants_microbatches(self, running: Iterable[Sequence]) -> bool:
+        if self._drafter is None or not self._overlap.is_allowed:
+            return False
+        return self._overlap.wants_microbatches(self._drafter, running, self._sources.overall.draft_acceptance)
+
+    def reserve(self, plan: Plan) -> dict[ScheduledSequence, Reservation]:
+        """Lookups are so cheap that they run now, and so take room in the step only for what they have found."""
+        step = self._steps[plan] = _Step(self._plan_costs(plan, plan.batch_size))
+        wants_lookups = self._policy.wants_lookups(step.costs)
+        for scheduled in plan.scheduled:
+            sequence = scheduled.sequence
+            if (limit := min(self._max_proposal, sequence.max_proposal)) > 0:
+                guesses = step.guesses[scheduled] = Guesses(sequence, self._sources.of(sequence), limit)
+                if wants_lookups:
+                    self._merge(guesses, step.costs, guesses.sources.async_draft)
+        if self._drafter is not None and plan.has_draft:
+            batch = [guesses for guesses in step.guesses.values() if guesses.sources.async_draft is None]
+            self._request_drafts(self._drafter, batch, step.costs)
+            undrafted = [guesses for guesses in batch if guesses.request is None]
+            if probed := self._policy.probe(self._drafter, undrafted, step.costs):
+                probed.request = _PROBE
+        return {scheduled: self._reservation(plan, guesses) for scheduled, guesses in step.guesses.items()}
+
+    def _merge(self, guesses: Guesses, costs: StepCosts, drafted: Lookup | None) -> None:
+        """Builds the sequence's chain anew, from its lookups and any guesses of the draft."""
+        sources = guesses.sources
+        lookups = [*sources.lookups, drafted] if drafted else sources.lookups
+        tokens = merge(sources.text, lookups, sources.acceptance, guesses.sequence.grammar)
+        guesses.chain = []
+        guesses.num_worth_verifying = 0
+        for index, token in enumerate(islice(tokens, guesses.limit + 1)):
+            guesses.chain.append(token)
+            if index == guesses.limit or not self._policy.is_worth_verifying(guesses.sequence, token, index, costs):
+                break
+            guesses.num_worth_verifying += 1
+
+    def _request_drafts(self, drafter: Drafter, batch: list[Guesses], costs: StepCosts) -> None:
+        requests = self._policy.draft_requests(drafter, batch, costs)
+        for guesses in batch:
+            guesses.request = requests.get(guesses)
+
+    def _reservation(self, plan: Plan, guesses: Guesses) -> Reservation:
+        request = guesses.request
+        num_tokens = guesses.limit if request and not request.is_probe else guesses.num_worth_verifying
+        if self._drafter is not None and self._may_draft_async(plan, guesses):
+            return Reservation(num_tokens, self._drafter.max_async_tokens(guesses.sequence, num_tokens))
+        return Reservation(num_tokens, len(request.prefix) + request.num_tokens if request else 0)
+
+    async def propose(self, plan: Plan) -> Proposals:
+        live = plan.live()
+        step = self._reprice(plan, live)
+        draft_s = await self._run_draft(self._drafter, plan, step) if self._drafter and plan.has_draft else 0.0
+        batch = {scheduled: guesses for scheduled, guesses in step.guesses.items() if scheduled.is_live}
+        lengths = self._policy.proposal_lengths(list(batch.values()), step.costs)
+        if live and all(scheduled.sequence.is_decoding for scheduled in live):
+            self._policy.record_step(lengths, len(live), step.costs, draft_s)
+        proposals = {}
+        for scheduled, guesses in batch.items():
+            if tokens := [token.scored for token in guesses.chain[: lengths.get(guesses, 0)]]:
+                proposals[scheduled] = Proposal(tuple(t.token_id for t in tokens), tuple(t.source for t in tokens))
+        return _with_draft_read(proposals, step)
+
+    def _reprice(self, plan: Plan, live: list[ScheduledSequence]) -> _Step:
+        """Revises the choices of `reserve`, if prompts have joined the step or the scheduler has granted less."""
+        num_rows = sum(scheduled.end - scheduled.start for scheduled in live)
+        has_changed = num_rows > plan.batch_size
+        if (step := self._steps.get(plan)) is None:  # The scheduler allows no proposal in this step.
+            step = self._steps[plan] = _Step(self._plan_costs(plan, max(num_rows, plan.batch_size)))
+        elif has_changed:
+            step.costs = self._plan_costs(plan, num_rows)
+        drafted = []
+        for scheduled, guesses in step.guesses.items():
+            if scheduled.is_live and guesses.request and not guesses.request.is_probe:
+                drafted.append(guesses)
+                has_changed = has_changed or scheduled.max_proposal < guesses.limit
+            guesses.limit = scheduled.max_proposal
+        if has_changed and drafted and self._drafter:
+            self._request_drafts(self._drafter, drafted, step.costs)
+        return step
+
+    async def _run_draft(self, drafter: Drafter, plan: Plan, step: _Step) -> float:
+        """Merges the draft's guesses into the chains, and returns what guessing them should have cost."""
+        requests = {scheduled: guesses.request for scheduled, guesses in step.guesses.items() if guesses.request}
+        items = drafter.items(plan.live(), requests)
+        if not plan.is_microbatch and self._overlap.hides_prefill:
+            step.prefill_items = {scheduled: item for scheduled, item in items.items() if not item.max_tokens}
+            items = {scheduled: item for scheduled, item in items.items() if item.max_tokens}
+        if not items:
+            return 0.0
+        outputs = await self._call_draft(plan, step, items, step.costs, 1.0)
+        for scheduled, output in outputs.items():
+            guesses = step.guesses[scheduled]
+            read = guesses.sources.text + as_text(requests[scheduled].prefix)
+            self._merge(guesses, step.costs, as_lookup(drafter.spec.method, read, output))
+        lengths = [len(output.token_ids) for output in outputs.values()]
+        if plan.batch_size == 1 and lengths:
+            self._overlap.draft_length.add(lengths[0])
+        return step.costs.draft_call(lengths)
+
+    async def _call_draft(
+        self, plan: Plan, step: _Step, items: dict[ScheduledSequence, DraftItem], costs: StepCosts, exposure: float
+    ) -> dict[ScheduledSequence, DraftOutput]:
+        """Notes what the draft has read, and returns its guesses for the sequences that are still live."""
+        guessing = {step.guesses[scheduled]: item for scheduled, item in items.items() if item.max_tokens}
+        limits = self._policy.call_limits(guessing, costs, exposure) if guessing else (0.0, 0)
+        reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values()), *limits))
+        if reply.tag != plan.tag:
+            return {}
+        outputs = dict(zip(items, reply.drafts, strict=True))
+        for scheduled, output in outputs.items():
+            chunk = items[scheduled].chunk
+            kept = step.draft_read.get(scheduled, ())[: chunk.start - scheduled.sequence.num_draft_computed]
+            step.draft_read[scheduled] = (*kept, *chunk.token_ids, *output.token_ids[:-1])
+        return {scheduled: output for scheduled, output in outputs.items() if output.token_ids and scheduled.is_live}
+
+    def _may_draft_async(self, plan: Plan, guesses: Guesses) -> bool:
+        if not (self._overlap.is_allowed and plan.has_draft) or plan.is_microbatch or len(plan.scheduled) > 1:
+            return False
+        is_drafted = bool(guesses.sources.async_draft or (guesses.request and not guesses.request.is_probe))
+        return is_drafted and self._drafter is not None and self._drafter.takes_prefix
+
+    def overlap(self, plan: Plan, proposals: Proposals) -> Awaitable[Proposals] | None:
+        step = self._steps[plan]
+        if step.prefill_items:
+            return self._prefill_draft(plan, step, proposals)
+        guesses = step.guesses.get(plan.scheduled[0])
+        if self._drafter is not None and guesses and self._may_draft_async(plan, guesses):
+            return self._draft_async(self._drafter, plan, step, proposals)
+        return None
+
+    async def _prefill_draft(self, plan: Plan, step: _Step, proposals: Proposals) -> Proposals:
+        await self._call_draft(plan, step, step.prefill_items, step.costs, 1.0)
+        return _with_draft_read(proposals, step)
+
+    async def _draft_async(self, drafter: Drafter, plan: Plan, step: _Step, proposals: Proposals) -> Proposals:
+        """Guesses the bonus token and those after it, as if the whole proposal had been accepted."""
+        [(scheduled, guesses)] = step.guesses.items()
+        if not scheduled.is_live:
+            return proposals
+        proposed = proposals.get(scheduled, NO_PROPOSAL).token_ids
+        costs = self._costs(1, 1, scheduled.end)
+        count = self._overlap.async_draft_length(drafter, guesses, len(proposed), costs.verifying(len(proposed)))
+        early_exit = self._policy.early_exit(guesses, [], count, costs, 1)
+        request = DraftRequest(count, proposed, early_exit and replace(early_exit, num_skipped=1))
+        if item := drafter.async_item(scheduled, request, step.draft_read.get(scheduled, ())):
+            outputs = await self._call_draft(plan, step, {scheduled: item}, costs, self._cost_model.target.contention)
+            if outputs:
+                read = guesses.sources.text + as_text(proposed)
+                guesses.async_draft = as_lookup(drafter.spec.method, read, outputs[scheduled])
+        return _with_draft_read(proposals, step)
+
+    def observe(self, plan: Plan, committed: Iterable[ScheduledSequence]) -> None:
+        step = self._steps.pop(plan)
+        for scheduled in committed:
+            sequence = scheduled.sequence
+            if guesses := step.guesses.get(scheduled):
+                for token, token_id in zip(guesses.chain, sequence.token_ids[scheduled.end :], strict=False):
+                    guesses.sources.acceptance.update(token.scored, token_id)
+            self._sources.advance(sequence, guesses.async_draft if guesses else None)
+
+    def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
+        self._sources.reset_memory(answers)
+
+
+def _with_draft_read(proposals: Proposals, step: _Step) -> Proposals:
+    read = step.draft_read
+    return proposals | {s: proposals.get(s, NO_PROPOSAL)._replace(draft_read=tokens) for s, tokens in read.items()}

@@ -1,0 +1,119 @@
+"""Builds the calls to the draft actor. They follow from the drafter's traits, which `draft_cache.py` explains."""
+
+from dataclasses import replace
+
+from ...core.config import SchedulerConfig
+from ...core.draft_spec import DraftSpec
+from ...core.messages import Chunk, DraftItem
+from ..draft_cache import common_prefix_length
+from ..plan import ScheduledSequence
+from ..sequence import Sequence
+from .guesses import DraftRequest
+
+_NO_REQUEST = DraftRequest()
+
+
+class Drafter:
+    """The scheduler's view of the model on the draft actor. It uses only the blocks that the scheduler has granted."""
+
+    def __init__(self, spec: DraftSpec, config: SchedulerConfig) -> None:
+        self.spec = spec
+        self._speculation = config.speculation
+        self._token_budget = config.max_num_batched_tokens
+        # The target has no states for another source's guesses, so a drafter that reads states cannot follow them.
+        self.takes_prefix = not spec.reads_states
+        # A cache that is made from the target's states cannot be filled once those states are gone.
+        self.can_join_later = not (spec.reads_states and spec.has_cache)
+
+    def max_guesses(self, sequence: Sequence) -> int:
+        """Returns how many tokens past the committed ones the draft could guess now."""
+        if self.spec.reads_states and not sequence.states:
+            return 0
+        return min(self.spec.max_tokens, self.spec.max_model_len - len(sequence.token_ids), sequence.max_proposal)
+
+    def backlog(self, sequence: Sequence) -> int:
+        """Returns how many tokens the draft would have to read first, besides the newest."""
+        if (table := sequence.draft) is None:
+            return 0
+        return len(sequence.token_ids) - 1 - (table.num_computed if table.blocks else table.count_cached())
+
+    def items(
+        self, live: list[ScheduledSequence], requests: dict[ScheduledSequence, DraftRequest]
+    ) -> dict[ScheduledSequence, DraftItem]:
+        """Returns a step's items. A sequence without a request may still have tokens for the draft to read."""
+        items = {}
+        budget = self._token_budget
+        for scheduled in live:
+            request = requests.get(scheduled, _NO_REQUEST)
+            count = max(0, min(request.num_tokens, scheduled.max_draft_tokens - len(request.prefix)))
+            if self.spec.reads_states:
+                item = self._item_from_states(scheduled.sequence, count)
+            else:
+                item = self._item_from_tokens(scheduled, request.prefix, count, budget)
+            if item is not None:
+                budget -= len(item.chunk.token_ids)
+                items[scheduled] = self._with_sampling(item, scheduled.sequence, request) if item.max_tokens else item
+        return items
+
+    def _item_from_tokens(
+        self, scheduled: ScheduledSequence, prefix: tuple[int, ...], count: int, budget: int
+    ) -> DraftItem | None:
+        sequence = scheduled.sequence
+        table = sequence.draft
+        # The draft reads a prompt when the target does. Tokens decoded without it wait until it is needed again.
+        if table is None or not table.blocks or (sequence.is_decoding and not count):
+            return None
+        end = min(scheduled.end, table.num_computed + budget)
+        if end <= table.num_computed:
+            return None
+        if not count or scheduled.end + len(prefix) > table.num_computed + budget:
+            return DraftItem(sequence.chunk(table, end))
+        return DraftItem(sequence.chunk(table, end, prefix), count)
+
+    def _item_from_states(self, sequence: Sequence, count: int) -> DraftItem | None:
+        if not sequence.states:
+            return None
+        end = sequence.target.num_computed
+        if (table := sequence.draft) is None:
+            start, blocks, fills_block = end - 1, [], False
+        else:
+            start, blocks = table.num_computed, table.blocks
+            fills_block = end // table.pool.block_size > start // table.pool.block_size
+        # With nothing to guess, states wait until they fill a block, which the prefix cache can then keep.
+        if not (count or fills_block):
+            return None
+        chunk = Chunk(tuple(sequence.token_ids[start + 1 : end + 1]), start, tuple(blocks), sequence.sequence_id)
+        return DraftItem(chunk, count, tuple(sequence.states))
+
+    def max_async_tokens(self, sequence: Sequence, num_proposed: int) -> int:
+        """Returns how many positions an async draft may cover: the proposal, the bonus token and further guesses."""
+        left = min(self.spec.max_model_len - len(sequence.token_ids), sequence.num_tokens_left - 1)
+        return min(left, num_proposed + 1 + self.spec.max_tokens)
+
+    def async_item(
+        self, scheduled: ScheduledSequence, request: DraftRequest, already_read: tuple[int, ...]
+    ) -> DraftItem | None:
+        """Returns an item that reads the proposal, given as the prefix, and guesses the bonus token and more."""
+        sequence = scheduled.sequence
+        table = sequence.draft
+        length = len(request.prefix) + 1
+        count = min(request.num_tokens, scheduled.max_draft_tokens - length, sequence.max_proposal_after(length))
+        if count < 1 or table is None or not table.blocks:
+            return None
+        text = (*sequence.token_ids[table.num_computed :], *request.prefix)
+        known = common_prefix_length(already_read, text[:-1])
+        if len(text) - known > self._token_budget:
+            return None
+        chunk = Chunk(text[known:], table.num_computed + known, tuple(table.blocks), sequence.sequence_id)
+        return self._with_sampling(DraftItem(chunk, count + 1), sequence, request)
+
+    def _with_sampling(self, item: DraftItem, sequence: Sequence, request: DraftRequest) -> DraftItem:
+        """Adds what the draft needs to choose tokens as the target would."""
+        metadata = sequence.sampling_metadata()
+        for token_id in request.prefix:
+            metadata = metadata.after(token_id)
+        if self._speculation.draft_sample_method == "greedy":
+            metadata = replace(metadata, sampling=replace(metadata.sampling, temperature=0.0))
+        stop_ids = sequence.request.stopping.ending_ids if self._speculation.adaptive else frozenset()
+        vocab_size = adapter.vocab_size if (adapter := sequence.request.adapter) else 0
+        return DraftItem(item.chunk, item.max_tokens, item.states, metadata, request.early_exit, stop_ids, vocab_size)

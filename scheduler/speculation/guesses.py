@@ -1,0 +1,35 @@
+"""The proposer's working state for one sequence, from when a step is planned until it is committed."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...core.messages import EarlyExit
+from ..sequence import Sequence
+from .candidate import Lookup
+from .merge import ChainToken
+from .sources import SequenceSources
+
+
+class DraftRequest(NamedTuple):
+    """What the draft is asked to guess for one sequence."""
+
+    num_tokens: int = 0
+    prefix: tuple[int, ...] = ()  # The draft first reads these guesses of other sources, and goes on from there.
+    early_exit: EarlyExit | None = None
+    is_probe: bool = False  # True if the guess is made only to measure the draft's acceptance.
+
+
+@dataclass(eq=False, slots=True)
+class Guesses:
+    sequence: Sequence
+    sources: SequenceSources
+    limit: int  # The proposal may have this many tokens.
+    # The chain ends with the first token that is not worth verifying. That one is still scored after the step.
+    chain: list[ChainToken] = field(default_factory=list)
+    num_worth_verifying: int = 0
+    request: DraftRequest | None = None
+    async_draft: Lookup | None = None  # The draft guessed these for the next step, while this one was verified.
+
+    @property
+    def worth_verifying(self) -> list[ChainToken]:
+        return self.chain[: min(self.limit, self.num_worth_verifying)]

@@ -1,0 +1,1 @@
+"""The sources that guess by searching a text, and so need no model."""

@@ -1,0 +1,39 @@
+"""The cost model, fitted to times that do not follow its own formula."""
+
+import random
+
+import pytest
+
+from outrider.core.messages import Chunk, StepTag, VerifyBatch, VerifyItem
+from outrider.scheduler.speculation.cost_model import TargetCost
+from support.clock import Clock
+from support.machine import GPU
+
+# These are the seconds of a step of SmolLM2-1.7B on two AVX2 cores, by its number of sequences of 256 tokens.
+MEASURED = {1: 0.144, 2: 0.177, 4: 0.190, 8: 0.321, 16: 0.447, 32: 1.105, 64: 1.616}
+
+
+def test_it_follows_the_measured_steps_of_a_real_model():
+    cost = TargetCost()
+    cost.start_from([((rows, 256 * rows, 0), MEASURED[rows]) for rows in (1, 8, 64)])
+    for rows, seconds in MEASURED.items():
+        assert cost.seconds(rows, 256 * rows) == pytest.approx(seconds, rel=0.3)
+
+
+@pytest.mark.parametrize("machine", [{}, GPU], ids=["cpu", "gpu"])
+def test_it_learns_through_noise_and_stalls(machine):
+    clock = Clock(**machine)
+    rng = random.Random(0)
+
+    def step(num_rows):
+        batch = VerifyBatch(StepTag(0, 0), (VerifyItem(Chunk((0,) * num_rows, 200, ())),))
+        return TargetCost.size(batch), clock.verify(batch)
+
+    cost = TargetCost()
+    cost.start_from([step(1)])
+    for number in range(300):
+        size, seconds = step(rng.choice([80, 300, 512]) if number % 30 == 0 else rng.randint(1, 5))
+        cost.add(size, seconds * rng.lognormvariate(0, 0.1) * (20 if number % 70 == 69 else 1))
+    for num_rows, tolerance in ((1, 0.15), (4, 0.15), (512, 0.3)):
+        (_, context, _), seconds = step(num_rows)
+        assert cost.seconds(num_rows, context) == pytest.approx(seconds, rel=tolerance)
