@@ -1,1 +1,1 @@
-"""The Python interfaces: `LLM` and `AsyncLLM`."""
+"""The interfaces to an engine: `LLM`, `AsyncLLM` and the OpenAI API."""

@@ -17,7 +17,7 @@ from .outputs import RequestOutput
 
 
 class AsyncLLM(EngineClient):
-    """`LLM`'s twin. Each call streams one request, and calls that overlap share the engine's steps."""
+    """An engine for asyncio. Each call streams one request, and concurrent calls are batched together."""
 
     def _attach(self, frontend: Frontend) -> None:
         super()._attach(frontend)
@@ -46,7 +46,7 @@ class AsyncLLM(EngineClient):
         cache_salt: str | None = None,
         **chat_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Like `generate`, for one conversation. It takes the template options of `LLM.chat`."""
+        """Streams the answer to one conversation, as `generate` does. It takes the template options of `LLM.chat`."""
         options = ChatOptions(**chat_options)
 
         def make_prompt(builder: RequestBuilder) -> Prompt:
@@ -55,7 +55,7 @@ class AsyncLLM(EngineClient):
         return self._stream(make_prompt, sampling_params, request_id, lora_request, priority)
 
     async def abort(self, request_id: str) -> None:
-        """Ends a request with the finish reason "abort". It may have finished already."""
+        """Ends a request with the finish reason "abort". It does nothing if the request has already finished."""
         for handle in list(self._handles):
             if handle.request_id == request_id:
                 await self._frontend.ask(self._frontend.abort(handle))
@@ -65,11 +65,11 @@ class AsyncLLM(EngineClient):
         await self._frontend.ask(self._frontend.adapters.lease(lora_request))
 
     async def remove_lora(self, lora_name: str) -> None:
-        """Forgets an adapter. Requests that are under way keep its weights."""
+        """Unloads an adapter. Requests that are under way keep its weights."""
         await self._frontend.ask(self._frontend.adapters.unload(lora_name))
 
     async def list_loras(self) -> dict[str, str]:
-        """The folder of each loaded adapter, by name."""
+        """Returns the path of each loaded adapter, by name."""
         return await self._frontend.ask(self._frontend.adapters.paths())
 
     async def stats(self) -> EngineStats:
@@ -93,7 +93,7 @@ class AsyncLLM(EngineClient):
         self._handles.add(handle)
         try:
             builder = await self._frontend.builder_for(lora_request)
-            # In a thread, because a long prompt takes a while to tokenize.
+            # This runs in a thread, because a long prompt takes a while to tokenize.
             prepared = await asyncio.to_thread(lambda: builder.prepare(make_prompt(builder), sampling_params, priority))
             if request_id is None:
                 handle.request_id = str(prepared.request.request_id)

@@ -1,4 +1,4 @@
-"""What `LLM` and `AsyncLLM` share: construction, closing, and facts about the engine."""
+"""The base class of `LLM` and `AsyncLLM`, which starts, describes and closes an engine."""
 
 import os
 import weakref
@@ -32,10 +32,11 @@ class EngineClient:
         return self._frontend.engine.info
 
     def get_tokenizer(self) -> Any:
+        """Returns the base model's transformers tokenizer."""
         return self._frontend.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a request without sampling_params uses: the model's generation_config.json, unless overridden."""
+        """Returns the settings of a request that gives none. By default they come from generation_config.json."""
         return self._frontend.builder.default_sampling_params()
 
     def close(self) -> None:

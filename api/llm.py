@@ -26,7 +26,8 @@ _Params = SamplingParams | Sequence[SamplingParams | None] | None
 _Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
 
-def _one_each(name: str, value: Any, count: int) -> list[Any]:
+def _per_prompt(name: str, value: Any, count: int) -> list[Any]:
+    """Returns one value for each prompt, given either a single value for all or a list of them."""
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
@@ -34,7 +35,8 @@ def _one_each(name: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
-def _refusal(index: int, prompt: object, adapter: object, error: OutriderError) -> RequestOutput:
+def _refused_output(index: int, prompt: object, adapter: object, error: OutriderError) -> RequestOutput:
+    """Returns the output of a request that was refused before it reached the engine."""
     lora_request = adapter if isinstance(adapter, LoRARequest) else None
     samples = [CompletionOutput(0, finish_reason="error", lora_request=lora_request)]
     text = prompt if isinstance(prompt, str) else None
@@ -62,7 +64,7 @@ class LLM(EngineClient):
         """
         is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
         listed: list[Any] = [prompts] if is_one else list(prompts)
-        if listed and not is_one and isinstance(listed[0], Integral):  # the token ids of one prompt
+        if listed and not is_one and isinstance(listed[0], Integral):  # These are the token ids of one prompt.
             listed = [listed]
         return self._run(listed, lambda _, prompt: prompt, sampling_params, use_tqdm, lora_request, priority)
 
@@ -79,7 +81,7 @@ class LLM(EngineClient):
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Like `generate`, for one conversation or a list of them."""
+        """Applies the chat template to one conversation or a list of them, and then works as `generate` does."""
         options = ChatOptions(
             chat_template,
             chat_template_content_format,
@@ -103,22 +105,23 @@ class LLM(EngineClient):
         self._wait(self._frontend.adapters.lease(lora_request))
 
     def remove_lora(self, lora_name: str) -> None:
-        """Forgets an adapter. Requests that are under way keep its weights."""
+        """Unloads an adapter. Requests that are under way keep its weights."""
         self._wait(self._frontend.adapters.unload(lora_name))
 
     def list_loras(self) -> dict[str, str]:
-        """The folder of each loaded adapter, by name."""
+        """Returns the path of each loaded adapter, by name."""
         return self._wait(self._frontend.adapters.paths())
 
     def stats(self) -> EngineStats:
         return self._wait(self._frontend.stats())
 
     def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine on the frontend's loop, and blocks until it returns."""
         future = self._frontend.call(coroutine)
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C, this aborts the requests
+            future.cancel()  # After Ctrl-C, this aborts the requests.
 
     def _run(
         self,
@@ -129,11 +132,11 @@ class LLM(EngineClient):
         lora_request: _Loras,
         priority: int | Sequence[int] | None,
     ) -> list[RequestOutput]:
-        adapters = _one_each("lora_request", lora_request, len(inputs))
+        adapters = _per_prompt("lora_request", lora_request, len(inputs))
         settings = zip(
-            _one_each("sampling_params", sampling_params, len(inputs)),
+            _per_prompt("sampling_params", sampling_params, len(inputs)),
             adapters,
-            _one_each("priority", 0 if priority is None else priority, len(inputs)),
+            _per_prompt("priority", 0 if priority is None else priority, len(inputs)),
             strict=True,
         )
         prepared: dict[int, Prepared] = {}
@@ -146,7 +149,8 @@ class LLM(EngineClient):
                     raise builder
                 prepared[index] = builder.prepare(to_prompt(builder, given), params, own_priority)
             except OutriderError as error:
-                outputs[index], errors[index] = _refusal(index, given, adapter, error), error
+                outputs[index] = _refused_output(index, given, adapter, error)
+                errors[index] = error
 
         with tqdm(total=len(prepared), desc="Generating", unit="prompt", disable=not (use_tqdm and prepared)) as bar:
             for index, stream in self._wait(self._complete(prepared, bar)).items():
@@ -190,16 +194,22 @@ class LLM(EngineClient):
         return builders
 
     async def _complete(self, prepared: dict[int, Prepared], bar: "tqdm[Any]") -> dict[int, Stream]:
-        def by_adapter(index: int) -> tuple[int, str]:  # so that each adapter takes a slot only once
+        """Runs the requests to their end on the frontend's loop, and returns their streams by prompt index."""
+
+        def by_adapter(index: int) -> tuple[int, str]:
             item = prepared[index]
             return item.request.priority, item.lora_request.lora_name if item.lora_request else ""
 
-        order, handle = sorted(prepared, key=by_adapter), RequestHandle()
+        # Requests for one adapter are kept together, so that each adapter takes a slot only once.
+        order = sorted(prepared, key=by_adapter)
+        handle = RequestHandle()
         self._frontend.open([prepared[index] for index in order], handle)
-        started, num_tokens, num_unfinished = time.monotonic(), 0, len(order)
+        started = time.monotonic()
+        num_tokens = 0
+        num_unfinished = len(order)
         try:
             while num_unfinished:
-                for output in (handle.streams[number].output for number in await handle.changes()):
+                for output in (handle.streams[index].output for index in await handle.changes()):
                     if output.finished:
                         num_unfinished -= 1
                         num_tokens += sum(len(sample.token_ids) for sample in output.outputs)

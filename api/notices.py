@@ -1,4 +1,4 @@
-"""Warnings about requests, which would flood the log if each request repeated them."""
+"""Logs each warning about requests only once, because every request might otherwise repeat it."""
 
 import logging
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""What a request returns, under vLLM's names."""
+"""The classes in which a request returns its result. Their names and fields are vLLM's."""
 
 from dataclasses import dataclass, field
 
@@ -15,13 +15,15 @@ class Logprob:
 
 @dataclass(slots=True)
 class CompletionOutput:
+    """One of a request's `n` samples."""
+
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None
-    finish_reason: str | None = None  # stop, length, abort or error
-    stop_reason: int | str | None = None  # the stop string or id; None for an end token
+    finish_reason: str | None = None  # It is "stop", "length", "abort" or "error" once the sample has ended.
+    stop_reason: int | str | None = None  # This is the stop string or id. It is None after an end token.
     lora_request: LoRARequest | None = None
 
     def finished(self) -> bool:
@@ -30,14 +32,14 @@ class CompletionOutput:
 
 @dataclass(slots=True)
 class RequestMetrics:
-    """Times are seconds since the epoch, as the calling process saw them."""
+    """A request's timings and speculation counts. Times are seconds since the epoch, in the calling process."""
 
     arrival_time: float
     first_scheduled_time: float | None = None
     first_token_time: float | None = None
     last_token_time: float | None = None
     finished_time: float | None = None
-    speculation: SpeculationStats = field(default_factory=SpeculationStats)  # of the samples that have finished
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)  # It counts finished samples only.
 
 
 @dataclass(slots=True)
@@ -47,8 +49,8 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     metrics: RequestMetrics
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # the first token has none
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # The first entry is None.
     finished: bool = False
     lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0
-    error: str | None = None  # why the request failed, if it did
+    error: str | None = None  # If the request failed, this says why.

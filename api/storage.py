@@ -1,4 +1,4 @@
-"""Places that are either local paths or URLs, such as s3://bucket/key."""
+"""Opens locations, which are either local paths or URLs such as s3://bucket/key."""
 
 import os
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ def absolute(location: str) -> str:
 
 
 def open_store(location: str) -> tuple[Any, str]:
-    """An fsspec file system, and the location's path in it."""
+    """Returns an fsspec file system, and the location's path in it."""
     if not is_url(location):
         return fsspec.filesystem("file", auto_mkdir=True), absolute(location)
     protocol, _, path = location.partition("://")
@@ -34,10 +34,11 @@ def open_store(location: str) -> tuple[Any, str]:
 
 @contextmanager
 def explaining(action: str, error_type: type[OutriderError]) -> Iterator[None]:
+    """Turns any failure of the storage into an `error_type` that reads "cannot ACTION: reason"."""
     try:
         yield
     except OutriderError:
         raise
-    except Exception as error:  # botocore's errors share no base with the file system's
+    except Exception as error:  # botocore's errors share no base class with the file system's.
         reason = "it does not exist" if isinstance(error, FileNotFoundError) else first_line(error)
         raise error_type(f"cannot {action}: {reason}") from error

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 
 class OutriderError(Exception):
-    """Its message names the cause, and is meant to be shown without a traceback."""
+    """The base class of Outrider's errors. The message names the cause, so it can be shown without a traceback."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.param = param  # the field at fault, where there is one
+        self.param = param  # This names the field at fault, if there is one.
 
 
 class ConfigError(OutriderError, ValueError):
@@ -47,6 +47,6 @@ def name_some(names: Iterable[str], limit: int = 4) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, whose full text may run to a page."""
+    """Returns the first line of another library's error, whose full text may run to a page."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

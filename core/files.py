@@ -8,7 +8,7 @@ from .errors import ConfigError, ModelError, OutriderError
 
 
 def read_text(path: Path) -> str:
-    """Allows for a byte-order mark, and for the UTF-16 that some Windows tools write."""
+    """Reads a text file. It handles a byte-order mark, and the UTF-16 that some Windows tools write."""
     try:
         content = path.read_bytes()
         return content.decode(json.detect_encoding(content))
@@ -19,8 +19,9 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, error_type: type[OutriderError] = ModelError) -> dict[str, Any]:
+    """Reads a file that holds a JSON object, and raises `error_type` if it cannot."""
     try:
-        content = json.loads(path.read_bytes())  # given bytes, json allows for a byte-order mark and UTF-16
+        content = json.loads(path.read_bytes())  # Given bytes, json handles a byte-order mark and UTF-16.
     except OSError as error:
         raise error_type(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -31,7 +32,7 @@ def read_json(path: Path, error_type: type[OutriderError] = ModelError) -> dict[
 
 
 def read_prompts(path: Path) -> dict[int, dict[str, Any]]:
-    """JSON Lines of objects with a "prompt" string, by their line numbers."""
+    """Reads a JSON Lines file of objects with a "prompt" string, and returns them by line number."""
     rows = {}
     for number, line in enumerate(read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         if not line.strip():

@@ -1,4 +1,4 @@
-"""The most that one request may hold. Each limit lies above real use, and docs/limits.md lists them."""
+"""The size limits of one request. Each lies above real use, and docs/limits.md lists them."""
 
 from collections.abc import Sized
 from typing import Annotated, TypeVar
@@ -9,11 +9,11 @@ from .errors import RequestError
 
 MAX_BODY_BYTES = 2**24
 MAX_JSON_DEPTH = 128
-MAX_JSON_VALUES = 2**21  # room for a million token ids, twice
+MAX_JSON_VALUES = 2**21  # This leaves room for two prompts of a million token ids.
 MAX_PROMPTS = 2048
 MAX_N = 128
 MAX_CHOICES = 8192
-MAX_PROMPT_TOKENS = 2**24  # over all choices, since each holds a copy of its prompt
+MAX_PROMPT_TOKENS = 2**24  # This is the sum over all choices, because each holds a copy of its prompt.
 MAX_SALT_CHARACTERS = 1024
 
 _MAX_ENTRIES = {"stop": 256, "stop_token_ids": 1024, "bad_words": 1024, "logit_bias": 2**15, "messages": 2**14}
@@ -21,7 +21,7 @@ _MAX_ENTRY_CHARACTERS = {"stop": 4096, "bad_words": 256}
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
-"""A list that is refused at its first bad item. A complaint about each of a million would take a gigabyte."""
+"""A list that is refused at its first bad item, because errors for a million items would take a gigabyte."""
 
 
 def check_count(field: str, count: int, what: str, limit: int) -> None:
@@ -30,7 +30,7 @@ def check_count(field: str, count: int, what: str, limit: int) -> None:
 
 
 def check_sizes(fields: dict[str, object]) -> None:
-    """Before the fields are validated, so a value of the wrong type passes."""
+    """Checks the lengths of the fields that have limits. It runs before validation, so it ignores wrong types."""
     for field, limit in _MAX_ENTRIES.items():
         given = fields.get(field)
         entries = [given] if isinstance(given, str) else given
@@ -42,5 +42,8 @@ def check_sizes(fields: dict[str, object]) -> None:
 
 
 def max_text_characters(max_model_len: int) -> int:
-    """No real text has 16 characters a token. Tokenizing takes about a second, and 100 MB, for each million."""
+    """Returns the length of the longest text that will be tokenized.
+
+    No real text has 16 characters a token. Tokenizing takes about a second and 100 MB for each million characters.
+    """
     return max(2**21, 16 * max_model_len)

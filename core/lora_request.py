@@ -8,13 +8,13 @@ from .errors import AdapterError
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """A PEFT adapter folder, as seen from the calling process. Two are equal when their names are."""
+    """Names a PEFT adapter and its path, as the calling process sees it. Two are equal if their names are."""
 
     lora_name: str
     lora_int_id: int = field(compare=False)
-    lora_path: str | os.PathLike[str] = field(default="", compare=False)  # may be empty once the name is loaded
+    lora_path: str | os.PathLike[str] = field(default="", compare=False)  # It is optional for a loaded name.
     base_model_name: str | None = field(default=None, compare=False)
-    load_inplace: bool = field(default=False, compare=False)  # read the folder again, and replace the name's weights
+    load_inplace: bool = field(default=False, compare=False)  # If True, the folder is read again and replaces the name.
 
     def __post_init__(self) -> None:
         if not isinstance(self.lora_name, str) or not self.lora_name:

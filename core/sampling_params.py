@@ -18,12 +18,15 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _valid_text(text: str) -> str:
-    """A lone surrogate in a guess is only a wrong guess."""
+    """Replaces lone surrogates. They need no error, because a wrong prediction cannot change the answer."""
     return text.encode(errors="replace").decode()
 
 
 class SamplingParams(Settings):
-    """The fields, defaults and meanings are vLLM's, but for the two on speculation. docs/sampling.md describes each."""
+    """The settings of one request, which docs/sampling.md describes.
+
+    The fields, defaults and meanings are vLLM's, except for `prediction` and `num_speculative_tokens`.
+    """
 
     _error: ClassVar[type[OutriderError]] = RequestError
     _kind: ClassVar[str] = "sampling parameter"
@@ -74,7 +77,7 @@ class SamplingParams(Settings):
     @field_validator("prediction", mode="before")
     @classmethod
     def _read_prediction(cls, given: Any) -> Any:
-        """OpenAI's form holds a string, or a list of text parts."""
+        """Takes a string or OpenAI's object, whose content is a string or a list of text parts."""
         match given:
             case str() | None:
                 return given and _valid_text(given)
@@ -90,7 +93,7 @@ class SamplingParams(Settings):
     @field_validator("structured_outputs", mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        """A vLLM client may send all of its keys, with those that it does not use switched off."""
+        """Drops unknown keys that are switched off, because a vLLM client may send all the keys that it knows."""
         if not isinstance(given, dict):
             return given
         known = [field.name for field in fields(StructuredOutputsParams)]

@@ -23,7 +23,7 @@ class LoraModule(Settings):
 
 
 def _as_list(value: Any) -> Any:
-    """`serve run` can pass only strings, so a list may come as JSON or as words."""
+    """Parses a list that is given as JSON or as words, because `serve run` can pass only strings."""
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith(("[", "{")):
@@ -33,6 +33,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_module(item: Any) -> Any:
+    """Parses one item of lora_modules, which is NAME=PATH or a JSON object."""
     if not isinstance(item, str):
         return item
     if item.lstrip().startswith("{"):
@@ -47,7 +48,7 @@ def _as_module(item: Any) -> Any:
 
 
 class ServiceOptions(EngineOptions):
-    """For anything that answers OpenAI requests."""
+    """The options of the OpenAI API, which the server and the batch job share."""
 
     served_model_name: list[str] = Field(default_factory=list)
     """The names by which requests choose the base model (default: the model's own)."""
@@ -135,13 +136,13 @@ class ServerOptions(ServiceOptions):
             self.allow_runtime_lora_updating = True
         if self.allow_runtime_lora_updating and self.lora_root is None:
             raise ValueError("loading adapters at run time needs lora_root, the only place they may be read from")
-        self.api_key = self.accepted_keys()
+        self.api_key = self.api_keys()
         if self.max_replicas is not None and self.max_replicas < self.num_replicas:
             raise ValueError(f"max_replicas={self.max_replicas} is below num_replicas={self.num_replicas}")
         return self
 
-    def accepted_keys(self) -> list[SecretStr]:
-        """Each replica asks again, since the variable may be set on its node and not where the options were read."""
+    def api_keys(self) -> list[SecretStr]:
+        """Returns the keys from the option or else the environment. Each replica calls it, to see its own node's."""
         key = os.environ.get("OUTRIDER_API_KEY") or os.environ.get("VLLM_API_KEY")
         return self.api_key or ([SecretStr(key)] if key else [])
 
@@ -151,14 +152,14 @@ class ServerOptions(ServiceOptions):
 
     @property
     def drain_s(self) -> float:
-        """Time for the longest answer at a slow pace, but between one minute and ten."""
+        """The drain timeout. Its default allows for the longest answer at a slow pace, within one to ten minutes."""
         if self.drain_timeout_s is not None:
             return self.drain_timeout_s
         return min(600, max(60, (self.max_model_len or 6000) / _SLOW_TOKENS_PER_S))
 
 
 class ServeCommandOptions(ServerOptions):
-    """`outrider serve` also starts the HTTP proxy, which a Serve config file sets up for itself."""
+    """The options of `outrider serve`, which also starts the HTTP proxy. A Serve config file sets that up itself."""
 
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address to listen on."""
@@ -167,6 +168,8 @@ class ServeCommandOptions(ServerOptions):
 
 
 class BatchOptions(ServiceOptions):
+    """The options of the batch job."""
+
     input_file: str = Field(min_length=1)
     """The requests, as JSON Lines: a path or an S3 URL."""
     output_file: str = Field(min_length=1)

@@ -11,11 +11,14 @@ from .errors import ConfigError, OutriderError
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    """Returns the message for an unknown name, with the nearest known name as a suggestion."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f"unknown {kind} {name!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
 
 
 class Settings(BaseModel):
+    """A pydantic model that raises `_error` instead of ValidationError. `_kind` is the messages' word for a field."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     _error: ClassVar[type[OutriderError]] = ConfigError
@@ -29,7 +32,8 @@ class Settings(BaseModel):
 
     @classmethod
     def _explain(cls, error: ValidationError) -> tuple[str, str | None]:
-        # A misspelt name is the likeliest cause of any other complaint, so it goes first.
+        """Returns the message for the first error, and the name of its field."""
+        # A misspelt name is the likeliest cause of any other error, so it goes first.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         if problem["type"] == "value_error":
             cause = problem["ctx"]["error"]

@@ -13,7 +13,7 @@ _FORMS = ("json", "regex", "choice", "grammar", "json_object")
 
 @dataclass(frozen=True)
 class StructuredOutputsParams:
-    """Exactly one of the first five is given. docs/structured.md describes them."""
+    """Constrains an answer. Exactly one of the first five fields is given, as docs/structured.md describes."""
 
     __pydantic_config__ = ConfigDict(revalidate_instances="always")
 

@@ -53,7 +53,7 @@ async def _handle_error(_: Request, error: Exception) -> Response:
 
 def build_routes(service: Service, admission: Admission, options: ServerOptions) -> FastAPI:
     app = FastAPI(title="Outrider", version=installed_version("outrider"), redoc_url=None, responses=_ERROR_RESPONSES)
-    keys = [key.get_secret_value().encode() for key in options.accepted_keys()]
+    keys = [key.get_secret_value().encode() for key in options.api_keys()]
     app.add_middleware(RequestMiddleware, keys=keys, error_response=_error_response)
     for error_type in (OutriderError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error_type, _handle_error)

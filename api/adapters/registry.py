@@ -5,7 +5,7 @@ from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 
 TokenizerKey = tuple[str, int]
-"""The digest of an adapter's tokenizer files and the size of its vocabulary. They are "" and 0 if it has no own."""
+"""The digest of an adapter's tokenizer files and the size of its vocabulary. For the model's own it is ("", 0)."""
 
 _SHARED_FIELDS = ("path", "digest", "on_first_use")
 _UNLOADED = "null"  # This entry among the shared changes hides an adapter that every engine loads at start.

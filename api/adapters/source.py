@@ -1,4 +1,4 @@
-"""Where an adapter's files are: in a folder, under an S3 prefix, or on the hub."""
+"""Fetches an adapter's files from a folder, an S3 prefix or the hub."""
 
 import os
 import re
@@ -15,15 +15,19 @@ from ...model.adapters.reader import read_digest
 from .. import storage
 from ..inputs.tokenizer_info import TOKENIZER_INFO_FILES, files_digest
 
-ADAPTER_FILES = (*WEIGHT_FILES, *TOKENIZER_INFO_FILES)  # all that is looked at
+ADAPTER_FILES = (*WEIGHT_FILES, *TOKENIZER_INFO_FILES)  # No other file of an adapter is read.
 _DEFAULT_MAX_BYTES = 4 * 2**30
-_MAX_TEXT_BYTES = 2**27  # of a config or a tokenizer, which take many times their size once parsed
+_MAX_TEXT_BYTES = 2**27  # This limits a config or a tokenizer, which takes many times its size once it is parsed.
 _HUB = "hf://"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 
 
 def locate(path: str) -> str:
-    """A name is the hub's only if its first part is no folder here, so that a mistyped path is not looked up there."""
+    """Returns the absolute path or URL that a `lora_path` stands for.
+
+    `owner/name` means a hub repository only if there is no folder `owner` here, so that a mistyped path is not looked
+    up on the hub.
+    """
     is_on_hub = _HUB_NAME.fullmatch(path) and not os.path.isdir(path) and not os.path.isdir(path.partition("/")[0])
     return _HUB + path if is_on_hub else storage.absolute(path)
 
@@ -39,7 +43,7 @@ def _check_sizes(sizes: Mapping[str, int], config: EngineConfig) -> None:
 
 @contextmanager
 def adapter_folder(location: str, config: EngineConfig) -> Iterator[Path]:
-    """The adapter's files in a local folder, for as long as the context lasts."""
+    """Yields a local folder that holds the adapter's files for as long as the context lasts."""
     if storage.is_url(location) and not location.startswith(_HUB):
         with tempfile.TemporaryDirectory(prefix="outrider-adapter-") as copy:
             _copy(location, copy, config)
@@ -51,7 +55,7 @@ def adapter_folder(location: str, config: EngineConfig) -> Iterator[Path]:
 
 
 def pinned(location: str, folder: Path) -> str:
-    """Where to find the very files of `adapter_folder` again. A hub's snapshot is named after its commit."""
+    """Returns the location at which the files in `folder` can be found again. For the hub, it names the commit."""
     return f"{location.partition('@')[0]}@{folder.name}" if location.startswith(_HUB) else location
 
 
@@ -65,12 +69,12 @@ def _download(name: str) -> Path:
 
 def _copy(location: str, folder: str, config: EngineConfig) -> None:
     store, prefix = storage.open_store(location)
-    with storage.explaining(f"read {location}", EngineError):  # a fault of the storage is not the request's
+    with storage.explaining(f"read {location}", EngineError):  # A storage fault is not the request's fault.
         try:
             listed = {entry["name"].rpartition("/")[2]: entry["size"] for entry in store.ls(prefix, detail=True)}
         except FileNotFoundError:
             listed = {}
-        except PermissionError:  # it may be allowed to read, but not to list
+        except PermissionError:  # The credentials may allow reading but not listing.
             listed = {name: store.size(path) for name in ADAPTER_FILES if store.isfile(path := f"{prefix}/{name}")}
         sizes = {name: listed[name] for name in ADAPTER_FILES if listed.get(name)}
         if sizes.keys().isdisjoint(WEIGHT_FILES):
@@ -81,15 +85,16 @@ def _copy(location: str, folder: str, config: EngineConfig) -> None:
 
 
 def full_digest(of_weights: str, of_tokenizer: str) -> str:
+    """Joins the digests of an adapter's weights and of its tokenizer files. Resume states store the result."""
     return f"{of_weights}+{of_tokenizer}"
 
 
 def digest_at(location: str, config: EngineConfig) -> str:
-    """As an engine would find it, but with no engine."""
+    """Returns the digest that an engine would find for the adapter, without starting one."""
     with adapter_folder(location, config) as folder:
         return full_digest(read_digest(folder, config.target), files_digest(folder))
 
 
 def is_same_digest(stored: str | None, current: str | None) -> bool:
-    """Older states hold only the first part, that of the LoRA matrices. Any other digest has a "+"."""
+    """Compares a stored digest with a current one. Older resume states hold only the part before the first "+"."""
     return stored in (current, current and current.partition("+")[0])

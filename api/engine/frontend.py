@@ -1,6 +1,6 @@
-"""The calling side of an engine. `LLM` and `AsyncLLM` are two faces of this.
+"""The calling side of an engine, which `LLM`, `AsyncLLM` and the OpenAI service all use.
 
-All its state lives on an event loop in a thread of its own, so callers may come from any thread or loop.
+Its state lives on an event loop in a thread of its own, so callers may come from any thread or event loop.
 """
 
 import asyncio
@@ -27,25 +27,32 @@ T = TypeVar("T")
 
 
 class Frontend:
+    """Sends requests to an engine, and builds their outputs from the engine's updates.
+
+    `open`, `abort` and `stats` must run on the frontend's loop. Other threads reach it through `call` or `ask`.
+    """
+
     def __init__(self, resolved: Resolved, engine: Engine) -> None:
         self.tokenizer = resolved.tokenizer
         self.engine = engine
         self.builder = RequestBuilder(resolved, model_tokenizer_info(resolved), self.engine.info.max_model_len)
         self.adapters = AdapterStore(resolved, self.builder.tokenizer_info, self.engine)
 
+        # A request is first in `_pinning`, then in `_admitted`, and in `_streams` throughout. All keys are request ids.
         self._streams: dict[int, Stream] = {}
-        self._admissions: dict[int, asyncio.Task[None]] = {}  # of the requests that wait for their adapter
-        self._held: dict[int, Request] = {}  # handed to the scheduler, or about to be
-        self._submitted: set[int] = set()  # those of them that it has taken
+        self._pinning: dict[int, asyncio.Task[None]] = {}  # These tasks wait for a request's adapter.
+        self._admitted: dict[int, Request] = {}  # These are with the scheduler, or about to be sent.
+        self._submitted: set[int] = set()  # The scheduler has confirmed that it has these.
         self._to_submit: list[Request] = []
         self._to_abort: list[int] = []
-        self._has_mail = asyncio.Event()
+        self._has_pending = asyncio.Event()
         self._failure: EngineError | None = None
-        self.has_answered = False  # a request, to its end
+        self.has_answered = False  # True once a request has finished without an error.
 
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
-        self._closed, self._close_lock = False, threading.RLock()
+        self._closed = False
+        self._close_lock = threading.RLock()
         self._thread = threading.Thread(target=self._run_loop, name="outrider-frontend", daemon=True)
         self._thread.start()
 
@@ -54,7 +61,7 @@ class Frontend:
         return self._failure is not None
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        """Runs a coroutine on the frontend's loop, from any other thread."""
+        """Starts a coroutine on the frontend's loop, and returns a future for its result. Any thread may call it."""
         with self._close_lock:
             if self._closed:
                 coroutine.close()
@@ -62,7 +69,7 @@ class Frontend:
             return asyncio.run_coroutine_threadsafe(self._until_closed(coroutine), self._loop)
 
     async def ask(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """The same, from any other event loop."""
+        """Runs a coroutine on the frontend's loop, and awaits its result from the caller's loop."""
         return await asyncio.wrap_future(self.call(coroutine))
 
     def find_builder(self, lora_request: LoRARequest | None, verify: bool = False) -> RequestBuilder | None:
@@ -87,18 +94,18 @@ class Frontend:
     async def outputs(
         self, prepared: Sequence[Prepared], handle: RequestHandle | None = None, queue_timeout_s: float | None = None
     ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
-        """Runs requests from any other event loop, and yields each one's number and output whenever it has grown.
+        """Runs requests, and yields a request's index and a copy of its output whenever that has grown.
 
-        If one fails, or the generator is closed, the rest are aborted.
+        Any event loop may read it. If one request fails, or the generator is closed, the rest are aborted.
         """
-        own = handle or RequestHandle()
+        handle = handle or RequestHandle()
 
         async def next_outputs() -> list[tuple[int, RequestOutput]]:
-            if not own.streams:
-                self.open(prepared, own)
+            if not handle.streams:
+                self.open(prepared, handle)
                 if queue_timeout_s is not None:
-                    await self._await_start(own, queue_timeout_s)
-            changed = {number: own.streams[number] for number in await own.changes()}
+                    await self._await_start(handle, queue_timeout_s)
+            changed = {number: handle.streams[number] for number in await handle.changes()}
             for stream in changed.values():
                 if stream.error is not None:
                     raise stream.error
@@ -112,19 +119,20 @@ class Frontend:
                     yield number, output
         finally:
             if num_unfinished:
-                with suppress(EngineError):  # a closed engine has nothing left to abort
-                    self.call(self.abort(own))
+                with suppress(EngineError):  # A closed engine has nothing left to abort.
+                    self.call(self.abort(handle))
 
     async def _await_start(self, handle: RequestHandle, timeout_s: float) -> None:
-        """Of any of its requests. One whose prompt is being read has begun, though it has no token yet."""
+        """Raises QueueTimeoutError unless one of the requests begins in time. One that is in prefill has begun."""
         with suppress(TimeoutError):
             await asyncio.wait_for(handle.has_changes.wait(), timeout_s)
-        request_ids = [key for s in handle.streams if (key := s.prepared.request.request_id) in self._submitted]
+        request_ids = [stream.request_id for stream in handle.streams if stream.request_id in self._submitted]
         has_begun = handle.has_changes.is_set() or await self.engine.has_begun(request_ids)
         if not (has_begun or handle.has_changes.is_set()):
             raise QueueTimeoutError(f"the request did not begin within queue_timeout_s={timeout_s:g}")
 
     async def _until_closed(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Awaits the coroutine, and raises EngineError if the frontend's closing cancels it."""
         try:
             return await coroutine
         except asyncio.CancelledError:
@@ -133,12 +141,13 @@ class Frontend:
             raise
 
     def close(self) -> None:
+        """Ends the open requests with an error, stops the loop and closes the engine."""
         with self._close_lock:
             if self._closed:
                 return
             self._closed = True
             self._loop.call_soon_threadsafe(self._closing.set)
-        if threading.current_thread() is not self._thread:  # the garbage collector may run this anywhere
+        if threading.current_thread() is not self._thread:  # The garbage collector may call this on any thread.
             self._thread.join()
         self.engine.close()
 
@@ -147,41 +156,44 @@ class Frontend:
             runner.run(self._serve())
 
     async def _serve(self) -> None:
-        duties = self._send(), self._receive(), self.engine.watch()
-        self._pumps = [asyncio.create_task(self._guard(duty)) for duty in duties]
+        loops = (self._send_pending(), self._receive_updates(), self.engine.watch())
+        self._background_tasks = [asyncio.create_task(self._fail_on_error(loop)) for loop in loops]
         await self._closing.wait()
         self._fail(EngineError("the engine is closed"))
 
-    async def _guard(self, pump: Coroutine[Any, Any, None]) -> None:
+    async def _fail_on_error(self, coroutine: Coroutine[Any, Any, None]) -> None:
         try:
-            await pump
+            await coroutine
         except EngineError as error:
             self._fail(error)
-        except Exception as error:  # whatever it was, no caller may be left waiting
+        except Exception as error:  # No caller may be left waiting, whatever the error was.
             failure = EngineError(f"the engine has stopped: {first_line(error)}")
             failure.__cause__ = error
             self._fail(failure)
 
     def _fail(self, error: EngineError) -> None:
+        """Stops for good. All open and later requests get the first error that was passed here."""
         self._failure = self._failure or error
-        for pump in self._pumps:  # the watch takes the actors with it
-            pump.cancel()
+        for task in self._background_tasks:  # Cancelling `Engine.watch` also ends the actors.
+            task.cancel()
         for request_id in list(self._streams):
             self._end(request_id, self._failure)
 
-    async def _send(self) -> None:
-        """Whatever gathers during one call goes out in the next, so requests that come together start together."""
-        while await self._has_mail.wait():
-            self._has_mail.clear()
-            requests, aborted = self._to_submit, self._to_abort
-            self._to_submit, self._to_abort = [], []
+    async def _send_pending(self) -> None:
+        """Sends all that has gathered in one call, so that requests which arrive together start together."""
+        while await self._has_pending.wait():
+            self._has_pending.clear()
+            requests = self._to_submit
+            self._to_submit = []
+            aborted = self._to_abort
+            self._to_abort = []
             if requests:
                 await self.engine.submit(requests)
-                self._submitted.update(r.request_id for r in requests if r.request_id in self._held)
+                self._submitted.update(r.request_id for r in requests if r.request_id in self._admitted)
             if aborted:
                 await self.engine.abort(aborted)
 
-    async def _receive(self) -> None:
+    async def _receive_updates(self) -> None:
         while True:
             for update in await self.engine.next_updates():
                 if (stream := self._streams.get(update.request_id)) is not None:
@@ -191,12 +203,13 @@ class Frontend:
                         self._end(update.request_id)
 
     async def stats(self) -> EngineStats:
-        """Like everything below, it runs on the frontend's loop."""
+        """Returns the scheduler's counters, or raises the error that stopped the engine."""
         if self._failure is not None:
             raise self._failure
         return await self.engine.stats()
 
     def open(self, prepared: Sequence[Prepared], handle: RequestHandle) -> None:
+        """Adds a stream for each request to the handle, and starts the requests on their way to the scheduler."""
         if self._failure is not None:
             raise self._failure
         for item in prepared:
@@ -205,9 +218,10 @@ class Frontend:
                 stream.end()
             else:
                 self._streams[item.request.request_id] = stream
-                self._admissions[item.request.request_id] = asyncio.create_task(self._admit(item))
+                self._pinning[item.request.request_id] = asyncio.create_task(self._admit(item))
 
     async def _admit(self, prepared: Prepared) -> None:
+        """Pins the request's adapter, if it has one, and queues the request for the scheduler."""
         request = prepared.request
         try:
             if prepared.lease is not None:
@@ -217,25 +231,26 @@ class Frontend:
         except Exception as error:
             self._end(request.request_id, RequestError(f"the adapter could not be read: {first_line(error)}"))
         else:
-            del self._admissions[request.request_id]
-            self._held[request.request_id] = request
+            del self._pinning[request.request_id]
+            self._admitted[request.request_id] = request
             self._to_submit.append(request)
-            self._has_mail.set()
+            self._has_pending.set()
 
     async def abort(self, handle: RequestHandle) -> None:
-        """A stream ends when the scheduler confirms, with all that was generated until then."""
+        """Aborts the handle's requests. A stream ends when the scheduler confirms, with all its tokens so far."""
         handle.aborted = True
-        for key in (stream.prepared.request.request_id for stream in handle.streams):
-            if key in self._held:
-                self._to_abort.append(key)
-                self._has_mail.set()
-            elif key in self._streams:
-                self._end(key)
+        for request_id in (stream.request_id for stream in handle.streams):
+            if request_id in self._admitted:
+                self._to_abort.append(request_id)
+                self._has_pending.set()
+            elif request_id in self._streams:
+                self._end(request_id)
 
-    def _end(self, key: int, error: OutriderError | None = None) -> None:
-        self._streams.pop(key).end(error)
-        self._submitted.discard(key)
-        if (admission := self._admissions.pop(key, None)) is not None:
-            admission.cancel()
-        if (request := self._held.pop(key, None)) is not None and request.adapter is not None:
+    def _end(self, request_id: int, error: OutriderError | None = None) -> None:
+        """Ends the request's stream, and unpins its adapter."""
+        self._streams.pop(request_id).end(error)
+        self._submitted.discard(request_id)
+        if (pinning := self._pinning.pop(request_id, None)) is not None:
+            pinning.cancel()
+        if (request := self._admitted.pop(request_id, None)) is not None and request.adapter is not None:
             self.adapters.unpin(request.adapter)

@@ -1,4 +1,4 @@
-"""What decides a model's answers, in a form that can be stored, so that a resumed run can tell if it has changed."""
+"""Identifies what decides a model's answers, so that a resumed run can tell whether any of it has changed."""
 
 import hashlib
 from pathlib import Path
@@ -16,7 +16,7 @@ def digest(text: str) -> str:
 def _weights(source: ModelSource) -> str:
     if source.hub is not None:
         return f"{source.name}@{source.hub.commit}"
-    # By content: a folder's path and times change whenever it is copied into a new container.
+    # A folder is identified by its content, because its path and times change whenever it is copied into a container.
     digests = []
     for path in (Path(source.name, "config.json"), *fetch_weights(source)):
         with path.open("rb") as file:
@@ -25,7 +25,9 @@ def _weights(source: ModelSource) -> str:
 
 
 def identify_model(resolved: Resolved) -> dict[str, Any]:
-    target, defaults = resolved.config.target, resolved.defaults
+    """Returns JSON values under the names by which an error message reports a change. Runs store them."""
+    target = resolved.config.target
+    defaults = resolved.defaults
     return {
         "model weights": ("dummy " if target.source.is_dummy else "") + _weights(target.source),
         "tokenizer": digest(resolved.config.tokenizer_json),

@@ -13,16 +13,21 @@ from ..outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 
 
 class Stream:
-    """Holds the output so far rather than a queue, so a reader that falls behind costs nothing extra."""
+    """Holds one request's output so far. It is not a queue, so a reader that falls behind costs nothing extra."""
 
     def __init__(self, prepared: Prepared, handle: "RequestHandle") -> None:
-        self.prepared, self._handle, self._number = prepared, handle, len(handle.streams)
+        self.prepared = prepared
+        self._handle = handle
+        self._index = len(handle.streams)
         handle.streams.append(self)
         request = prepared.request
+        self.request_id = request.request_id
         self._decode = prepared.tokenizer_info.token_text if request.text else lambda _: None
         samples = [CompletionOutput(index, lora_request=prepared.lora_request) for index in range(request.n)]
-        for sample in samples if request.sampling.logprobs is not None else ():
-            sample.logprobs, sample.cumulative_logprob = [], 0.0
+        if request.sampling.logprobs is not None:
+            for sample in samples:
+                sample.logprobs = []
+                sample.cumulative_logprob = 0.0
         self.output = RequestOutput(
             request_id=str(request.request_id) if handle.request_id is None else handle.request_id,
             prompt=prepared.prompt,
@@ -33,22 +38,25 @@ class Stream:
             lora_request=prepared.lora_request,
         )
         self.error: OutriderError | None = None
-        self.states: list[list[bytes]] = [[] for _ in samples]  # for each sample and token, if the request asked
+        # If the request asked for hidden states, this holds one for each token of each sample.
+        self.states: list[list[bytes]] = [[] for _ in samples]
         self._num_unfinished = request.n
 
-    def _table(self, token_id: int, scores: TokenLogprobs) -> dict[int, Logprob]:
+    def _logprob_table(self, token_id: int, scores: TokenLogprobs) -> dict[int, Logprob]:
         table = {token_id: Logprob(scores.logprob, scores.rank, self._decode(token_id))}
         for rank, (top_id, logprob) in enumerate(zip(scores.top_ids, scores.top_logprobs, strict=True), 1):
             table.setdefault(top_id, Logprob(logprob, rank, self._decode(top_id)))
         return table
 
     def apply(self, update: Update) -> None:
-        output, sample = self.output, self.output.outputs[update.sample_index]
+        """Adds one sample's update to the output, and wakes the reader if there is something new."""
+        output = self.output
+        sample = self.output.outputs[update.sample_index]
         if update.sample_index == 0:
             output.num_cached_tokens = update.num_cached_tokens
         if (scored := output.prompt_logprobs) is not None:
             for scores in update.prompt_logprobs:
-                scored.append(self._table(output.prompt_token_ids[len(scored)], scores))
+                scored.append(self._logprob_table(output.prompt_token_ids[len(scored)], scores))
         if update.token_ids:
             now = output.metrics.last_token_time = time.time()
             if output.metrics.first_token_time is None:
@@ -59,29 +67,33 @@ class Stream:
         self.states[update.sample_index] += update.states
         if sample.logprobs is not None and sample.cumulative_logprob is not None:
             for token_id, scores in zip(update.token_ids, update.logprobs, strict=True):
-                sample.logprobs.append(self._table(token_id, scores))
+                sample.logprobs.append(self._logprob_table(token_id, scores))
                 sample.cumulative_logprob += scores.logprob
         if update.speculation is not None:
             output.metrics.speculation += update.speculation
         if (finish := update.finish) is not None:
-            sample.finish_reason, sample.stop_reason = finish.reason, finish.stop_reason
+            sample.finish_reason = finish.reason
+            sample.stop_reason = finish.stop_reason
             self._num_unfinished -= 1
             if not self._num_unfinished:
                 self.end(RequestError(finish.error, finish.param) if finish.error else None)
         if update.token_ids:
-            self._handle.note_change(self._number)
+            self._handle.note_change(self._index)
 
     def end(self, error: OutriderError | None = None) -> None:
-        """A sample that is still open counts as aborted, or as failed if there is an error."""
+        """Finishes the output. A sample that is still open counts as aborted, or as failed if there is an error."""
         if self.output.finished:
             return
         for sample in self.output.outputs:
             sample.finish_reason = sample.finish_reason or ("error" if error else "abort")
-        self.error, self.output.error = error, str(error) if error else None
-        self.output.finished, self.output.metrics.finished_time = True, time.time()
-        self._handle.note_change(self._number)
+        self.error = error
+        self.output.error = str(error) if error else None
+        self.output.finished = True
+        self.output.metrics.finished_time = time.time()
+        self._handle.note_change(self._index)
 
     def snapshot(self) -> RequestOutput:
+        """Returns a copy of the output that later updates do not change."""
         output = self.output
         samples = [replace(s, token_ids=copy(s.token_ids), logprobs=copy(s.logprobs)) for s in output.outputs]
         scored = copy(output.prompt_logprobs)
@@ -89,7 +101,7 @@ class Stream:
 
 
 class RequestHandle:
-    """The streams of one call. It exists before they do, so that the call can be aborted at any moment."""
+    """Groups the streams of one call. It exists before they do, so that the call can be aborted at any moment."""
 
     def __init__(self, request_id: str | None = None) -> None:
         self.request_id = request_id
@@ -98,13 +110,14 @@ class RequestHandle:
         self._changed: set[int] = set()
         self.has_changes = asyncio.Event()
 
-    def note_change(self, number: int) -> None:
-        self._changed.add(number)
+    def note_change(self, index: int) -> None:
+        self._changed.add(index)
         self.has_changes.set()
 
     async def changes(self) -> list[int]:
-        """Waits for some streams to grow or end, and returns their numbers."""
+        """Waits until some streams have grown or ended, and returns their indices."""
         await self.has_changes.wait()
         self.has_changes.clear()
-        changed, self._changed = self._changed, set()
+        changed = self._changed
+        self._changed = set()
         return sorted(changed)

@@ -20,6 +20,8 @@ Conversation = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True, slots=True)
 class ChatOptions:
+    """The arguments of `LLM.chat` that control the template."""
+
     chat_template: str | None = None
     chat_template_content_format: str = "auto"
     add_generation_prompt: bool = True
@@ -29,6 +31,7 @@ class ChatOptions:
 
 
 def install_template(tokenizer: Any, template_or_path: str) -> None:
+    """Gives the tokenizer the template of the `chat_template` option, and checks its syntax."""
     template = template_or_path
     if os.path.isfile(path := os.path.expanduser(template_or_path)):
         try:
@@ -41,13 +44,14 @@ def install_template(tokenizer: Any, template_or_path: str) -> None:
     try:
         render(tokenizer, [{"role": "user", "content": "Hello"}], ChatOptions())
     except RequestError as error:
-        if isinstance(error.__cause__, TemplateSyntaxError):  # anything else may be about this one conversation
+        if isinstance(error.__cause__, TemplateSyntaxError):  # Any other error may be due to this one conversation.
             raise ConfigError(f"chat_template is not valid Jinja: {error.__cause__}") from None
 
 
 def _parse_arguments(conversation: list[dict[str, Any]]) -> None:
-    """OpenAI's arguments are a string of JSON, but templates expect the object."""
-    num_values = 0  # at most: marks inside strings count too, since an exact count is slow over many small calls
+    """Parses each tool call's arguments in place. OpenAI sends a string of JSON, but templates expect the object."""
+    # This is an upper bound, which counts punctuation inside strings too. An exact count is slow over many small calls.
+    num_values = 0
     for calls in (message.get("tool_calls", []) for message in conversation):
         for index, call in enumerate(calls):
             match call:
@@ -59,6 +63,7 @@ def _parse_arguments(conversation: list[dict[str, Any]]) -> None:
 
 
 def _normalise(message: object, as_parts: bool) -> dict[str, Any]:
+    """Checks a message, and returns a copy whose content is a list of text parts or else one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError("messages: each must be an object with a role", "messages")
     content = message.get("content") or ""
@@ -68,14 +73,15 @@ def _normalise(message: object, as_parts: bool) -> dict[str, Any]:
             "messages: content must be a string or a list of text parts; only text is supported", "messages"
         )
     normal = {**message, "content": parts if as_parts else "\n".join(part["text"] for part in parts)}
-    calls = normal.pop("tool_calls", None)  # clients send null or [] back, and templates test only for the key
+    # An empty tool_calls is dropped, because clients send null or [] back and templates test only for the key.
+    calls = normal.pop("tool_calls", None)
     if calls and not isinstance(calls, list):
         raise RequestError("messages: tool_calls must be a list", "messages")
     return normal | {"tool_calls": list(calls)} if calls else normal
 
 
-def render(tokenizer: Any, messages: Conversation, options: ChatOptions, apart: TemplateProcess | None = None) -> str:
-    """A template in the options runs `apart`, if that is given."""
+def render(tokenizer: Any, messages: Conversation, options: ChatOptions, process: TemplateProcess | None = None) -> str:
+    """Returns the conversation's prompt. Given a `process`, a template that comes with the options runs in it."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a non-empty list", "messages")
     if (content_format := options.chat_template_content_format) not in ("auto", "string", "openai"):
@@ -87,17 +93,18 @@ def render(tokenizer: Any, messages: Conversation, options: ChatOptions, apart: 
     conversation = [_normalise(message, content_format == "openai") for message in messages]
     _parse_arguments(conversation)
     arguments = {name: getattr(options, name) for name in ("add_generation_prompt", "continue_final_message", "tools")}
-    template, variables = options.chat_template, options.chat_template_kwargs or {}
+    template = options.chat_template
+    variables = options.chat_template_kwargs or {}
     try:
-        source = tokenizer.get_chat_template(template, options.tools)  # it may name one of the tokenizer's
+        source = tokenizer.get_chat_template(template, options.tools)  # `template` may be the name of one.
         if options.tools and "tools" not in source:
             warn_once("The chat template has no place for tools, so the model does not see them; set chat_template")
-        if apart is None or template is None:
+        if process is None or template is None:
             rendered = tokenizer.apply_chat_template(
                 conversation, tokenize=False, chat_template=template, **arguments, **variables
             )
             return str(rendered)
         given = [{key: value for key, value in message.items() if value is not None} for message in conversation]
-        return apart.render(given, chat_template=source, **arguments, **tokenizer.special_tokens_map | variables)
-    except Exception as error:  # a template can raise whatever its expressions do
+        return process.render(given, chat_template=source, **arguments, **tokenizer.special_tokens_map | variables)
+    except Exception as error:  # A template can raise whatever its expressions do.
         raise RequestError(f"the chat template failed on these messages: {first_line(error)}", "messages") from error

@@ -1,4 +1,4 @@
-"""Sampling defaults and end tokens from generation_config.json."""
+"""Reads sampling defaults and end tokens from generation_config.json."""
 
 import os
 from dataclasses import dataclass
@@ -22,11 +22,12 @@ _FIELDS = {
 
 @dataclass(frozen=True, slots=True)
 class GenerationDefaults:
-    sampling: dict[str, Any]  # only the fields that the file sets
+    sampling: dict[str, Any]  # It holds only the fields that the file sets.
     end_token_ids: frozenset[int]
 
 
 def end_token_ids(given: Any, path: Path) -> frozenset[int]:
+    """Returns the ids in an `eos_token_id` value, which is None, one id or a list. `path` is for the error."""
     ends = [end for end in (given if isinstance(given, list) else [given]) if end is not None]
     if not all(isinstance(end, int) for end in ends):
         raise ConfigError(f"{path}: eos_token_id must be an id or a list of ids")
@@ -34,6 +35,7 @@ def end_token_ids(given: Any, path: Path) -> frozenset[int]:
 
 
 def read_generation_defaults(model_folder: Path, choice: str, tokenizer_end: int | None) -> GenerationDefaults:
+    """Reads the defaults. `choice` is "auto", "vllm" or a path that replaces the model's own file."""
     path = model_folder / GENERATION_CONFIG
     values = read_json(path) if path.is_file() else {}
     if choice not in ("auto", "vllm"):

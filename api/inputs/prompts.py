@@ -27,9 +27,10 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _LOWEST_TEMPERATURE = 0.01
-_MOST_CHARACTERS_PER_TOKEN = 8  # on average, in any real text
+_MOST_CHARACTERS_PER_TOKEN = 8  # No real text has a higher average.
 # Each log-probability becomes a Python object in three processes, so a long text's whole vocabulary would exhaust them.
-_MANY_LOGPROBS, _MAX_LOGPROB_ENTRIES = 128, 2**22
+_MANY_LOGPROBS = 128
+_MAX_LOGPROB_ENTRIES = 2**22
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +48,11 @@ class Prepared:
 
 
 class RequestBuilder:
+    """Tokenizes and checks requests for the base model or for one leased adapter. Any thread may use it."""
+
     def __init__(self, resolved: Resolved, tokenizer_info: TokenizerInfo, max_model_len: int) -> None:
-        self.tokenizer_info, self._defaults = tokenizer_info, resolved.defaults
+        self.tokenizer_info = tokenizer_info
+        self._defaults = resolved.defaults
         self.lease: AdapterLease | None = None
         self._max_model_len = max_model_len
         self._seeds = random.Random(resolved.config.options.seed)
@@ -65,8 +69,9 @@ class RequestBuilder:
         return SamplingParams(**self._defaults.sampling)
 
     def chat_prompt(self, messages: Conversation, options: ChatOptions) -> dict[str, Any]:
+        """Renders and tokenizes a conversation, and returns it as a prompt for `prepare`."""
         text = render(self.tokenizer_info.tokenizer, messages, options)
-        token_ids = self.encode(text, add_special_tokens=False)  # the template has them
+        token_ids = self.encode(text, add_special_tokens=False)  # The template has written them.
         return {"prompt": text, "prompt_token_ids": token_ids}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -80,6 +85,7 @@ class RequestBuilder:
         return list(self.tokenizer_info.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None, priority: int = 0) -> Prepared:
+        """Checks one prompt and its settings, and returns the request. It raises RequestError for a bad one."""
         return self.preparer(params, priority)(prompt)
 
     def preparer(
@@ -89,12 +95,16 @@ class RequestBuilder:
         markers: tuple[str, ...] = (),
         reasoning: Reasoning | None = None,
     ) -> Callable[[Prompt], Prepared]:
-        """Its prompts share one copy of the settings. `markers` stay in the text even if they are special tokens."""
+        """Returns a function that prepares prompts, all of which share one checked copy of the settings.
+
+        `markers` stay in the output text even if they are special tokens. With `reasoning`, a grammar applies only
+        after the reasoning has ended.
+        """
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
         if not isinstance(priority, numbers.Integral):
             raise RequestError(f"priority must be an integer, not {priority!r}")
-        # Built again, since its fields may have been assigned to.
+        # The settings are validated again, because the caller may have assigned to their fields.
         params = self.default_sampling_params() if params is None else SamplingParams(**vars(params))
         stop_token_ids = frozenset(self.checked_ids("stop_token_ids", params.stop_token_ids or ()))
         end_token_ids = self.tokenizer_info.end_token_ids
@@ -126,6 +136,7 @@ class RequestBuilder:
         return partial(self._with_prompt, shared, None if params.seed == -1 else params.seed)
 
     def _with_prompt(self, shared: Request, seed: int | None, prompt: Prompt) -> Prepared:
+        """Completes the shared settings with one prompt, a request id and, if none was given, a random seed."""
         text, prompt_ids, cache_salt = self._read_prompt(prompt)
         room = self._max_model_len - len(prompt_ids)
         if room < 1:
@@ -150,28 +161,29 @@ class RequestBuilder:
     def _grammar(self, params: SamplingParams, reasoning: Reasoning | None) -> Grammar | None:
         if params.structured_outputs is None:
             return None
-        tokenizer_info = self.tokenizer_info
-        source = grammar_source(params.structured_outputs, reasoning, tokenizer_info.special_ids)
-        return Grammar(
-            source, tokenizer_info.vocab_size, tokenizer_info.tokenizer.eos_token_id, tokenizer_info.own_json
-        )
+        info = self.tokenizer_info
+        source = grammar_source(params.structured_outputs, reasoning, info.special_ids)
+        return Grammar(source, info.vocab_size, info.tokenizer.eos_token_id, info.own_json)
 
     def _prediction_ids(self, prediction: str | None) -> tuple[int, ...]:
-        """An answer may leave parts of its prediction out, so more than a context of it is kept."""
+        """Tokenizes a prediction. Two contexts' worth is kept, because an answer may leave parts of it out."""
         if not prediction:
             return ()
-        most = 2 * self._max_model_len
-        token_ids = self.encode(prediction[: most * _MOST_CHARACTERS_PER_TOKEN], add_special_tokens=False)
-        return tuple(token_id for token_id in token_ids[:most] if token_id < self.tokenizer_info.vocab_size)
+        limit = 2 * self._max_model_len
+        token_ids = self.encode(prediction[: limit * _MOST_CHARACTERS_PER_TOKEN], add_special_tokens=False)
+        return tuple(token_id for token_id in token_ids[:limit] if token_id < self.tokenizer_info.vocab_size)
 
     def _check_logprobs(self, field: str, count: int | None, num_positions: int) -> None:
-        each = self.tokenizer_info.vocab_size if count == -1 else min(count or 0, self.tokenizer_info.vocab_size)
-        if each > _MANY_LOGPROBS and each * num_positions > _MAX_LOGPROB_ENTRIES:
+        per_position = (
+            self.tokenizer_info.vocab_size if count == -1 else min(count or 0, self.tokenizer_info.vocab_size)
+        )
+        if per_position > _MANY_LOGPROBS and per_position * num_positions > _MAX_LOGPROB_ENTRIES:
             raise RequestError(
                 f"{field}={count} at {num_positions} positions is more than {_MAX_LOGPROB_ENTRIES} entries", field
             )
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, tuple[int, ...], str | None]:
+        """Returns the text, the token ids and the cache salt of a prompt in any of its forms."""
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         for key in prompt:
@@ -191,9 +203,11 @@ class RequestBuilder:
         return text, prompt_ids, cache_salt
 
     def checked_ids(self, field: str, token_ids: Iterable[Any]) -> tuple[int, ...]:
-        checked, last = [], self.tokenizer_info.vocab_size - 1
+        """Returns the ids as ints. It raises RequestError, naming `field`, if one is outside the vocabulary."""
+        checked = []
+        last = self.tokenizer_info.vocab_size - 1
         for token_id in token_ids:
-            is_integer = type(token_id) is int or isinstance(token_id, numbers.Integral)  # the second is slow
+            is_integer = type(token_id) is int or isinstance(token_id, numbers.Integral)  # The second test is slow.
             if not is_integer or not 0 <= int(token_id) <= last:
                 raise RequestError(f"{field} holds {reprlib.repr(token_id)}, but token ids run from 0 to {last}", field)
             checked.append(int(token_id))
@@ -218,7 +232,7 @@ class RequestBuilder:
         )
 
     def _spellings(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
-        """A word has one spelling at the start of a text, and another after a space."""
+        """Returns the token ids of each bad word twice: as it starts a text, and as it follows a space."""
         forms = {
             form for word in words for form in (word.lstrip() or word, " " + word.lstrip() if word.strip() else word)
         }

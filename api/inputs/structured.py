@@ -1,4 +1,4 @@
-"""Writes what a request asks of its answer as a grammar for llguidance, which the scheduler compiles."""
+"""Translates structured output settings into a Lark grammar for llguidance, which the scheduler compiles."""
 
 import json
 import re
@@ -15,19 +15,19 @@ from ...core.structured_outputs import StructuredOutputsParams
 MAX_GRAMMAR_CHARACTERS = 2**18
 ANY_TEXT = "/(?s:.*)/"
 SOME_SPACE = r"/[ \n]{1,4}/?"
-# Enough to indent deeply. Without a bound, a model that wants to stop writing JSON writes spaces for ever.
+# This allows deep indentation. Without a bound, a model that wants to stop writing JSON writes spaces for ever.
 _WHITESPACE = r"[ \t]{1,4}|(\r?\n){1,2}[ \t]{0,40}"
-_BLANK_LINES = re.compile(r"\n\s{64,}")  # the converter's search for Lark is quadratic in them
+_BLANK_LINES = re.compile(r"\n\s{64,}")  # llguidance's converter takes quadratic time over such runs.
 _FIELD = "structured_outputs"
 
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
-    """What may come before the answer, free of its grammar."""
+    """The markers around a model's reasoning. The reasoning comes before the answer, and no grammar constrains it."""
 
     opener: str
     closer: str
-    is_open: bool = False  # by the prompt
+    is_open: bool = False  # True if the prompt already ends with the opener.
 
 
 def _check_size(text: str) -> str:
@@ -38,10 +38,12 @@ def _check_size(text: str) -> str:
 
 
 def literal(text: str) -> str:
+    """Returns the text as a Lark string literal."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def json_rule(schema: str | Mapping[str, Any], spacing: StructuredOutputsParams | None = None) -> str:
+    """Returns the right side of a Lark rule that matches JSON of this schema."""
     options: dict[str, Any] = {"whitespace_pattern": (spacing and spacing.whitespace_pattern) or _WHITESPACE}
     if spacing and spacing.disable_any_whitespace:
         options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -57,7 +59,7 @@ def json_rule(schema: str | Mapping[str, Any], spacing: StructuredOutputsParams 
 
 
 def answer_rule(params: StructuredOutputsParams) -> str | None:
-    """The right side of a Lark rule; None for a grammar, which has rules of its own."""
+    """Returns the right side of a Lark rule for the answer, or None for a grammar, which has rules of its own."""
     if params.is_json:
         return json_rule({"type": "object"} if params.json is None else params.json, params)
     if params.regex is not None:
@@ -76,17 +78,21 @@ def _encodable(text: str) -> str:
 def _as_lark(grammar: str) -> str:
     try:
         return any_to_lark(_BLANK_LINES.sub("\n", grammar))
-    except Exception as error:  # the converter raises bare ones
+    except Exception as error:  # The converter raises plain Exceptions.
         raise RequestError(f"the grammar is neither Lark nor GBNF: {first_line(error)}", _FIELD) from None
 
 
 def marker_rule(marker: str, special_ids: Mapping[str, int]) -> str:
-    """No text matches a special token, so it goes by its id. llguidance cannot take any other back that way."""
+    """Returns the Lark expression for a marker such as `<think>`.
+
+    A special token is given by its id, because no text matches one. Other markers are given as text, because llguidance
+    cannot roll back an ordinary token that was given by id.
+    """
     return f"<[{special_ids[marker]}]>" if marker in special_ids else literal(marker)
 
 
 def through_marker(name: str, marker: str, special_ids: Mapping[str, int]) -> str:
-    """Rules for `name`, any text up to and including the marker, and for NAME, any text without the marker."""
+    """Returns two rules: `name` is any text up to and including the marker, and `NAME` is any text without it."""
     free = name.upper()
     without = f"{free}: {ANY_TEXT} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})\n"
     if marker in special_ids:
@@ -95,6 +101,7 @@ def through_marker(name: str, marker: str, special_ids: Mapping[str, int]) -> st
 
 
 def grammar_source(params: StructuredOutputsParams, reasoning: Reasoning | None, special_ids: Mapping[str, int]) -> str:
+    """Returns the grammar in llguidance's JSON form. With `reasoning`, free text may come before the answer."""
     rule = answer_rule(params)
     lark = _as_lark(_check_size(params.grammar or "")) if rule is None else _check_size(f"start: {rule}")
     grammars = [{"name": "answer", "lark_grammar": _encodable(lark)}]

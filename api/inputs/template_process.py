@@ -20,14 +20,14 @@ MAX_CHARACTERS = 2**24
 
 
 class TemplateProcess:
-    """It starts with the first call, and again after a template has been stopped or many have filled it."""
+    """Renders templates in a child process, which starts at the first call and again whenever it has ended."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def render(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
-        """The arguments are those of transformers' renderer. Raises ValueError if the template fails."""
+        """Takes the arguments of transformers' `render_jinja_template`. It raises ValueError if the template fails."""
         call = json.dumps({"conversations": [messages], **arguments}).encode() + b"\n"
         with self._lock:
             process = self._process if self._process and self._process.poll() is None else self._start()
@@ -48,19 +48,21 @@ class TemplateProcess:
         return str(reply["text"])
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        # -P, or this folder's modules would hide others. The process ends with its input, and so with this one.
-        command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
+        # Without -P, this folder's modules would shadow others. The child exits when its input closes.
+        command = [sys.executable, "-P", __file__]
+        pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
         weakref.finalize(self, self._process.kill)
         return self._process
 
 
 def _cap(kind: int, limit: int) -> None:
-    _, most = resource.getrlimit(kind)
-    resource.setrlimit(kind, (limit if most == resource.RLIM_INFINITY else min(limit, most), most))
+    _, hard = resource.getrlimit(kind)
+    resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
 
 
 def _serve() -> None:
+    """Runs in the child. It reads one call from each line of its input, and writes one line in reply."""
     import psutil
     from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -75,12 +77,13 @@ def _serve() -> None:
             text = render_jinja_template(**json.loads(line))[0][0]
             if len(text) > MAX_CHARACTERS:
                 raise ValueError(f"it wrote more than the limit of {MAX_CHARACTERS} characters")
-            reply = json.dumps({"text": text})  # escaped, it can be twelve times as long
+            reply = json.dumps({"text": text})  # Escaping can make the text twelve times as long.
         except MemoryError:
             reply = json.dumps({"error": f"it needs more than the limit of {MAX_BYTES >> 20} MiB"})
         except Exception as error:
             reply = json.dumps({"error": str(error)[:1000] or type(error).__name__})
-        is_last = own.memory_info().vms - size_at_start > MAX_BYTES // 2  # transformers keeps compiled templates
+        # transformers caches compiled templates, so a process that has grown too much asks to be replaced.
+        is_last = own.memory_info().vms - size_at_start > MAX_BYTES // 2
         print(int(is_last), reply, flush=True)
 
 

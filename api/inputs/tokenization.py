@@ -15,11 +15,11 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(folder: Path, name: str) -> Any:
-    if not has_tokenizer(folder):  # transformers would make an empty one
+    if not has_tokenizer(folder):  # transformers would otherwise make an empty tokenizer.
         raise ModelError(f"{name} has no tokenizer files; name a tokenizer with the tokenizer option")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers and tokenizers raise many types, down to a bare Exception
+    except Exception as error:  # transformers and tokenizers raise many types, even a plain Exception.
         raise ModelError(f"cannot load the tokenizer of {name}: {first_line(error)}") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ModelError(
@@ -29,14 +29,15 @@ def load_tokenizer(folder: Path, name: str) -> Any:
 
 
 def token_text(tokenizer: Any, token_id: int) -> str:
-    """As it reads inside a text. Decoded alone, a token may lose its leading space."""
+    """Returns the token as it reads inside a text. Decoded alone, it might lose its leading space."""
     anchor = tokenizer.encode("a", add_special_tokens=False)
-    before, after = tokenizer.decode(anchor), tokenizer.decode([*anchor, token_id])
+    before = tokenizer.decode(anchor)
+    after = tokenizer.decode([*anchor, token_id])
     return str(after.removeprefix(before) if after.startswith(before) else tokenizer.decode([token_id]))
 
 
 def check_same_tokens(draft: Any, target: Any, draft_name: str) -> None:
-    """One may have more tokens than the other, but an id that both have must mean the same."""
+    """Raises ModelError if an id stands for different tokens in the two. One may have more tokens than the other."""
     target_tokens = {token_id: token for token, token_id in target.get_vocab().items()}
     differing = [(i, token) for token, i in draft.get_vocab().items() if target_tokens.get(i, token) != token]
     if differing:

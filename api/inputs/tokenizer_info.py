@@ -1,4 +1,4 @@
-"""The tokens that a request speaks in: the model's, or those that came with its adapter."""
+"""The tokenizer of a request, which is the model's unless the request's adapter brings its own."""
 
 import copy
 import hashlib
@@ -17,18 +17,22 @@ from ..engine.resolve import Resolved
 from .generation_config import GENERATION_CONFIG, end_token_ids
 from .tokenization import VOCABULARY_FILES, has_tokenizer, load_tokenizer, token_text
 
-_ADDED_TOKENS, _TEMPLATE, _CONFIG = "added_tokens.json", "chat_template.jinja", "tokenizer_config.json"
+_ADDED_TOKENS = "added_tokens.json"
+_TEMPLATE = "chat_template.jinja"
+_CONFIG = "tokenizer_config.json"
 _TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", "special_tokens_map.json", _ADDED_TOKENS, _TEMPLATE, _CONFIG)
 TOKENIZER_INFO_FILES = (*_TOKENIZER_FILES, GENERATION_CONFIG)
 
 
 @dataclass(eq=False)
 class TokenizerInfo:
+    """A transformers tokenizer, with the vocabulary size and the end tokens that go with it."""
+
     tokenizer: Any
     vocab_size: int
     end_token_ids: frozenset[int]
-    own_tokens: OwnTokens | None = None  # this and the next, where they are not the model's
-    own_json: str | None = None
+    own_tokens: OwnTokens | None = None  # An adapter's tokenizer differs from the model's in these tokens.
+    own_json: str | None = None  # This is the adapter's tokenizer.json, if any of its tokens differ.
     special_ids: dict[str, int] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -43,17 +47,17 @@ def model_tokenizer_info(resolved: Resolved) -> TokenizerInfo:
 
 
 def files_digest(folder: Path) -> str:
-    """Of an adapter's tokenizer_info files; empty if it has none."""
-    prints = []
+    """Returns the digest of an adapter's tokenizer files and generation config, or "" if it has none."""
+    digests = []
     for name in TOKENIZER_INFO_FILES:
         if (folder / name).is_file():
             with (folder / name).open("rb") as file:
-                prints.append((name, hashlib.file_digest(file, "sha256").hexdigest()))
-    return hashlib.sha256(repr(prints).encode()).hexdigest() if prints else ""
+                digests.append((name, hashlib.file_digest(file, "sha256").hexdigest()))
+    return hashlib.sha256(repr(digests).encode()).hexdigest() if digests else ""
 
 
 def read_tokenizer_info(folder: Path, vocab_size: int, resolved: Resolved) -> TokenizerInfo:
-    """Whatever the adapter's folder leaves out is the model's."""
+    """Reads an adapter's tokenizer, chat template and end tokens. The model supplies any that the folder lacks."""
     model = resolved.tokenizer
     tokenizer_info = TokenizerInfo(model, vocab_size, resolved.defaults.end_token_ids)
     own_ends = read_json(path, AdapterError) if (path := folder / GENERATION_CONFIG).is_file() else {}
@@ -70,7 +74,7 @@ def read_tokenizer_info(folder: Path, vocab_size: int, resolved: Resolved) -> To
 
 
 def _plain_json(tokenizer: Any) -> str:
-    """A tokenizer that was saved after training may still truncate and pad."""
+    """Returns the tokenizer.json without truncation or padding, which one that was saved after training may have."""
     backend = copy.copy(tokenizer.backend_tokenizer)
     backend.no_truncation()
     backend.no_padding()
@@ -78,14 +82,14 @@ def _plain_json(tokenizer: Any) -> str:
 
 
 def _load(folder: Path, model: Any) -> Any:
-    """From a folder of its own, in which transformers finds no adapter_config.json to follow to the hub."""
+    """Loads the tokenizer from a copy of its files, because transformers follows an adapter_config.json to the hub."""
     with tempfile.TemporaryDirectory(prefix="outrider-tokenizer-") as name:
         if not has_tokenizer(folder):
             model.save_pretrained(name)
-            Path(name, _TEMPLATE).unlink(missing_ok=True)  # it would win over one in the adapter's config
-        for own in _TOKENIZER_FILES:
-            if (folder / own).is_file() and own != _ADDED_TOKENS:
-                shutil.copyfile(folder / own, Path(name, own))
+            Path(name, _TEMPLATE).unlink(missing_ok=True)  # It would override one in the adapter's config.
+        for file_name in _TOKENIZER_FILES:
+            if (folder / file_name).is_file() and file_name != _ADDED_TOKENS:
+                shutil.copyfile(folder / file_name, Path(name, file_name))
         tokenizer = load_tokenizer(Path(name), "the adapter")
     if (folder / _ADDED_TOKENS).is_file():
         _add_tokens(tokenizer, read_json(folder / _ADDED_TOKENS, AdapterError))
@@ -93,10 +97,11 @@ def _load(folder: Path, model: Any) -> Any:
 
 
 def _add_tokens(tokenizer: Any, ids: dict[str, Any]) -> None:
+    """Adds the tokens of added_tokens.json, and checks that each gets the id that the file gives."""
     known = tokenizer.get_vocab()
     try:
         tokenizer.add_tokens([token for token in sorted(ids, key=ids.__getitem__) if token not in known])
-    except Exception as error:  # tokenizers raises bare ones
+    except Exception as error:  # tokenizers raises plain Exceptions.
         raise ConfigError(f"cannot add the tokens of {_ADDED_TOKENS}: {first_line(error)}") from None
     for token, token_id in ids.items():
         if (given := tokenizer.convert_tokens_to_ids(token)) != token_id:

@@ -1,1 +1,1 @@
-"""The OpenAI API without its transport: the server and the batch job both answer through this."""
+"""The OpenAI API without its transport. The server and the batch job both use it."""

@@ -1,19 +1,19 @@
-"""Writes samples as the choices of an answer. A whole answer's choice is the one delta from nothing to the end."""
+"""Writes samples as the choices of a response. A non-streamed choice is written as a single delta."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..inputs.structured import Reasoning
 from ..outputs import CompletionOutput, RequestOutput
-from .logprobs import LogprobWriter, Table, as_prompt_logprobs
-from .parsing import Call, MessageParser
+from .logprobs import LogprobTable, LogprobWriter, as_prompt_logprobs
+from .parsing import MessageParser, ToolCall
 from .protocol import ChatBody, CompletionBody, GenerationBody
 from .tools import ToolUse
 
 
 @dataclass(slots=True)
-class Sent:
-    """How much of one choice has gone out."""
+class ChoiceProgress:
+    """Records how much of one choice has been sent."""
 
     started: bool = False
     finished: bool = False
@@ -21,27 +21,32 @@ class Sent:
     num_tokens: int = 0
     text_offset: int = 0
     parser: MessageParser | None = None
-    argument_lengths: list[int] = field(default_factory=list)  # of each tool call
+    argument_lengths: list[int] = field(default_factory=list)  # It has an entry for each tool call.
 
 
 class ChoiceWriter:
+    """The base class of the two endpoints' writers, which writes the fields that they have in common."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(self, body: GenerationBody, tokenizer: Any, num_top: int | None) -> None:
-        self.body, self._tokenizer = body, tokenizer
+        self.body = body
+        self._tokenizer = tokenizer
         self._logprobs = None if num_top is None else LogprobWriter(tokenizer, num_top, body.return_tokens_as_token_ids)
 
     def num_tokens(self, sample: CompletionOutput) -> int:
         return len(sample.token_ids)
 
     def top_level(self, output: RequestOutput) -> dict[str, Any]:
-        """Fields beside the choices, in a whole answer or its first chunk."""
+        """Returns the fields that stand beside `choices` in a whole response, or in a stream's first chunk."""
         return {}
 
-    def write(self, index: int, output: RequestOutput, sample: CompletionOutput, sent: Sent) -> dict[str, Any] | None:
-        """What is new since `sent`, which it moves on; None if nothing is."""
+    def write(
+        self, index: int, output: RequestOutput, sample: CompletionOutput, sent: ChoiceProgress
+    ) -> dict[str, Any] | None:
+        """Returns the part of the choice that is new since `sent`, or None if there is none, and advances `sent`."""
         if sent.finished or (len(sample.token_ids) == sent.num_tokens and not sample.finished()):
             return None
         token_ids = sample.token_ids[sent.num_tokens : self.num_tokens(sample)]
@@ -58,12 +63,14 @@ class ChoiceWriter:
         if choice["finish_reason"] == "stop" and sent.argument_lengths:
             choice["finish_reason"] = "tool_calls"
         sent.started = True
-        sent.num_characters, sent.num_tokens = len(sample.text), len(sample.token_ids)
+        sent.num_characters = len(sample.text)
+        sent.num_tokens = len(sample.token_ids)
         return choice
 
     def _content(
-        self, output: RequestOutput, text: str, token_ids: list[int], tables: list[Table], sent: Sent
+        self, output: RequestOutput, text: str, token_ids: list[int], tables: list[LogprobTable], sent: ChoiceProgress
     ) -> dict[str, Any]:
+        """Returns the endpoint's own fields for the new text and tokens."""
         raise NotImplementedError
 
     def _about_prompt(self, output: RequestOutput) -> dict[str, Any]:
@@ -74,6 +81,8 @@ class ChoiceWriter:
 
 
 class CompletionWriter(ChoiceWriter):
+    """Writes the choices of /v1/completions."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     body: CompletionBody
@@ -82,47 +91,55 @@ class CompletionWriter(ChoiceWriter):
         return 0 if self.body.echoes_only else len(sample.token_ids)
 
     def _content(
-        self, output: RequestOutput, text: str, token_ids: list[int], tables: list[Table], sent: Sent
+        self, output: RequestOutput, text: str, token_ids: list[int], tables: list[LogprobTable], sent: ChoiceProgress
     ) -> dict[str, Any]:
         content: dict[str, Any] = {"logprobs": None} | ({} if sent.started else self._about_prompt(output))
-        scored: list[Table | None] = [*tables]
+        scored: list[LogprobTable | None] = [*tables]
         if self.body.echoes_only:
-            text, content = "", content | {"finish_reason": "length", "stop_reason": None}
+            text = ""
+            content = content | {"finish_reason": "length", "stop_reason": None}
         if self.body.echo and not sent.started:
             text = (self._tokenizer.decode(output.prompt_token_ids) if output.prompt is None else output.prompt) + text
-            token_ids, scored = output.prompt_token_ids + token_ids, [*(output.prompt_logprobs or []), *tables]
+            token_ids = output.prompt_token_ids + token_ids
+            scored = [*(output.prompt_logprobs or []), *tables]
         if self._logprobs is not None:
             content["logprobs"], sent.text_offset = self._logprobs.for_completion(token_ids, scored, sent.text_offset)
         return {"text": text, **content}
 
 
 class ChatWriter(ChoiceWriter):
+    """Writes the choices of /v1/chat/completions."""
+
     id_prefix = "chatcmpl"
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     body: ChatBody
 
     def __init__(
         self, body: ChatBody, tokenizer: Any, num_top: int | None, reasoning: Reasoning | None, tools: ToolUse | None
     ) -> None:
         super().__init__(body, tokenizer, num_top)
-        self._reasoning, self._tools = reasoning, tools
+        self._reasoning = reasoning
+        self._tools = tools
 
-    def _parts(self, text: str, sent: Sent) -> dict[str, Any]:
-        """What the new text adds to each part of the message."""
+    def _parts(self, text: str, sent: ChoiceProgress) -> dict[str, Any]:
+        """Returns what the new text adds to the message's content, reasoning and tool calls."""
         if self._reasoning is None and self._tools is None:
             return {"content": text}
         parser = sent.parser = sent.parser or MessageParser(self._reasoning, self._tools)
         message = parser.message
-        num_reasoned, num_answered = len(message.reasoning), len(message.content)
+        num_reasoned = len(message.reasoning)
+        num_answered = len(message.content)
         parser.feed(text, sent.finished)
         parts: dict[str, Any] = {"content": message.content[num_answered:]}
         if reasoning := message.reasoning[num_reasoned:]:
-            parts |= {"reasoning": reasoning, "reasoning_content": reasoning}  # vLLM's name, and its earlier one
+            parts |= {"reasoning": reasoning, "reasoning_content": reasoning}  # vLLM has used both names.
         if calls := self._calls(message.calls, sent):
             parts["tool_calls"] = calls
         return parts | {"content": None} if len(parts) > 1 and not parts["content"] else parts
 
-    def _calls(self, calls: list[Call], sent: Sent) -> list[dict[str, Any]]:
+    def _calls(self, calls: list[ToolCall], sent: ChoiceProgress) -> list[dict[str, Any]]:
+        """Returns the deltas of the tool calls: a new call in full, and an earlier one's further arguments."""
         written: list[dict[str, Any]] = []
         for index, call in enumerate(calls):
             place = {"index": index} if self.body.stream else {}
@@ -139,7 +156,7 @@ class ChatWriter(ChoiceWriter):
         return self._about_prompt(output)
 
     def _content(
-        self, output: RequestOutput, text: str, token_ids: list[int], tables: list[Table], sent: Sent
+        self, output: RequestOutput, text: str, token_ids: list[int], tables: list[LogprobTable], sent: ChoiceProgress
     ) -> dict[str, Any]:
         message = self._parts(text, sent)
         if not sent.started:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Converts errors to HTTP statuses and OpenAI's error body."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -34,8 +34,8 @@ class ApiError(OutriderError):
 
 
 def invalid_body(problems: list[Any]) -> ApiError:
-    """From pydantic's list of problems, whose locations start at the body's top level."""
-    # Of the complaints about one field's alternative types, the deepest is about the type that was meant.
+    """Returns a 400 for pydantic's list of errors, whose locations must start at the body's top level."""
+    # pydantic reports an error for each type in a field's union. The deepest one is about the type that was meant.
     problem = max((p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]), key=lambda p: len(p["loc"]))
     if problem["type"] == "json_invalid":
         return ApiError(400, f"the body is not valid JSON: {problem['ctx']['error']}")
@@ -49,6 +49,7 @@ def invalid_body(problems: list[Any]) -> ApiError:
 
 
 def to_api_error(error: Exception) -> ApiError:
+    """Returns the response for any error. An unexpected one becomes a 500 that gives only the error's type."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ValidationError):

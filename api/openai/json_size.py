@@ -6,11 +6,12 @@ from ...core.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
-_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+_DEPTH_CHANGE[list(b"[{")] = 1
+_DEPTH_CHANGE[list(b"]}")] = -1
 
 
 def json_excess(text: str) -> str | None:
-    """Which limit it is past, if any. What is not JSON is left for the parser to refuse."""
+    """Describes the limit that the text exceeds, or returns None. Invalid JSON is left for the parser to refuse."""
     unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     is_quote = marks == ord('"')

@@ -1,4 +1,4 @@
-"""Log-probabilities in the forms of the two endpoints."""
+"""Formats log-probabilities for the completion and chat endpoints."""
 
 import re
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..outputs import Logprob
 
-Table = dict[int, Logprob]
+LogprobTable = dict[int, Logprob]
 
-_FLOOR = -9999.0  # JSON has no infinity
+_FLOOR = -9999.0  # This stands for minus infinity, which JSON cannot express.
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -18,12 +18,13 @@ def _finite(logprob: float) -> float:
     return logprob if logprob > _FLOOR else _FLOOR
 
 
-def _best(table: Table, count: int) -> list[int]:
+def _best(table: LogprobTable, count: int) -> list[int]:
+    """Returns the `count` likeliest token ids, or all of them if `count` is negative."""
     ranked = sorted(table, key=lambda token_id: table[token_id].rank)
     return ranked if count < 0 else ranked[:count]
 
 
-def as_prompt_logprobs(tables: Sequence[Table | None]) -> list[dict[int, dict[str, Any]] | None]:
+def as_prompt_logprobs(tables: Sequence[LogprobTable | None]) -> list[dict[int, dict[str, Any]] | None]:
     def entry(value: Logprob) -> dict[str, Any]:
         return {"logprob": _finite(value.logprob), "rank": value.rank, "decoded_token": value.decoded_token}
 
@@ -32,17 +33,20 @@ def as_prompt_logprobs(tables: Sequence[Table | None]) -> list[dict[int, dict[st
 
 class LogprobWriter:
     def __init__(self, tokenizer: Any, count: int, as_ids: bool) -> None:
-        self._tokenizer, self._count, self._as_ids = tokenizer, count, as_ids
+        self._tokenizer = tokenizer
+        self._count = count
+        self._as_ids = as_ids
 
-    def _text(self, token_id: int, table: Table | None) -> str:
-        return (table[token_id].decoded_token or "") if table else str(self._tokenizer.decode([token_id]))  # the first
+    def _text(self, token_id: int, table: LogprobTable | None) -> str:
+        """Returns the token's text. The first token of an echoed prompt has no table, so it is decoded here."""
+        return (table[token_id].decoded_token or "") if table else str(self._tokenizer.decode([token_id]))
 
-    def _name(self, token_id: int, table: Table | None) -> str:
+    def _name(self, token_id: int, table: LogprobTable | None) -> str:
         return f"token_id:{token_id}" if self._as_ids else self._text(token_id, table)
 
-    def _bytes(self, token_id: int, table: Table) -> list[int]:
+    def _bytes(self, token_id: int, table: LogprobTable) -> list[int]:
         text = self._text(token_id, table)
-        if "\ufffd" in text:  # part of a character: only the vocabulary's own spelling has its bytes
+        if "\ufffd" in text:  # The token is part of a character, so only its vocabulary entry has its bytes.
             piece = self._tokenizer.convert_ids_to_tokens(token_id)
             if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
                 return [int(byte[1], 16)]
@@ -51,14 +55,14 @@ class LogprobWriter:
         return list(text.encode())
 
     def for_completion(
-        self, token_ids: Sequence[int], tables: Sequence[Table | None], offset: int
+        self, token_ids: Sequence[int], tables: Sequence[LogprobTable | None], offset: int
     ) -> tuple[dict[str, Any], int]:
-        """Also returns the text offset after these tokens."""
+        """Returns a completion's `logprobs` field, and the text offset after these tokens."""
         result: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token_id, table in zip(token_ids, tables, strict=True):
             top = None
             if table is not None:
-                # Two ids can have one spelling, and then the likelier must be the one that stays.
+                # Two ids can have the same text. The list is reversed so that the likelier one keeps the key.
                 listed = reversed(list(dict.fromkeys([*_best(table, self._count), token_id])))
                 top = dict(reversed({self._name(i, table): _finite(table[i].logprob) for i in listed}.items()))
             result["tokens"].append(self._name(token_id, table))
@@ -68,8 +72,10 @@ class LogprobWriter:
             offset += len(self._text(token_id, table))
         return result, offset
 
-    def for_chat(self, token_ids: Sequence[int], tables: Sequence[Table]) -> dict[str, Any]:
-        def entry(token_id: int, table: Table) -> dict[str, Any]:
+    def for_chat(self, token_ids: Sequence[int], tables: Sequence[LogprobTable]) -> dict[str, Any]:
+        """Returns a chat choice's `logprobs` field."""
+
+        def entry(token_id: int, table: LogprobTable) -> dict[str, Any]:
             logprob = _finite(table[token_id].logprob)
             return {"token": self._name(token_id, table), "logprob": logprob, "bytes": self._bytes(token_id, table)}
 

@@ -18,11 +18,11 @@ _Reading = Generator[None, None, T]
 
 _REASONING_FORMATS = {"qwen3": Reasoning("<think>", "</think>")}
 _CALL_HEAD = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"(?:arguments|parameters)"\s*:\s*')
-_CALL_KEYS = {"arguments", "parameters", "type", "id"}  # beside the name
+_CALL_KEYS = {"arguments", "parameters", "type", "id"}  # A call may have these keys beside its name.
 
 
 @dataclass(slots=True)
-class Call:
+class ToolCall:
     name: str
     arguments: str = ""
 
@@ -31,16 +31,19 @@ class Call:
 
 
 @dataclass(slots=True)
-class Message:
-    """Each part only grows."""
+class ParsedMessage:
+    """The parts of an answer so far. Each part only grows, so its new end can be streamed."""
 
     reasoning: str = ""
     content: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
 
 
 def reasoning_after(prompt: str, parser: str | None) -> Reasoning | None:
-    """A template may open the reasoning itself, or close an empty one to switch it off."""
+    """Returns the markers of the reasoning that may follow this prompt, or None if there can be none.
+
+    A chat template may open the reasoning itself, or switch it off by closing an empty one.
+    """
     if parser is None or prompt.rstrip().endswith((reasoning := _REASONING_FORMATS[parser]).closer):
         return None
     return replace(reasoning, is_open=prompt.rstrip().endswith(reasoning.opener))
@@ -50,7 +53,9 @@ class _Nesting:
     """Follows JSON character by character, far enough to see where a value ends."""
 
     def __init__(self) -> None:
-        self.depth, self.in_string, self._is_escaped = 0, False, False
+        self.depth = 0
+        self.in_string = False
+        self._is_escaped = False
 
     def take(self, character: str) -> None:
         if self.in_string:
@@ -69,22 +74,28 @@ def _decoded(text: str) -> Any:
 
 
 class MessageParser:
+    """An incremental parser. Each call to `feed` extends `message`."""
+
     def __init__(self, reasoning: Reasoning | None, tools: ToolUse | None) -> None:
-        self.message = Message()
-        self._text, self._at, self._is_whole = "", 0, False
-        self._space = ""  # at the end of a part so far; it is dropped if a marker follows
+        self.message = ParsedMessage()
+        self._text = ""
+        self._at = 0
+        self._is_complete = False
+        self._space = ""  # Trailing whitespace is held back here, and dropped if a marker follows.
         self._names = {function.name for function in tools.functions} if tools else set()
         self._max_calls = None if tools is None or tools.is_parallel else 1
-        self._num_calls, self._is_cut = 0, False
+        self._num_calls = 0
+        self._is_cut = False
         self._reading = self._read(reasoning, tools)
 
     def feed(self, text: str, is_last: bool) -> None:
-        self._text, self._is_whole = self._text + text, is_last
+        self._text = self._text + text
+        self._is_complete = is_last
         next(self._reading, None)
 
     def _peek(self) -> _Reading[str]:
-        """The next character; empty at the end."""
-        while self._at == len(self._text) and not self._is_whole:
+        """Returns the next character without consuming it, or "" at the end of the answer."""
+        while self._at == len(self._text) and not self._is_complete:
             yield
         return self._text[self._at : self._at + 1]
 
@@ -93,8 +104,9 @@ class MessageParser:
             self._at += 1
 
     def _take(self, marker: str) -> _Reading[bool]:
+        """Consumes the marker if it comes next, and returns whether it did."""
         while len(self._text) - self._at < len(marker) and marker.startswith(self._text[self._at :]):
-            if self._is_whole:
+            if self._is_complete:
                 return False
             yield
         if is_there := self._text.startswith(marker, self._at):
@@ -102,14 +114,14 @@ class MessageParser:
         return is_there
 
     def _until(self, marker: str, emit: Callable[[str], None]) -> _Reading[bool]:
-        """Passes on the text before the marker, and returns whether that came. An empty one never does."""
+        """Emits the text before the marker, and returns whether the marker came. An empty marker never comes."""
         while True:
             found = self._text.find(marker[0], self._at) if marker else -1
             stop = len(self._text) if found < 0 else found
             emit(self._text[self._at : stop])
             self._at = stop
             if found < 0:
-                if self._is_whole:
+                if self._is_complete:
                     return False
                 yield
             elif (yield from self._take(marker)):
@@ -154,33 +166,38 @@ class MessageParser:
             self.message.content += self._space
 
     def _calls(self, tools: ToolUse) -> _Reading[bool]:
-        """Reads those after one opener, and returns whether there were any."""
-        own, before = tools.format, self._num_calls
+        """Reads the calls after one opener, and returns whether there were any."""
+        tool_format = tools.format
+        num_before = self._num_calls
         yield from self._skip()
-        is_list = yield from self._take("[")  # some models that write the hermes tags put a list in them
+        is_list = yield from self._take("[")  # Some models put a list of calls inside the hermes tags.
         while True:
             start = self._at
             yield from self._skip(" \t\r\n,;")
             is_object = (yield from self._peek()) == "{"
-            is_named = bool(own.name_end) and not is_list and self._num_calls == before
-            if not (yield from self._object() if is_object else self._named(own.name_end if is_named else None)):
+            is_named = bool(tool_format.name_end) and not is_list and self._num_calls == num_before
+            if not (
+                yield from self._object() if is_object else self._named(tool_format.name_end if is_named else None)
+            ):
                 self._at = start
                 break
-        if self._num_calls > before:
-            for ending in ("]" * is_list, own.closer, ""):
+        if self._num_calls > num_before:
+            for ending in ("]" * is_list, tool_format.closer, ""):
                 yield from self._skip()
                 yield from self._take(ending)
-            self._space = " " * bool(self.message.content)  # between the texts on either side
-        return self._num_calls > before or self._is_cut
+            self._space = " " * bool(self.message.content)  # It separates the content before and after the calls.
+        return self._num_calls > num_before or self._is_cut
 
-    def _open_call(self, name: str) -> Call:
-        call, self._num_calls = Call(name), self._num_calls + 1
+    def _open_call(self, name: str) -> ToolCall:
+        """Starts a call. One beyond the allowed number is still parsed, but is left out of the message."""
+        call = ToolCall(name)
+        self._num_calls = self._num_calls + 1
         if len(self.message.calls) != self._max_calls:
             self.message.calls.append(call)
         return call
 
     def _value(self, nesting: _Nesting, depth: int, emit: Callable[[str], None] | None = None) -> _Reading[None]:
-        """Reads on until the nesting falls to that depth."""
+        """Reads JSON until the nesting has fallen to `depth`."""
         while (yield from self._peek()):
             start = self._at
             while self._at < len(self._text) and (self._at == start or nesting.depth > depth):
@@ -192,6 +209,7 @@ class MessageParser:
                 return
 
     def _named(self, name_end: str | None) -> _Reading[bool]:
+        """Reads a call that is written as a name and then its arguments, and returns whether there was one."""
         if name_end is None:
             return False
         start = self._at
@@ -205,8 +223,12 @@ class MessageParser:
         return True
 
     def _object(self) -> _Reading[bool]:
-        """Arguments that follow the name are passed on as they come. Any other call waits until it is whole."""
-        start, nesting = self._at, _Nesting()
+        """Reads a call that is written as a JSON object, and returns whether there was one.
+
+        If the name comes first, the arguments are streamed as they arrive. Any other call is held until it is complete.
+        """
+        start = self._at
+        nesting = _Nesting()
         while (character := (yield from self._peek())) and (self._at == start or nesting.depth):
             is_inner = character == "{" and nesting.depth == 1 and not nesting.in_string
             head = _CALL_HEAD.fullmatch(self._text, start, self._at) if is_inner else None
@@ -216,7 +238,7 @@ class MessageParser:
                 return True
             nesting.take(character)
             self._at += 1
-        if nesting.depth and self._num_calls:  # a further call, cut off before its arguments
+        if nesting.depth and self._num_calls:  # A further call was cut off before its arguments.
             self._is_cut = True
             return True
         match _decoded(self._text[start : self._at]):

@@ -1,4 +1,4 @@
-"""Request bodies: OpenAI's fields, and vLLM's additions."""
+"""The request bodies, with OpenAI's fields and vLLM's additions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from ..inputs.chat import ChatOptions
 from ..notices import warn_once
 from .errors import ApiError
 
-# Fields that would change the answer and are not supported, with the values at which they change nothing.
+# These fields would change the answer and are not supported. Each is listed with the values that change nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "suffix": ("",),
@@ -28,10 +28,10 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "truncation_side": ("left",),
     **dict.fromkeys(("structural_tag", "prompt_embeds", "audio", "web_search_options", "verbosity"), ()),
 }
-# Known fields that cannot change the answer. length_penalty matters only to beam search.
+# These known fields cannot change the answer. length_penalty matters only to beam search.
 _IGNORED = {"user", "store", "metadata", "service_tier", "length_penalty", "guided_decoding_backend"}
 _BIAS_LIMIT = 100.0
-_MAX_WARNINGS = 8  # for one request
+_MAX_WARNINGS = 8  # One request causes at most this many warnings.
 
 
 class Body(BaseModel):
@@ -42,13 +42,14 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read_fields(cls, given: Any) -> Any:
-        """A null stands for the default."""
+        """Checks the sizes, and drops nulls so that they mean the default. A null max_tokens means no limit."""
         if not isinstance(given, dict):
             return given
         check_sizes(given)
         return {name: value for name, value in given.items() if value is not None or name == "max_tokens"}
 
     def check_supported(self) -> None:
+        """Refuses fields that are not supported, and warns about unknown ones."""
         extra = self.model_extra or {}
         for name, harmless in _UNSUPPORTED.items():
             if name in extra and extra[name] not in harmless:
@@ -64,7 +65,7 @@ class StreamOptions(BaseModel):
 
 
 class GenerationBody(Body):
-    """Ranges are checked by SamplingParams. A field that is left out takes the server's default."""
+    """The fields that both endpoints have. SamplingParams checks their ranges, and the server supplies defaults."""
 
     max_tokens: int | None = None
     n: int = Field(default=1, le=MAX_N)
@@ -110,7 +111,7 @@ class GenerationBody(Body):
     @field_validator("prediction", mode="before")
     @classmethod
     def _read_prediction(cls, given: Any) -> str | None:
-        """It cannot change the answer, so one of an unknown shape costs only speed."""
+        """Ignores a malformed prediction. A prediction cannot change the answer, so this costs only speed."""
         try:
             return SamplingParams(prediction=given).prediction
         except RequestError as error:
@@ -129,7 +130,7 @@ class GenerationBody(Body):
         raise ApiError(400, message, "response_format")
 
     def answer_form(self) -> tuple[str, dict[str, Any]] | None:
-        """The field that asks for structured output, and that as `structured_outputs` would have it."""
+        """Returns the name of the field that asks for structured output, and its value as `structured_outputs`."""
         older = {f"guided_{key}": key for key in ("json", "regex", "choice", "grammar")}
         forms = {name: {key: value} for name, key in older.items() if (value := getattr(self, name)) is not None}
         for name, form in (("response_format", self._response_form()), ("structured_outputs", self.structured_outputs)):
@@ -141,6 +142,7 @@ class GenerationBody(Body):
         return next(((name, spacing | form) for name, form in forms.items()), None)
 
     def sampling_fields(self) -> dict[str, Any]:
+        """Returns the arguments for SamplingParams that the body sets."""
         given = self.model_fields_set & GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys()
         fields = {name: getattr(self, name) for name in given}
         if form := self.answer_form():
@@ -192,6 +194,8 @@ class CompletionBody(GenerationBody):
 
 
 class TemplateFields(BaseModel):
+    """The fields that control the chat template."""
+
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template: str | None = None
@@ -234,7 +238,7 @@ class ChatBody(GenerationBody, TemplateFields):
 
 @contextmanager
 def naming_fields(body: GenerationBody) -> Iterator[None]:
-    """Gives a refusal the body's own name for a field of the engine's."""
+    """Renames the field in a RequestError to the one that the client wrote, such as `messages` for `prompt`."""
     try:
         yield
     except RequestError as error:

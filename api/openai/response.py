@@ -1,4 +1,4 @@
-"""One accepted OpenAI request, from its engine requests to its answer."""
+"""Runs the engine requests of one OpenAI request, and writes its response."""
 
 import asyncio
 import time
@@ -12,14 +12,16 @@ from ...core.stats import PREDICTION, SourceStats
 from ..engine.frontend import Frontend
 from ..inputs.prompts import Prepared
 from ..outputs import RequestOutput
-from .choices import ChoiceWriter, Sent
+from .choices import ChoiceProgress, ChoiceWriter
 from .protocol import naming_fields
 
 Observer = Callable[[RequestOutput | None, RequestOutput], None]
-"""Is shown each prompt's previous and new output."""
+"""A callback that receives a prompt's previous and new output whenever that has grown."""
 
 
 class ResponseBuilder:
+    """Produces one response, either whole or as a stream of chunks. The requests start when one of those is awaited."""
+
     def __init__(
         self,
         frontend: Frontend,
@@ -29,15 +31,19 @@ class ResponseBuilder:
         queue_timeout_s: float | None,
     ) -> None:
         self.id = f"{writer.id_prefix}-{writer.body.request_id or uuid.uuid4().hex}"
-        self.model, self.prepared, self._queue_timeout_s = model, prepared, queue_timeout_s
-        self.outputs: dict[int, RequestOutput] = {}  # the latest of each prompt
-        self.num_finished = 0  # prompts
+        self.model = model
+        self.prepared = prepared
+        self._queue_timeout_s = queue_timeout_s
+        self.outputs: dict[int, RequestOutput] = {}  # It holds each prompt's latest output.
+        self.num_finished = 0  # This counts prompts, not samples.
         self.on_prompt_end: Callable[[], None] = lambda: None
-        self._frontend, self._writer, self._created = frontend, writer, int(time.time())
-        self._sent: defaultdict[int, Sent] = defaultdict(Sent)
+        self._frontend = frontend
+        self._writer = writer
+        self._created = int(time.time())
+        self._sent: defaultdict[int, ChoiceProgress] = defaultdict(ChoiceProgress)
 
     async def _progress(self, observe: Observer | None) -> AsyncGenerator[int, None]:
-        """Yields the number of each prompt whose output has grown. Closing it aborts what is left."""
+        """Yields the index of each prompt whose output has grown. Closing it aborts the unfinished requests."""
         async with aclosing(self._frontend.outputs(self.prepared, queue_timeout_s=self._queue_timeout_s)) as outputs:
             with naming_fields(self._writer.body):
                 async for number, output in outputs:
@@ -77,6 +83,7 @@ class ResponseBuilder:
         return {"id": self.id, "object": kind, "created": self._created, "model": self.model, "choices": choices}
 
     async def whole(self, observe: Observer | None = None) -> dict[str, Any]:
+        """Returns the body of a non-streamed response."""
         async for _ in self._progress(observe):
             pass
 
@@ -85,9 +92,10 @@ class ResponseBuilder:
             answer = self._envelope(self._writer.whole_object, choices)
             return answer | {"usage": self.usage()} | self._writer.top_level(self.outputs[0])
 
-        return await asyncio.to_thread(write)  # an echoed prompt's log-probabilities take a while
+        return await asyncio.to_thread(write)  # An echoed prompt's log-probabilities take a while to write.
 
     async def chunks(self, observe: Observer | None = None) -> AsyncGenerator[dict[str, Any], None]:
+        """Yields the chunks of a streamed response."""
         options = self._writer.body.stream_options
         with_usage = options is not None and options.include_usage
         is_first = True
@@ -96,7 +104,8 @@ class ResponseBuilder:
                 for choice in self._choices(number):
                     chunk = self._envelope(self._writer.chunk_object, [choice])
                     if is_first:
-                        chunk, is_first = chunk | self._writer.top_level(self.outputs[number]), False
+                        chunk = chunk | self._writer.top_level(self.outputs[number])
+                        is_first = False
                     if options is not None and with_usage:
                         chunk["usage"] = self.usage() if options.continuous_usage_stats else None
                     yield chunk

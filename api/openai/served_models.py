@@ -1,4 +1,4 @@
-"""The names that a request's `model` may hold: the base model's, and the adapters'."""
+"""Resolves a request's `model`, which names the base model or an adapter."""
 
 import asyncio
 import os
@@ -27,7 +27,8 @@ def under_root(root: str, path: str) -> str:
         if location.startswith(f"{root}/") and posixpath.normpath(key) == key:
             return location
     elif "\0" not in path and not storage.is_url(path):
-        folder, inside = Path(root, path), os.path.realpath(root)
+        folder = Path(root, path)
+        inside = os.path.realpath(root)
         if Path(os.path.realpath(folder)).is_relative_to(inside):
             for name in ADAPTER_FILES:
                 if not Path(os.path.realpath(folder / name)).is_relative_to(inside):

@@ -1,4 +1,4 @@
-"""Checks OpenAI requests and turns them into exchanges. Only a grammar can be refused later."""
+"""Checks OpenAI requests and turns them into engine requests."""
 
 import asyncio
 from collections.abc import Callable, MutableMapping
@@ -25,24 +25,29 @@ T = TypeVar("T")
 
 
 class Service:
+    """The OpenAI endpoints of one engine. `adapter_changes` is the mapping that `ServedModels` describes."""
+
     def __init__(self, frontend: Frontend, options: ServiceOptions, adapter_changes: MutableMapping[str, str]) -> None:
-        self.frontend, self.options = frontend, options
+        self.frontend = frontend
+        self.options = options
         self.served_models = ServedModels(frontend, options, adapter_changes)
-        self._builder, self._max_model_len = frontend.builder, frontend.engine.info.max_model_len
+        self._builder = frontend.builder
+        self._max_model_len = frontend.engine.info.max_model_len
         self._templates = TemplateProcess()
         self._template_thread = ThreadPoolExecutor(1, "outrider-template")
 
-    async def _off_loop(self, body: Body, work: Callable[[], T]) -> T:
-        """Bodies with a template of their own take turns, and must not fill the common threads while they wait."""
+    async def _in_thread(self, body: Body, work: Callable[[], T]) -> T:
+        """Runs `work` in a thread. Bodies with their own template share one thread, so they cannot fill the pool."""
         has_template = isinstance(body, TemplateFields) and body.chat_template is not None
         return await asyncio.get_running_loop().run_in_executor(self._template_thread if has_template else None, work)
 
     async def prepare(self, body: CompletionBody | ChatBody, queue_timeout_s: float | None = None) -> ResponseBuilder:
+        """Checks and tokenizes a request, and returns its response unstarted. A bad grammar is found only later."""
         body.check_supported()
         builder = await self.served_models.builder_for(body.model)
         with naming_fields(body):
             params = self._sampling_params(body)
-            prepared, writer = await self._off_loop(body, lambda: self._prepare_requests(builder, body, params))
+            prepared, writer = await self._in_thread(body, lambda: self._prepare_requests(builder, body, params))
         return ResponseBuilder(
             self.frontend, body.model or self.options.base_names[0], prepared, writer, queue_timeout_s
         )
@@ -66,7 +71,9 @@ class Service:
         tokenizer = builder.tokenizer_info.tokenizer
         if not isinstance(body, ChatBody):
             prepare = builder.preparer(params, body.priority)
-            return self._fit(builder, body, body.prompts(), prepare), CompletionWriter(body, tokenizer, params.logprobs)
+            return self._prepare_prompts(builder, body, body.prompts(), prepare), CompletionWriter(
+                body, tokenizer, params.logprobs
+            )
         tools = read_tool_use(body, self.options)
         prompt = self._render(builder, body.messages, body)
         reasoning = reasoning_after(prompt, self.options.reasoning_parser)
@@ -75,29 +82,33 @@ class Service:
             *((reasoning.opener, reasoning.closer) if reasoning else ()),
         )
         if tools is not None:
-            params.structured_outputs = tool_grammar(
-                tools, params.structured_outputs, builder.tokenizer_info.special_ids
-            )
-        prepared = self._fit(builder, body, [prompt], builder.preparer(params, body.priority, markers, reasoning))
+            special_ids = builder.tokenizer_info.special_ids
+            params.structured_outputs = tool_grammar(tools, params.structured_outputs, special_ids)
+        prepared = self._prepare_prompts(
+            builder, body, [prompt], builder.preparer(params, body.priority, markers, reasoning)
+        )
         return prepared, ChatWriter(body, tokenizer, params.logprobs, reasoning, tools)
 
-    def _fit(
+    def _prepare_prompts(
         self,
         builder: RequestBuilder,
         body: CompletionBody | ChatBody,
         prompts: list[Any],
         prepare: Callable[[Prompt], Prepared],
     ) -> list[Prepared]:
-        # A default length yields to the context. One that the client asked for is not cut in silence.
+        """Tokenizes, truncates and prepares the prompts, and checks that they fit the context."""
+        # A default max_tokens is cut to fit the context. One that the client asked for is refused if it does not fit.
         asked = 0 if body.max_tokens == 0 else body.sampling_fields().get("max_tokens") or 0
-        prepared, num_tokens = [], 0
+        prepared = []
+        num_tokens = 0
         for prompt in prompts:
             text = prompt if isinstance(prompt, str) else None
             token_ids = prompt if text is None else builder.encode(text, body.add_special_tokens)
             keep = body.truncate_prompt_tokens
             keep = max(1, self._max_model_len - max(1, asked)) if keep == -1 else keep
             if keep is not None and len(token_ids) > keep:
-                text, token_ids = None, token_ids[-keep:]
+                text = None
+                token_ids = token_ids[-keep:]
             given = {"prompt": text, "prompt_token_ids": token_ids, "cache_salt": body.cache_salt}
             prepared.append(prepare(given))
             num_tokens += len(token_ids) * body.n
@@ -111,6 +122,8 @@ class Service:
         return prepared
 
     def models(self) -> dict[str, Any]:
+        """Returns the body of /v1/models."""
+
         def card(name: str, root: str, parent: str | None) -> dict[str, Any]:
             about = {"root": root, "parent": parent, "max_model_len": None if parent else self._max_model_len}
             return {"id": name, "object": "model", "created": 0, "owned_by": "outrider", **about, "permission": []}
@@ -132,7 +145,7 @@ class Service:
             special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
             return builder.encode(text or "", special)
 
-        tokens = await self._off_loop(body, encode)
+        tokens = await self._in_thread(body, encode)
         names = await asyncio.to_thread(tokenizer.convert_ids_to_tokens, tokens) if body.return_token_strs else None
         return {"count": len(tokens), "max_model_len": self._max_model_len, "tokens": tokens, "token_strs": names}
 

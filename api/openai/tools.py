@@ -1,4 +1,4 @@
-"""Tools: how each family of models writes a call, and the grammars that hold it to that."""
+"""The formats in which models write tool calls, and the grammars that enforce them."""
 
 import secrets
 import string
@@ -17,21 +17,21 @@ _LINE_END = literal("\n")
 
 @dataclass(frozen=True, slots=True)
 class ToolFormat:
-    """A call is a JSON object with the function's name and its arguments."""
+    """The markers around a model's tool calls. A call is usually a JSON object with a name and arguments."""
 
     opener: str
-    closer: str = ""  # with one, each call has its own pair; without, one opener stands before them all
-    is_list: bool = False
-    is_bare: bool = False  # an answer that starts with a call needs no opener
+    closer: str = ""  # With a closer, each call has its own opener. Without, one opener precedes them all.
+    is_list: bool = False  # True if the calls are written as a JSON list.
+    is_bare: bool = False  # True if an answer that starts with a call needs no opener.
     arguments_key: str = "arguments"
-    name_end: str = ""  # newer Mistral models write the opener, the name, this, and the arguments
+    name_end: str = ""  # Newer Mistral models write the opener, the name, this marker and then the arguments.
 
     @property
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.opener, self.closer, self.name_end)))
 
     def new_id(self) -> str:
-        if self.name_end:  # Mistral's templates refuse any other
+        if self.name_end:  # Mistral's templates refuse any id but nine letters and digits.
             return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         return f"call_{secrets.token_hex(12)}"
 
@@ -41,7 +41,8 @@ TOOL_FORMATS = {
     "llama3_json": ToolFormat("<|python_tag|>", is_bare=True, arguments_key="parameters"),
     "mistral": ToolFormat("[TOOL_CALLS]", is_list=True, name_end="[ARGS]"),
 }
-_PLAIN_FORMAT = ToolFormat("<tool_call>", is_bare=True)  # for calls that a request demands of a server with no parser
+# This format is used when a request requires a call and the server has no tool_call_parser.
+_PLAIN_FORMAT = ToolFormat("<tool_call>", is_bare=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +54,7 @@ class Function:
 
 @dataclass(frozen=True, slots=True)
 class ToolUse:
-    """What one request allows."""
+    """The tool calls that one request allows or requires."""
 
     format: ToolFormat
     functions: Sequence[Function]
@@ -80,6 +81,7 @@ def _read_functions(tools: Sequence[Mapping[str, Any]]) -> list[Function]:
 
 
 def read_tool_use(body: ChatBody, options: ServiceOptions) -> ToolUse | None:
+    """Checks the body's `tools` and `tool_choice`. It returns None if the model may call no tool."""
     choice = body.tool_choice or "auto"
     if choice == "none" or (choice == "auto" and not body.tools):
         return None
@@ -90,42 +92,44 @@ def read_tool_use(body: ChatBody, options: ServiceOptions) -> ToolUse | None:
             'tool_choice="auto", the default, needs a server with --enable-auto-tool-choice and --tool-call-parser',
             "tools" if body.tool_choice is None else "tool_choice",
         )
-    own = TOOL_FORMATS[options.tool_call_parser] if options.tool_call_parser else _PLAIN_FORMAT
+    tool_format = TOOL_FORMATS[options.tool_call_parser] if options.tool_call_parser else _PLAIN_FORMAT
     match choice:
         case "auto" | "required":
-            return ToolUse(own, functions, choice == "required", body.parallel_tool_calls)
+            return ToolUse(tool_format, functions, choice == "required", body.parallel_tool_calls)
         case {"function": {"name": name}} if named := [function for function in functions if function.name == name]:
-            return ToolUse(own, named, is_required=True, is_parallel=False)
+            return ToolUse(tool_format, named, is_required=True, is_parallel=False)
     raise RequestError(
         'tool_choice must be {"type": "function", "function": {"name": one of the tools}}', "tool_choice"
     )
 
 
 def _call_rules(use: ToolUse, special_ids: Mapping[str, int]) -> tuple[str, list[str]]:
-    """What follows the first opener, and the rules for that."""
-    own, rules, calls = use.format, [], []
-    is_named = own.name_end in special_ids
+    """Returns the Lark expression for all that follows the first opener, and the rules that it refers to."""
+    tool_format = use.format
+    rules = []
+    calls = []
+    is_named = tool_format.name_end in special_ids
     for index, function in enumerate(use.functions):
         schema = function.parameters if use.is_required or function.is_strict else {"type": "object"}
         rules.append(f"arguments{index}: {json_rule(schema)}")
         if is_named:
-            calls.append(f"{literal(function.name)} {marker_rule(own.name_end, special_ids)} arguments{index}")
+            calls.append(f"{literal(function.name)} {marker_rule(tool_format.name_end, special_ids)} arguments{index}")
         else:
-            head = f'{{"name": {literal(function.name)}, "{own.arguments_key}": '
+            head = f'{{"name": {literal(function.name)}, "{tool_format.arguments_key}": '
             calls.append(f'{literal(head)} arguments{index} "}}"')
     rules.append(f"call: {' | '.join(calls)}")
 
     def several(one: str, between: str) -> str:
         return f"{one} ({between} {one})*" if use.is_parallel else one
 
-    opener = marker_rule(own.opener, special_ids)
+    opener = marker_rule(tool_format.opener, special_ids)
     if is_named:
         return several("call", opener), rules
-    if own.closer:
+    if tool_format.closer:
         return several(
-            f"{_LINE_END}? call {_LINE_END}? {marker_rule(own.closer, special_ids)}", f"{_LINE_END}? {opener}"
+            f"{_LINE_END}? call {_LINE_END}? {marker_rule(tool_format.closer, special_ids)}", f"{_LINE_END}? {opener}"
         ), rules
-    if own.is_list:
+    if tool_format.is_list:
         return '" "? "[" ' + several("call", '", "') + ' "]"', rules
     return several("call", '"; "'), rules
 
@@ -133,24 +137,24 @@ def _call_rules(use: ToolUse, special_ids: Mapping[str, int]) -> tuple[str, list
 def tool_grammar(
     use: ToolUse, answer: StructuredOutputsParams | None, special_ids: Mapping[str, int]
 ) -> StructuredOutputsParams | None:
-    """Calls, or else an answer of the given form. None if nothing needs holding."""
+    """Returns a grammar for tool calls or an answer of the given form, or None if the output is unconstrained."""
     if not (use.is_required or answer or any(function.is_strict for function in use.functions)):
         return None
-    own = use.format
+    tool_format = use.format
     after_opener, rules = _call_rules(use, special_ids)
-    opener = marker_rule(own.opener, special_ids)
-    if own.is_bare:
-        opener = f"{opener}?" if own.opener in special_ids else ""
+    opener = marker_rule(tool_format.opener, special_ids)
+    if tool_format.is_bare:
+        opener = f"{opener}?" if tool_format.opener in special_ids else ""
     start = f"{opener} calls"
     if answer is not None and not use.is_required:
         if (rule := answer_rule(answer)) is None:
             raise RequestError('a grammar cannot be combined with tool_choice="auto"', "structured_outputs")
         start += " | answer"
         rules.append(f"answer: {rule}")
-    elif own.is_bare and not use.is_required:
+    elif tool_format.is_bare and not use.is_required:
         start += " | PROSE"
         rules.append(rf"PROSE: /\s*[^{{\s]/ {ANY_TEXT}")
     elif not use.is_required:
         start = f"LEAD | lead calls {SOME_SPACE}"
-        rules.append(through_marker("lead", own.opener, special_ids))
+        rules.append(through_marker("lead", tool_format.opener, special_ids))
     return StructuredOutputsParams(grammar="\n".join([f"start: {start}", f"calls: {after_opener}", *rules]))
