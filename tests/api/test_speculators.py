@@ -1,5 +1,6 @@
-"""The MLP speculator and EAGLE-3. A broken one still gives the right text, so each proposal is checked too."""
+"""The MLP speculator and EAGLE-3. A broken drafter still gives the right text, so every proposal is checked too."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -12,18 +13,20 @@ from support.local import greedy, inside, tokens
 from support.speculators import PICKLE, save_eagle, save_mlp
 from support.zoo import prompt_ids
 
-MLP, EAGLE = "mlp_speculator", "eagle3"
+MLP = "mlp_speculator"
+EAGLE = "eagle3"
 SAVE = {MLP: save_mlp, EAGLE: save_eagle}
 K = 3
-PAIR = (30, 201)  # with only two tokens to choose from, random weights often agree
-REDUCED = tuple(range(3, 256, 3))
+PAIR = (30, 201)  # With only two tokens allowed, a random drafter often agrees with the target.
+REDUCED = tuple(range(3, 256, 3))  # This is a reduced draft vocabulary.
 
 each_method = pytest.mark.parametrize("method", [MLP, EAGLE])
+each_size = pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
 
 
 @pytest.fixture(scope="module")
 def deep(zoo):
-    """Deep enough for EAGLE-3's default layers to differ."""
+    """A target with enough layers for the three that EAGLE-3 taps by default to differ."""
     return zoo.model(num_hidden_layers=8)
 
 
@@ -33,7 +36,9 @@ def speculating(method, folder, k=K, **settings):
 
 
 @dataclass
-class Ask:
+class Case:
+    """A greedy request for `count` tokens."""
+
     prompt: list
     count: int = 12
     allowed: tuple | None = None
@@ -45,68 +50,88 @@ class Ask:
 
 
 @cache
-def expected_text(model, prompt, count, adapter, allowed):
-    def restrict(logits, _):
-        logits[[token for token in range(len(logits)) if token not in allowed]] = -torch.inf
+def checked_states(model, prompt, answer, adapter, allowed):
+    """Checks that this is transformers' greedy answer, and returns transformers' states for the whole text."""
+    text = [*prompt, *answer]
+    logits = reference.logits(model, text[:-1], adapter)[len(prompt) - 1 :]
+    assert [speculators.best_token(row, allowed) for row in logits] == list(answer)
+    return speculators.target_states(model, text, adapter)
 
-    text = [*prompt, *reference.greedy(model, prompt, count, adapter, allowed and restrict)]
-    return text, speculators.target_states(model, text, adapter)
+
+@cache
+def expected_proposal(folder, model, prompt, answer, adapter, allowed, position, length):
+    """Returns the reference's proposal after `position` tokens of the answer."""
+    states = checked_states(model, prompt, answer, adapter, allowed)
+    return speculators.propose(folder, model, [*prompt, *answer[:position]], length, allowed=allowed, states=states)
 
 
 @dataclass
 class Seen:
+    """What some requests gave, and how their proposals fared."""
+
     outputs: list
-    accepted: list = field(default_factory=list)  # of each proposal of full length
-    unproposed: int = 0  # steps that had room for a proposal, but had none
-    shortened: int = 0  # proposals of another length than k, or than the answer had room for
+    accepted: list = field(default_factory=list)  # This has the accepted count of each proposal of full length.
+    unproposed: int = 0  # This many steps had room for a proposal, but had none.
+    shortened: int = 0  # This many proposals were shorter than k and the rest of the answer allowed.
+
+
+@pytest.fixture(scope="module")
+def default_checkpoint(tmp_path_factory):
+    """Tests share these checkpoints, so that they also share the reference's proposals."""
+    return cache(lambda method, model: SAVE[method](tmp_path_factory.mktemp(method), model))
 
 
 @pytest.fixture
-def start(engine, tmp_path):
-    """Gives an engine, and a function that runs requests on it and holds every step against the references."""
+def start(engine, default_checkpoint, tmp_path):
+    """Starts an engine. It comes with a function that runs cases on it, and checks each step against the references."""
 
     def start(method, model, variant=None, k=K, settings=None, **options):
-        folder = SAVE[method](tmp_path, model, **(variant or {}))
+        folder = SAVE[method](tmp_path, model, **variant) if variant else default_checkpoint(method, model)
         llm = engine(model, speculative_config=speculating(method, folder, k, **(settings or {})), **options)
-        return llm, lambda *asks: run_checked(llm, model, folder, k, asks)
+        return llm, lambda *cases: run_checked(llm, model, folder, k, cases)
 
     return start
 
 
-def run_checked(llm, model, folder, k, asks):
-    inside(llm).steps.clear()
-    params = [greedy(ask.count, allowed_token_ids=ask.allowed and list(ask.allowed)) for ask in asks]
-    seen = Seen(llm.generate([ask.prompt for ask in asks], params, lora_request=[ask.lora for ask in asks]))
-    by_length = {}
-    for ask, answer in zip(asks, tokens(seen.outputs), strict=True):
-        text, states = expected_text(model, tuple(ask.prompt), ask.count, ask.adapter, ask.allowed)
-        assert ask.prompt + answer == text
-        by_length[len(ask.prompt)] = ask, text, states
-    assert len(by_length) == len(asks), "requests are told apart by the lengths of their prompts"
-
+def verified_by_prompt_length(llm):
+    """Returns the decoding steps' items and verdicts. Only the length of its prompt shows an item's request."""
+    verified = defaultdict(list)
     for item, verdict in (pair for step in inside(llm).steps for pair in step):
-        if item.metadata is None or not item.metadata.output_position:
-            continue
-        known = item.chunk.start + len(item.chunk.token_ids) - item.num_proposed
-        ask, text, states = by_length[known - item.metadata.output_position]
-        room = min(k, ask.count - item.metadata.output_position - 1)
-        if not item.num_proposed:
-            seen.unproposed += room > 0
-            continue
-        expected = speculators.propose(
-            folder, model, text[:known], item.num_proposed, allowed=ask.allowed, states=states
-        )
-        assert list(item.chunk.token_ids[-item.num_proposed :]) == expected, (len(ask.prompt), known)
-        seen.shortened += item.num_proposed != room
-        if item.num_proposed == k:
-            seen.accepted.append(len(verdict.token_ids) - 1)
+        if item.metadata is not None and item.metadata.output_position:
+            num_committed = item.chunk.start + len(item.chunk.token_ids) - item.num_proposed
+            verified[num_committed - item.metadata.output_position].append((item, verdict))
+    return verified
+
+
+def run_checked(llm, model, folder, k, cases):
+    inside(llm).steps.clear()
+    params = [greedy(case.count, allowed_token_ids=case.allowed and list(case.allowed)) for case in cases]
+    seen = Seen(llm.generate([case.prompt for case in cases], params, lora_request=[case.lora for case in cases]))
+    verified = verified_by_prompt_length(llm)
+    assert sorted(verified) == sorted(len(case.prompt) for case in cases), "the prompts must differ in length"
+
+    for case, answer in zip(cases, tokens(seen.outputs), strict=True):
+        assert len(answer) == case.count
+        request = (model, tuple(case.prompt), tuple(answer), case.adapter, case.allowed)
+        checked_states(*request)
+        for item, verdict in verified[len(case.prompt)]:
+            position = item.metadata.output_position
+            room = min(k, case.count - position - 1)
+            if not item.num_proposed:
+                seen.unproposed += room > 0
+                continue
+            expected = expected_proposal(folder, *request, position, item.num_proposed)
+            assert list(item.chunk.token_ids[-item.num_proposed :]) == expected, (len(case.prompt), position)
+            seen.shortened += item.num_proposed != room
+            if item.num_proposed == k:
+                seen.accepted.append(len(verdict.token_ids) - 1)
     assert seen.accepted
     return seen
 
 
-def mixed():
-    """Free choice shows small errors in the draft's logits; a choice of two brings acceptance."""
-    return Ask(prompt_ids(9), 16), Ask(prompt_ids(14), 40, PAIR), Ask(prompt_ids(21), 40, PAIR)
+def mixed_cases():
+    """Returns a free request, which shows small errors in the draft's logits, and two that get tokens accepted."""
+    return Case(prompt_ids(9), 16), Case(prompt_ids(14), 40, PAIR), Case(prompt_ids(21), 40, PAIR)
 
 
 def assert_every_outcome(accepted):
@@ -132,10 +157,11 @@ EAGLE_VARIANTS = {
 
 @pytest.mark.parametrize("name", [*MLP_VARIANTS, *EAGLE_VARIANTS])
 def test_each_kind_of_checkpoint_proposes_what_its_formulas_say(start, target, deep, name):
-    _, run = (
-        start(MLP, target, MLP_VARIANTS[name]) if name in MLP_VARIANTS else start(EAGLE, deep, EAGLE_VARIANTS[name])
-    )
-    seen = run(Ask(prompt_ids(9), 20), Ask(prompt_ids(14), 16, PAIR))
+    if name in MLP_VARIANTS:
+        _, run = start(MLP, target, MLP_VARIANTS[name])
+    else:
+        _, run = start(EAGLE, deep, EAGLE_VARIANTS[name])
+    seen = run(Case(prompt_ids(9), 20), Case(prompt_ids(14), 16, PAIR))
     assert seen.unproposed == seen.shortened == 0
 
 
@@ -147,29 +173,29 @@ def test_each_kind_of_checkpoint_proposes_what_its_formulas_say(start, target, d
 )
 def test_proposals_are_right_whatever_was_accepted(start, target, method, options):
     llm, run = start(method, target, **options)
-    seen = run(*mixed())
+    seen = run(*mixed_cases())
     assert_every_outcome(seen.accepted)
     chunked = "max_num_batched_tokens" in options
     assert any(item.metadata is None for step in inside(llm).steps for item, _ in step) == chunked
-    assert chunked or seen.unproposed == seen.shortened == 0  # proposals share a step's token budget with prompts
+    assert chunked or seen.unproposed == seen.shortened == 0  # Prompts can use up a step's token budget.
 
 
 @each_method
-@pytest.mark.parametrize("size", [1, 2])
+@each_size
 def test_proposals_are_right_from_the_prefix_cache(start, target, method, size):
     _, run = start(method, target, block_size=4, tensor_parallel_size=size)
-    first = Ask(prompt_ids(18), 24, PAIR)
+    first = Case(prompt_ids(18), 24, PAIR)
     [cold] = run(first).outputs
     later_turn = first.prompt + cold.outputs[0].token_ids + prompt_ids(3)
-    seen = run(Ask(first.prompt), Ask(first.prompt[:16]), Ask(first.prompt[:13] + prompt_ids(6)), Ask(later_turn))
+    seen = run(Case(first.prompt), Case(first.prompt[:16]), Case(first.prompt[:13] + prompt_ids(6)), Case(later_turn))
     cached = [output.num_cached_tokens for output in seen.outputs]
     assert cold.num_cached_tokens == 0 and cached[:3] == [16, 12, 12]
-    assert cached[3] >= 36  # blocks that were filled while speculating
+    assert cached[3] >= 36  # These blocks were filled while speculating.
     assert seen.unproposed == seen.shortened == 0
 
 
 @each_method
-@pytest.mark.parametrize(("caching", "size"), [(True, 1), (False, 1), (True, 2)])
+@pytest.mark.parametrize(("caching", "size"), [(True, 1), (False, 1), pytest.param(True, 2, marks=pytest.mark.slow)])
 def test_proposals_are_right_after_preemption(start, target, method, caching, size):
     options = {"num_gpu_blocks_override": 20, "enable_prefix_caching": caching, "tensor_parallel_size": size}
     llm, run = start(method, target, block_size=4, **options)
@@ -184,16 +210,17 @@ def test_proposals_are_right_after_preemption(start, target, method, caching, si
                 scheduler.preempt(sequence)
 
     inside(llm).after_propose = preempt_with_a_proposal_outstanding
-    assert_every_outcome(run(*mixed()).accepted)  # a proposal takes only free blocks, so some are shorter than k
-    assert llm.stats().num_preemptions > len(outstanding) > 0  # some were for want of blocks
+    # A proposal takes only free blocks, so some are shorter than k.
+    assert_every_outcome(run(*mixed_cases()).accepted)
+    assert llm.stats().num_preemptions > len(outstanding) > 0  # The others came from a lack of blocks.
 
 
 @each_method
-@pytest.mark.parametrize("size", [1, 2])
+@each_size
 def test_each_request_in_a_batch_is_guessed_from_its_own_adapters_states(start, zoo, target, method, size):
     llm, run = start(method, target, enable_lora=True, tensor_parallel_size=size)
     lora = LoRARequest("a", 1, zoo.adapter(target, 1))
-    seen = run(Ask(prompt_ids(9), 16), Ask(prompt_ids(11), 16, lora=lora), Ask(prompt_ids(14), 24, PAIR, lora))
+    seen = run(Case(prompt_ids(9), 16), Case(prompt_ids(11), 16, lora=lora), Case(prompt_ids(14), 24, PAIR, lora))
     assert seen.unproposed == seen.shortened == 0
     assert any(len({item.adapter_slot for item, _ in step if item.num_proposed}) == 2 for step in inside(llm).steps)
 
@@ -203,24 +230,25 @@ def test_eagle_shares_a_block_only_if_the_next_token_is_the_same_too(start, targ
     _, run = start(EAGLE, target, block_size=4)
     shared = prompt_ids(8)
     tails = ([10, 11, 12], [20, 11, 12], [10, 21, 22], [20, 21, 22])
-    assert [run(Ask(shared + tail)).outputs[0].num_cached_tokens for tail in tails] == [0, 4, 8, 8]
+    assert [run(Case(shared + tail)).outputs[0].num_cached_tokens for tail in tails] == [0, 4, 8, 8]
 
 
 def test_eagle_shares_no_block_between_adapters(start, zoo, target):
     _, run = start(EAGLE, target, block_size=4, enable_lora=True)
     loras = [None, *(LoRARequest(f"a{seed}", seed, zoo.adapter(target, seed)) for seed in (1, 2))]
-    cached = [run(Ask(prompt_ids(11), 8, lora=lora)).outputs[0].num_cached_tokens for lora in loras * 2]
+    cached = [run(Case(prompt_ids(11), 8, lora=lora)).outputs[0].num_cached_tokens for lora in loras * 2]
     assert cached == [0, 0, 0, 8, 8, 8]
 
 
 def test_eagle_is_right_after_steps_with_no_proposal(start, target):
     _, run = start(EAGLE, target, settings={"disable_by_batch_size": 2}, block_size=4)
-    seen = run(Ask(prompt_ids(9), 30), Ask(prompt_ids(7), 14))
+    seen = run(Case(prompt_ids(9), 30), Case(prompt_ids(7), 14))
     assert seen.unproposed >= 20 and len(seen.accepted) >= 5
 
 
 def test_eagle_prefills_once_for_several_samples(engine, target, tmp_path):
-    folder, prompt = save_eagle(tmp_path, target), prompt_ids(42)
+    folder = save_eagle(tmp_path, target)
+    prompt = prompt_ids(42)
     llm = engine(target, block_size=4, speculative_config=speculating(EAGLE, folder))
     [output] = llm.generate([prompt], SamplingParams(n=3, seed=1, max_tokens=8, ignore_eos=True))
     texts = [prompt + sample.token_ids for sample in output.outputs]
@@ -232,7 +260,8 @@ def test_eagle_prefills_once_for_several_samples(engine, target, tmp_path):
 
 
 def test_eagle_is_right_for_each_of_several_samples(engine, target, tmp_path):
-    folder, prompt = save_eagle(tmp_path, target), prompt_ids(16)
+    folder = save_eagle(tmp_path, target)
+    prompt = prompt_ids(16)
     llm = engine(target, block_size=4, speculative_config=speculating(EAGLE, folder, draft_sample_method="greedy"))
     [output] = llm.generate([prompt], SamplingParams(n=3, seed=1, max_tokens=10, ignore_eos=True, temperature=2))
     assert len({sample.token_ids[0] for sample in output.outputs}) > 1
@@ -253,7 +282,7 @@ def test_eagle_proposes_only_from_its_reduced_vocabulary(engine, start, target):
         SamplingParams(seed=2, temperature=3, **sampled),
         SamplingParams(seed=3, top_k=20, top_p=0.9, **sampled),
         SamplingParams(seed=4, allowed_token_ids=[30, 31, 201], **sampled),
-        SamplingParams(seed=5, allowed_token_ids=[31, 32], **sampled),  # the draft can say neither
+        SamplingParams(seed=5, allowed_token_ids=[31, 32], **sampled),  # The draft's vocabulary has neither.
         greedy(24, allowed_token_ids=[31, 32]),
     ]
     prompts = [prompt_ids(9, seed) for seed in range(len(params))]
@@ -261,7 +290,7 @@ def test_eagle_proposes_only_from_its_reduced_vocabulary(engine, start, target):
     assert answers == tokens(plain.generate(prompts, params))
     proposed = {token for call in inside(llm).drafts for _, proposal in call for token in proposal}
     assert len(proposed) > 20 and proposed <= set(REDUCED)
-    assert set(answers[0]) - set(REDUCED)  # the target is never restricted
+    assert set(answers[0]) - set(REDUCED)  # The target is never restricted.
     assert llm.stats().speculation.acceptance_rate > 0
 
 

@@ -5,7 +5,7 @@ The formulas are in float32, keep no cache and share no code with the engine. Tr
 
 import json
 import math
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -23,6 +23,8 @@ def _config(folder):
 
 
 class _Weights(dict):
+    """Seeded random tensors, by name."""
+
     def __init__(self, seed):
         self.generator = torch.Generator().manual_seed(seed)
 
@@ -220,6 +222,16 @@ def target_states(target, token_ids, adapter=None):
     return states
 
 
+def best_token(logits, allowed=None):
+    """Returns the allowed token with the highest logit. It refuses a race so close that rounding could decide it."""
+    if allowed is not None:
+        logits = logits.masked_fill(~torch.isin(torch.arange(len(logits)), torch.tensor(allowed)), -torch.inf)
+    best = logits.topk(2)
+    margin = best.values[0] - best.values[1]
+    assert margin > reference._SAFE_MARGIN, "a near tie in the reference: choose another prompt"
+    return int(best.indices[0])
+
+
 @torch.inference_mode()
 def propose(folder, target, text, k, adapter=None, allowed=None, states=None):
     """Returns the k greedy tokens after `text`, whose last token the target has chosen but not yet read.
@@ -228,15 +240,7 @@ def propose(folder, target, text, k, adapter=None, allowed=None, states=None):
     """
     config, weights = _checkpoint(folder)
     states = (target_states(target, text, adapter) if states is None else states)[:, : len(text) - 1]
-
-    def choose(logits):
-        if allowed is not None:
-            logits = logits.masked_fill(~torch.isin(torch.arange(len(logits)), torch.tensor(allowed)), -torch.inf)
-        best = logits.topk(2)
-        margin = best.values[0] - best.values[1]
-        assert margin > reference._SAFE_MARGIN, "a near tie in the reference: choose another prompt"
-        return int(best.indices[0])
-
+    choose = partial(best_token, allowed=allowed)
     if config.get("model_type") == "mlp_speculator":
         return _mlp(config, weights, states[-1, -1], text[-1], k, choose)
     if "embed_tokens.weight" not in weights:

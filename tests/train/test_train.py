@@ -1,3 +1,5 @@
+"""The command `outrider train`, on a tiny target and the in-process engine."""
+
 import json
 import shutil
 import subprocess
@@ -19,6 +21,7 @@ from support.zoo import edit_json, prompt_ids, words
 
 pytestmark = pytest.mark.usefixtures("in_process")
 PROMPTS = [prompt_ids(5, seed, vocab=16) for seed in range(40)]
+SHORT = ("--max-tokens", 6)  # These flags are for runs that need not learn anything.
 
 
 def chat(prompt):
@@ -27,12 +30,13 @@ def chat(prompt):
 
 @pytest.fixture(scope="module")
 def model(zoo):
-    """Its answers follow patterns that a few dozen of them can teach."""
+    """A target whose answers are regular enough to be learnt from a few dozen of them."""
     return zoo.model(vocab_size=16, initializer_range=0.06, eos_token_id=None)
 
 
 @pytest.fixture
 def command(zoo, model, tmp_path):
+    """Returns a function that builds the command's arguments from an output folder's name and more flags."""
     (tmp_path / "prompts").write_text("\n".join(json.dumps({"prompt": words(prompt)}) for prompt in PROMPTS))
 
     def make(output, *flags):
@@ -45,7 +49,8 @@ def command(zoo, model, tmp_path):
 
 def test_it_learns_the_adapters_answers_and_the_engine_runs_the_result(command, engine, zoo, model, tmp_path, capsys):
     assert main(command("out", "--epochs", 30, "--held-out", 0.2)) == 0
-    adapter, written = zoo.adapter(model), Workspace(tmp_path / "out" / "training", {}).read_answers()
+    adapter = zoo.adapter(model)
+    written = Workspace(tmp_path / "out" / "training", {}).read_answers()
     head = load_file(model / "model.safetensors")["lm_head.weight"]
     text = written[1].token_ids.tolist()
     logits = reference.logits(model, chat(PROMPTS[0]) + text[:-1], adapter)[-len(text) :]
@@ -62,17 +67,19 @@ def test_it_learns_the_adapters_answers_and_the_engine_runs_the_result(command, 
     assert 1.5 < reported == pytest.approx(speculation.num_emitted_tokens / speculation.num_drafts, rel=0.2)
 
 
-def test_the_saved_layout_computes_what_was_trained(command, engine, model, tmp_path):
+def test_the_saved_layout_computes_what_was_trained(command, tmp_path):
     with mock.patch("outrider.train.job.fit", wraps=fit.fit) as spy:
-        assert main(command("out")) == 0
+        assert main(command("out", *SHORT)) == 0
     network, corpus, *_ = spy.call_args.args
     saved = {name.removeprefix("speculator."): t for name, t in load_file(tmp_path / "out/model.safetensors").items()}
-    states, read = corpus.states[:5].float(), corpus.token_ids[:15].view(5, 3)
+    states = corpus.states[:5].float()
+    read = corpus.token_ids[:15].view(5, 3)
 
     def rms(x):
         return x / (x.square().mean(1, keepdim=True) + 1e-6).sqrt()
 
-    state, kept = rms(states) / 2**0.5, 0.5 ** (0.5 / 3)
+    state = rms(states) / 2**0.5
+    kept = 0.5 ** (0.5 / 3)
     for stage, logits in enumerate(network.stage_logits(states, read, torch.arange(16))):
         mixed = kept * state @ saved[f"proj.{min(stage, 1)}.weight"].T
         mixed += ((1 - kept**2) * 32 / 2) ** 0.5 * saved["emb.0.weight"][read[:, stage]]
@@ -81,6 +88,7 @@ def test_the_saved_layout_computes_what_was_trained(command, engine, model, tmp_
 
 
 def interrupted(function, after):
+    """Returns a wrapper that fails once the function has been called `after` times."""
     calls = []
 
     def call(*arguments):
@@ -93,8 +101,8 @@ def interrupted(function, after):
 
 
 def test_a_run_that_is_interrupted_twice_ends_with_the_same_weights(command, tmp_path):
-    assert main(command("whole")) == 0
-    again = command("parts", "--checkpoint-interval-s", 0)
+    assert main(command("whole", *SHORT)) == 0
+    again = command("parts", *SHORT, "--checkpoint-interval-s", 0)
     with mock.patch.object(answers, "_answer", interrupted(answers._answer, 20)):
         assert main(again) == 1
     num_saved = len(Workspace(tmp_path / "parts" / "training", {}).read_answers())
@@ -121,11 +129,11 @@ def test_the_command_resumes_after_a_kill(command, tmp_path):
 
 
 def test_bad_input_is_refused_and_nothing_is_lost(command, zoo, model, tmp_path, capsys):
-    def refusal(*arguments):
-        assert main(command(*arguments)) == 2
+    def refusal(output, *flags):
+        assert main(command(output, *SHORT, *flags)) == 2
         return capsys.readouterr().err
 
-    assert main(command("out")) == 0
+    assert main(command("out", *SHORT)) == 0
     before = {path: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
     assert "another value of: lora;" in refusal("out", "--lora", zoo.adapter(model, seed=1))
     assert "another value of: max_tokens;" in refusal("out", "--max-tokens", 21)
