@@ -1,6 +1,7 @@
 """The in-process engine as tests use it, with a record of its steps, and shorthands for common settings."""
 
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
@@ -10,8 +11,18 @@ from outrider.api.engine.frontend import Frontend
 from outrider.api.engine.resolve import resolve
 from outrider.cluster.in_process import InProcessEngine, RankThreads, cpu_kernels, load_on_cpu
 from outrider.core.options import EngineOptions
+from outrider.model.kernels.probe import find_fault
 
 from .clock import Clock
+
+_faults = {}
+
+
+def _find_fault_once(kernels, *settings):
+    """Runs the kernels' start-up probe once for each back end and dtype. It is half of a tiny engine's start."""
+    if (key := (kernels.name, *settings)) not in _faults:
+        _faults[key] = find_fault(kernels, *settings)
+    return _faults[key]
 
 
 def spoil(model):
@@ -37,7 +48,8 @@ class RecordingEngine(InProcessEngine):
     """
 
     def __init__(self, config):
-        scheduler_config, self.workers = load_on_cpu(config)
+        with mock.patch("outrider.model.kernels.select.find_fault", _find_fault_once):
+            scheduler_config, self.workers = load_on_cpu(config)
         self.ranks = self.workers.ranks
         self.target = self.workers.target
         self.draft = self.workers.draft
