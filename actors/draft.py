@@ -8,11 +8,11 @@ from .worker import KernelReport, KernelRequest, Worker
 
 
 class DraftActor(Worker):
-    def load(self, config: AnyDraftConfig, request: KernelRequest, target_vocab_size: int) -> KernelReport:
+    def load(self, config: AnyDraftConfig, request: KernelRequest) -> KernelReport:
         from ..model.draft_runner import DraftRunner
 
         kernels, report = self._select_kernels(config, request)
-        self._runner = DraftRunner(config, kernels, target_vocab_size)
+        self._runner = DraftRunner(config, kernels)
         return report
 
     def profile(self, limits: StepLimits) -> int:

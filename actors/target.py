@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 import ray
 
 from ..core.config import RunnerConfig, StepLimits
+from ..core.draft_spec import DraftSpec
 from ..core.messages import VerifyBatch, VerifyReply
 from ..core.wire import Wire
 from .channel import Endpoint
@@ -54,11 +55,11 @@ class TargetActor(Worker):
 
         self._group = Group(self._kernels, rank, size, address)
 
-    def load(self, config: RunnerConfig, tapped_layers: tuple[int, ...]) -> None:
+    def load(self, config: RunnerConfig, draft_spec: DraftSpec | None) -> None:
         from ..model.decoder import Decoder
         from ..model.target_runner import TargetRunner
 
-        self._runner = TargetRunner(Decoder(config, self._kernels, self._group), tapped_layers)
+        self._runner = TargetRunner(Decoder(config, self._kernels, self._group), draft_spec)
 
     def profile(self, limits: StepLimits) -> int:
         """Returns the bytes of working memory that the largest step needs."""

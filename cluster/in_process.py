@@ -72,10 +72,11 @@ class RankThreads:
 class InProcessWorkers:
     """The target's ranks and the draft, behind the `Target` and `Draft` protocols that the step loop calls."""
 
-    def __init__(self, ranks: RankThreads, draft: DraftRunner | None, tapped_layers: tuple[int, ...] = ()) -> None:
+    def __init__(self, ranks: RankThreads, draft: DraftRunner | None) -> None:
         self.ranks = ranks
         self.draft = draft
-        self.rank_runners = [TargetRunner(decoder, tapped_layers) for decoder in ranks.decoders]
+        draft_spec = draft.config.spec if draft else None
+        self.rank_runners = [TargetRunner(decoder, draft_spec) for decoder in ranks.decoders]
         self.num_blocks = 0  # in each KV pool
 
     @property
@@ -124,8 +125,8 @@ def load_on_cpu(config: EngineConfig) -> tuple[SchedulerConfig, InProcessWorkers
     ranks = RankThreads(config.target, [cpu_kernels(config.target) for _ in range(config.options.tensor_parallel_size)])
     draft = None
     if config.draft is not None:
-        draft = DraftRunner(config.draft, cpu_kernels(config.draft), config.target.spec.vocab_size)
-    workers = InProcessWorkers(ranks, draft, config.tapped_layers)
+        draft = DraftRunner(config.draft, cpu_kernels(config.draft))
+    workers = InProcessWorkers(ranks, draft)
     workers.allocate_caches(scheduler_config.num_blocks)
     return scheduler_config, workers
 

@@ -213,13 +213,13 @@ class WorkerGroup:
         target = self._config.target
         draft = self.draft if self.draft in workers else None
         ranks = [worker for worker in workers if worker is not draft]
-        draft_loads = [draft.actor.load.remote(draft.model, request(draft), target.spec.vocab_size)] if draft else []
+        draft_loads = [draft.actor.load.remote(draft.model, request(draft))] if draft else []
         reports: list[KernelReport] = _gather(
             ranks, [rank.actor.choose_kernels.remote(target, request(rank)) for rank in ranks]
         )
         if ranks:
             self._join()
-        rank_loads = [rank.actor.load.remote(target, self._config.tapped_layers) for rank in ranks]
+        rank_loads = [rank.actor.load.remote(target, self._config.draft_spec) for rank in ranks]
         reports += _gather(workers, rank_loads + draft_loads)[len(rank_loads) :]
         for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
             logger.warning(warning)

@@ -120,11 +120,6 @@ class EngineConfig:
     def draft_spec(self) -> DraftSpec | None:
         return self.draft.spec if self.draft else None
 
-    @property
-    def tapped_layers(self) -> tuple[int, ...]:
-        """The target layers whose inputs the drafter reads. If there are none, it may read the head's input."""
-        return self.draft.spec.tapped_layers if self.draft else ()
-
 
 @dataclass(frozen=True, slots=True)
 class SchedulerConfig:

@@ -28,11 +28,9 @@ class Generation:
 class LocalWorkers(InProcessWorkers):
     """A target and an optional draft on one device. They run on the calling thread, so no timing includes a handoff."""
 
-    def __init__(
-        self, kernels: Kernels, target: RunnerConfig, draft: AnyDraftConfig | None = None, taps: tuple[int, ...] = ()
-    ) -> None:
+    def __init__(self, kernels: Kernels, target: RunnerConfig, draft: AnyDraftConfig | None = None) -> None:
         ranks = RankThreads(target, [kernels], blocking=True)
-        super().__init__(ranks, DraftRunner(draft, kernels, target.spec.vocab_size) if draft else None, taps)
+        super().__init__(ranks, DraftRunner(draft, kernels) if draft else None)
         self._runners: list[TargetRunner | DraftRunner] = [self.target, *([self.draft] if self.draft else [])]
 
     @property

@@ -34,8 +34,8 @@ class _Chain:
 class DraftRunner:
     """It runs any drafter through the DraftModel interface, and keeps no request state."""
 
-    def __init__(self, config: AnyDraftConfig, kernels: Kernels, target_vocab_size: int) -> None:
-        self.model = load_draft(config, kernels, target_vocab_size)
+    def __init__(self, config: AnyDraftConfig, kernels: Kernels) -> None:
+        self.model = load_draft(config, kernels)
         self._kernels = kernels
         self.config = config
         self.graphs = Graphs(kernels, config)

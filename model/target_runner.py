@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..core.draft_spec import DraftSpec
 from ..core.messages import SamplingMetadata, TokenLogprobs, Verdict, VerifyBatch, VerifyItem, VerifyReply
 from . import sampler
 from .batch import Batch
@@ -85,9 +86,11 @@ def _logit_rows(item: VerifyItem, end: int, builder: _VerdictBuilder) -> list[_L
 class TargetRunner:
     """It keeps no request state: all that a step needs is in its message."""
 
-    def __init__(self, decoder: Decoder, tapped_layers: tuple[int, ...] = ()) -> None:
+    def __init__(self, decoder: Decoder, draft_spec: DraftSpec | None = None) -> None:
         self.decoder = decoder
-        self._tapped_layers = tapped_layers
+        self._tapped_layers = draft_spec.tapped_layers if draft_spec else ()
+        # A drafter with a cache needs the state of every token. One without needs only the newest.
+        self._shares_every_state = draft_spec is not None and draft_spec.has_cache
         self.graphs = Graphs(decoder.kernels, decoder.config)
 
     def allocate_cache(self, num_blocks: int) -> None:
@@ -152,7 +155,7 @@ class TargetRunner:
                 builder.states = tuple(row.tobytes() for row in rows.cpu().numpy())
             if item.shares_states:
                 stop = last_row + max(1, len(builder.token_ids))  # This is the row after the accepted tokens.
-                start = end - len(item.chunk.token_ids) if self._tapped_layers else stop - 1
+                start = end - len(item.chunk.token_ids) if self._shares_every_state else stop - 1
                 builder.shared_rows = range(len(shared), len(shared) + stop - start)
                 shared += range(start, stop)
         return shared

@@ -16,8 +16,9 @@ class DraftModel(ABC):
     """A drafter. Its class methods run in the caller's process before Ray starts, and an instance in the draft actor.
 
     To draft k tokens, the runner calls `forward` and `logits` k times, with `depth` counting from 0, and samples a
-    token after each. A drafter that guesses a whole block in one pass does that work at depth 0, and returns the block
-    as its state. At later depths it only picks the next slot, or links that slot to the token just sampled.
+    token after each. A drafter that reads states can guess a whole block in one pass. It does that work at depth 0,
+    returns the block as its state, and declares `tokens_per_pass`. At later depths it only picks the next slot, or
+    links that slot to the token just sampled.
     """
 
     method: ClassVar[str]  # This is its name in speculative_config and in the metrics.

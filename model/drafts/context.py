@@ -75,6 +75,8 @@ class DraftContext:
         self, spec: DraftSpec, architecture: Architecture, dtype: str | None = None
     ) -> DraftConfig[Architecture]:
         """Returns the finished config. The drafter runs in the target's dtype unless it names another."""
+        assert spec.has_cache or spec.reads_states, "a drafter needs a cache or the target's states to know the text"
+        assert spec.reads_states or not spec.tapped_layers, "only a drafter that reads states can tap layers"
         speculation = self.options.speculation
         return DraftConfig(
             self.source,

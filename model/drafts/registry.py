@@ -43,7 +43,6 @@ def find_drafter(context: DraftContext) -> type[DraftModel]:
     return found
 
 
-def load_draft(config: AnyDraftConfig, kernels: Kernels, target_vocab_size: int) -> DraftModel:
-    assert target_vocab_size == config.target.spec.vocab_size
+def load_draft(config: AnyDraftConfig, kernels: Kernels) -> DraftModel:
     [drafter] = [drafter for drafter in DRAFTERS if drafter.method == config.spec.method]
     return drafter(config, kernels)

@@ -18,7 +18,7 @@ class Setup:
         speculation = {"method": method, "model": str(draft), **fixed} if draft else {"method": "none"}
         options = {"dtype": "float32", "enable_lora": True, "max_loras": 2, **options}
         self.config = config = resolve(EngineOptions(model=model, speculative_config=speculation, **options)).config
-        self.workers = LocalWorkers(kernels, config.target, config.draft, config.tapped_layers)
+        self.workers = LocalWorkers(kernels, config.target, config.draft)
         self.planned = SchedulerConfig(32, 16, 256, 4, 64, True, 2, config.options.speculation, config.draft_spec)
 
     def adapter(self, folder):
