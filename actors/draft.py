@@ -1,8 +1,8 @@
 """The actor that runs the draft model or speculator, on one device."""
 
+from ..core import wire
 from ..core.config import AnyDraftConfig, StepLimits
 from ..core.messages import DraftBatch, DraftReply
-from ..core.wire import Wire
 from .channel import Endpoint
 from .worker import KernelReport, KernelRequest, Worker
 
@@ -28,8 +28,8 @@ class DraftActor(Worker):
         capture_draft_graphs(self._runner, num_blocks, limits)
 
     def open_channel(self, max_sequences: int) -> Endpoint:
-        wire = Wire(DraftBatch, max_sequences)
-        return self._listen(lambda message: self._runner.propose(wire.unpack(message)))
+        decoder = wire.BatchDecoder(DraftBatch, max_sequences)
+        return self._listen(lambda message: wire.encode(self._runner.propose(decoder.decode(message))))
 
     def propose(self, batch: DraftBatch, *states: object) -> DraftReply:
         """Runs a step that comes through Ray. The batch refers to the target's states by indices into `states`."""

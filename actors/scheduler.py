@@ -6,6 +6,7 @@ from typing import Any
 
 import ray
 
+from ..core import wire
 from ..core.config import SchedulerConfig
 from ..core.requests import PastAnswer, Request, Update
 from ..core.stats import EngineStats
@@ -13,7 +14,7 @@ from ..scheduler.engine_core import EngineCore
 from ..scheduler.executor import TimedExecutor
 from ..scheduler.grammars import Grammars
 from ..scheduler.workers import WorkerKind
-from .channel import Endpoint, answer_calls_async, listen
+from .channel import Endpoint, listen, serve_calls_async
 from .remote import RemoteDraft, RemoteTarget
 
 
@@ -63,9 +64,13 @@ class SchedulerActor:
     async def open_channel(self) -> Endpoint:
         """Opens a direct channel for `next_updates`, whose replies follow every step."""
         loop = asyncio.get_running_loop()
+
+        async def encoded_updates() -> bytes:
+            return wire.encode(await self.next_updates())
+
         return listen(
             ray.util.get_node_ip_address(),
-            lambda line: asyncio.run_coroutine_threadsafe(answer_calls_async(line, self.next_updates), loop).result(),
+            lambda line: asyncio.run_coroutine_threadsafe(serve_calls_async(line, encoded_updates), loop).result(),
         )
 
     async def submit(self, requests: list[Request]) -> None:

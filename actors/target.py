@@ -1,16 +1,15 @@
 """The actor that runs one tensor-parallel rank of the target."""
 
 import os
-from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, ClassVar
 
 import ray
 
+from ..core import wire
 from ..core.config import RunnerConfig, StepLimits
 from ..core.draft_spec import DraftSpec
 from ..core.messages import VerifyBatch, VerifyReply
-from ..core.wire import Wire
 from .channel import Endpoint
 from .worker import KernelReport, KernelRequest, Worker
 
@@ -74,8 +73,8 @@ class TargetActor(Worker):
         capture_target_graphs(self._runner, limits)
 
     def open_channel(self, max_sequences: int) -> Endpoint:
-        wire = Wire(VerifyBatch, max_sequences)
-        return self._listen(lambda message: self._runner.verify(wire.unpack(message)))
+        decoder = wire.BatchDecoder(VerifyBatch, max_sequences)
+        return self._listen(lambda message: wire.encode(self._runner.verify(decoder.decode(message))))
 
     @ray.method(concurrency_group=READING)
     def table_prints(self, config: RunnerConfig, table: str) -> list[bytes]:
@@ -103,4 +102,4 @@ class TargetActor(Worker):
         """
         reply = self._runner.verify(batch)
         assert reply is not None
-        return replace(reply, states=None), reply.states
+        return reply.replace(states=None), reply.states

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 import ray
 
 from ..core.config import ModelConfig
-from .channel import Endpoint, answer_calls, listen
+from .channel import Endpoint, listen, serve_calls
 
 if TYPE_CHECKING:
     from ..model.host import DeviceFacts
@@ -88,12 +88,12 @@ class Worker:
         )
         return chosen.kernels, KernelReport(chosen.kernels.name, chosen.warnings)
 
-    def _listen(self, answer: Callable[[bytes], object]) -> Endpoint:
+    def _listen(self, handler: Callable[[bytes], bytes]) -> Endpoint:
         """Opens the channel on which the scheduler sends steps. They run on the channel's own thread."""
         from ..model.host import use_device
 
         def serve(connection: socket.socket) -> None:
             use_device(self._device)
-            answer_calls(connection, answer)
+            serve_calls(connection, handler)
 
         return listen(ray.util.get_node_ip_address(), serve)

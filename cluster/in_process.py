@@ -104,7 +104,9 @@ class InProcessWorkers:
                 await asyncio.to_thread(decoder.load_adapter, slot, weights)
 
     async def verify(self, batch: VerifyBatch) -> VerifyReply:
-        reply, *other_replies = await self.ranks.run_async(lambda runner: runner.verify(batch), self.rank_runners)
+        replies: list[VerifyReply | None]
+        replies = await self.ranks.run_async(lambda runner: runner.verify(batch), self.rank_runners)
+        reply, *other_replies = replies
         assert reply is not None and not any(other_replies), "rank 0 alone replies"
         return reply
 

@@ -10,6 +10,7 @@ from ray.exceptions import RayError
 
 from ..actors.channel import Channel, connect
 from ..actors.remote import root_cause
+from ..core import wire
 from ..core.config import SchedulerConfig
 from ..core.errors import EngineError, OutriderError, first_line
 from ..core.requests import PastAnswer, Request, Update
@@ -64,11 +65,10 @@ class SchedulerClient:
 
     async def next_updates(self) -> list[Update]:
         await asyncio.sleep(max(0, self._updated_at + _UPDATE_INTERVAL_S - time.monotonic()))
-        updates: list[Update]
         if self._channel is None:
-            updates = await _result(self._actor.next_updates.remote())
+            updates: list[Update] = await _result(self._actor.next_updates.remote())
         else:
-            updates = await self._channel.call()
+            updates = wire.decode(await self._channel.call(), list[Update])
         self._updated_at = time.monotonic()
         return updates
 

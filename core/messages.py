@@ -1,13 +1,24 @@
 """The messages between the scheduler and the workers. Each is complete, so a worker keeps no request state."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from math import inf, prod
-from typing import Any
+from typing import Any, Self
+
+import msgspec
 
 
-@dataclass(frozen=True, slots=True)
-class Sampling:
+class Message(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The base class of everything that a channel carries. core/wire.py encodes it by its annotations.
+
+    The garbage collector does not track a message, so it must not be part of a reference cycle.
+    """
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with these fields changed. `dataclasses.replace` does not work on a message."""
+        return msgspec.structs.replace(self, **changes)
+
+
+class Sampling(Message, frozen=True):
     """The part of a request's settings that decides its next token, with words already turned into ids."""
 
     temperature: float = 0.0
@@ -34,8 +45,7 @@ class Sampling:
         return bool(self.reads_prompt or self.presence_penalty or self.frequency_penalty or self.bad_words)
 
 
-@dataclass(frozen=True, slots=True)
-class SamplingMetadata:
+class SamplingMetadata(Message, frozen=True):
     """All that is needed, besides the logits, to choose the token at one output position."""
 
     sampling: Sampling
@@ -50,8 +60,7 @@ class SamplingMetadata:
         return SamplingMetadata(self.sampling, self.sample_index, self.output_position + 1, self.prompt_ids, output_ids)
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(Message, frozen=True):
     """Consecutive tokens of one sequence, to be run through a model."""
 
     token_ids: tuple[int, ...]
@@ -60,24 +69,21 @@ class Chunk:
     sequence_id: int = 0  # This id is never reused. A channel leaves out what it has already sent for it.
 
 
-@dataclass(frozen=True, slots=True)
-class StepTag:
+class StepTag(Message, frozen=True):
     """Names a step, so that the scheduler can drop a stale reply."""
 
     epoch: int  # The epoch goes up each time that the target is replaced.
     step_id: int
 
 
-@dataclass(frozen=True, slots=True)
-class StateRows:
+class StateRows(Message, frozen=True):
     """Some of the hidden states that the target shared in one step."""
 
     states: object  # This is a reference, which only the draft resolves.
     rows: range
 
 
-@dataclass(frozen=True, slots=True)
-class EarlyExit:
+class EarlyExit(Message, frozen=True):
     """A rule by which the draft stops guessing for a sequence once it is unsure of its own tokens."""
 
     # After i + 1 tokens, the draft goes on only if the product of its confidences is above thresholds[i].
@@ -93,8 +99,7 @@ class EarlyExit:
         return joint - self.thresholds[len(confidences) - 1]
 
 
-@dataclass(frozen=True, slots=True)
-class DraftItem:
+class DraftItem(Message, frozen=True):
     """One sequence's part in a call to the draft: the tokens to read, and how many to guess after them."""
 
     chunk: Chunk
@@ -116,8 +121,7 @@ class DraftItem:
         return self.early_exit.margin(confidences) if self.early_exit else inf
 
 
-@dataclass(frozen=True, slots=True)
-class DraftBatch:
+class DraftBatch(Message, frozen=True):
     """One call to the draft."""
 
     tag: StepTag
@@ -128,8 +132,8 @@ class DraftBatch:
     planned_tokens: int = 0
 
     def _with_parts(self, swap: Callable[[Any], StateRows]) -> "DraftBatch":
-        items = (replace(item, states=tuple(map(swap, item.states))) if item.states else item for item in self.items)
-        return replace(self, items=tuple(items))
+        items = (item.replace(states=tuple(map(swap, item.states))) if item.states else item for item in self.items)
+        return self.replace(items=tuple(items))
 
     def with_states(self, swap: Callable[[Any], object]) -> "DraftBatch":
         """Returns a copy in which `swap` has replaced each reference to the target's states."""
@@ -140,16 +144,14 @@ class DraftBatch:
         return self._with_parts(lambda p: StateRows(p.states[p.rows.start : p.rows.stop], range(len(p.rows))))
 
 
-@dataclass(frozen=True, slots=True)
-class DraftOutput:
+class DraftOutput(Message, frozen=True):
     """The tokens that the draft guessed for one item."""
 
     token_ids: tuple[int, ...] = ()
     confidences: tuple[float, ...] = ()  # These are the draft's own probabilities of its tokens.
 
 
-@dataclass(frozen=True, slots=True)
-class DraftReply:
+class DraftReply(Message, frozen=True):
     """The reply to a DraftBatch, with one output for each item."""
 
     tag: StepTag
@@ -158,8 +160,7 @@ class DraftReply:
     has_captured: bool = False  # True if the call captured a GPU graph, so that its time says nothing of the next.
 
 
-@dataclass(frozen=True, slots=True)
-class PromptScoring:
+class PromptScoring(Message, frozen=True):
     """A request for the log-probabilities of prompt tokens."""
 
     offset: int  # This row of the chunk predicts the first of the tokens.
@@ -167,8 +168,7 @@ class PromptScoring:
     num_top: int
 
 
-@dataclass(frozen=True, slots=True)
-class VerifyItem:
+class VerifyItem(Message, frozen=True):
     """One sequence's part in a step of the target."""
 
     chunk: Chunk  # The chunk ends with the proposed tokens.
@@ -181,16 +181,14 @@ class VerifyItem:
     masks: tuple[bytes, ...] = ()  # A grammar gives one mask for each proposed token, and one for the bonus token.
 
 
-@dataclass(frozen=True, slots=True)
-class VerifyBatch:
+class VerifyBatch(Message, frozen=True):
     """One step of the target. Every rank gets the same message."""
 
     tag: StepTag
     items: tuple[VerifyItem, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class TokenLogprobs:
+class TokenLogprobs(Message, frozen=True):
     """The target's raw log-probabilities at one position."""
 
     logprob: float  # This belongs to the token at that position, like the rank.
@@ -199,8 +197,7 @@ class TokenLogprobs:
     top_logprobs: tuple[float, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(Message, frozen=True):
     """The target's result for one item."""
 
     token_ids: tuple[int, ...] = ()  # These are the accepted tokens, then the recovered or bonus token.
@@ -211,8 +208,7 @@ class Verdict:
     shared_rows: range | None = None  # With shares_states, these rows of the reply's states are this item's.
 
 
-@dataclass(frozen=True, slots=True)
-class VerifyReply:
+class VerifyReply(Message, frozen=True):
     """The reply to a VerifyBatch, with one verdict for each item. Its other fields are as in DraftReply."""
 
     tag: StepTag

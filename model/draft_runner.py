@@ -1,7 +1,7 @@
 """Runs the draft. In one call, it catches up on each sequence, then guesses its next tokens."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -104,7 +104,7 @@ class DraftRunner:
             chain.margin = chain.item.margin(chain.token_ids, chain.confidences)
             if chain.margin > 0:
                 position = chain.chunk.start + len(chain.chunk.token_ids)
-                chain.chunk = replace(chain.chunk, token_ids=(token_id,), start=position)
+                chain.chunk = chain.chunk.replace(token_ids=(token_id,), start=position)
                 chain.metadata = metadata.after(token_id)
                 growing.append(chain)
                 rows.append(row)

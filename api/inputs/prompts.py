@@ -152,7 +152,7 @@ class RequestBuilder:
             shared,
             request_id=next(self._ids),
             prompt_ids=prompt_ids,
-            sampling=replace(shared.sampling, seed=self._seeds.getrandbits(63) if seed is None else seed),
+            sampling=shared.sampling.replace(seed=self._seeds.getrandbits(63) if seed is None else seed),
             stopping=replace(shared.stopping, max_tokens=max_tokens),
             cache_salt=cache_salt,
         )

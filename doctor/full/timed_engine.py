@@ -143,8 +143,8 @@ class TimedEngine(LocalWorkers):
         verdicts = []
         for item, verdict in zip(batch.items, reply.verdicts, strict=True):
             accepted = item.chunk.token_ids[len(item.chunk.token_ids) - item.num_proposed :][:ACCEPTED_TOKENS]
-            verdicts.append(replace(verdict, token_ids=accepted + verdict.token_ids[-1:]) if accepted else verdict)
-        return replace(reply, verdicts=tuple(verdicts))
+            verdicts.append(verdict.replace(token_ids=accepted + verdict.token_ids[-1:]) if accepted else verdict)
+        return reply.replace(verdicts=tuple(verdicts))
 
     def _run(self, requests: list[Request], step_tokens: int) -> list[Step]:
         needed = sum(-(-(len(r.prompt_ids) + r.stopping.max_tokens + DRAFT_TOKENS) // BLOCK_SIZE) for r in requests)

@@ -1,7 +1,7 @@
 """The proposer behind every method but "none". It merges the lookups' guesses with the draft's, under a policy."""
 
 from collections.abc import Awaitable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 
 from ...core.config import SchedulerConfig
@@ -205,7 +205,7 @@ class CombinedProposer:
         costs = self._costs(1, 1, scheduled.end)
         count = self._overlap.async_draft_length(drafter, guesses, len(proposed), costs.verifying(len(proposed)))
         early_exit = self._policy.early_exit(guesses, [], count, costs, 1)
-        request = DraftRequest(count, proposed, early_exit and replace(early_exit, num_skipped=1))
+        request = DraftRequest(count, proposed, early_exit and early_exit.replace(num_skipped=1))
         if item := drafter.async_item(scheduled, request, step.draft_read.get(scheduled, ())):
             outputs = await self._call_draft(plan, step, {scheduled: item}, costs, self._cost_model.target.contention)
             if outputs:

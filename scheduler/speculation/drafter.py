@@ -1,7 +1,5 @@
 """Builds the calls to the draft actor. They follow from the drafter's traits, which `draft_cache.py` explains."""
 
-from dataclasses import replace
-
 from ...core.config import SchedulerConfig
 from ...core.draft_spec import DraftSpec
 from ...core.messages import Chunk, DraftItem
@@ -113,7 +111,7 @@ class Drafter:
         for token_id in request.prefix:
             metadata = metadata.after(token_id)
         if self._speculation.draft_sample_method == "greedy":
-            metadata = replace(metadata, sampling=replace(metadata.sampling, temperature=0.0))
+            metadata = metadata.replace(sampling=metadata.sampling.replace(temperature=0.0))
         stop_ids = sequence.request.stopping.ending_ids if self._speculation.adaptive else frozenset()
         vocab_size = adapter.vocab_size if (adapter := sequence.request.adapter) else 0
         return DraftItem(item.chunk, item.max_tokens, item.states, metadata, request.early_exit, stop_ids, vocab_size)

@@ -1,15 +1,18 @@
+"""Channels between two threads of this process."""
+
 import asyncio
 import socket
 from dataclasses import replace
 from functools import partial
 
+import msgpack
 import pytest
 
 from outrider import EngineError
-from outrider.actors.channel import answer_calls, connect, listen
+from outrider.actors.channel import connect, listen, serve_calls
 
 
-def answer(message):
+def doubled(message):
     if message == b"fail":
         raise ValueError("no good\nat all")
     return message * 2
@@ -17,21 +20,21 @@ def answer(message):
 
 @pytest.fixture
 def endpoint():
-    return listen("127.0.0.1", partial(answer_calls, answer=answer))
+    return listen("127.0.0.1", partial(serve_calls, handler=doubled))
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
-def test_calls_of_any_size_are_answered_and_a_failure_leaves_the_line_open(endpoint, loop):
+def test_calls_of_any_size_are_answered_and_a_failure_leaves_the_channel_open(endpoint, loop):
     run = pytest.importorskip(loop).run
     channel = connect(endpoint, "the peer", "it said: ")
-    assert run(channel.call(b"x" * 2**23)) == b"x" * 2**24
+    assert run(channel.call(b"x" * (2**23 + 1))) == b"x" * (2**24 + 2)  # the reply is past the size that frees buffers
     with pytest.raises(EngineError, match=r"^it said: no good$"):
         run(channel.call(b"fail"))
     assert run(channel.call(b"")) == b""
     channel.close()
 
 
-def test_only_the_key_opens_it_and_only_once(endpoint):
+def test_only_the_key_opens_a_channel_and_only_once(endpoint):
     with pytest.raises(OSError, match="handshake failed"):
         connect(replace(endpoint, key=b"guess"), "the peer")
     with socket.create_connection((endpoint.host, endpoint.port)) as stranger:
@@ -50,10 +53,17 @@ def test_a_peer_that_has_gone_is_an_error():
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
-@pytest.mark.parametrize(("message", "half_reply"), [(b"x" * 2**25, b""), (b"x", b"\0\0\0")], ids=["call", "reply"])
+@pytest.mark.parametrize(
+    ("message", "half_reply"), [(b"x" * 2**25, b""), (b"x", msgpack.packb(b"a reply")[:-3])], ids=["call", "reply"]
+)
 def test_a_peer_that_freezes_in_the_middle_of_a_message_does_not_block_the_loop(loop, message, half_reply):
     frozen = []
-    channel = connect(listen("127.0.0.1", lambda line: (frozen.append(line), line.sendall(half_reply))), "the peer")
+
+    def freeze(connection):
+        frozen.append(connection)  # so that it stays open
+        connection.sendall(half_reply)
+
+    channel = connect(listen("127.0.0.1", freeze), "the peer")
 
     async def main():
         call = asyncio.ensure_future(channel.call(message))

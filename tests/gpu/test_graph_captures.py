@@ -40,7 +40,7 @@ def traffic(adapters, counts):
             Request(
                 number,
                 tuple(prompt_ids(rng.randint(1, 24), number)),
-                replace(rng.choice(samplings), seed=number),
+                rng.choice(samplings).replace(seed=number),
                 Stopping(rng.randint(4, 9)),
                 adapter=rng.choice([None, *adapters]),
                 max_proposal=rng.choice([None, None, 0, 1, 2]),

@@ -128,7 +128,7 @@ def test_a_step_waits_for_the_device_only_to_read_its_result(kernels, zoo):
     for runner, name in ((setup.workers.target, "verify"), (setup.workers.draft, "propose")):
         call = getattr(runner, name)
         setattr(runner, name, lambda batch, call=call: calls.append((call, batch)) or call(batch))
-    setup.generate((PROMPTS[1], replace(busy, presence_penalty=0.2), None), length=2)
+    setup.generate((PROMPTS[1], busy.replace(presence_penalty=0.2), None), length=2)
     verify = calls[-1]
     setup.generate((PROMPTS[1], Sampling(0.9, top_p=0.9), None), length=3)
     propose = next(pair for pair in reversed(calls) if hasattr(pair[1], "planned_tokens"))

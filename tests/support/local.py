@@ -1,6 +1,5 @@
 """The in-process engine as tests use it, with a record of its steps, and shorthands for common settings."""
 
-from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -81,14 +80,14 @@ class RecordingEngine(InProcessEngine):
             await self.before_verify(batch)
         reply = await self.workers.verify(batch)
         self.steps.append(list(zip(batch.items, reply.verdicts, strict=True)))
-        return replace(reply, busy_s=self.clock.verify(batch))
+        return reply.replace(busy_s=self.clock.verify(batch))
 
     async def propose(self, batch):
         reply = await self.workers.propose(batch)
         self.drafts.append(list(zip(batch.items, [drafted.token_ids for drafted in reply.drafts], strict=True)))
         if self.after_propose:
             await self.after_propose(batch)
-        return replace(reply, busy_s=self.clock.propose(batch, reply))
+        return reply.replace(busy_s=self.clock.propose(batch, reply))
 
     def close(self):
         """Frees the models, and keeps the records and the scheduler for the test to read."""
