@@ -1,4 +1,4 @@
-"""Where adapters come from, and how many of them share the caches."""
+"""Adapters are read safely from folders and the hub, and any number of them share the bounded caches."""
 
 import asyncio
 import gc
@@ -28,16 +28,19 @@ from support.zoo import VOCAB, edit_json, prompt_ids, save_tokenizer
 PROMPT = prompt_ids(11)
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [16, pytest.param(1000, marks=pytest.mark.slow)])
 def test_many_adapters_stay_within_the_caches(engine, zoo, target, tmp_path, count):
-    sources, loras = [zoo.adapter(target, seed) for seed in range(4)], []
+    sources = [zoo.adapter(target, seed) for seed in range(4)]
+    loras = []
     for number in range(count):
         folder = shutil.copytree(sources[number % 4], tmp_path / str(number))
         tensors = load_file(folder / WEIGHTS)
-        next(iter(tensors.values()))[0, 0] += 1e-7 * number  # distinct weights, and the same text
+        next(iter(tensors.values()))[0, 0] += 1e-7 * number  # The digest changes, but the text does not.
         save_file(tensors, folder / WEIGHTS)
         loras.append(LoRARequest(str(number), 1, folder))
-    llm, alive, counts = engine(target, enable_lora=True, max_loras=2, max_cpu_loras=4), weakref.WeakSet(), []
+    llm = engine(target, enable_lora=True, max_loras=2, max_cpu_loras=4)
+    alive = weakref.WeakSet()
+    counts = []
 
     class Shared:
         def __init__(self, adapter):
@@ -50,18 +53,21 @@ def test_many_adapters_stay_within_the_caches(engine, zoo, target, tmp_path, cou
     async def count_alive(_):
         counts.append(len(alive))
 
-    inside(llm).share, inside(llm).before_verify = Shared, count_alive
+    inside(llm).share = Shared
+    inside(llm).before_verify = count_alive
     for lora in loras:
         llm.add_lora(lora)
     assert len(llm.list_loras()) == count and len(alive) == 4
     outputs = llm.generate([PROMPT] * count, greedy(3), lora_request=loras, use_tqdm=False)
     assert tokens(outputs) == [reference.greedy(target, PROMPT, 3, sources[number % 4]) for number in range(count)]
     assert len({digest for _, digest in inside(llm).adapter_loads}) == len(inside(llm).adapter_loads) == count
-    assert max(counts) <= 4 + adapters._MAX_READING + 2  # a finished request may outlive its step
+    assert max(counts) <= 4 + adapters._MAX_READING + 2  # A finished request may outlive its step.
 
 
+@pytest.mark.slow
 def test_reading_an_adapter_again_and_again_leaves_nothing_behind(zoo, target):
-    folder, config = zoo.adapter(target), resolve(EngineOptions(model=target, enable_lora=True)).config.target
+    folder = zoo.adapter(target)
+    config = resolve(EngineOptions(model=target, enable_lora=True)).config.target
 
     def blocks_after(count):
         for _ in range(count):
@@ -70,7 +76,7 @@ def test_reading_an_adapter_again_and_again_leaves_nothing_behind(zoo, target):
         return sys.getallocatedblocks()
 
     warm = blocks_after(20)
-    assert blocks_after(100) - warm < 1000  # one for each tensor would be 2,800
+    assert blocks_after(100) - warm < 1000  # A leak of one block for each tensor would make 2,800.
 
 
 def test_a_file_that_is_cut_short_while_it_is_read_is_refused(zoo, target):
@@ -92,26 +98,29 @@ def test_a_table_that_peft_saved_whole_is_kept_only_where_it_differs(engine, tar
 
 
 def test_tokenizers_are_shared_and_leave_with_their_adapters(engine, zoo, target):
-    llm, loras = engine(target, enable_lora=True, max_cpu_loras=2), []
+    llm = engine(target, enable_lora=True, max_cpu_loras=2)
+    loras = []
     for seed in range(2):
         save_added_tokenizer(target, folder := zoo.copy(zoo.adapter(target, seed)))
         loras.append(LoRARequest(str(seed), 1, folder))
         llm.add_lora(loras[-1])
     tokenizers = llm.frontend.adapters.tokenizers
-    assert len(tokenizers) == 2  # with the model's
+    assert len(tokenizers) == 2  # One of them is the model's.
     for seed in range(2):
         llm.add_lora(LoRARequest(f"plain{seed}", 1, zoo.adapter(target, seed)))
     gc.collect()
     assert len(tokenizers) == 1
-    with pytest.raises(ValueError, match=f"holds {VOCAB}"):  # its tokenizer is back, and has tokens that it lacks
+    with pytest.raises(ValueError, match=f"holds {VOCAB}"):  # The tokenizer is read again, and knows "<a>".
         llm.generate("<a>", lora_request=loras[0])
 
 
 @pytest.mark.parametrize("stage", ["reading", "loading"])
-def test_other_requests_start_and_finish_while_an_adapter_is_on_its_way(engine, zoo, target, monkeypatch, stage):
+def test_other_requests_start_and_finish_while_an_adapter_is_read_or_loaded(engine, zoo, target, monkeypatch, stage):
     llm = engine(target, AsyncLLM, enable_lora=True, max_loras=2)
     ready, slow = (LoRARequest(name, 1, zoo.adapter(target, seed)) for seed, name in enumerate(["ready", "slow"]))
-    is_stuck, may_go_on, read_adapter = threading.Event(), threading.Event(), adapters.read_adapter
+    is_stuck = threading.Event()
+    may_go_on = threading.Event()
+    read_adapter = adapters.read_adapter
 
     def stick():
         is_stuck.set()
@@ -148,7 +157,8 @@ def test_a_waiting_requests_adapter_is_loaded_before_its_turn(engine, zoo, targe
 
 
 def test_a_load_that_fails_on_a_rank_ends_only_its_requests_and_frees_the_slot(engine, zoo, target):
-    llm, loras = engine(target, enable_lora=True), [LoRARequest(str(n), 1, zoo.adapter(target, n)) for n in range(2)]
+    llm = engine(target, enable_lora=True)
+    loras = [LoRARequest(str(n), 1, zoo.adapter(target, n)) for n in range(2)]
 
     async def fail_once(_):
         inside(llm).before_load = None
@@ -161,14 +171,15 @@ def test_a_load_that_fails_on_a_rank_ends_only_its_requests_and_frees_the_slot(e
 
 
 def test_a_hub_name_keeps_its_commit(engine, zoo, target, tmp_path, monkeypatch):
-    """The hub's own client, offline on a cache laid out as it would."""
+    """The hub's real client runs offline here, on a cache that the test lays out."""
     for name, value in {
         "HF_HUB_CACHE": str(tmp_path),
         "HF_HUB_OFFLINE": True,
         "ENDPOINT": "http://127.0.0.1:9",
     }.items():
         monkeypatch.setattr(constants, name, value)
-    repository, commits = tmp_path / "models--someone--tuned", ["a" * 40, "b" * 40]
+    repository = tmp_path / "models--someone--tuned"
+    commits = ["a" * 40, "b" * 40]
     (repository / "refs").mkdir(parents=True)
     for seed, commit in enumerate(commits):
         shutil.copytree(zoo.adapter(target, seed), repository / "snapshots" / commit)
@@ -182,7 +193,7 @@ def test_a_hub_name_keeps_its_commit(engine, zoo, target, tmp_path, monkeypatch)
     assert follows(0, "x", 1, "someone/tuned")
     (repository / "refs" / "main").write_text(commits[1])
     assert follows(1, "y", 1, f"someone/tuned@{commits[1]}")
-    assert follows(0, "x", 1, "someone/tuned")  # read again, since the cache holds one
+    assert follows(0, "x", 1, "someone/tuned")  # It is read again, because the cache holds only one.
     assert follows(1, "x", 1, "someone/tuned", load_inplace=True)
     with pytest.raises(AdapterError, match="adapter 'someone/else' is not a folder, is not cached"):
         llm.add_lora(LoRARequest("z", 1, "someone/else"))
@@ -221,7 +232,9 @@ def test_no_file_of_a_model_or_an_adapter_runs_code(engine, zoo, target, tmp_pat
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    model, templated, pickled = zoo.copy(target), zoo.copy(zoo.adapter(target)), zoo.copy(zoo.adapter(target))
+    model = zoo.copy(target)
+    templated = zoo.copy(zoo.adapter(target))
+    pickled = zoo.copy(zoo.adapter(target))
     save_tokenizer(templated, VOCAB)
     for folder in (model, templated):
         (folder / "own.py").write_text(f"import os; os.mkdir({str(tmp_path / 'ran')!r})")

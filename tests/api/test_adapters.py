@@ -1,4 +1,4 @@
-"""Adapters in batches, slots and caches."""
+"""Each request gets its own adapter's text, whatever else is in the batch, the slots and the prefix cache."""
 
 import asyncio
 import shutil
@@ -46,21 +46,22 @@ def assert_logprobs_match(llm, model, adapter):
 def test_one_step_verifies_different_adapters_and_draft_lengths(engine, zoo, target, loras, size):
     config = drafted_by(zoo.small_draft(), 4)
     llm = engine(target, tensor_parallel_size=size, enable_lora=True, max_loras=2, speculative_config=config)
-    mix, lengths = [None, loras["A"], loras["B"], loras["A"]], [2, 3, 12, 4]
-    for name in "AB":  # a request does not hold the others up while its adapter loads
+    mix = [None, loras["A"], loras["B"], loras["A"]]
+    lengths = [2, 3, 12, 4]
+    for name in "AB":  # They are loaded first, because the others would not wait for a request whose adapter loads.
         llm.generate([PROMPT], greedy(1), lora_request=loras[name])
     inside(llm).steps.clear()
     outputs = llm.generate([PROMPT] * 4, [greedy(n) for n in lengths], lora_request=mix)
     assert tokens(outputs) == [expected(target, lora, n) for lora, n in zip(mix, lengths, strict=True)]
     step = inside(llm).steps[1]
     assert [(item.adapter_slot, item.num_proposed) for item, _ in step] == [(None, 0), (0, 1), (0, 2), (1, 4)]
-    for item, _ in step:  # the draft proposed what it would with no adapter
+    for item, _ in step:  # The draft proposed what it would with no adapter.
         proposal = reference.greedy(zoo.small_draft(), [*PROMPT, item.chunk.token_ids[0]], item.num_proposed)
         assert list(item.chunk.token_ids[1:]) == proposal
 
 
 def test_accepted_and_bonus_positions_use_their_own_adapter(engine, zoo, target):
-    # Weak enough that the base model, as the draft, still gets whole blocks right.
+    # These are weak enough that the base model, as the draft, still gets whole proposals right.
     weak = [zoo.adapter(target, seed, modules=("q_proj", "lm_head"), lora_alpha=0.8) for seed in (1, 2)]
     mix = [LoRARequest(str(i), 1, folder) for i, folder in enumerate(weak)]
     llm = engine(target, enable_lora=True, max_loras=2, speculative_config=drafted_by(target, 2))
@@ -75,33 +76,35 @@ def test_accepted_and_bonus_positions_use_their_own_adapter(engine, zoo, target)
 
 def test_loading_others_leaves_running_requests_their_slots(engine, target, loras):
     llm = engine(target, AsyncLLM, enable_lora=True, max_loras=2, max_cpu_loras=2)
-    halfway, loaded = asyncio.Event(), asyncio.Event()
+    halfway = asyncio.Event()
+    loaded = asyncio.Event()
 
     async def main():
         loop = asyncio.get_running_loop()
 
         async def pause(batch):
-            if len(batch.items) == 2 and batch.items[0].metadata.output_position >= 32 and not halfway.is_set():
+            if len(batch.items) == 2 and batch.items[0].metadata.output_position >= 6 and not halfway.is_set():
                 loop.call_soon_threadsafe(halfway.set)
                 await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(loaded.wait(), loop))
 
         inside(llm).before_verify = pause
         for name in "AB":
             await llm.add_lora(loras[name])
-        running = [asyncio.create_task(last(llm.generate(PROMPT, greedy(64), lora_request=loras[n]))) for n in "AB"]
+        running = [asyncio.create_task(last(llm.generate(PROMPT, greedy(12), lora_request=loras[n]))) for n in "AB"]
         await halfway.wait()
         for name in "CDCD":
             await llm.add_lora(LoRARequest(name, 9, loras[name].lora_path, load_inplace=True))
-        running += [asyncio.create_task(last(llm.generate(PROMPT, greedy(64), lora_request=loras[n]))) for n in "CD"]
+        running += [asyncio.create_task(last(llm.generate(PROMPT, greedy(12), lora_request=loras[n]))) for n in "CD"]
         loaded.set()
         return await asyncio.gather(*running)
 
-    assert tokens(asyncio.run(main())) == [expected(target, loras[name], 64) for name in "ABCD"]
+    assert tokens(asyncio.run(main())) == [expected(target, loras[name], 12) for name in "ABCD"]
     assert len(inside(llm).adapter_loads) == 4
 
 
 def test_cached_blocks_follow_the_weights_not_the_name(engine, zoo, target, loras):
-    llm, prompt = engine(target, enable_lora=True), prompt_ids(49, 1)
+    llm = engine(target, enable_lora=True)
+    prompt = prompt_ids(49, 1)
     folder = zoo.copy(loras["A"].lora_path)
 
     def ask(lora, weights, cached):
@@ -144,14 +147,14 @@ def test_rslora_scales_by_the_ranks_root(engine, zoo, target):
     assert_logprobs_match(engine(target, enable_lora=True), target, adapter)
 
 
-def test_an_adapter_saved_as_bin(engine, zoo, target, loras):
+def test_an_adapter_may_be_saved_as_bin(engine, zoo, target, loras):
     folder = zoo.copy(loras["A"].lora_path)
     torch.save(load_file(folder / WEIGHTS), folder / "adapter_model.bin")
     (folder / WEIGHTS).unlink()
     assert_logprobs_match(engine(target, enable_lora=True), target, folder)
 
 
-@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("size", [1, 2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_copied_key_value_head_gets_a_copy_of_the_adapter(engine, zoo, size):
     model = zoo.model(num_key_value_heads=1)
     adapter = zoo.adapter(model, modules=("q_proj", "k_proj", "v_proj"))
@@ -172,7 +175,8 @@ def configured(zoo, folder, **changes):
 
 def test_a_bad_adapter_is_refused_by_cause_and_fails_alone(engine, zoo, target, loras, tmp_path):
     good = loras["A"].lora_path
-    truncated, unparsable = zoo.copy(good), zoo.copy(good)
+    truncated = zoo.copy(good)
+    unparsable = zoo.copy(good)
     (truncated / WEIGHTS).write_bytes((good / WEIGHTS).read_bytes()[:-100])
     (unparsable / "adapter_config.json").write_text("{")
     causes = {

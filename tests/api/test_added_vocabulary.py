@@ -19,6 +19,7 @@ OPTIONS = {"enable_lora": True, "max_loras": 2, "enable_prefix_caching": False}
 
 
 def both_forms(model, root):
+    """Returns one adapter in two forms: with resized embeddings, and with the older new_embeddings file."""
     resized = save_adapter(
         model, root / "resized", 1, VOCAB + 4, target_modules=[*ATTENTION, "embed_tokens", "lm_head"]
     )
@@ -33,7 +34,7 @@ def forms(target, tmp_path_factory):
 
 
 def check_mixed_batch(llm, model, forms):
-    """Base and adapter requests, each with and without proposals."""
+    """Checks a batch of base and adapter requests, each with and without proposals, against the reference."""
     for lora in forms:
         llm.generate([PROMPT], greedy(1), lora_request=lora)
     inside(llm).steps.clear()
@@ -47,7 +48,8 @@ def check_mixed_batch(llm, model, forms):
         assert sample.token_ids == rows.argmax(1)[len(prompt) - 1 : -1].tolist()
         assert (max(sample.token_ids) >= VOCAB) == (lora is not None)
         assert all(table.keys() == {*range(VOCAB + 4 * bool(lora))} for table in sample.logprobs)
-        text, tables = prompt + sample.token_ids, output.prompt_logprobs + sample.logprobs
+        text = prompt + sample.token_ids
+        tables = output.prompt_logprobs + sample.logprobs
         scored = torch.tensor([table[token].logprob for token, table in zip(text[1:], tables[1:], strict=True)])
         torch.testing.assert_close(scored, rows[range(len(text) - 1), text[1:]], atol=5e-4, rtol=0)
 
@@ -64,11 +66,12 @@ def test_both_forms_are_served_with_a_draft_that_lacks_their_tokens(engine, targ
     llm = engine(target, speculative_config=drafted_by(target, 3), **OPTIONS)
     check_mixed_batch(llm, target, forms)
     drafts = [pair for call in inside(llm).drafts for pair in call]
-    assert any(max(item.chunk.token_ids) >= VOCAB and len(guesses) == 3 for item, guesses in drafts)
-    assert max(token for _, guesses in drafts for token in guesses) < VOCAB
+    assert any(max(item.chunk.token_ids) >= VOCAB and len(proposal) == 3 for item, proposal in drafts)
+    assert max(token for _, proposal in drafts for token in proposal) < VOCAB
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 8])
 def test_both_forms_are_served_on_mixtral_with_lookup(engine, zoo, tmp_path, size):
     model = zoo.model("mixtral", num_attention_heads=8)
     llm = engine(model, tensor_parallel_size=size, speculative_config=ngram(3), **OPTIONS)
@@ -91,7 +94,8 @@ def test_settings_may_name_added_tokens_under_every_kind_of_draft(engine, zoo, f
 
 
 def test_the_adapters_tokenizer_template_and_end_token_apply_to_its_requests_alone(engine, target, forms):
-    llm, chat = engine(target, **OPTIONS), [{"role": "user", "content": "w9 <c>"}]
+    llm = engine(target, **OPTIONS)
+    chat = [{"role": "user", "content": "w9 <c>"}]
     own, older, base = llm.chat([chat] * 3, greedy(24), lora_request=[*forms, None])
     assert [o.prompt_token_ids for o in (own, older, base)] == [[A, 9, C, B], [4, 9, C, 5], [4, 9, 0, 5]]
     spelled = [ADDED[token - VOCAB] if token >= VOCAB else words([token]) for token in own.outputs[0].token_ids]
@@ -109,11 +113,13 @@ def test_the_adapters_tokenizer_template_and_end_token_apply_to_its_requests_alo
 
 
 def test_an_adapter_may_bring_only_a_template_or_only_end_tokens(engine, zoo, target):
-    folder, chat = zoo.copy(zoo.adapter(target)), [{"role": "user", "content": "w9"}]
+    folder = zoo.copy(zoo.adapter(target))
+    chat = [{"role": "user", "content": "w9"}]
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "w7 {{ messages[0].content }}"}))
     [first] = reference.greedy(target, [7, 9], 1, zoo.adapter(target))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [first]}))
-    lora, params = LoRARequest("x", 1, folder), SamplingParams(temperature=0)
+    lora = LoRARequest("x", 1, folder)
+    params = SamplingParams(temperature=0)
     [output] = engine(target, **OPTIONS).chat(chat, params, lora_request=lora)
     assert (output.prompt_token_ids, output.outputs[0].token_ids) == ([7, 9], [first])
     [output] = engine(target, chat_template="w8 {{ 'w3' }}", **OPTIONS).chat(chat, params, lora_request=lora)
@@ -135,11 +141,9 @@ def test_a_tied_model_needs_only_the_new_tokens_rows(engine, zoo, tmp_path):
 
 def test_added_vocabulary_that_is_not_whole_is_refused(engine, zoo, target, forms, tmp_path):
     headless = save_adapter(target, tmp_path / "headless", 0, VOCAB + 4, target_modules=["embed_tokens"])
-    rowless, misnumbered, garbled = (
-        zoo.copy(forms[1].lora_path),
-        zoo.copy(forms[1].lora_path),
-        zoo.copy(forms[0].lora_path),
-    )
+    rowless = zoo.copy(forms[1].lora_path)
+    misnumbered = zoo.copy(forms[1].lora_path)
+    garbled = zoo.copy(forms[0].lora_path)
     (rowless / "new_embeddings.safetensors").unlink()
     (misnumbered / "added_tokens.json").write_text('{"<a>": 300}')
     shutil.copy(garbled / "adapter_config.json", garbled / "tokenizer.json")

@@ -1,4 +1,4 @@
-"""LLM and AsyncLLM as a caller meets them."""
+"""`LLM` and `AsyncLLM` from the caller's side: prompts, chats, defaults, streams, aborts and closing."""
 
 import asyncio
 import json
@@ -17,8 +17,15 @@ PROMPT = prompt_ids(6)
 HELLO = [{"role": "user", "content": "w10 w11"}]
 
 
-def test_every_form_of_prompt_gives_the_same_output(engine, target):
-    llm, expected = engine(target), reference.greedy(target, PROMPT, 5)
+@pytest.fixture(scope="module")
+def llm(target):
+    with local.start(LLM, target) as llm:
+        yield llm
+        local.check_idle(llm)
+
+
+def test_every_form_of_prompt_gives_the_same_output(llm, target):
+    expected = reference.greedy(target, PROMPT, 5)
     for prompt in (words(PROMPT), PROMPT, {"prompt": words(PROMPT)}, {"prompt_token_ids": PROMPT}):
         for given in (prompt, [prompt]):
             [output] = llm.generate(given, greedy(5))
@@ -40,13 +47,13 @@ def test_every_form_of_prompt_gives_the_same_output(engine, target):
         (prompt_ids(256), "256 tokens.*max_model_len=256"),
     ],
 )
-def test_a_bad_prompt_is_refused(engine, target, prompt, cause):
+def test_a_bad_prompt_is_refused(llm, prompt, cause):
     with pytest.raises(RequestError, match=cause):
-        engine(target).generate(prompt)
+        llm.generate(prompt)
 
 
-def test_settings_are_checked_again_when_they_are_used(engine, target):
-    llm, params = engine(target), SamplingParams()
+def test_settings_are_checked_again_when_they_are_used(llm):
+    params = SamplingParams()
     params.top_p = 7
     with pytest.raises(RequestError, match="top_p=7"):
         llm.generate("w5", params)
@@ -54,8 +61,7 @@ def test_settings_are_checked_again_when_they_are_used(engine, target):
         llm.generate(["w5", "w6"], [SamplingParams()])
 
 
-def test_the_progress_bar_can_be_turned_off(engine, target, capsys):
-    llm = engine(target)
+def test_the_progress_bar_can_be_turned_off(llm, capsys):
     capsys.readouterr()
     llm.generate(["w5", "w6"], greedy(2), use_tqdm=False)
     assert capsys.readouterr().err == ""
@@ -63,8 +69,7 @@ def test_the_progress_bar_can_be_turned_off(engine, target, capsys):
     assert "2/2" in capsys.readouterr().err
 
 
-def test_chat_applies_the_template(engine, target):
-    llm = engine(target)
+def test_chat_applies_the_template(llm, target):
     parts = [{"role": "user", "content": [{"type": "text", "text": "w10"}, {"type": "text", "text": "w11"}]}]
     outputs = llm.chat([HELLO, parts], greedy(4))
     assert tokens(outputs) == [reference.greedy(target, [4, 10, 11, 5], 4)] * 2
@@ -74,22 +79,17 @@ def test_chat_applies_the_template(engine, target):
 
     assert prompt_of(add_generation_prompt=False) == [4, 10, 11]
     assert prompt_of(add_generation_prompt=False, continue_final_message=True) == [4, 10, 11]
-    assert prompt_of(chat_template="w{{ n }} w{{ tools | length }}", tools=[{}] * 9, chat_template_kwargs={"n": 8}) == [
-        8,
-        9,
-    ]
-    assert prompt_of(chat_template="{{ messages[0].content[0].text }}", chat_template_content_format="openai") == [
-        10,
-        11,
-    ]
+    with_variables = "w{{ n }} w{{ tools | length }}"
+    assert prompt_of(chat_template=with_variables, tools=[{}] * 9, chat_template_kwargs={"n": 8}) == [8, 9]
+    with_parts = "{{ messages[0].content[0].text }}"
+    assert prompt_of(chat_template=with_parts, chat_template_content_format="openai") == [10, 11]
     with pytest.raises(RequestError, match="only text"):
         prompt_of([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
     with pytest.raises(RequestError, match="unsafe"):
         prompt_of(chat_template="{{ messages.__class__.__mro__ }}")
 
 
-def test_tools_that_the_template_leaves_out_get_one_warning(engine, target, caplog):
-    llm = engine(target)
+def test_tools_that_the_template_leaves_out_get_one_warning(llm, caplog):
     warn_once.cache_clear()
     llm.chat(HELLO, greedy(1), tools=[{}], chat_template="w{{ tools | length + 4 }}")
     llm.chat(HELLO, greedy(1), chat_template="w5")
@@ -112,7 +112,8 @@ def test_the_chat_template_can_be_replaced(engine, zoo, target, tmp_path):
 
 
 def test_generation_config_supplies_defaults_and_can_be_overridden(engine, zoo, target, tmp_path):
-    model, text = zoo.copy(target), reference.greedy(target, PROMPT, 8)
+    model = zoo.copy(target)
+    text = reference.greedy(target, PROMPT, 8)
     edit_json(model / "generation_config.json", do_sample=True, top_k=1, max_new_tokens=8, eos_token_id=[END, text[5]])
     llm = engine(model)
     assert llm.get_default_sampling_params() == SamplingParams(top_k=1, max_tokens=8)
@@ -130,8 +131,9 @@ def test_generation_config_supplies_defaults_and_can_be_overridden(engine, zoo, 
 
 
 def test_a_stream_grows_to_the_whole_output_and_never_shows_a_stop_string(engine, target):
-    llm, text = engine(target, AsyncLLM), reference.greedy(target, PROMPT, 12)
-    turn = []
+    llm = engine(target, AsyncLLM)
+    text = reference.greedy(target, PROMPT, 12)
+    snapshots = []
 
     async def main():
         loop = asyncio.get_running_loop()
@@ -142,15 +144,15 @@ def test_a_stream_grows_to_the_whole_output_and_never_shows_a_stop_string(engine
 
         inside(llm).before_verify = wait_for_the_reader
         async for output in llm.generate(PROMPT, greedy(20, stop=words(text[9:12])), "mine"):
-            turn.append(output)
+            snapshots.append(output)
             seen.release()
 
     asyncio.run(main())
-    assert tokens(turn) == [text[:length] for length in range(1, 13)]
-    assert [output.finished for output in turn] == [False] * 11 + [True]
-    final = turn[-1].outputs[0].text
-    assert final == f" {words(text[:9])} " and turn[-1].request_id == "mine"
-    assert all(final.startswith(output.outputs[0].text) for output in turn)
+    assert tokens(snapshots) == [text[:length] for length in range(1, 13)]
+    assert [output.finished for output in snapshots] == [False] * 11 + [True]
+    final = snapshots[-1].outputs[0].text
+    assert final == f" {words(text[:9])} " and snapshots[-1].request_id == "mine"
+    assert all(final.startswith(output.outputs[0].text) for output in snapshots)
 
 
 @pytest.mark.parametrize("how", ["abort", "close the stream", "cancel the task"])
@@ -160,11 +162,11 @@ def test_a_cancelled_request_frees_what_it_held_and_others_go_on(engine, zoo, ta
     lora = LoRARequest("a", 1, zoo.adapter(target))
 
     async def main():
-        stream = llm.generate(PROMPT, greedy(8000, n=4), "doomed", lora_request=lora)
+        stream = llm.generate(PROMPT, greedy(8000, n=4), "first", lora_request=lora)
         await anext(stream)
-        other = asyncio.create_task(last(llm.generate(PROMPT, greedy(12))))  # it has to wait for the doomed one
+        other = asyncio.create_task(last(llm.generate(PROMPT, greedy(12))))  # It has to wait for the first request.
         if how == "abort":
-            await llm.abort("doomed")
+            await llm.abort("first")
             assert [sample.finish_reason for sample in (await last(stream)).outputs] == ["abort"] * 4
         elif how == "close the stream":
             await stream.aclose()
@@ -191,9 +193,9 @@ def test_an_abort_is_not_lost_while_the_prompt_is_being_tokenized(engine, zoo):
     assert asyncio.run(main()).outputs[0].finish_reason == "abort"
 
 
-def test_a_request_for_too_many_logprobs_is_refused(engine, zoo):
+def test_a_request_for_too_many_logprobs_is_refused(llm):
     with pytest.raises(RequestError, match="logprobs=-1 at 20000 positions"):
-        engine(zoo.model()).generate([PROMPT], greedy(200, n=100, logprobs=-1))
+        llm.generate([PROMPT], greedy(200, n=100, logprobs=-1))
 
 
 def test_closing_ends_open_requests_and_later_calls(zoo):
@@ -227,7 +229,11 @@ def test_a_failed_step_keeps_finished_outputs_and_stops_the_engine(target):
 
 @pytest.mark.parametrize(
     ("module", "absent"),
-    [("outrider", "torch ray"), ("outrider.model.target_runner", "ray"), ("outrider.actors.scheduler", "torch")],
+    [
+        ("outrider", "torch ray"),
+        ("outrider.actors.scheduler", "torch"),
+        pytest.param("outrider.cluster.in_process", "ray transformers", marks=pytest.mark.slow),  # It loads torch.
+    ],
 )
 def test_a_layer_imports_no_more_than_it_needs(module, absent, tmp_path):
     code = f"import sys, {module}; print(*set({absent.split()}) & set(sys.modules))"

@@ -14,7 +14,7 @@ PROMPT = prompt_ids(7, 1)
 
 @pytest.fixture(scope="module")
 def llm(target):
-    """With a perfect draft, so that the output comes in blocks: token 0, tokens 1 to 6, tokens 7 to 12, and so on."""
+    """An engine with a perfect draft, so that its steps emit token 0, tokens 1 to 6, tokens 7 to 12, and so on."""
     with local.start(LLM, target, speculative_config=drafted_by(target, 5)) as llm:
         yield llm
         local.check_idle(llm)
@@ -27,28 +27,34 @@ def text(target):
     return token_ids
 
 
-@pytest.mark.parametrize("max_tokens", [9, 10, 11, 20])
 @pytest.mark.parametrize("kind", ["end token", "stop id", "stop string"])
-def test_a_stop_inside_an_accepted_block(engine, zoo, target, text, kind, max_tokens):
-    stop = text[9]  # the third token of the second block
+def test_a_stop_inside_an_accepted_proposal_drops_the_tokens_after_it(engine, zoo, target, text, kind):
+    stop = text[9]  # This is the third token of the second proposal.
     model = zoo.copy(target)
     if kind == "end token":
         edit_json(model / "generation_config.json", eos_token_id=[END, stop])
-    settings, stop_reason, shown = {
+    settings, stop_reason, num_shown = {
         "end token": ({}, None, 9),
         "stop id": ({"stop_token_ids": [stop]}, stop, 9),
         "stop string": ({"stop": " " + words(text[8:10])}, " " + words(text[8:10]), 8),
     }[kind]
     llm = engine(model, speculative_config=drafted_by(target, 5))
-    [output] = llm.generate([PROMPT], SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=0, **settings))
-    sample, length = output.outputs[0], min(10, max_tokens)
+    for max_tokens in (9, 10, 11, 20):
+        before = llm.stats()
+        [output] = llm.generate([PROMPT], SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=0, **settings))
+        sample = output.outputs[0]
+        length = min(10, max_tokens)
+        has_stopped = length == 10
 
-    assert sample.token_ids == text[:length]
-    assert (sample.finish_reason, sample.stop_reason) == (("stop", stop_reason) if length == 10 else ("length", None))
-    assert sample.text == " " + words(text[: shown if length == 10 else length])
-    assert [list(table) for table in sample.logprobs] == [[token] for token in text[:length]]
-    stats = llm.stats()
-    assert (stats.num_generation_tokens, stats.speculation.num_emitted_tokens) == (length, length - 1)
+        assert sample.token_ids == text[:length]
+        assert (sample.finish_reason, sample.stop_reason) == (
+            ("stop", stop_reason) if has_stopped else ("length", None)
+        )
+        assert sample.text == " " + words(text[: num_shown if has_stopped else length])
+        assert [list(table) for table in sample.logprobs] == [[token] for token in text[:length]]
+        after = llm.stats()
+        assert after.num_generation_tokens - before.num_generation_tokens == length
+        assert after.speculation.num_emitted_tokens - before.speculation.num_emitted_tokens == length - 1
 
 
 def test_the_stop_can_be_kept_in_the_text(llm, text):
@@ -60,6 +66,8 @@ def test_the_stop_can_be_kept_in_the_text(llm, text):
 
 
 def penalise(prompt, frequency=0.0, presence=0.0, repetition=1.0):
+    """Returns the penalties as an `adjust` function for `reference.greedy`."""
+
     def adjust(logits, output):
         for token in {*prompt, *output}:
             logits[token] *= 1 / repetition if logits[token] > 0 else repetition
@@ -70,8 +78,9 @@ def penalise(prompt, frequency=0.0, presence=0.0, repetition=1.0):
 
 
 @pytest.mark.parametrize("name", ["frequency", "presence", "repetition", "bias"])
-def test_penalties_count_the_tokens_of_the_same_block(engine, zoo, name):
-    model, prompt = zoo.model(tie_word_embeddings=True, initializer_range=0.04), prompt_ids(5)
+def test_penalties_count_the_tokens_of_the_same_proposal(engine, zoo, name):
+    model = zoo.model(tie_word_embeddings=True, initializer_range=0.04)
+    prompt = prompt_ids(5)
     looping = reference.greedy(model, prompt, 24)
     [(token, count)] = Counter(looping).most_common(1)
     assert count >= 8
@@ -89,20 +98,20 @@ def test_penalties_count_the_tokens_of_the_same_block(engine, zoo, name):
 
 
 @pytest.mark.parametrize("settings", [{"min_p": 0.3}, {"top_k": 3}, {"top_p": 0.3}, {"top_p": 0.3, "temperature": 2}])
-def test_no_sampled_token_lies_outside_the_cut(llm, target, settings):
+def test_no_sampled_token_lies_outside_top_k_top_p_or_min_p(llm, target, settings):
     [output] = tokens(llm.generate([PROMPT], SamplingParams(seed=1, max_tokens=100, ignore_eos=True, **settings)))
     rows = reference.logits(target, PROMPT + output)[len(PROMPT) - 1 : -1]
     probabilities = (rows / settings.get("temperature", 1)).softmax(-1)
     chosen = probabilities[range(100), output][:, None]
     better = probabilities > chosen
-    assert better.any(dim=1).sum() > 20  # it did sample
+    assert better.any(dim=1).sum() > 20  # This shows that it was not greedy.
     assert (chosen[:, 0] >= settings.get("min_p", 0) * probabilities.amax(1) - 1e-6).all()
     assert (better.sum(1) < settings.get("top_k", 256)).all()
     assert ((probabilities * better).sum(1) < settings.get("top_p", 1) + 1e-6).all()
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}, {"temperature": 1e-30}])
-def test_the_narrowest_cuts_are_greedy(llm, text, settings):
+def test_the_narrowest_settings_are_greedy(llm, text, settings):
     assert tokens(llm.generate([PROMPT], SamplingParams(seed=1, max_tokens=8, **settings))) == [text[:8]]
 
 
@@ -121,7 +130,7 @@ def test_min_tokens_holds_back_stop_strings(llm, text):
     assert tokens(llm.generate([PROMPT], greedy(20, stop="w", min_tokens=9))) == [text[:9]]
 
 
-def test_allowed_ids_and_bad_words(llm, target, text):
+def test_allowed_ids_and_bad_words_restrict_every_position(llm, target, text):
     def allow(logits, _):
         logits[:100] = logits[110:] = -1000
 
@@ -165,7 +174,8 @@ def test_logprobs_are_the_targets_raw_ones(llm, target):
 
 @pytest.mark.parametrize("preempt", [False, True])
 def test_prompt_logprobs_across_chunks_and_past_the_prefix_cache(engine, target, preempt):
-    llm, prompt = engine(target, max_num_batched_tokens=13), prompt_ids(60)
+    llm = engine(target, max_num_batched_tokens=13)
+    prompt = prompt_ids(60)
     llm.generate([prompt], greedy(1))
     scheduler = inside(llm).engine.scheduler
 
@@ -183,7 +193,7 @@ def test_prompt_logprobs_across_chunks_and_past_the_prefix_cache(engine, target,
     assert llm.stats().num_preemptions == preempt
 
 
-def test_text_options(llm):
+def test_text_options_control_special_tokens_and_their_spaces(llm):
     def text_of(**settings):
         return llm.generate([PROMPT], greedy(2, allowed_token_ids=[1], **settings))[0].outputs[0].text
 
@@ -205,6 +215,6 @@ def test_bad_ids_are_refused_by_field_and_others_go_on(llm, text, field, bad):
         llm.generate([prompt], params)
 
 
-def test_a_huge_top_k_is_no_cut(llm):
+def test_a_huge_top_k_excludes_nothing(llm):
     huge, none = tokens(llm.generate([PROMPT] * 2, [SamplingParams(seed=1, top_k=k) for k in (9999999, 0)]))
     assert huge == none

@@ -1,3 +1,5 @@
+"""The process that renders clients' templates stays within its memory limit."""
+
 import psutil
 import pytest
 
@@ -6,7 +8,8 @@ from outrider.api.inputs.template_process import MAX_BYTES, TemplateProcess
 
 @pytest.mark.slow
 def test_compiled_templates_do_not_pile_up():
-    templates, sizes = TemplateProcess(), []
+    templates = TemplateProcess()
+    sizes = []
     for number in range(40):
         unused = f"{{# {number} {'x' * 2**23} #}}"
         assert templates.render([{"role": "user"}], chat_template=unused + "{{ messages[0].role }}") == "user"

@@ -1,3 +1,5 @@
+"""Options and sampling settings are checked, and an error names the mistake."""
+
 import pickle
 
 import pytest
@@ -33,7 +35,7 @@ def test_a_bad_option_is_named(options, cause):
         EngineOptions(model="m", **options)
 
 
-def test_older_spellings():
+def test_vllms_older_option_names_still_work():
     options = EngineOptions(
         model="m", dtype=torch.half, speculative_model="[ngram]", num_speculative_tokens=128, ngram_prompt_lookup_max=8
     )

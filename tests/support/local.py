@@ -109,7 +109,7 @@ def inside(llm):
 
 
 def check_idle(llm):
-    """No block, slot or adapter reference is held, once any step under way has landed."""
+    """Waits until the engine is idle, and checks that it holds no block, slot or pinned adapter."""
 
     async def check():
         engine = inside(llm).engine
@@ -121,11 +121,13 @@ def check_idle(llm):
 
 
 def drafted_by(model, k, **settings):
+    """Returns a speculative_config in which the draft model proposes `k` tokens in every step."""
     fixed = {"method": "draft_model", "adaptive": False, "quantization": "none"}
     return {**fixed, "model": str(model), "num_speculative_tokens": k, **settings}
 
 
 def ngram(k, shortest=1, longest=3):
+    """Returns a speculative_config for n-gram lookup with a fixed `k`."""
     lookup = {"prompt_lookup_min": shortest, "prompt_lookup_max": longest}
     return {"method": "ngram", "adaptive": False, "num_speculative_tokens": k, **lookup}
 
@@ -135,6 +137,7 @@ def greedy(max_tokens, **settings):
 
 
 def tokens(outputs):
+    """Returns the token ids of each output's first sample, and checks that no request failed."""
     assert [output.error for output in outputs] == [None] * len(outputs)
     return [output.outputs[0].token_ids for output in outputs]
 

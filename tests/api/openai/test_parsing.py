@@ -1,4 +1,4 @@
-"""What models write, cut at every place."""
+"""The parser finds the same reasoning, content and tool calls wherever the stream is cut."""
 
 import random
 
@@ -9,13 +9,16 @@ from outrider.api.openai.tools import TOOL_FORMATS, Function, ToolUse
 
 FUNCTIONS = [Function(name, {}, False) for name in ("get", "put", "ns:get it")]
 TRICKY = r'{"s": "}\\\" </tool_call> {", "n": [{}]}'
-GET, PUT = f'{{"name": "get", "arguments": {TRICKY}}}', '{"name":"put","parameters":{}}'
+GET = f'{{"name": "get", "arguments": {TRICKY}}}'
+PUT = '{"name":"put","parameters":{}}'
 BOTH = [("get", TRICKY), ("put", "{}")]
 
 
 def parse(pieces, name, prompt="", is_parallel=True):
+    """Feeds the pieces to a parser, and returns the reasoning, content and calls as they stand after each."""
     tools = name and ToolUse(TOOL_FORMATS[name], FUNCTIONS, False, is_parallel)
-    parser, seen = MessageParser(reasoning_after(prompt, "qwen3"), tools), []
+    parser = MessageParser(reasoning_after(prompt, "qwen3"), tools)
+    seen = []
     for index, piece in enumerate(pieces):
         parser.feed(piece, index == len(pieces) - 1)
         message = parser.message
@@ -50,7 +53,8 @@ def parse(pieces, name, prompt="", is_parallel=True):
     ],
 )
 def test_calls_are_found_however_the_text_is_cut(name, text, content, calls):
-    expected, rng = ("", text if content is None else content, calls), random.Random(0)
+    expected = ("", text if content is None else content, calls)
+    rng = random.Random(0)
     cuts = [sorted(rng.sample(range(len(text)), 3)) for _ in range(20)]
     for pieces in ([text], [*text, ""], *([text[:a], text[a:b], text[b:c], text[c:]] for a, b, c in cuts)):
         seen = parse(pieces, name)
@@ -80,5 +84,5 @@ def test_without_parallel_calls_only_the_first_is_kept():
         ("", f"<think><tool_call>{GET}</think>\n<tool_call>{PUT}</tool_call>", (f"<tool_call>{GET}", "", BOTH[1:])),
     ],
 )
-def test_reasoning_is_set_apart(prompt, text, expected):
+def test_reasoning_is_separated_from_content_and_calls(prompt, text, expected):
     assert parse([text], "hermes", prompt)[-1] == parse([*text], "hermes", prompt)[-1] == expected

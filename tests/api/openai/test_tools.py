@@ -1,6 +1,7 @@
-"""Each format's grammar against its parser, through the service, on an engine in this process."""
+"""Each tool format's parser reads what its grammar makes the model write. The tests go through `Service`."""
 
 import asyncio
+import itertools
 import json
 
 import jsonschema
@@ -22,14 +23,23 @@ TOOLS = [
 OPENERS = {"hermes": "<tool_call>", "llama3_json": "<|python_tag|>", "mistral": "[TOOL_CALLS]"}
 
 
-@pytest.fixture(scope="module", params=[SPECIAL, ["[TOOL_CALLS]", "[ARGS]"]], ids=["lists", "named"])
-def llm(request, zoo):
-    """The second tokenizer is like a newer Mistral's, and has no token for Llama's tag."""
-    with local.start(LLM, save_letters(zoo.copy(zoo.model()), request.param)) as llm:
-        yield llm
+@pytest.fixture(scope="module")
+def llms(zoo):
+    """Two engines. The "named" one has a newer Mistral's tokenizer, which has [ARGS] and no token for Llama's tag."""
+    with (
+        local.start(LLM, save_letters(zoo.copy(zoo.model()), SPECIAL)) as lists,
+        local.start(LLM, save_letters(zoo.copy(zoo.model()), ["[TOOL_CALLS]", "[ARGS]"])) as named,
+    ):
+        yield {"lists": lists, "named": named}
+
+
+@pytest.fixture(params=["lists", "named"])
+def llm(request, llms):
+    return llms[request.param]
 
 
 def ask(llm, parser, bias=(), reasoning_parser=None, **body):
+    """Returns the choices of a chat request with the test's tools. `bias` gives logit biases by token text."""
     options = {
         "tool_call_parser": parser,
         "enable_auto_tool_choice": bool(parser),
@@ -40,13 +50,14 @@ def ask(llm, parser, bias=(), reasoning_parser=None, **body):
     body["logit_bias"] = {vocabulary[token]: value for token, value in {"</s>": 9, **dict(bias)}.items()}
 
     async def answer():
-        exchange = await Service(llm._frontend, ServiceOptions(model="m", **options), {}).prepare(ChatBody(**body))
-        return await exchange.whole()
+        response = await Service(llm.frontend, ServiceOptions(model="m", **options), {}).prepare(ChatBody(**body))
+        return await response.whole()
 
     return asyncio.run(answer())["choices"]
 
 
 def valid_calls(choice):
+    """Checks the choice's calls against their schemas, and returns the functions' names."""
     assert choice["finish_reason"] == "tool_calls", choice
     calls = [call["function"] for call in choice["message"]["tool_calls"]]
     for call in calls:
@@ -54,8 +65,15 @@ def valid_calls(choice):
     return [call["name"] for call in calls]
 
 
-@pytest.mark.parametrize("parser", [None, *OPENERS])
-def test_demanded_calls_fit_their_schemas(llm, parser):
+@pytest.mark.parametrize(
+    ("tokenizer", "parser"),
+    [
+        pytest.param(*case, marks=() if case in [("lists", "hermes"), ("named", "mistral")] else pytest.mark.slow)
+        for case in itertools.product(["lists", "named"], [None, *OPENERS])
+    ],
+)
+def test_required_calls_fit_their_schemas(llms, tokenizer, parser):
+    llm = llms[tokenizer]
     choices = ask(llm, parser, {"</s>": 1}, tool_choice="required", n=24)
     names = [valid_calls(choice) for choice in choices if choice["finish_reason"] != "length"]
     assert {name for own in names for name in own} == {"weather", "time"} and max(map(len, names)) > 1
@@ -80,7 +98,7 @@ def test_the_model_may_call_a_strict_tool_or_answer(llm, parser):
     assert answered["message"]["content"] == "7" and valid_calls(called)
 
 
-def test_a_grammar_holds_only_after_the_reasoning(llm):
+def test_a_grammar_applies_only_after_the_reasoning(llm):
     settings = {"reasoning_parser": "qwen3", "tool_choice": "none", "structured_outputs": {"choice": ["yes"]}}
     thinking = {"<think>": 12, "x": 12, "</think>": 12}
     for bias, prefill in ((thinking, ""), (thinking | {"<think>": -50}, "<think>")):
