@@ -1,4 +1,4 @@
-"""Calls into a library built from csrc/, and records those calls so that they can be repeated without Python."""
+"""This module calls the C++ libraries built from csrc/, and records calls so that C++ can replay them by itself."""
 
 import ctypes
 import struct
@@ -14,7 +14,7 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8
 
 
 class Library:
-    """One caller at a time: its threads serve one kernel."""
+    """A loaded library with its thread pool. It is not thread-safe, because the pool runs one kernel at a time."""
 
     def __init__(self, path: str, threads: int) -> None:
         self._library = library = ctypes.CDLL(path)
@@ -26,7 +26,7 @@ class Library:
         self._tape: bytearray | None = None
 
     def call(self, name: str, *arguments: Tensor | int | float | None) -> None:
-        """A tensor is passed as its address, and None as a null pointer."""
+        """Runs the kernel of this name. A tensor is passed as its address, and None as a null pointer."""
         kernel: Any = getattr(self._library, name)
         layout = "".join(["d" if type(value) is float else "q" for value in arguments])
         words = struct.pack(layout, *[v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in arguments])
@@ -36,7 +36,10 @@ class Library:
 
     @contextmanager
     def recording(self) -> Iterator[bytearray]:
-        """Yields a tape of the calls made in the context. It holds addresses, and keeps nothing alive."""
+        """Yields a tape, which lists the calls made in the context for the `replay` kernel.
+
+        The tape holds raw addresses, so the caller must keep the tensors' memory alive.
+        """
         self._tape = bytearray()
         try:
             yield self._tape

@@ -1,4 +1,4 @@
-"""Host memory for the tuned kernels."""
+"""These allocators give the native CPU kernels their memory for weights, KV caches and activations."""
 
 import mmap
 import weakref
@@ -13,9 +13,10 @@ from torch import Tensor
 
 
 class Arena:
-    """Zeroed memory on huge pages, which spare a pass over the weights a page walk every 4 KiB.
+    """A bump allocator of zeroed memory, which is never freed.
 
-    A page takes memory only once it has been written.
+    It asks for huge pages, which save a pass over the weights a page-table walk every 4 KiB. A page takes physical
+    memory only once it has been written.
     """
 
     _REGION_BYTES = 2**28
@@ -23,31 +24,33 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = prod(shape) * dtype.itemsize
         if size > len(self._free):
             region = mmap.mmap(-1, max(size, self._REGION_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with suppress(OSError):  # a system without huge pages is only slower
                 region.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(region, dtype=torch.uint8)
-        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
-        return taken.view(dtype).view(shape)
+        allocated = self._free[:size]
+        self._free = self._free[size + -size % 64 :]  # the next allocation starts on a cache line
+        return allocated.view(dtype).view(shape)
 
 
 class Scratch:
-    """Float32 rows whose memory is used again once they die, and is never returned to the system.
+    """A pool of float32 buffers for activations. A buffer returns to the pool when its tensor is garbage-collected.
 
-    Fresh pages for every activation would cost a tenth of a prefill, and a recording needs addresses that stay valid.
+    Memory never goes back to the system: fresh pages for every activation would cost a tenth of a prefill's time,
+    and a recorded tape needs addresses that stay valid.
     """
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._free: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)  # by size, a power of two
+        self._free: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)  # keyed by a power of two
 
-    def take(self, num_rows: int, width: int) -> Tensor:
+    def allocate(self, num_rows: int, width: int) -> Tensor:
         size = 1 << (num_rows * width - 1).bit_length()
         free = self._free[size]
-        buffer = free.pop() if free else self._arena.take((size,), torch.float32).numpy()
+        buffer = free.pop() if free else self._arena.allocate((size,), torch.float32).numpy()
         rows = buffer[: num_rows * width].reshape(num_rows, width)
         weakref.finalize(rows, free.append, buffer)  # the tensor and all its views hold this array
         return torch.from_numpy(rows)

@@ -1,4 +1,4 @@
-"""The tuned CPU back end, over the libraries built from csrc/."""
+"""The native CPU back end runs the C++ kernels of csrc/."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,43 +16,49 @@ from .operands import NO_NOISE, Choice, LoraStack, Rows, Weight, dense
 from .reference import Kernels
 
 _MAX_RECORDINGS = 128
-_CHOICE = np.dtype([("token_id", np.int64), ("chance", np.float64)])
+_CHOICE_DTYPE = np.dtype([("token_id", np.int64), ("probability", np.float64)])  # struct Choice in choose.h
 
 
 @dataclass(frozen=True, slots=True)
 class _Recording:
+    """The kernel calls of one function, with the buffers that a replay reads and fills."""
+
     inputs: list[Tensor]
     tape: Tensor
     output: Tensor
 
 
 class NativeKernels(Kernels):
+    """The kernels of one C++ library, `avx2` or `avx512`. They are the CPU's counterpart of `TritonKernels`."""
+
     prefers_int8 = True
 
     def __init__(self, name: str, library_path: str, threads: int) -> None:
         super().__init__(torch.device("cpu"), threads)
-        self.name, self._library_path = name, library_path
+        self.name = name
+        self._library_path = library_path
         self.library = Library(library_path, threads)
         self._call = self.library.call
         self._arena = Arena()
-        # A replay writes wherever the recorded run did, so no tensor that a caller holds may come from there.
-        self._scratch, self._replay_scratch = Scratch(self._arena), Scratch(self._arena)
+        self._scratch = Scratch(self._arena)
+        # A replay overwrites the buffers of the recorded run, so recordings draw from a pool that no caller sees.
+        self._replay_scratch = Scratch(self._arena)
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()  # least recently used first
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return self._arena.take(shape, dtype)
+        return self._arena.allocate(shape, dtype)
 
     @contextmanager
     def for_loading_thread(self) -> Iterator[Kernels]:
-        yield _Packer(self.name, self._library_path, threads=1)
+        yield _LoadingKernels(self.name, self._library_path, threads=1)
 
     def run_or_replay(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
         key = (key, *(tensor.shape for tensor in inputs))
         if (recording := self._recordings.pop(key, None)) is None:
             recording = self._record(function, [tensor.clone() for tensor in inputs])
         else:
-            for own, given in zip(recording.inputs, inputs, strict=True):
-                own.copy_(given)
+            for recorded, given in zip(recording.inputs, inputs, strict=True):
+                recorded.copy_(given)
             self._call("replay", recording.tape, len(recording.tape))
         self._recordings[key] = recording
         if len(self._recordings) > _MAX_RECORDINGS:
@@ -60,18 +66,22 @@ class NativeKernels(Kernels):
         return recording.output.clone()
 
     def _record(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> _Recording:
-        usual, self._scratch = self._scratch, self._replay_scratch
+        eager_scratch = self._scratch
+        self._scratch = self._replay_scratch
         try:
             with self.library.recording() as tape:
                 output = function(*inputs)
         finally:
-            self._scratch = usual
+            self._scratch = eager_scratch
         return _Recording(inputs, torch.frombuffer(tape, dtype=torch.int64), output)
 
     def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
+        """Packs the matrix into panels of columns, as csrc/matmul.h describes."""
         *starts, out_features = accumulate(map(len, parts), initial=0)
-        dtype, in_features = parts[0].dtype, parts[0].shape[1]
-        panel, group = self.library.panel_width, 2 if dtype is torch.bfloat16 else 1
+        dtype = parts[0].dtype
+        in_features = parts[0].shape[1]
+        panel = self.library.panel_width
+        group = 2 if dtype is torch.bfloat16 else 1
         num_panels = (out_features + -out_features % self.library.stripe_width) // panel
         packed = self.empty((num_panels, -(-in_features // group), panel, group), dtype)
         for part, start in zip(parts, starts, strict=True):
@@ -85,7 +95,7 @@ class NativeKernels(Kernels):
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         num_rows, in_features = x.shape
         assert in_features == weight.in_features
-        y = self._scratch.take(num_rows, weight.out_features)
+        y = self._scratch.allocate(num_rows, weight.out_features)
         self._call(
             "linear", dense(x), weight.data, weight.scales, bias, y,
             DTYPE_CODES[weight.data.dtype], num_rows, in_features, weight.out_features,
@@ -103,7 +113,7 @@ class NativeKernels(Kernels):
         self._call("rescale", dense(y).data_ptr() + 4 * first_column, factors, slots, *y.shape, factors.shape[2])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
-        y = self._scratch.take(*x.shape)
+        y = self._scratch.allocate(*x.shape)
         self._call("rms_norm", dense(x), addend, weight, y, *x.shape, float(eps))
         return y
 
@@ -112,7 +122,7 @@ class NativeKernels(Kernels):
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         num_rows, width = gate_up.shape
-        y = self._scratch.take(num_rows, width // 2)
+        y = self._scratch.allocate(num_rows, width // 2)
         self._call("silu_mul", dense(gate_up), y, num_rows, width // 2)
         return y
 
@@ -120,7 +130,7 @@ class NativeKernels(Kernels):
         _, kv_heads, _, block_size, head_dim = cache.shape
         num_rows, width = qkv.shape
         heads = width // head_dim - 2 * kv_heads
-        y = self._scratch.take(num_rows, heads * head_dim)
+        y = self._scratch.allocate(num_rows, heads * head_dim)
         self._call(
             "paged_attention", dense(qkv), cache, rope, rows.positions, rows.sequences, rows.block_tables, y,
             DTYPE_CODES[cache.dtype], num_rows, heads, kv_heads, head_dim, block_size, rows.block_tables.shape[1],
@@ -129,13 +139,17 @@ class NativeKernels(Kernels):
         return y
 
     def choose(self, scores: Tensor, keys: Sequence[tuple[int, int] | None]) -> list[Choice]:
-        words, choices = np.array([key or NO_NOISE for key in keys], np.int64), np.empty(len(keys), _CHOICE)
-        self._call("choose", dense(scores), words.ctypes.data, choices.ctypes.data, *scores.shape)
+        key_array = np.array([key or NO_NOISE for key in keys], np.int64)
+        choices = np.empty(len(keys), _CHOICE_DTYPE)
+        self._call("choose", dense(scores), key_array.ctypes.data, choices.ctypes.data, *scores.shape)
         return [Choice(*choice) for choice in choices.tolist()]
 
 
-class _Packer(NativeKernels):
-    """It has a library of its own, which takes one caller at a time, and avoids the arena, which never frees."""
+class _LoadingKernels(NativeKernels):
+    """The kernels for the thread that loads adapters.
+
+    They have their own `Library`, since one is not thread-safe. They allocate outside the arena, which never frees.
+    """
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype)

@@ -1,4 +1,4 @@
-"""What the kernels take and give."""
+"""These are the types that the kernels take and return."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,57 +6,59 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-NO_TOKEN = -1
-PADDING = -1
-NO_NOISE = (-1, -1)  # in place of a key
+NO_TOKEN = -1  # the token id of a row from which nothing can be sampled
+PADDING = -1  # the position of a row that only pads a batch to a CUDA graph's size
+NO_NOISE = (-1, -1)  # the noise key of a greedy row
 
 
 def dense(x: Tensor) -> Tensor:
-    """Checks activations that a kernel will read by their address alone."""
+    """Returns x after asserting that it is contiguous float32, since a kernel is given only its address."""
     assert x.dtype is torch.float32 and x.is_contiguous()
     return x
 
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """A matrix in the layout of the back end that packed it."""
+    """A weight matrix, in the layout of the back end that packed it."""
 
     data: Tensor
     out_features: int
     in_features: int
     scales: Tensor | None = None  # [out_features] float32, for int8 data
-    input_dtype: torch.dtype | None = None  # what a back end rounds the inputs to, where it records that
+    input_dtype: torch.dtype | None = None  # Triton's matmul casts its inputs to this; other back ends leave it None
 
 
 @dataclass(frozen=True, slots=True)
 class LoraStack:
-    """One module's part of every adapter slot. Past a slot's rank, a and b are zero."""
+    """One module's LoRA matrices for every adapter slot. Beyond a slot's rank, `a` and `b` are zero."""
 
     a: Tensor  # [num_slots, max_rank, in_features]
     b: Tensor  # [num_slots, max_rank, out_features]
-    ranks: Tensor  # [num_slots] int64; 0 where the slot's adapter leaves this module alone
+    ranks: Tensor  # [num_slots] int64; 0 where the slot's adapter does not target this module
     scales: Tensor  # [num_slots] float32
 
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """Where each row of a flat batch stands. All are int64, and a sequence's rows follow each other."""
+    """The attention metadata of a flat batch. All tensors are int64, and a sequence's rows are consecutive."""
 
-    positions: Tensor  # [num_rows]; PADDING for a row that a queued back end is to skip
+    positions: Tensor  # [num_rows]; a capturable back end skips the rows that hold PADDING
     sequences: Tensor  # [num_rows], an index into block_tables
-    block_tables: Tensor  # [num_sequences, widest table]
+    block_tables: Tensor  # [num_sequences, max_blocks_per_sequence]
 
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """A pair is a row with one of the experts that it chose. The pairs of a row follow each other."""
+    """The experts that each row is routed to. A *pair* is a row with one of them, and a row's pairs are consecutive."""
 
     weights: Tensor  # [num_rows, experts_per_token] float32
-    experts: Tensor  # [num_pairs] int64; the number of experts for a padding row
-    order: Tensor  # [num_pairs], sorted by expert
-    starts: Tensor  # [num_experts + 1], of each expert's stretch of `order`
+    experts: Tensor  # [num_pairs] int64; a padding row's pairs hold num_experts
+    order: Tensor  # [num_pairs], the indices of the pairs, sorted by expert
+    starts: Tensor  # [num_experts + 1], where each expert's pairs start in `order`
 
 
 class Choice(NamedTuple):
-    token_id: int  # NO_TOKEN if the row has a NaN, has overflowed, or allows nothing
-    chance: float  # its share of the softmax of the noisy scores, roughly
+    """The token that was sampled for one row."""
+
+    token_id: int  # NO_TOKEN if the row has a NaN, has overflowed, or allows no token
+    probability: float  # the token's approximate probability under the softmax of the scores plus the noise

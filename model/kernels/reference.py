@@ -1,8 +1,8 @@
-"""The kernel interface, in plain torch for any device.
+"""`Kernels` is the interface of every back end, and its reference implementation in plain torch for any device.
 
-Activations are float32; weights and caches keep the model's dtype. No row's result may depend on the other rows or on
-the thread count. torch's reductions choose their order by shape, so sums here are fixed trees of elementwise additions,
-and the one library reduction, the matmul, only ever sees one shape for a given weight.
+Activations are float32, while weights and KV caches keep the model's dtype. Every kernel is batch-invariant: a row's
+result depends neither on the other rows nor on the number of threads. torch's reductions choose their order by shape,
+so the sums here are fixed trees of elementwise additions, and torch's matmul sees only one shape for a given weight.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -22,12 +22,12 @@ from .operands import NO_NOISE, NO_TOKEN, Choice, LoraStack, Routing, Rows, Weig
 
 _CPU_TILE_ROWS = 16
 _GPU_TILE_ROWS = 64
-_CPU_PANEL_ELEMENTS = 2**18  # a panel, widened to float32, stays in cache
-_SCRATCH_ELEMENTS = 2**23
+_CPU_PANEL_ELEMENTS = 2**18  # a panel of this many weights still fits the cache when widened to float32
+_SCRATCH_ELEMENTS = 2**23  # LoRA and attention split a batch so that their temporaries stay near this size
 
 
 def tree_sum(x: Tensor, dim: int = -1) -> Tensor:
-    """Adds the upper half onto the lower until one entry is left, so trailing zeros do not change the result."""
+    """Sums along `dim` in a fixed tree, by adding the upper half onto the lower. Trailing zeros change no bit."""
     while (size := x.shape[dim]) > 1:
         half = 1 << ((size - 1).bit_length() - 1)
         upper = x.narrow(dim, half, size - half)
@@ -37,52 +37,57 @@ def tree_sum(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def quantize_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 values, and one float32 scale for each output."""
+    """Returns the matrix as int8 values, with one float32 scale for each output feature."""
     scales = matrix.abs().amax(dim=1).float().clamp(min=1e-30) / 127
     return (matrix / scales[:, None]).round_().to(torch.int8), scales
 
 
 class Kernels:
+    """The reference back end. A faster one subclasses it, and overrides the methods and traits that it changes."""
+
     name = "reference"
-    has_int8 = True  # whether int8 weights run at a useful speed
-    prefers_int8 = False  # whether int8 weights run faster than 16-bit ones
-    is_capturable = (
-        False  # whether its kernels never wait for the device, and skip padding, so that a graph can hold them
-    )
+    has_int8 = True  # True if int8 weights run at a useful speed
+    prefers_int8 = False  # True if int8 weights run faster than 16-bit ones
+    is_capturable = False  # True if a CUDA graph can hold the kernels: they never synchronize, and skip padding rows
     is_batch_invariant = True
-    row_limits: tuple[int, ...] = ()  # the sizes of step above which a kernel changes its tile
+    row_limits: tuple[int, ...] = ()  # the numbers of rows above which some kernel switches to another tile
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
         self._loading_stream = side_stream(device, "loading") if device.type == "cuda" else None
-        # A BLAS may split a sum between its threads. Threads here take whole panels instead.
+        # A BLAS may split one sum between its threads, which changes the bits. So torch gets one thread, and
+        # `linear` gives each of ours a whole panel of output features.
         torch.set_num_threads(1)
         self._panel_threads = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
 
     def uses_int8(self, quantization: str, dtype: torch.dtype) -> bool:
-        """Whether a model with this `quantization` setting gets int8 weights."""
+        """Returns True if a model with this `quantization` setting gets int8 weights."""
         if quantization == "auto":
             return self.prefers_int8 and dtype.itemsize == 2
         return quantization == "int8" and self.has_int8
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Memory that lasts as long as the model. On CPU, a page is taken only once it has been written."""
+        """Allocates a tensor for the model's lifetime. On CPU, a page takes memory only once it has been written."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
+        """Copies host values to the device without synchronizing."""
         tensor = torch.from_numpy(np.asarray(values, dtype))
         if self.device.type == "cpu":
             return tensor
-        return tensor.pin_memory().to(self.device, non_blocking=True)  # any other copy waits for the work before it
+        return tensor.pin_memory().to(self.device, non_blocking=True)  # an unpinned copy would synchronize
 
     def wait(self) -> None:
-        """For a step that reads no result. Its time would otherwise be charged to the next one."""
+        """Waits for the device. A step that reads no result calls it, or its time would be charged to the next step."""
         if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
     @contextmanager
     def for_loading_thread(self) -> Iterator["Kernels"]:
-        """For a second thread that packs and copies while steps run. What it packs is freed with its tensor."""
+        """Yields kernels with which a second thread may pack and copy an adapter's weights while steps run.
+
+        Unlike the model's own weights, what these kernels pack is freed with its tensor.
+        """
         if self._loading_stream is None:
             yield self
             return
@@ -91,24 +96,28 @@ class Kernels:
         self._loading_stream.synchronize()
 
     def run_or_replay(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
-        """function(*inputs), which a back end may record, and replay for the same key and shapes.
+        """Returns function(*inputs). A back end may record the call, and replay it for the same key and shapes.
 
-        The function may compute only with these kernels, and may overwrite its inputs.
+        The function must compute only with these kernels, since nothing else is recorded. It may overwrite its inputs.
         """
         return function(*inputs)
 
     def pack(self, *parts: Tensor, int8: bool = False) -> Weight:
-        """Copies an [out_features, in_features] matrix to the device. It may come as several runs of outputs."""
+        """Copies an [out_features, in_features] matrix to the device, in this back end's layout.
+
+        Several parts, such as the q, k and v projections, are concatenated along the output features.
+        """
         scales = None
         if int8:
-            parts, own_scales = zip(*map(quantize_int8, parts), strict=True)
-            scales = torch.cat(own_scales).to(self.device)
+            parts, part_scales = zip(*map(quantize_int8, parts), strict=True)
+            scales = torch.cat(part_scales).to(self.device)
         return Weight(self._lay_out(parts), sum(map(len, parts)), parts[0].shape[1], scales)
 
     def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
         return torch.cat(parts).to(self.device, memory_format=torch.contiguous_format)
 
     def embed(self, indices: Tensor, weight: Weight) -> Tensor:
+        """Returns these rows of the matrix in float32, as an embedding lookup does."""
         rows = self._gather(indices, weight).float()
         return rows if weight.scales is None else rows * weight.scales[indices, None]
 
@@ -116,6 +125,7 @@ class Kernels:
         return weight.data[indices]
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        """Returns x @ weight.T + bias. The rows are padded to whole tiles, so that torch always sees one shape."""
         on_cpu = self.device.type == "cpu"
         height = _CPU_TILE_ROWS if on_cpu else _GPU_TILE_ROWS
         dtype = torch.float32 if on_cpu or weight.scales is not None else weight.data.dtype
@@ -137,12 +147,13 @@ class Kernels:
         return y if bias is None else y + bias
 
     def pack_experts(self, experts: Iterable[Sequence[Tensor]], int8: bool = False) -> list[Weight]:
-        """Takes the parts of each expert's matrix. Only `expert_linear` knows what the list holds."""
+        """Packs each expert's matrix from its parts. The result is opaque, and only `expert_linear` reads it."""
         return [self.pack(*parts, int8=int8) for parts in experts]
 
     def route(self, scores: Tensor, experts_per_token: int, rows: Rows) -> Routing:
+        """Chooses each row's experts from the router's [num_rows, num_experts] logits, and groups pairs by expert."""
         num_experts = scores.shape[1]
-        # A stable sort, because topk may break a tie differently in another batch.
+        # This is a stable sort, because topk may break a tie differently in another batch.
         best, chosen = (part[:, :experts_per_token] for part in scores.sort(dim=1, descending=True, stable=True))
         weights = (best - best[:, :1]).exp()
         experts = chosen.masked_fill(rows.positions[:, None] < 0, num_experts).flatten()
@@ -151,7 +162,7 @@ class Kernels:
         return Routing(weights / tree_sum(weights)[:, None], experts, order, starts)
 
     def expert_linear(self, x: Tensor, weights: Sequence[Weight], routing: Routing) -> Tensor:
-        """x has a row for each pair."""
+        """Multiplies each pair's row of x, which is [num_pairs, in_features], by its expert's matrix."""
         y = x.new_empty(len(x), weights[0].out_features)
         for weight, (start, stop) in zip(weights, pairwise(routing.starts.tolist()), strict=True):
             if stop > start:
@@ -160,44 +171,46 @@ class Kernels:
         return y
 
     def add_lora(self, y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
-        """Adds each row's own adapter to its columns of y. A negative slot means none."""
+        """Adds each row's LoRA delta to y, from `first_column` on. A row whose slot is negative has no adapter."""
         _, max_rank, width = stack.b.shape
         adapted = ((slots >= 0) & (stack.ranks[slots] > 0)).nonzero()[:, 0]
         for rows in adapted.split(max(1, _SCRATCH_ELEMENTS // (max_rank * max(width, x.shape[1])))):
-            own = slots[rows]
-            inner = tree_sum(stack.a[own] * x[rows, None]) * stack.scales[own, None]  # [rows, max_rank]
-            y[rows, first_column : first_column + width] += tree_sum(stack.b[own] * inner[..., None], dim=1)
+            row_slots = slots[rows]
+            inner = tree_sum(stack.a[row_slots] * x[rows, None]) * stack.scales[row_slots, None]  # [rows, max_rank]
+            y[rows, first_column : first_column + width] += tree_sum(stack.b[row_slots] * inner[..., None], dim=1)
 
     def rescale(self, y: Tensor, first_column: int, factors: Tensor, slots: Tensor) -> None:
-        """Multiplies each row's columns by its slot's gains, and adds its shifts.
+        """Multiplies y in place, from `first_column` on, by the gains of each row's slot, and adds the slot's shifts.
 
-        factors: [num_slots + 1, 2, width] float32. The last are ones and zeros, for the slot -1.
+        factors: [num_slots + 1, 2, width] float32, gains then shifts. The last entry is the identity, for slot -1.
         """
         gains, shifts = factors[slots].unbind(1)
         y[:, first_column : first_column + factors.shape[2]].mul_(gains).add_(shifts)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
-        """First adds `addend` to x in place, which is the residual connection."""
+        """Returns the RMS norm of x. An `addend` is first added to x in place, which fuses the residual connection."""
         if addend is not None:
             x += addend
         return _normalize(x, weight, eps)
 
     def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
-        """Normalizes, in place, each of the heads that a row starts with. weights: [num_heads, head_dim]"""
+        """Applies an RMS norm in place to each of a row's first heads (QK-norm). weights: [num_heads, head_dim]"""
         heads = x[:, : weights.numel()].unflatten(1, weights.shape)
         heads.copy_(_normalize(heads, weights, eps))
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """Returns silu(gate) * up, where gate and up are the two halves of each row."""
         gate, up = gate_up.chunk(2, dim=1)
-        # Not F.silu, which rounds the last few elements of a tensor differently from the others.
+        # F.silu is avoided, because it rounds the last few elements of a tensor differently from the others.
         return gate / (1 + (-gate).exp()) * up
 
     def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, rows: Rows, window: int) -> Tensor:
-        """Rotates queries and keys, caches keys and values, and attends. It may overwrite qkv.
+        """Applies RoPE, writes keys and values to the paged cache, and returns causal attention. It may overwrite qkv.
 
         qkv: [num_rows, (num_heads + 2 * num_kv_heads) * head_dim]
         cache: [num_blocks, num_kv_heads, 2, block_size, head_dim]; a back end may order the last two as it likes
         rope: [max_positions, 2, head_dim / 2], cosines then sines
+        window: the length of the sliding window, or 0 for full attention
         """
         _, kv_heads, _, block_size, head_dim = cache.shape
         heads = qkv.view(len(qkv), -1, head_dim)
@@ -209,12 +222,12 @@ class Kernels:
         cache[blocks, :, :, rows.positions % block_size] = keys_values.to(cache.dtype)
 
         queries = rotated[:, :-kv_heads].unflatten(1, (kv_heads, -1))  # [num_rows, num_kv_heads, group, head_dim]
-        band = max(1, _SCRATCH_ELEMENTS // (queries[0].numel() * (int(rows.positions.max()) + 1)))
-        bands = zip(queries.split(band), rows.positions.split(band), rows.sequences.split(band), strict=True)
-        return torch.cat([_attend(q, cache, at, rows.block_tables[own], window) for q, at, own in bands])
+        size = max(1, _SCRATCH_ELEMENTS // (queries[0].numel() * (int(rows.positions.max()) + 1)))
+        chunks = zip(queries.split(size), rows.positions.split(size), rows.sequences.split(size), strict=True)
+        return torch.cat([_attend(q, cache, positions, rows.block_tables[ids], window) for q, positions, ids in chunks])
 
     def argmax(self, scores: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """The fields of each row's `Choice`, left on the device. keys: [num_rows, 2]"""
+        """Does what `choose` does, but leaves the token ids and probabilities on the device. keys: [num_rows, 2]"""
         noisy = (keys[:, 0] >= 0).nonzero()[:, 0]
         if len(noisy):
             scores = scores.clone()
@@ -224,9 +237,12 @@ class Kernels:
         return token_ids.masked_fill(~best.isfinite(), NO_TOKEN), 1 / (scores - best[:, None]).exp_().sum(dim=1)
 
     def choose(self, scores: Tensor, keys: Sequence[tuple[int, int] | None]) -> list[Choice]:
-        """Each row's argmax, after adding the noise of its key if it has one. The lowest id wins a tie."""
-        token_ids, chances = self.argmax(scores, self.upload([key or NO_NOISE for key in keys]))
-        return [Choice(int(token_id), chance) for token_id, chance in torch.stack([token_ids, chances], 1).tolist()]
+        """Samples each row's token: the argmax of its scores plus its key's noise. The lowest id wins a tie.
+
+        A row whose key is None gets no noise, which is greedy decoding.
+        """
+        columns = self.argmax(scores, self.upload([key or NO_NOISE for key in keys]))
+        return [Choice(int(token_id), probability) for token_id, probability in torch.stack(columns, 1).tolist()]
 
 
 def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -235,13 +251,13 @@ def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def _attend(queries: Tensor, cache: Tensor, positions: Tensor, block_tables: Tensor, window: int) -> Tensor:
     _, _, _, block_size, head_dim = cache.shape
-    at = torch.arange(int(positions.max()) + 1, device=cache.device)
-    distance = positions[:, None] - at
-    hidden = ((distance < 0) | (distance >= window) if window else distance < 0)[:, :, None, None]
-    gathered = cache[block_tables[:, at // block_size], :, :, at % block_size].float()
-    # A hidden slot may hold anything, and a zero weight would not cancel a NaN.
-    keys, values = gathered.masked_fill_(hidden[..., None], 0.0)[:, :, :, :, None].unbind(3)
+    context = torch.arange(int(positions.max()) + 1, device=cache.device)
+    distance = positions[:, None] - context
+    masked = ((distance < 0) | (distance >= window) if window else distance < 0)[:, :, None, None]
+    gathered = cache[block_tables[:, context // block_size], :, :, context % block_size].float()
+    # A masked slot may hold anything, and a zero weight would not cancel a NaN.
+    keys, values = gathered.masked_fill_(masked[..., None], 0.0)[:, :, :, :, None].unbind(3)
     scores = tree_sum(keys * queries[:, None]) * head_dim**-0.5  # [num_rows, context, num_kv_heads, group]
-    scores.masked_fill_(hidden, -torch.inf)
+    scores.masked_fill_(masked, -torch.inf)
     weights = (scores - scores.amax(dim=1, keepdim=True)).exp()
     return (tree_sum(weights[..., None] * values, dim=1) / tree_sum(weights, dim=1)[..., None]).flatten(1)

@@ -1,4 +1,4 @@
-"""Chooses the fastest back end that is installed, runs on this device and passes the probe."""
+"""This module chooses the fastest back end that is installed, runs on this device and passes the probe."""
 
 import os
 from collections.abc import Callable
@@ -24,12 +24,14 @@ INTERPRETED_CAPABILITY = (9, 0)  # on CPU, Triton's interpreter runs the tiles o
 
 @dataclass(frozen=True, slots=True)
 class Selection:
+    """The chosen back end, with the reasons why any faster one was not used."""
+
     kernels: Kernels
-    warnings: tuple[str, ...]  # for the caller's log, since a worker's own is easily missed
+    warnings: tuple[str, ...]  # the driver logs these, since a worker's own log is easily missed
 
 
 def requested_back_end() -> str:
-    """The fastest CPU back end that OUTRIDER_KERNELS allows. On a GPU, all but "reference" mean Triton."""
+    """Returns the fastest back end that OUTRIDER_KERNELS allows. On a GPU, any but "reference" means Triton."""
     name = os.environ.get("OUTRIDER_KERNELS") or _FASTEST_NATIVE
     if name not in BACK_ENDS:
         raise ConfigError(f"OUTRIDER_KERNELS={name!r} is not one of {', '.join(BACK_ENDS)}")
@@ -41,11 +43,13 @@ def _processor_flags() -> set[str]:
 
 
 def runnable_native_back_ends() -> list[str]:
+    """Returns the C++ back ends whose instructions this processor has, fastest first."""
     flags = _processor_flags()
     return [name for name, needed in _NATIVE_FLAGS.items() if needed <= flags]
 
 
 def open_native(name: str, threads: int) -> NativeKernels:
+    """Loads a C++ back end, or raises OSError if it was not built."""
     library = find_spec(f"{__package__}._{name}")
     if library is None or library.origin is None:
         # Ray's workers import from the working directory first, so this may not be the copy that was installed.
@@ -57,6 +61,7 @@ def open_native(name: str, threads: int) -> NativeKernels:
 
 
 def open_triton(device: torch.device, dtype: torch.dtype, batch_invariant: bool = True) -> Kernels:
+    """Returns the Triton back end with this card's tiles, or raises OSError if it cannot run here."""
     try:
         from triton import knobs
 
@@ -77,8 +82,9 @@ def open_triton(device: torch.device, dtype: torch.dtype, batch_invariant: bool 
 def candidates(
     device: torch.device, dtype: torch.dtype, threads: int, fastest: str, batch_invariant: bool = True
 ) -> dict[str, Callable[[], Kernels]]:
-    """The tuned back ends to try, in order. Opening one raises OSError if it cannot be had."""
-    allowed, found = BACK_ENDS[BACK_ENDS.index(fastest) :], dict[str, Callable[[], Kernels]]()
+    """Returns a function that opens each tuned back end, fastest first. It raises OSError if that one is missing."""
+    allowed = BACK_ENDS[BACK_ENDS.index(fastest) :]
+    found: dict[str, Callable[[], Kernels]] = {}
     if fastest == "triton" or (device.type == "cuda" and fastest != "reference"):
         found["triton"] = partial(open_triton, device, dtype, batch_invariant)
     if device.type == "cpu":
@@ -106,8 +112,13 @@ def select_kernels(
     batch_invariant: bool = True,
     quantization: str = "none",
 ) -> Selection:
-    """On CPU, a back end that fails makes way for the next. On a GPU it is an error, since the next is far too slow."""
-    warnings, tuned = list[str](), candidates(device, dtype, threads, fastest, batch_invariant)
+    """Returns the fastest back end that passes the probe.
+
+    On CPU, a failure is a warning, and the next back end is tried. On a GPU it raises ConfigError, because the
+    reference kernels are far too slow for serving.
+    """
+    warnings: list[str] = []
+    tuned = candidates(device, dtype, threads, fastest, batch_invariant)
     for name, open_kernels in tuned.items():
         try:
             kernels = open_kernels()

@@ -13,8 +13,8 @@ from support.environment import DEVICE
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="it needs no GPU, whose time is better spent")
 
 # These are compiled as parts of the others.
-HELPERS = {"_finish", "_own_rows", "_nothing_seen", "_merge", "_scramble", "_best"}
-HELPERS |= {"_noise_words", "_estimate_noise", "_choose_exactly"}
+HELPERS = {"_scale_and_bias", "_rows_of_slot", "_empty_softmax", "_merge_softmax", "_mix32", "_reduce"}
+HELPERS |= {"_noise_words", "_estimate_noise", "_exact_argmax"}
 MAX_SHARED_KIB = {"75": 64, "80": 163, "89": 99, "90": 227}
 FIRST_RELEASE = "3bd1ac4"
 
@@ -46,9 +46,13 @@ def test_each_kernel_compiles_without_a_fault(compile_kernels, capability, dtype
     compiled, declared = compile_kernels(capability, dtype, what)
     assert {kernel["name"] for kernel in compiled} == declared
     assert [kernel["fault"] for kernel in compiled if kernel["fault"]] == []
-    assert {kernel["spill_bytes"] for kernel in compiled if kernel["name"] == "_multiply"} == {0}
+    assert {kernel["spill_bytes"] for kernel in compiled if kernel["name"] == "_matmul_kernel"} == {0}
     assert max(kernel["shared_bytes"] for kernel in compiled) <= MAX_SHARED_KIB[capability] * 1024
-    products = [kernel for kernel in compiled if kernel["name"] in ("_multiply", "_attend", "_shrink", "_expand")]
+    products = [
+        kernel
+        for kernel in compiled
+        if kernel["name"] in ("_matmul_kernel", "_attention_kernel", "_shrink_kernel", "_expand_kernel")
+    ]
     assert {kernel["uses_tensor_cores"] for kernel in products} == {capability != "75" and dtype != "float32"}
 
 

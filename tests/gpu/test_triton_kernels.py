@@ -183,7 +183,9 @@ def test_choose(kernels, width, spread):
     keys = [noise_key(width, 0, row) if row > 1 else None for row in range(6)]
     own, expected = kernels.choose(*moved(scores), keys), REFERENCE.choose(scores, keys)
     assert [choice.token_id for choice in own] == [choice.token_id for choice in expected]
-    assert [choice.chance for choice in own] == pytest.approx([choice.chance for choice in expected], abs=1e-4)
+    assert [choice.probability for choice in own] == pytest.approx(
+        [choice.probability for choice in expected], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("offset", [0, 30, 3000])

@@ -1,4 +1,4 @@
-// Rotary positions, the write to the paged cache, and causal attention, for a flat batch of rows.
+// This kernel applies RoPE, writes to the paged KV cache, and computes causal attention, for a flat batch of rows.
 #pragma once
 #include <vector>
 
@@ -45,22 +45,22 @@ struct Attention {
     for (int64_t i = 0; i < d; ++i) narrow(value[i], block + (block_size + slot) * d + i);
   }
 
-  // Turns scores into weights in place, and returns their sum. It leaves garbage in up to 7 entries after them.
-  float soften(float* scores, int64_t count) const {
+  // Turns scores into unnormalized softmax weights, and returns their sum. It clobbers up to 7 entries after them.
+  float softmax_in_place(float* scores, int64_t count) const {
     std::fill_n(scores + count, 7, scores[0]);
-    __m256 peaks = load8(scores), totals = _mm256_setzero_ps();
-    for (int64_t j = 8; j < count; j += 8) peaks = _mm256_max_ps(peaks, load8(scores + j));
-    const float peak = max8(peaks), scale = 1.0f / std::sqrt(static_cast<float>(d));
+    __m256 maxima = load8(scores), totals = _mm256_setzero_ps();
+    for (int64_t j = 8; j < count; j += 8) maxima = _mm256_max_ps(maxima, load8(scores + j));
+    const float max_score = max8(maxima), scale = 1.0f / std::sqrt(static_cast<float>(d));
     for (int64_t j = 0; j < count; j += 8) {
-      const __m256 weights = exp8((load8(scores + j) - peak) * scale);
+      const __m256 weights = exp8((load8(scores + j) - max_score) * scale);
       _mm256_storeu_ps(scores + j, weights);
       totals += _mm256_and_ps(weights, _mm256_castsi256_ps(first_lanes(count - j)));
     }
     return sum8(totals);
   }
 
-  // Queries are numbered by row, then by head within the group. These kCount belong to one sequence, and share each
-  // key and value that they load. A query's sums still run over its own positions alone, in their order.
+  // Computes attention for `count` queries of one sequence, which share each key and value that they load. Queries are
+  // numbered by row, then by head within the group. Each one's sums still run over its own positions, in their order.
   template <int kCount = kMaxQueries>
   void attend(int64_t count, int64_t first, int64_t kv_head) const {
     if constexpr (kCount > 1)
@@ -82,7 +82,8 @@ struct Attention {
       rotate(queries + q * d, ends[q] - 1);
     }
 
-    // Blocks lie scattered, so the processor cannot guess the next one. The last keys fetch the first values.
+    // Blocks are scattered, so the hardware cannot predict the next one and it is prefetched here. The last block of
+    // keys prefetches the first block of values.
     const auto next_after = [&](int64_t index, int64_t offset) {
       if (index + 1 < end_block) return block_of(row, kv_head, index + 1) + offset;
       return block_of(row, kv_head, first_block) + half_block;
@@ -93,7 +94,8 @@ struct Attention {
                                 next_after(index, 0));
 
     float totals[kCount];
-    for (int q = 0; q < kCount; ++q) totals[q] = soften(scores + q * span + begins[q] - origin, ends[q] - begins[q]);
+    for (int q = 0; q < kCount; ++q)
+      totals[q] = softmax_in_place(scores + q * span + begins[q] - origin, ends[q] - begins[q]);
 
     const auto add_values = [&]<int kRows>(int q, int64_t from, int64_t to) {
       for (int64_t index = from / block_size; from < to; from = ++index * block_size) {
@@ -102,6 +104,7 @@ struct Attention {
                                  std::min(to, (index + 1) * block_size) - from, d, next_after(index, half_block));
       }
     };
+    // Positions that all the queries see are added for all at once. Those before and after are added for each alone.
     const int64_t shared_begin = std::ranges::max(begins), shared_end = std::max(shared_begin, std::ranges::min(ends));
     for (int q = 0; q < kCount; ++q) add_values.template operator()<1>(q, begins[q], std::min(ends[q], shared_begin));
     add_values.template operator()<kCount>(0, shared_begin, shared_end);
@@ -113,20 +116,20 @@ struct Attention {
   }
 
   void run(Pool& pool) const {
-    const int64_t bands = ceil_div(rows, kRowsInTask), group = heads / kv_heads;
-    const auto for_each_band = [&](const auto& body) {
-      pool.run(kv_heads * bands, [&](int64_t task) {
-        const int64_t top = task % bands * kRowsInTask;
-        body(task / bands, top, std::min(rows, top + kRowsInTask));
+    const int64_t row_chunks = ceil_div(rows, kRowsInTask), group = heads / kv_heads;
+    const auto for_each_row_chunk = [&](const auto& body) {
+      pool.run(kv_heads * row_chunks, [&](int64_t task) {
+        const int64_t top = task % row_chunks * kRowsInTask;
+        body(task / row_chunks, top, std::min(rows, top + kRowsInTask));
       });
     };
-    for_each_band([&](int64_t kv_head, int64_t top, int64_t bottom) {
+    for_each_row_chunk([&](int64_t kv_head, int64_t top, int64_t bottom) {
       for (int64_t row = top; row < bottom; ++row) write(row, kv_head);
     });
-    for_each_band([&](int64_t kv_head, int64_t top, int64_t bottom) {
+    for_each_row_chunk([&](int64_t kv_head, int64_t top, int64_t bottom) {
       for (int64_t first = top * group, count; first < bottom * group; first += count) {
-        const int64_t most = std::min<int64_t>(kMaxQueries, bottom * group - first);
-        for (count = 1; count < most && sequences[(first + count) / group] == sequences[first / group];) ++count;
+        const int64_t max_count = std::min<int64_t>(kMaxQueries, bottom * group - first);
+        for (count = 1; count < max_count && sequences[(first + count) / group] == sequences[first / group];) ++count;
         attend(count, first, kv_head);
       }
     });

@@ -1,10 +1,10 @@
-// The kernels for AVX2: 16 registers hold up to 12 vectors of sums.
+// This file builds the AVX2 library. Its 16 registers hold up to 12 vectors of the matmul's sums.
 #include "numbers.h"
 
 using Vec = __m256;
 constexpr int kLanes = 8, kMaxRows = 6;
 
-// Fewer rows take more columns at once, to keep enough independent sums in flight.
+// A tile of fewer rows takes more columns, so that there are enough independent sums to hide the FMA's latency.
 constexpr int panels_for(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
 
 template <class W>

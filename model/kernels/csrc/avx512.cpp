@@ -1,4 +1,5 @@
-// The kernels for AVX-512 BF16: 32 registers hold the sums of 12 rows by 32 columns. Only the matmul differs from AVX2.
+// This file builds the AVX-512 BF16 library, in which only the matmul differs from the AVX2 one. Its 32 registers hold
+// the sums of 12 rows by 32 columns.
 #include <cstring>
 
 #include "numbers.h"

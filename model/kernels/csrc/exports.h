@@ -1,4 +1,4 @@
-// The C interface that library.py calls. Activations are contiguous float32 rows.
+// This is the C interface that library.py calls. reference.py documents each kernel. Activations are dense float32.
 //
 // Each kernel takes its arguments as an array of 8-byte words, so that a list of calls is data that can be replayed.
 #pragma once
@@ -17,12 +17,12 @@ void with_weight_type(int64_t dtype, const Body& body) {
   else with_float_type(dtype, body);
 }
 
-// Waking another thread for a few short rows costs more than it saves.
+// Calls body for each row. Short rows share a task, because waking another thread for them costs more than it saves.
 template <class Body>
 void for_each_row(Pool& pool, int64_t rows, int64_t width, const Body& body) {
-  const int64_t band = ceil_div(8192, width);
-  pool.run(ceil_div(rows, band), [&](int64_t task) {
-    for (int64_t row = task * band; row < std::min(rows, (task + 1) * band); ++row) body(row);
+  const int64_t rows_per_task = ceil_div(8192, width);
+  pool.run(ceil_div(rows, rows_per_task), [&](int64_t task) {
+    for (int64_t row = task * rows_per_task; row < std::min(rows, (task + 1) * rows_per_task); ++row) body(row);
   });
 }
 
@@ -98,8 +98,8 @@ void silu_mul(Pool& pool, const float* gate_up, float* y, int64_t rows, int64_t 
     const auto gated = [](__m256 gate, __m256 up) { return gate / (1.0f + exp8(-gate)) * up; };
     for (int64_t i = 0; i < width; i += 8) {
       // A masked store is slow on AMD processors, so the tail is copied out instead.
-      const __m256i live = first_lanes(width - i);
-      const __m256 result = gated(_mm256_maskload_ps(gates + i, live), _mm256_maskload_ps(ups + i, live));
+      const __m256i mask = first_lanes(width - i);
+      const __m256 result = gated(_mm256_maskload_ps(gates + i, mask), _mm256_maskload_ps(ups + i, mask));
       if (i + 8 <= width) _mm256_storeu_ps(y + row * width + i, result);
       else std::memcpy(y + row * width + i, &result, (width - i) * sizeof(float));
     }
@@ -128,12 +128,13 @@ void all_reduce(Pool&, SharedReduce* shared, float* x, int64_t count, int64_t ra
   shared->all_reduce(x, count, rank, size, slot_size, timeout_s);
 }
 
-// The tape holds, for each call, the kernel, the number of its arguments, and those.
+// Repeats the calls on a tape, which holds for each the kernel's address, its number of arguments, and the arguments.
 void replay(Pool& pool, const uint64_t* tape, int64_t length) {
   for (const uint64_t* end = tape + length; tape < end; tape += 2 + tape[1])
     std::bit_cast<void (*)(Pool*, const uint64_t*)>(tape[0])(&pool, tape + 2);
 }
 
+// Unpacks the words into the kernel's typed arguments, and calls it.
 template <class... Arguments>
 void call(void (*kernel)(Pool&, Arguments...), Pool* pool, const uint64_t* words) {
   [&]<size_t... kAt>(std::index_sequence<kAt...>) {

@@ -1,4 +1,5 @@
-// y = x W^T. Each output is one chain of multiply-adds in the order of k, whatever tile or thread it falls to.
+// This kernel computes y = x W^T. Each output is one chain of multiply-adds in the order of k, whichever tile or thread
+// computes it, so the result is batch-invariant.
 //
 // W is packed as [panel][k / group][kPanel columns][group], with a group of 2 for bf16 and 1 for other types. The file
 // that includes this one supplies Vec, kLanes, kMaxRows, panels_for(), Input<W>, load(), store() and accumulate().
@@ -10,17 +11,18 @@
 #include "pool.h"
 
 constexpr int kPanel = 2 * kLanes;
-constexpr int kStripe = 64;  // columns in a task; W is padded to whole stripes
+constexpr int kStripe = 64;  // a stripe is the columns of one task; W is padded to whole stripes
 
 template <class W>
 constexpr int kGroup = std::is_same_v<W, bf16> ? 2 : 1;
 
-// Fetches a stripe's next block of weights bit by bit while the tiles work on this one, so that memory is not idle when
-// later rows pass over weights that are in the cache already. It takes the panels in turn: several streams are faster.
-struct Ahead {
+// A Prefetcher fetches a stripe's next block of weights a little at a time while the tiles work on the current block.
+// That keeps memory busy while later rows reuse cached weights. It alternates between the panels, because several
+// streams are faster than one.
+struct Prefetcher {
   const char* next;
   int64_t panel_bytes;
-  int64_t step;  // in each panel, for a cache line of weights that a tile uses
+  int64_t step;  // the bytes to advance in each panel, for each cache line of weights that a tile uses
   int64_t offset = 0;
 
   void fetch() {
@@ -32,31 +34,31 @@ struct Ahead {
 
 // Adds `depth` terms to sums[kRows][kStripe], for kPanels panels. x is [k / group][kRows][group].
 template <class W, int kRows, int kPanels>
-inline void tile(const Input<W>* x, const W* w, int64_t panel_size, int64_t depth, float* sums, Ahead& shared) {
+inline void tile(const Input<W>* x, const W* w, int64_t panel_size, int64_t depth, float* sums, Prefetcher& shared) {
   constexpr int kVecs = 2 * kPanels, kBytes = kPanels * kPanel * kGroup<W> * sizeof(W), kFetches = ceil_div(kBytes, 64);
-  Ahead ahead = shared;  // a copy can stay in registers
-  ahead.step = shared.step * kBytes / (kFetches * 64);
-  const auto place = [&](int i) { return sums + i / kVecs * kStripe + i % kVecs * kLanes; };
+  Prefetcher prefetcher = shared;  // a copy can stay in registers
+  prefetcher.step = shared.step * kBytes / (kFetches * 64);
+  const auto sum_at = [&](int i) { return sums + i / kVecs * kStripe + i % kVecs * kLanes; };
   Vec acc[kRows][kVecs];
 #pragma GCC unroll 32
-  for (int i = 0; i < kRows * kVecs; ++i) acc[i / kVecs][i % kVecs] = load(place(i));
+  for (int i = 0; i < kRows * kVecs; ++i) acc[i / kVecs][i % kVecs] = load(sum_at(i));
   for (const W* end = w + depth * kPanel; w < end; w += kGroup<W> * kPanel, x += kGroup<W> * kRows) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kFetches; ++i) ahead.fetch();
+    for (int i = 0; i < kFetches; ++i) prefetcher.fetch();
     accumulate<W>(acc, x, [&](int v) { return w + v / 2 * panel_size + v % 2 * kLanes * kGroup<W>; });
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < kRows * kVecs; ++i) store(place(i), acc[i / kVecs][i % kVecs]);
-  shared.next = ahead.next;
+  for (int i = 0; i < kRows * kVecs; ++i) store(sum_at(i), acc[i / kVecs][i % kVecs]);
+  shared.next = prefetcher.next;
 }
 
 template <class W, int kRows = kMaxRows>
 void row_of_tiles(int64_t rows, const Input<W>* x, const W* w, int64_t panel_size, int64_t depth, float* sums,
-                  Ahead& ahead) {
+                  Prefetcher& prefetcher) {
   if constexpr (kRows > 1)
-    if (rows < kRows) return row_of_tiles<W, kRows - 1>(rows, x, w, panel_size, depth, sums, ahead);
+    if (rows < kRows) return row_of_tiles<W, kRows - 1>(rows, x, w, panel_size, depth, sums, prefetcher);
   for (int p = 0; p < kStripe / kPanel; p += panels_for(kRows))
-    tile<W, kRows, panels_for(kRows)>(x, w + p * panel_size, panel_size, depth, sums + p * kPanel, ahead);
+    tile<W, kRows, panels_for(kRows)>(x, w + p * panel_size, panel_size, depth, sums + p * kPanel, prefetcher);
 }
 
 template <class W>
@@ -65,9 +67,10 @@ void matmul(Pool& pool, const float* x, const W* w, const float* scales, const f
   constexpr int kG = kGroup<W>;
   const int64_t depth = round_up(in, kG), tiles = ceil_div(rows, kMaxRows);
   const auto first_row = [&](int64_t t) { return t * rows / tiles; };
-  // One or two rows only wait for memory, and do best fetching just ahead. More need a block that stays in cache.
-  const int64_t longest = rows > 2 ? 512 : 64 / sizeof(W);
-  const int64_t block = round_up(ceil_div(depth, ceil_div(depth, longest)), kG);
+  // One or two rows are bound by memory, and do best with a short prefetch distance. More rows need a block of weights
+  // that stays in cache.
+  const int64_t max_block = rows > 2 ? 512 : 64 / sizeof(W);
+  const int64_t block = round_up(ceil_div(depth, ceil_div(depth, max_block)), kG);
 
   // The inputs become [depth block][tile][k / group][row][group], the order in which they are read.
   static thread_local std::vector<Input<W>> input_buffer;
@@ -95,12 +98,12 @@ void matmul(Pool& pool, const float* x, const W* w, const float* scales, const f
       const int64_t length = std::min(block, depth - begin);
       const W* weights = w + s * kStripe * depth + begin * kPanel;
       const W* following = begin + length < depth ? weights + length * kPanel : w + (s + 1) * kStripe * depth;
-      Ahead ahead{reinterpret_cast<const char*>(following), static_cast<int64_t>(depth * kPanel * sizeof(W)),
-                  ceil_div(64 * kPanel / kStripe, tiles)};
+      Prefetcher prefetcher{reinterpret_cast<const char*>(following), static_cast<int64_t>(depth * kPanel * sizeof(W)),
+                            ceil_div(64 * kPanel / kStripe, tiles)};
       for (int64_t t = 0; t < tiles; ++t) {
         const int64_t top = first_row(t);
         row_of_tiles<W>(first_row(t + 1) - top, inputs + begin * rows + top * length, weights, depth * kPanel, length,
-                        sums + top * kStripe, ahead);
+                        sums + top * kStripe, prefetcher);
       }
     }
     const int64_t left = s * kStripe, width = std::min<int64_t>(kStripe, out - left);
@@ -110,7 +113,7 @@ void matmul(Pool& pool, const float* x, const W* w, const float* scales, const f
   });
 }
 
-// Writes a row-major [count, in] matrix into zeroed memory, as the outputs of W from `first` on.
+// Packs a row-major [count, in] matrix as the output features of W from `first` on. `to` must be zeroed.
 template <class W>
 void pack(Pool& pool, const W* from, W* to, int64_t in, int64_t first, int64_t count) {
   constexpr int kG = kGroup<W>;

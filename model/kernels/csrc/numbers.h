@@ -1,4 +1,4 @@
-// Storage types, and arithmetic on rows in an order that depends only on the row's length.
+// This file has the storage types, and vector arithmetic whose order depends only on the length of a row.
 #pragma once
 #include <immintrin.h>
 
@@ -45,7 +45,7 @@ inline __m256 load8(const int8_t* p) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
 }
 
-// Given the intrinsic, GCC reorders a tile's multiply-adds until it spills sums, which costs a third of the speed.
+// Adds a * b to sum. With the intrinsic, GCC reorders a tile's FMAs until it spills, which costs a third of the speed.
 inline void add_product(__m256& sum, __m256 a, __m256 b) {
   __m256 value = sum;
   asm volatile("vfmadd231ps %2, %1, %0" : "+x"(value) : "x"(a), "x"(b));
@@ -85,10 +85,10 @@ struct Strided {
 };
 
 // out[r][0..n) += the sum over j < count of weights[r][j] * rows[j][0..n), taken in the order of j.
-// Meanwhile it fetches the same stretch of `ahead`, which the caller will pass as the rows next time.
+// Meanwhile it prefetches the same range of `next_rows`, which the caller will pass as the rows next time.
 template <int kRows, class T>
 inline void add_weighted_rows(Strided<float> out, Strided<const float> weights, Strided<T> rows, int64_t count,
-                              int64_t n, const std::type_identity_t<T>* ahead) {
+                              int64_t n, const std::type_identity_t<T>* next_rows) {
   int64_t i = 0;
   const auto strips = [&]<int kVecs>() {
     for (; i + 8 * kVecs <= n; i += 8 * kVecs) {
@@ -96,7 +96,8 @@ inline void add_weighted_rows(Strided<float> out, Strided<const float> weights, 
 #pragma GCC unroll 12
       for (int s = 0; s < kRows * kVecs; ++s) sums[s] = load8(out[s / kVecs] + i + s % kVecs * 8);
       for (int64_t j = 0; j < count; ++j) {
-        for (size_t at = 0; at < 8 * kVecs; at += 64 / sizeof(T)) __builtin_prefetch(ahead + j * rows.stride + i + at);
+        for (size_t at = 0; at < 8 * kVecs; at += 64 / sizeof(T))
+          __builtin_prefetch(next_rows + j * rows.stride + i + at);
         __m256 terms[kVecs];
 #pragma GCC unroll 12
         for (int s = 0; s < kRows * kVecs; ++s) {
@@ -116,7 +117,7 @@ inline void add_weighted_rows(Strided<float> out, Strided<const float> weights, 
       for (int64_t j = 0; j < count; ++j) out[r][i] = std::fma(weights[r][j], widen(rows[j][i]), out[r][i]);
 }
 
-// e^x = 2^n e^r with |r| <= ln(2) / 2, where a Taylor series of degree 7 is as exact as float32. NaN stays NaN.
+// Returns e^x as 2^n e^r with |r| <= ln(2) / 2, where a degree-7 Taylor series is as exact as float32. NaN stays NaN.
 inline __m256 exp8(__m256 x) {
   x = _mm256_min_ps(_mm256_set1_ps(88.0f), _mm256_max_ps(_mm256_set1_ps(-80.0f), x));
   const __m256 n = _mm256_round_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);

@@ -1,4 +1,5 @@
-// Runs numbered tasks on a fixed set of threads. One task alone writes each output, so who runs it changes nothing.
+// A Pool runs numbered tasks on a fixed set of threads, with work stealing. Each output is written by one task, so the
+// results do not depend on which thread runs it.
 #pragma once
 #include <immintrin.h>
 
@@ -10,17 +11,17 @@
 
 class Pool {
  public:
-  explicit Pool(int threads) : shares_(threads) {
-    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { serve(i); });
+  explicit Pool(int threads) : queues_(threads) {
+    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { worker_loop(i); });
   }
 
   ~Pool() {
     closing_ = true;
-    announce();
+    wake_workers();
     for (auto& worker : workers_) worker.join();
   }
 
-  // The caller takes tasks too, and waits only for those that were begun, never for a thread to wake.
+  // Runs task(0) to task(count - 1). The caller runs tasks too, and never waits for a sleeping thread to wake.
   template <class Task>
   void run(int64_t count, const Task& task) {
     if (workers_.empty() || count < 2) {
@@ -30,10 +31,10 @@ class Pool {
     task_ = &task;
     call_ = [](const void* t, int64_t i) { (*static_cast<const Task*>(t))(i); };
     unfinished_ = count;
-    const int64_t threads = shares_.size();
+    const int64_t threads = queues_.size();
     for (int64_t i = 0; i < threads; ++i)
-      shares_[i].left = Range{int32_t(count * i / threads), int32_t(count * (i + 1) / threads)};
-    announce();
+      queues_[i].remaining = Range{int32_t(count * i / threads), int32_t(count * (i + 1) / threads)};
+    wake_workers();
     drain(0);
     for (int spins = 0; unfinished_ > 0; ++spins) {
       if (spins < 2000) _mm_pause();
@@ -42,46 +43,47 @@ class Pool {
   }
 
  private:
-  // Long enough to bridge the Python between two kernels, short enough to leave the cores to the other model's step.
+  // An idle thread spins this long before it sleeps. That covers the Python between two kernels, yet soon frees the
+  // cores for the other model's step.
   static constexpr std::chrono::microseconds kSpin{200};
 
   struct alignas(8) Range { int32_t begin, end; };
-  struct alignas(64) Share { std::atomic<Range> left{}; };
+  struct alignas(64) Queue { std::atomic<Range> remaining{}; };
 
-  void announce() {
+  void wake_workers() {
     ++round_;
     round_.notify_all();
   }
 
-  // A thread takes its own share in order, so that it reads one long stream. Then it takes the ends of the others'.
-  void drain(size_t own) {
+  // A thread runs its own queue in order, so that it reads one long stream. Then it steals from the back of the others.
+  void drain(size_t thread) {
     int64_t done = 0;
-    for (size_t i = 0; i < shares_.size(); ++i) {
-      std::atomic<Range>& share = shares_[(own + i) % shares_.size()].left;
-      for (Range left = share; left.begin < left.end;) {
-        const Range rest = i ? Range{left.begin, left.end - 1} : Range{left.begin + 1, left.end};
+    for (size_t i = 0; i < queues_.size(); ++i) {
+      std::atomic<Range>& queue = queues_[(thread + i) % queues_.size()].remaining;
+      for (Range remaining = queue; remaining.begin < remaining.end;) {
+        const Range rest = i ? Range{remaining.begin, remaining.end - 1} : Range{remaining.begin + 1, remaining.end};
         // A successful claim keeps run() from returning, so the fields read after it belong to the claimed round.
-        if (!share.compare_exchange_weak(left, rest)) continue;
-        call_(task_, i ? rest.end : left.begin);
+        if (!queue.compare_exchange_weak(remaining, rest)) continue;
+        call_(task_, i ? rest.end : remaining.begin);
         ++done;
-        left = rest;
+        remaining = rest;
       }
     }
     if (done) unfinished_ -= done;
   }
 
-  void serve(size_t own) {
+  void worker_loop(size_t thread) {
     for (;;) {
       const uint32_t seen = round_;
       if (closing_) return;
-      drain(own);
+      drain(thread);
       const auto until = std::chrono::steady_clock::now() + kSpin;
       while (round_ == seen && std::chrono::steady_clock::now() < until) _mm_pause();
       round_.wait(seen);
     }
   }
 
-  std::vector<Share> shares_;
+  std::vector<Queue> queues_;
   std::vector<std::thread> workers_;
   const void* task_ = nullptr;
   void (*call_)(const void*, int64_t) = nullptr;

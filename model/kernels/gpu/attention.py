@@ -1,8 +1,8 @@
-"""Paged attention for a ragged batch: prefill, verification and decoding alike.
+"""These kernels compute paged attention for a ragged batch, which may mix prefill, verification and decoding.
 
-Keys come in tiles at fixed positions, and the tiles are dealt round to a fixed number of lanes. A lane runs an online
-softmax over its tiles, and the lanes are merged in order. A tile or lane that a query cannot see changes none of its
-bits.
+Keys are read in tiles at fixed positions, and the tiles go round-robin to a fixed number of *lanes*, which are like
+flash-decoding's KV splits. Each lane runs an online softmax over its tiles, and the lanes are merged in order. A tile
+or lane that a query cannot see changes none of that query's bits, which makes the result batch-invariant.
 """
 
 import triton
@@ -13,40 +13,44 @@ from ..operands import Rows
 from .launch import launch
 from .tiles import Tiles, tile_for
 
-_NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is 0
+_NO_SCORE = tl.constexpr(-1e30)  # it is finite, so that subtracting it from itself gives 0 and not NaN
 
 
 @triton.jit
-def _rotate_and_cache(
+def _rope_and_cache_kernel(
     qkv, cache, rope, positions, sequences, tables, table_width,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     HEADS_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One row. Its queries are rotated in place."""
+    """Rotates a row's queries in place, and caches its rotated keys and its values. The grid is (rows, head blocks)."""
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row)
     if position < 0:
         return
     half: tl.constexpr = HEAD_DIM // 2
-    heads, at = tl.program_id(1) * HEADS_BLOCK + tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
-    cos = tl.load(rope + position * HEAD_DIM + at, at < half, 0.0)
-    sin = tl.load(rope + position * HEAD_DIM + half + at, at < half, 0.0)
+    heads = tl.program_id(1) * HEADS_BLOCK + tl.arange(0, HEADS_BLOCK)[:, None]
+    dims = tl.arange(0, HALF_BLOCK)[None, :]
+    cos = tl.load(rope + position * HEAD_DIM + dims, dims < half, 0.0)
+    sin = tl.load(rope + position * HEAD_DIM + half + dims, dims < half, 0.0)
 
-    queries, is_query = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM + at, (heads < HEADS) & (at < half)
+    queries = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM + dims
+    is_query = (heads < HEADS) & (dims < half)
     first, second = tl.load(queries, is_query, 0.0), tl.load(queries + half, is_query, 0.0)
     tl.debug_barrier()  # in a small tile, several threads hold each element, and all must read it before one writes
     tl.store(queries, first * cos - second * sin, is_query)
     tl.store(queries + half, second * cos + first * sin, is_query)
 
     dtype: tl.constexpr = cache.dtype.element_ty
-    keys, is_key = queries + HEADS * HEAD_DIM, (heads < KV_HEADS) & (at < half)
+    keys = queries + HEADS * HEAD_DIM
+    is_key = (heads < KV_HEADS) & (dims < half)
     first, second = tl.load(keys, is_key, 0.0), tl.load(keys + half, is_key, 0.0)
     values = keys + KV_HEADS * HEAD_DIM
     low, high = tl.load(values, is_key, 0.0).to(dtype), tl.load(values + half, is_key, 0.0).to(dtype)
-    # A zero weight would not hide an infinite value from the earlier rows of its tile. A mask does hide a key.
+    # An infinite value would corrupt the earlier rows of its tile, since 0 * inf is NaN. So it is cached as zero, and
+    # its key as NaN: the causal mask hides that key from earlier rows, and later rows still become NaN.
     is_finite = (tl.abs(low.to(tl.float32)) < float("inf")) & (tl.abs(high.to(tl.float32)) < float("inf"))
     block = tl.load(tables + tl.load(sequences + row) * table_width + position // BLOCK_SIZE)
-    slot = cache + (((block * KV_HEADS + heads) * 2) * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM + at
+    slot = cache + (((block * KV_HEADS + heads) * 2) * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM + dims
     tl.store(slot, tl.where(is_finite, first * cos - second * sin, float("nan")).to(dtype), is_key)
     tl.store(slot + half, (second * cos + first * sin).to(dtype), is_key)
     tl.store(slot + BLOCK_SIZE * HEAD_DIM, tl.where(is_finite, low, 0.0).to(dtype), is_key)
@@ -54,112 +58,136 @@ def _rotate_and_cache(
 
 
 @triton.jit
-def _nothing_seen(QUERIES: tl.constexpr, DIM_BLOCK: tl.constexpr):
-    """A softmax under way: its highest score, and on that scale the sums of its weights and of its weighted values."""
-    weight = tl.full((QUERIES,), 0, tl.float32)
-    return weight + _NO_SCORE, weight, tl.full((QUERIES, DIM_BLOCK), 0, tl.float32)
+def _empty_softmax(QUERIES: tl.constexpr, DIM_BLOCK: tl.constexpr):
+    """Returns an online softmax's state before any key: its maximum score, sum of exponentials and weighted values."""
+    exp_sum = tl.full((QUERIES,), 0, tl.float32)
+    return exp_sum + _NO_SCORE, exp_sum, tl.full((QUERIES, DIM_BLOCK), 0, tl.float32)
 
 
 @triton.jit
-def _merge(peak, weight, total, other_peak, other_weight, other_total):
-    higher = tl.maximum(peak, other_peak)
-    own, other = tl.exp(peak - higher), tl.exp(other_peak - higher)
-    return higher, weight * own + other_weight * other, total * own[:, None] + other_total * other[:, None]
+def _merge_softmax(max_score, exp_sum, acc, other_max, other_sum, other_acc):
+    """Merges two online softmax states, by rescaling both to the higher maximum."""
+    new_max = tl.maximum(max_score, other_max)
+    scale = tl.exp(max_score - new_max)
+    other_scale = tl.exp(other_max - new_max)
+    return new_max, exp_sum * scale + other_sum * other_scale, acc * scale[:, None] + other_acc * other_scale[:, None]
 
 
-@triton.jit(do_not_specialize=["num_rows", "lanes_each", "window"])
-def _attend(
-    qkv, cache, positions, sequences, tables, y, peaks, weights, num_rows, table_width, window, lanes_each, scale,
+@triton.jit(do_not_specialize=["num_rows", "lanes_per_program", "window"])
+def _attention_kernel(
+    qkv, cache, positions, sequences, tables, y, maxima, exp_sums,
+    num_rows, table_width, window, lanes_per_program, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     SPAN: tl.constexpr, GROUP_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, KEYS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
-    """The grid is rows, key heads and lanes. Positions form tiles of SPAN, and a tile's first row computes all of it.
+    """Computes attention for one tile of queries. The grid is (rows, KV heads, lanes).
 
-    A key head with more than GROUP_BLOCK query heads has a program for each GROUP_BLOCK of them.
-    y: [lanes or 1, num_rows, HEADS, HEAD_DIM]; peaks and weights lack the last dimension.
+    A sequence's positions form aligned tiles of SPAN. The program of a tile's first row in the batch computes the whole
+    tile, and the other rows' programs return at once. A KV head has one program for each GROUP_BLOCK of query heads.
+
+    y: [lanes or 1, num_rows, HEADS, HEAD_DIM]; `maxima` and `exp_sums` lack the last dimension.
     """
     group: tl.constexpr = HEADS // KV_HEADS
     parts: tl.constexpr = (group + GROUP_BLOCK - 1) // GROUP_BLOCK
-    row, kv_head, first_lane = tl.program_id(0).to(tl.int64), tl.program_id(1) // parts, tl.program_id(2)
-    first, sequence = tl.load(positions + row).to(tl.int32), tl.load(sequences + row)
+    row = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1) // parts
+    first_lane = tl.program_id(2)
+    first = tl.load(positions + row).to(tl.int32)
+    sequence = tl.load(sequences + row)
     continues = tl.load(sequences + row - 1, row > 0, -1) == sequence
     if (first < 0) | (continues & (first % SPAN != 0)):
         return
 
-    places, dims = tl.arange(0, SPAN * GROUP_BLOCK), tl.arange(0, DIM_BLOCK)
-    ahead = places // GROUP_BLOCK - first % SPAN
-    member = tl.program_id(1) % parts * GROUP_BLOCK + places % GROUP_BLOCK
-    rows, own, heads = row + ahead, first + ahead, kv_head * group + member
-    is_query = (ahead >= 0) & (rows < num_rows) & (member < group)
-    is_query &= (tl.load(sequences + rows, is_query, -1) == sequence) & (tl.load(positions + rows, is_query, -1) == own)
-    is_dim, last = (dims < HEAD_DIM)[None, :], tl.max(tl.where(is_query, own, 0))
+    in_tile = tl.arange(0, SPAN * GROUP_BLOCK)
+    dims = tl.arange(0, DIM_BLOCK)
+    row_offsets = in_tile // GROUP_BLOCK - first % SPAN
+    group_index = tl.program_id(1) % parts * GROUP_BLOCK + in_tile % GROUP_BLOCK
+    rows = row + row_offsets
+    q_pos = first + row_offsets
+    heads = kv_head * group + group_index
+    is_query = (row_offsets >= 0) & (rows < num_rows) & (group_index < group)
+    in_sequence = tl.load(sequences + rows, is_query, -1) == sequence
+    is_query &= in_sequence & (tl.load(positions + rows, is_query, -1) == q_pos)
+    is_dim = (dims < HEAD_DIM)[None, :]
+    last = tl.max(tl.where(is_query, q_pos, 0))
     queries = qkv + ((rows * (HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM)[:, None] + dims[None, :]
     q = tl.load(queries, is_query[:, None] & is_dim, 0.0).to(cache.dtype.element_ty)
     first_tile = tl.maximum(first - window + 1, 0) // KEYS
 
-    peak, weight, total = _nothing_seen(SPAN * GROUP_BLOCK, DIM_BLOCK)
-    for lane in range(first_lane, first_lane + lanes_each):
-        lane_peak, lane_weight, lane_total = _nothing_seen(SPAN * GROUP_BLOCK, DIM_BLOCK)
+    max_score, exp_sum, acc = _empty_softmax(SPAN * GROUP_BLOCK, DIM_BLOCK)
+    for lane in range(first_lane, first_lane + lanes_per_program):
+        lane_max, lane_sum, lane_acc = _empty_softmax(SPAN * GROUP_BLOCK, DIM_BLOCK)
         for tile in range(first_tile + (lane + LANES - first_tile % LANES) % LANES, last // KEYS + 1, LANES):
-            at = tile * KEYS + tl.arange(0, KEYS)
-            blocks = tl.load(tables + sequence * table_width + at // BLOCK_SIZE, at <= last, 0)
-            slots = ((blocks * KV_HEADS + kv_head) * 2 * BLOCK_SIZE + at % BLOCK_SIZE) * HEAD_DIM
-            keys, is_written = cache + slots[:, None] + dims[None, :], (at <= last)[:, None] & is_dim
+            k_pos = tile * KEYS + tl.arange(0, KEYS)
+            blocks = tl.load(tables + sequence * table_width + k_pos // BLOCK_SIZE, k_pos <= last, 0)
+            slots = ((blocks * KV_HEADS + kv_head) * 2 * BLOCK_SIZE + k_pos % BLOCK_SIZE) * HEAD_DIM
+            keys = cache + slots[:, None] + dims[None, :]
+            is_written = (k_pos <= last)[:, None] & is_dim
             scores = tl.dot(q, tl.trans(tl.load(keys, is_written, 0.0)), input_precision="ieee") * scale
-            distance = own[:, None] - at[None, :]
+            distance = q_pos[:, None] - k_pos[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
-            higher = tl.maximum(lane_peak, tl.max(scores, 1))
-            fading, shares = tl.exp(lane_peak - higher), tl.exp(scores - higher[:, None])
+            new_max = tl.maximum(lane_max, tl.max(scores, 1))
+            rescale = tl.exp(lane_max - new_max)
+            probs = tl.exp(scores - new_max[:, None])
             values = tl.load(keys + BLOCK_SIZE * HEAD_DIM, is_written, 0.0)
-            lane_total = tl.dot(shares.to(values.dtype), values, lane_total * fading[:, None], input_precision="ieee")
-            lane_peak, lane_weight = higher, lane_weight * fading + tl.sum(shares, 1)
-        peak, weight, total = _merge(peak, weight, total, lane_peak, lane_weight, lane_total)
+            lane_acc = tl.dot(probs.to(values.dtype), values, lane_acc * rescale[:, None], input_precision="ieee")
+            lane_sum = lane_sum * rescale + tl.sum(probs, 1)
+            lane_max = new_max
+        max_score, exp_sum, acc = _merge_softmax(max_score, exp_sum, acc, lane_max, lane_sum, lane_acc)
 
     outputs = (first_lane * num_rows + rows) * HEADS + heads
-    if lanes_each == LANES:
-        total /= weight[:, None]
+    if lanes_per_program == LANES:
+        acc /= exp_sum[:, None]
     else:
-        tl.store(peaks + outputs, peak, is_query)
-        tl.store(weights + outputs, weight, is_query)
-    tl.store(y + (outputs * HEAD_DIM)[:, None] + dims[None, :], total, is_query[:, None] & is_dim)
+        tl.store(maxima + outputs, max_score, is_query)
+        tl.store(exp_sums + outputs, exp_sum, is_query)
+    tl.store(y + (outputs * HEAD_DIM)[:, None] + dims[None, :], acc, is_query[:, None] & is_dim)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _merge_lanes(
-    peaks, weights, totals, y, count,
+def _merge_lanes_kernel(
+    maxima, exp_sums, accs, y, count,
     HEAD_DIM: tl.constexpr, QUERIES: tl.constexpr, DIM_BLOCK: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
-    """`count` is rows times heads."""
-    queries, dims = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, DIM_BLOCK)[None, :]
+    """Merges the lanes of a split launch, in the order that an unsplit program uses. `count` is rows times heads."""
+    queries = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    dims = tl.arange(0, DIM_BLOCK)[None, :]
     is_query = queries < count
     is_inside = is_query[:, None] & (dims < HEAD_DIM)
-    peak, weight, total = _nothing_seen(QUERIES, DIM_BLOCK)
+    max_score, exp_sum, acc = _empty_softmax(QUERIES, DIM_BLOCK)
     for lane in tl.static_range(LANES):
-        at = lane * count + queries
-        lane_peak, lane_weight = tl.load(peaks + at, is_query, 0.0), tl.load(weights + at, is_query, 1.0)
-        lane_total = tl.load(totals + at[:, None] * HEAD_DIM + dims, is_inside, 0.0)
-        peak, weight, total = _merge(peak, weight, total, lane_peak, lane_weight, lane_total)
-    tl.store(y + queries[:, None] * HEAD_DIM + dims, total / weight[:, None], is_inside)
+        index = lane * count + queries
+        lane_max = tl.load(maxima + index, is_query, 0.0)
+        lane_sum = tl.load(exp_sums + index, is_query, 1.0)
+        lane_acc = tl.load(accs + index[:, None] * HEAD_DIM + dims, is_inside, 0.0)
+        max_score, exp_sum, acc = _merge_softmax(max_score, exp_sum, acc, lane_max, lane_sum, lane_acc)
+    tl.store(y + queries[:, None] * HEAD_DIM + dims, acc / exp_sum[:, None], is_inside)
 
 
 def attention(qkv: Tensor, cache: Tensor, rope: Tensor, rows: Rows, window: int, tiles: Tiles) -> Tensor:
-    (num_rows, width), (_, kv_heads, _, block_size, head_dim) = qkv.shape, cache.shape
-    heads, places = width // head_dim - 2 * kv_heads, (rows.positions, rows.sequences, rows.block_tables)
+    """Implements `Kernels.attention`, whose docstring gives the shapes."""
+    num_rows, width = qkv.shape
+    _, kv_heads, _, block_size, head_dim = cache.shape
+    heads = width // head_dim - 2 * kv_heads
+    metadata = (rows.positions, rows.sequences, rows.block_tables)
     shape = {"HEADS": heads, "KV_HEADS": kv_heads, "HEAD_DIM": head_dim, "BLOCK_SIZE": block_size}
-    dim_block, table_width = max(16, triton.next_power_of_2(head_dim)), rows.block_tables.stride(0)
+    dim_block = max(16, triton.next_power_of_2(head_dim))
+    table_width = rows.block_tables.stride(0)
     launch(
-        _rotate_and_cache, (num_rows, triton.cdiv(heads, 8)), qkv, cache, rope, *places, table_width,
+        _rope_and_cache_kernel, (num_rows, triton.cdiv(heads, 8)), qkv, cache, rope, *metadata, table_width,
         **shape, HEADS_BLOCK=8, HALF_BLOCK=dim_block // 2,
     )  # fmt: skip
 
-    tile, lanes, keys = tile_for(tiles.attention, num_rows), tiles.order.attention_lanes, tiles.order.attention_keys
-    totals = peaks = weights = y = qkv.new_empty(num_rows, heads * head_dim)
+    tile = tile_for(tiles.attention, num_rows)
+    lanes = tiles.order.attention_lanes
+    keys = tiles.order.attention_keys
+    accs = maxima = exp_sums = y = qkv.new_empty(num_rows, heads * head_dim)
     if tile.split:
-        totals, peaks, weights = (qkv.new_empty(lanes, num_rows, heads * n) for n in (head_dim, 1, 1))
+        accs, maxima, exp_sums = (qkv.new_empty(lanes, num_rows, heads * n) for n in (head_dim, 1, 1))
     group_block = min(triton.next_power_of_2(heads // kv_heads), tile.queries)
     grid = (num_rows, kv_heads * triton.cdiv(heads // kv_heads, group_block), lanes if tile.split else 1)
     launch(
-        _attend, grid, qkv, cache, *places, totals, peaks, weights,
+        _attention_kernel, grid, qkv, cache, *metadata, accs, maxima, exp_sums,
         num_rows, table_width, window or 2**30, 1 if tile.split else lanes, head_dim**-0.5,
         **shape, SPAN=tile.queries // group_block, GROUP_BLOCK=group_block, DIM_BLOCK=dim_block,
         KEYS=keys if dim_block <= 128 else max(16, keys // 2), LANES=lanes,
@@ -167,7 +195,7 @@ def attention(qkv: Tensor, cache: Tensor, rope: Tensor, rows: Rows, window: int,
     )  # fmt: skip
     if tile.split:
         launch(
-            _merge_lanes, (triton.cdiv(num_rows * heads, 8),), peaks, weights, totals, y, num_rows * heads,
+            _merge_lanes_kernel, (triton.cdiv(num_rows * heads, 8),), maxima, exp_sums, accs, y, num_rows * heads,
             HEAD_DIM=head_dim, QUERIES=8, DIM_BLOCK=dim_block, LANES=lanes,
         )  # fmt: skip
     return y

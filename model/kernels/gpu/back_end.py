@@ -1,4 +1,4 @@
-"""The kernel interface over the Triton kernels."""
+"""`TritonKernels` implements the kernel interface by launching the Triton kernels of this package."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,11 +14,12 @@ from .tiles import Tiles
 
 
 class TritonKernels(Kernels):
+    """The GPU back end. With `batch_invariant=False`, its dense layers run on cuBLAS."""
+
     name = "triton"
     is_capturable = True
 
     def __init__(self, device: torch.device, tiles: Tiles, batch_invariant: bool = True) -> None:
-        """Without batch invariance, dense layers run on cuBLAS."""
         super().__init__(device, threads=1)
         self.tiles = tiles
         self.row_limits = tiles.row_limits
@@ -43,6 +44,7 @@ class TritonKernels(Kernels):
         return y if bias is None else y.add_(bias)
 
     def pack_experts(self, experts: Iterable[Sequence[Tensor]], int8: bool = False) -> list[Weight]:
+        """Stacks all the experts into one matrix, so that one launch serves them all."""
         return [self.pack(*(part for parts in experts for part in parts), int8=int8)]
 
     def expert_linear(self, x: Tensor, weights: Sequence[Weight], routing: Routing) -> Tensor:

@@ -1,7 +1,7 @@
-"""The argmax of each row of scores plus the shared noise, which noise.py defines.
+"""These kernels sample a token for each row: the argmax of its scores plus the Gumbel noise that noise.py defines.
 
-That noise takes two float64 logarithms, which most cards are very slow at. So every token gets a float32 estimate of
-it, and the exact noise is computed only in a row whose best tokens are too close for the estimate to tell apart.
+The exact noise takes two float64 logarithms, which are very slow on most cards. So every token gets a float32 estimate,
+and the exact noise is computed only in a row whose best tokens are too close for the estimate to tell apart.
 """
 
 import torch
@@ -19,7 +19,7 @@ _ROUNDING_MARGIN = tl.constexpr(2.0**-21)  # relative; it covers the rounding of
 
 
 @triton.jit
-def _scramble(words):
+def _mix32(words):
     words = (words ^ (words >> 16)) * 0x85EBCA6B
     words = (words ^ (words >> 13)) * 0xC2B2AE35
     return words ^ (words >> 16)
@@ -28,83 +28,93 @@ def _scramble(words):
 @triton.jit
 def _noise_words(keys, row, token_ids):
     first_key, second_key = tl.load(keys + 2 * row).to(tl.uint32), tl.load(keys + 2 * row + 1).to(tl.uint32)
-    return _scramble(_scramble(token_ids.to(tl.uint32) ^ first_key) ^ second_key)
+    return _mix32(_mix32(token_ids.to(tl.uint32) ^ first_key) ^ second_key)
 
 
 @triton.jit
 def _estimate_noise(words):
     uniform = (words.to(tl.float32) + 0.5) * 2.0**-32
     # Near 1, float32 loses the digits of the uniform that its logarithm needs. A series in 1 - uniform keeps them.
-    rest = ((words ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
-    series = rest * (1 + rest * (1 / 2 + rest * (1 / 3)))
-    return -tl.log(tl.where(rest < 2.0**-6, series, -tl.log(uniform)))
+    complement = ((words ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
+    series = complement * (1 + complement * (1 / 2 + complement * (1 / 3)))
+    return -tl.log(tl.where(complement < 2.0**-6, series, -tl.log(uniform)))
 
 
 @triton.jit
-def _best(scores, token_ids, masses):
-    """The highest score, the lowest id that has it, and the total mass on its scale."""
+def _reduce(scores, token_ids, exp_sums):
+    """Returns the highest score, the lowest id that has it, and the sum of exponentials relative to that score."""
     best = tl.max(scores)
-    scaled = tl.where(scores > -float("inf"), masses * tl.exp(scores - best), 0.0)
+    scaled = tl.where(scores > -float("inf"), exp_sums * tl.exp(scores - best), 0.0)
     return best, tl.min(tl.where(scores == best, token_ids, 2**31 - 1)), tl.sum(scaled)
 
 
 @triton.jit
-def _choose_in_chunk(scores, keys, peaks, runners_up, winners, masses, width, CHUNK: tl.constexpr):
-    row, token_ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    own = tl.load(scores + row * width + token_ids, token_ids < width, -float("inf"))
+def _chunk_argmax_kernel(scores, keys, maxima, runners_up, winners, exp_sums, width, CHUNK: tl.constexpr):
+    """Reduces one chunk of a row's vocabulary under the estimated noise. The grid is (rows, chunks)."""
+    row = tl.program_id(0).to(tl.int64)
+    token_ids = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    values = tl.load(scores + row * width + token_ids, token_ids < width, -float("inf"))
     if tl.load(keys + 2 * row) >= 0:
-        own += _estimate_noise(_noise_words(keys, row, token_ids))
-    own = tl.where(own == own, own, float("inf"))  # a NaN spoils the row
-    best, winner, mass = _best(own, token_ids, 1.0)
-    at = row * tl.num_programs(1) + tl.program_id(1)
-    tl.store(peaks + at, best)
-    tl.store(runners_up + at, tl.max(tl.where(token_ids == winner, -float("inf"), own)))
-    tl.store(winners + at, winner)
-    tl.store(masses + at, mass)
+        values += _estimate_noise(_noise_words(keys, row, token_ids))
+    values = tl.where(values == values, values, float("inf"))  # a NaN makes the row's result NO_TOKEN
+    best, winner, exp_sum = _reduce(values, token_ids, 1.0)
+    index = row * tl.num_programs(1) + tl.program_id(1)
+    tl.store(maxima + index, best)
+    tl.store(runners_up + index, tl.max(tl.where(token_ids == winner, -float("inf"), values)))
+    tl.store(winners + index, winner)
+    tl.store(exp_sums + index, exp_sum)
 
 
 @triton.jit
-def _choose_exactly(scores, keys, peaks, row, width, num_chunks, threshold, CHUNK: tl.constexpr):
-    """The winner under the exact noise, among the chunks whose estimated peak reaches the threshold."""
-    best, winner = tl.full((), -float("inf"), tl.float32), tl.full((), 0, tl.int32)
+def _exact_argmax(scores, keys, maxima, row, width, num_chunks, threshold, CHUNK: tl.constexpr):
+    """Returns the winner under the exact noise, among the chunks whose estimated maximum reaches the threshold."""
+    best = tl.full((), -float("inf"), tl.float32)
+    winner = tl.full((), 0, tl.int32)
     for chunk in range(num_chunks):
-        if tl.load(peaks + row * num_chunks + chunk) >= threshold:
+        if tl.load(maxima + row * num_chunks + chunk) >= threshold:
             token_ids = chunk * CHUNK + tl.arange(0, CHUNK)
             uniform = (_noise_words(keys, row, token_ids).to(tl.float64) + 0.5) * 2.0**-32
-            own = tl.load(scores + row * width + token_ids, token_ids < width, -float("inf"))
-            peak, token_id, _ = _best(own + (-tl.log(-tl.log(uniform))).to(tl.float32), token_ids, 1.0)
-            winner = tl.where(peak > best, token_id, winner)
-            best = tl.maximum(peak, best)
+            values = tl.load(scores + row * width + token_ids, token_ids < width, -float("inf"))
+            chunk_best, token_id, _ = _reduce(values + (-tl.log(-tl.log(uniform))).to(tl.float32), token_ids, 1.0)
+            winner = tl.where(chunk_best > best, token_id, winner)
+            best = tl.maximum(chunk_best, best)
     return winner
 
 
 @triton.jit
-def _choose_chunk(
-    scores, keys, peaks, runners_up, winners, masses, token_ids, chances, width, num_chunks,
+def _merge_chunks_kernel(
+    scores, keys, maxima, runners_up, winners, exp_sums, token_ids, probabilities, width, num_chunks,
     CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    at, is_chunk = row * num_chunks + chunks, chunks < num_chunks
-    firsts, seconds = tl.load(peaks + at, is_chunk, -float("inf")), tl.load(runners_up + at, is_chunk, -float("inf"))
-    best, winner, mass = _best(firsts, tl.load(winners + at, is_chunk, 0), tl.load(masses + at, is_chunk, 0.0))
+    """Merges a row's chunks into its token and probability, and settles a near tie exactly. The grid is (rows,)."""
+    row = tl.program_id(0).to(tl.int64)
+    chunks = tl.arange(0, BLOCK)
+    index = row * num_chunks + chunks
+    is_chunk = chunks < num_chunks
+    firsts = tl.load(maxima + index, is_chunk, -float("inf"))
+    seconds = tl.load(runners_up + index, is_chunk, -float("inf"))
+    best, winner, exp_sum = _reduce(
+        firsts, tl.load(winners + index, is_chunk, 0), tl.load(exp_sums + index, is_chunk, 0.0)
+    )
     is_finite = tl.abs(best) < float("inf")
     threshold = best - (_NOISE_MARGIN + tl.abs(best) * _ROUNDING_MARGIN)
     num_close = tl.sum((firsts >= threshold).to(tl.int32) + (seconds >= threshold).to(tl.int32))
     if is_finite & (num_close > 1) & (tl.load(keys + 2 * row) >= 0):
-        winner = _choose_exactly(scores, keys, peaks, row, width, num_chunks, threshold, CHUNK)
+        winner = _exact_argmax(scores, keys, maxima, row, width, num_chunks, threshold, CHUNK)
     tl.store(token_ids + row, tl.where(is_finite, winner, _NO_TOKEN))
-    tl.store(chances + row, 1 / mass)
+    tl.store(probabilities + row, 1 / exp_sum)
 
 
 def argmax(scores: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     num_rows, width = scores.shape
     grid = (num_rows, triton.cdiv(width, _CHUNK))
-    peaks, runners_up, masses = (scores.new_empty(grid) for _ in range(3))
-    found = (peaks, runners_up, scores.new_empty(grid, dtype=torch.int32), masses)
-    token_ids, chances = keys.new_empty(num_rows), scores.new_empty(num_rows)
-    launch(_choose_in_chunk, grid, scores, keys, *found, width, CHUNK=_CHUNK, num_warps=8)
+    maxima, runners_up, exp_sums = (scores.new_empty(grid) for _ in range(3))
+    per_chunk = (maxima, runners_up, scores.new_empty(grid, dtype=torch.int32), exp_sums)
+    token_ids = keys.new_empty(num_rows)
+    probabilities = scores.new_empty(num_rows)
+    launch(_chunk_argmax_kernel, grid, scores, keys, *per_chunk, width, CHUNK=_CHUNK, num_warps=8)
     launch(
-        _choose_chunk, (num_rows,), scores, keys, *found, token_ids, chances, width, grid[1],
+        _merge_chunks_kernel, (num_rows,), scores, keys, *per_chunk, token_ids, probabilities, width, grid[1],
         CHUNK=_CHUNK, BLOCK=triton.next_power_of_2(grid[1]), num_warps=8,
     )  # fmt: skip
-    return token_ids, chances
+    return token_ids, probabilities

@@ -1,8 +1,8 @@
-"""The one place where a kernel is started."""
+"""Every Triton kernel is launched through this module, so that all get the same compiler options."""
 
 from typing import Any
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
-    # Without fusion, two kernels that spell the same formula also round it alike.
+    # Multiply-adds are not fused, so two kernels with the same formula also round it alike.
     kernel[grid](*arguments, **constants, enable_fp_fusion=False)

@@ -1,4 +1,7 @@
-"""x @ weight.T, for one matrix or for each row's own expert."""
+"""These kernels compute x @ weight.T, for one matrix or for each row's expert.
+
+`width` is the number of output features (N), and `depth` is the number of input features (K).
+"""
 
 import torch
 import triton
@@ -16,7 +19,7 @@ _MAX_TILE_DEPTH = 128
 
 
 @triton.jit
-def _finish(total, scales, bias, columns, width):
+def _scale_and_bias(total, scales, bias, columns, width):
     if scales is not None:
         total *= tl.load(scales + columns, columns < width, 0.0)[None, :]
     if bias is not None:
@@ -24,52 +27,61 @@ def _finish(total, scales, bias, columns, width):
     return total
 
 
-@triton.jit(do_not_specialize=["num_rows", "pieces_each"])
-def _multiply(
-    x, weight, scales, bias, y, order, starts, num_rows, width, depth, piece_depth, pieces_each,
+@triton.jit(do_not_specialize=["num_rows", "pieces_per_program"])
+def _matmul_kernel(
+    x, weight, scales, bias, y, order, starts, num_rows, width, depth, piece_depth, pieces_per_program,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """The grid is row tiles, column tiles, and either experts or pieces. y: [pieces or 1, num_rows, width]"""
-    places = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    """Computes one tile of y, which is [pieces or 1, num_rows, width].
+
+    The grid is (row tiles, column tiles, pieces). For experts, `order` and `starts` come from a `Routing`, and the
+    grid's last axis is the expert.
+    """
+    row_offsets = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     if order is None:
-        first_piece, weight_rows = tl.program_id(2), columns.to(tl.int64)
-        rows, is_row = places.to(tl.int64), places < num_rows
+        first_piece = tl.program_id(2)
+        weight_rows = columns.to(tl.int64)
+        rows = row_offsets.to(tl.int64)
+        is_row = row_offsets < num_rows
     else:
         expert = tl.program_id(2)
         start, stop = tl.load(starts + expert), tl.load(starts + expert + 1)
-        if start + tl.program_id(0) * ROWS >= stop:  # so an expert that no row chose is never read
+        if start + tl.program_id(0) * ROWS >= stop:  # the weights of an expert without rows are never read
             return
-        first_piece, weight_rows = expert * 0, expert.to(tl.int64) * width + columns
-        is_row = start + places < stop
-        rows = tl.load(order + start + places, is_row, 0)
+        first_piece = expert * 0
+        weight_rows = expert.to(tl.int64) * width + columns
+        is_row = start + row_offsets < stop
+        rows = tl.load(order + start + row_offsets, is_row, 0)
         if scales is not None:
             scales += expert * width
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for piece in range(first_piece, first_piece + pieces_each):
+    for piece in range(first_piece, first_piece + pieces_per_program):
         part = tl.zeros((ROWS, COLUMNS), tl.float32)
         for offset in range(0, piece_depth, DEPTH):
-            at = piece * piece_depth + offset + tl.arange(0, DEPTH)
-            a = tl.load(x + rows[:, None] * depth + at[None, :], is_row[:, None] & (at < depth)[None, :], 0.0)
-            is_weight = (at < depth)[:, None] & (columns < width)[None, :]
-            b = tl.load(weight + weight_rows[None, :] * depth + at[:, None], is_weight, 0)
+            ks = piece * piece_depth + offset + tl.arange(0, DEPTH)
+            a = tl.load(x + rows[:, None] * depth + ks[None, :], is_row[:, None] & (ks < depth)[None, :], 0.0)
+            is_weight = (ks < depth)[:, None] & (columns < width)[None, :]
+            b = tl.load(weight + weight_rows[None, :] * depth + ks[:, None], is_weight, 0)
             part = tl.dot(a, b.to(a.dtype), part, input_precision="ieee")
         total += part
-    if pieces_each * piece_depth >= depth:
-        total = _finish(total, scales, bias, columns, width)
+    if pieces_per_program * piece_depth >= depth:
+        total = _scale_and_bias(total, scales, bias, columns, width)
     outputs = y + (first_piece * num_rows + rows)[:, None] * width + columns[None, :]
     tl.store(outputs, total, is_row[:, None] & (columns < width)[None, :])
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_pieces"])
-def _add_pieces(pieces, scales, bias, y, num_rows, width, num_pieces, COLUMNS: tl.constexpr):
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+def _sum_pieces_kernel(pieces, scales, bias, y, num_rows, width, num_pieces, COLUMNS: tl.constexpr):
+    """Adds the pieces of a split matmul, in the order that an unsplit program uses."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     is_column = (columns < width)[None, :]
     total = tl.zeros((1, COLUMNS), tl.float32)
     for piece in range(num_pieces):
         total += tl.load(pieces + (piece * num_rows + row) * width + columns[None, :], is_column, 0.0)
-    tl.store(y + row * width + columns[None, :], _finish(total, scales, bias, columns, width), is_column)
+    tl.store(y + row * width + columns[None, :], _scale_and_bias(total, scales, bias, columns, width), is_column)
 
 
 def inputs_for(x: Tensor, weight: Weight) -> Tensor:
@@ -78,7 +90,8 @@ def inputs_for(x: Tensor, weight: Weight) -> Tensor:
     The cast must not move into the kernel. On Hopper, Triton would then hand x to `wgmma` in registers, and ptxas
     before 13.3 can overwrite those while the instruction still reads them.
     """
-    dtype, missing = weight.input_dtype or weight.data.dtype, weight.data.shape[1] - x.shape[1]
+    dtype = weight.input_dtype or weight.data.dtype
+    missing = weight.data.shape[1] - x.shape[1]
     return torch.nn.functional.pad(x.to(dtype), (0, missing)) if missing else x.to(dtype)
 
 
@@ -88,13 +101,14 @@ def _constants(tile: MatmulTile) -> dict[str, int]:
 
 
 def _piece_depth(width: int, depth: int, wanted_programs: int) -> int:
-    """The length of the stretches in which the depth is summed. It depends on the matrix's shape alone."""
+    """Returns the depth of one piece. It depends only on the matrix's shape, so that the batch cannot change a sum."""
     piece_depth = _MIN_PIECE * triton.cdiv(depth * triton.cdiv(width, _PIECE_COLUMNS), wanted_programs * _MIN_PIECE)
     return int(min(piece_depth, _MAX_TILE_DEPTH * triton.cdiv(depth, _MAX_TILE_DEPTH)))
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None, tiles: Tiles) -> Tensor:
-    num_rows, (width, depth) = len(x), weight.data.shape
+    num_rows = len(x)
+    width, depth = weight.data.shape
     tile = tile_for(tiles.matmul, num_rows)
     piece_depth = _piece_depth(width, depth, tiles.order.matmul_programs)
     num_pieces = triton.cdiv(depth, piece_depth)
@@ -103,25 +117,28 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, tiles: Tiles) -> Tens
     sums = x.new_empty(num_pieces, num_rows, width) if is_split else y
     grid = (triton.cdiv(num_rows, tile.rows), triton.cdiv(width, tile.columns), num_pieces if is_split else 1)
     launch(
-        _multiply, grid, inputs_for(x, weight), weight.data, weight.scales, bias, sums, None, None,
+        _matmul_kernel, grid, inputs_for(x, weight), weight.data, weight.scales, bias, sums, None, None,
         num_rows, width, depth, piece_depth, 1 if is_split else num_pieces, **_constants(tile),
     )  # fmt: skip
     if is_split:
         launch(
-            _add_pieces, (num_rows, triton.cdiv(width, 512)), sums, weight.scales, bias, y, num_rows, width, num_pieces,
-            COLUMNS=512,
+            _sum_pieces_kernel, (num_rows, triton.cdiv(width, 512)), sums, weight.scales, bias, y,
+            num_rows, width, num_pieces, COLUMNS=512,
         )  # fmt: skip
     return y
 
 
 def expert_linear(x: Tensor, stacked: Weight, routing: Routing, tiles: Tiles) -> Tensor:
-    num_rows, num_experts = len(routing.weights), len(routing.starts) - 1
-    width, depth = stacked.out_features // num_experts, stacked.data.shape[1]
+    """Runs a grouped matmul over the stacked experts. x: [num_pairs, in_features]"""
+    num_rows = len(routing.weights)
+    num_experts = len(routing.starts) - 1
+    width = stacked.out_features // num_experts
+    depth = stacked.data.shape[1]
     tile = tile_for(tiles.matmul, num_rows)
     y = x.new_empty(len(x), width)
     grid = (triton.cdiv(num_rows, tile.rows), triton.cdiv(width, tile.columns), num_experts)
     launch(
-        _multiply, grid, inputs_for(x, stacked), stacked.data, stacked.scales, None, y, routing.order, routing.starts,
-        len(x), width, depth, depth, 1, **_constants(tile),
+        _matmul_kernel, grid, inputs_for(x, stacked), stacked.data, stacked.scales, None, y,
+        routing.order, routing.starts, len(x), width, depth, depth, 1, **_constants(tile),
     )  # fmt: skip
     return y

@@ -1,4 +1,4 @@
-"""Reads the table of tiles in tiles.toml. It needs no Triton."""
+"""This module reads the table of tile sizes in tiles.toml. It does not import Triton."""
 
 import tomllib
 from collections.abc import Sequence
@@ -15,47 +15,49 @@ _DEFAULT_KIND = "sm_89"
 
 @dataclass(frozen=True, slots=True)
 class SumOrder:
-    """The settings that change a result's bits."""
+    """The settings that fix the order of each sum. Changing one changes the results' bits."""
 
     matmul_programs: int  # a matrix's depth is cut into enough pieces to give a decoding step about this many programs
-    attention_lanes: int  # how many online softmaxes share a context
+    attention_lanes: int  # the number of online softmaxes among which a context is split
     attention_keys: int  # the keys in a tile, for heads of up to 128 features; wider heads get half as many
-    lora_piece_depth: int
+    lora_piece_depth: int  # the input features in one piece of the product with an adapter's A
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tile:
-    max_rows: int | None = None  # the largest step that it serves
-    split: bool  # whether each piece of a sum gets a program of its own, which fills the card in a small step
-    warps: int
-    stages: int  # of Triton's software pipeline
+    """The launch settings of a kernel for one range of batch sizes. They must not change the results' bits."""
+
+    max_rows: int | None = None  # the largest batch that uses this tile; None means no limit
+    split: bool  # True if each piece of a sum gets its own program, which fills the card in a small batch
+    warps: int  # Triton's num_warps
+    stages: int  # Triton's num_stages
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MatmulTile(Tile):
-    rows: int
-    columns: int
-    depth: int  # at most 128, since a piece of the depth is a multiple of that
+    rows: int  # BLOCK_M
+    columns: int  # BLOCK_N
+    depth: int  # BLOCK_K; it must divide 128, since the depth of a piece is a multiple of that
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AttentionTile(Tile):
-    queries: int  # positions, times the heads that share a key
+    queries: int  # the number of positions, times the query heads that share a KV head
 
 
 @dataclass(frozen=True, slots=True)
 class Tiles:
-    """One entry of the table."""
+    """One entry of the table, which holds all the settings for a kind of card."""
 
     kind: str
     order: SumOrder
-    lora_depth: int  # of the tile that multiplies by an adapter's A
+    lora_depth: int  # BLOCK_K of the product with an adapter's A
     matmul: tuple[MatmulTile, ...]
     attention: tuple[AttentionTile, ...]
 
     @property
     def row_limits(self) -> tuple[int, ...]:
-        """The sizes of step above which some kernel changes its tile."""
+        """The numbers of rows above which some kernel switches to another tile."""
         return tuple(sorted({tile.max_rows for tile in (*self.matmul, *self.attention) if tile.max_rows}))
 
 
@@ -67,6 +69,7 @@ def tile_for(tiles: Sequence[_Tile], num_rows: int) -> _Tile:
 
 
 def read_tiles(capability: tuple[int, int], dtype: torch.dtype) -> Tiles:
+    """Returns the entry for a card of this compute capability, in this dtype."""
     table = tomllib.loads(files(__package__).joinpath("tiles.toml").read_text())
     kind = "sm_{}{}".format(*capability)
     if capability < TENSOR_CORE_CAPABILITY or dtype is torch.float32:
