@@ -1,1 +1,1 @@
-"""Checks a machine's devices and kernels, with no Ray and no download."""
+"""`outrider doctor` checks and times a machine's devices and kernels. It needs neither Ray nor a download."""

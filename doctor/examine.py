@@ -1,4 +1,4 @@
-"""Runs the checks on each device, and writes the report."""
+"""This module runs the checks of the plain `outrider doctor` on one device, and prints the results."""
 
 from collections.abc import Callable
 
@@ -15,54 +15,58 @@ from .speed import kernel_speeds
 from .timing import bandwidth
 
 _SPEED_BYTES = 2**29
-_REFERENCE_SPEED_BYTES = 2**24  # it is far from being bound by memory
+_REFERENCE_SPEED_BYTES = 2**24  # the reference kernels are bound by compute, so small operands do
 
 
 class Examination:
-    def __init__(self, device_name: str, dtype: str, say: Callable[[str], None]) -> None:
-        self._device, self._say, self.num_faults = host.use_device(device_name), say, 0
+    """The checks of one device. After `run`, `num_faults` is the number that failed."""
+
+    def __init__(self, device_name: str, dtype: str, log: Callable[[str], None]) -> None:
+        self._device = host.use_device(device_name)
+        self._log = log
+        self.num_faults = 0
         self._facts = facts = host.device_facts(self._device)
         self._dtype_name = choose_dtype(dtype, facts)
         self._dtype: torch.dtype = getattr(torch, self._dtype_name)
-        say(f"\n{device_name}: {facts.name}, {describe(facts)}, {facts.available_bytes / 2**30:.1f} GiB free")
+        log(f"\n{device_name}: {facts.name}, {describe(facts)}, {facts.available_bytes / 2**30:.1f} GiB free")
 
-    def _line(self, name: str, text: str) -> None:
-        self._say(f"  {name:<18}{text}")
+    def _log_row(self, name: str, text: str) -> None:
+        self._log(f"  {name:<18}{text}")
 
-    def _finding(self, name: str, fault: str | None, otherwise: str = "ok") -> None:
+    def _log_check(self, name: str, fault: str | None, on_success: str = "ok") -> None:
         self.num_faults += fault is not None
-        self._line(name, f"FAILED: {fault}" if fault else otherwise)
+        self._log_row(name, f"FAILED: {fault}" if fault else on_success)
 
     def _open_kernels(self) -> Kernels:
-        """The back end that an engine would try first."""
+        """Returns the first back end that opens, in an engine's order. One that does not open is a failed check."""
         tuned = candidates(self._device, self._dtype, self._facts.cores, requested_back_end())
         for name, open_kernels in tuned.items():
             try:
                 return open_kernels()
             except OSError as error:
-                self._finding(f"{name} kernels", first_line(error))
+                self._log_check(f"{name} kernels", first_line(error))
         return Kernels(self._device, self._facts.cores)
 
     def run(self, with_speed: bool) -> None:
         kernels = self._open_kernels()
-        self._line("kernels", f"{kernels.name}, in {self._dtype_name}")
+        self._log_row("kernels", f"{kernels.name}, in {self._dtype_name}")
         try:
             invariance = ", and is batch-invariant" if kernels.is_batch_invariant else ""
             for name, fault in check(kernels, self._dtype, kernels.has_int8):
-                self._finding(name, fault, f"matches the reference{invariance}")
-            seen, fault = check_generation(kernels, self._dtype_name)
-            self._finding("generation", fault, seen)
+                self._log_check(name, fault, f"matches the reference{invariance}")
+            summary, fault = check_generation(kernels, self._dtype_name)
+            self._log_check("generation", fault, summary)
             if with_speed:
                 self._measure(kernels)
-        except Exception as error:  # a kernel that does not compile or launch is a finding too
-            self._finding("the next check", f"{type(error).__name__}: {first_line(error)}")
+        except Exception as error:  # a kernel that does not compile or launch is a failed check too
+            self._log_check("the next check", f"{type(error).__name__}: {first_line(error)}")
 
     def _measure(self, kernels: Kernels) -> None:
         if kernels.is_capturable and self._device.type == "cpu":
-            self._line("speed", "not measured under Triton's interpreter")
+            self._log_row("speed", "not measured under Triton's interpreter")
             return
-        most = bandwidth(self._device, self._facts.cores, _SPEED_BYTES)
-        self._line("memory", f"{most / 1e9:.1f} GB/s")
+        peak = bandwidth(self._device, self._facts.cores, _SPEED_BYTES)
+        self._log_row("memory", f"{peak / 1e9:.1f} GB/s")
         num_bytes = _REFERENCE_SPEED_BYTES if kernels.name == "reference" else _SPEED_BYTES
         for name, speed in kernel_speeds(kernels, self._dtype, num_bytes):
-            self._line(name, f"{speed / 1e9:.1f} GB/s, {speed / most:.0%} of that")
+            self._log_row(name, f"{speed / 1e9:.1f} GB/s, {speed / peak:.0%} of that")

@@ -1,4 +1,4 @@
-"""A speculative generation on a tiny random model, against plain decoding and against the reference kernels."""
+"""This check compares speculative decoding on a tiny random model with plain decoding and the reference kernels."""
 
 import tempfile
 from dataclasses import replace
@@ -18,40 +18,47 @@ from ..model.kernels.reference import Kernels
 from .local import Generation, LocalWorkers
 from .models import TINY, random_adapter
 
-_LENGTH, _DRAFT_LENGTH, _LORA_RANK = 16, 3, 4
-_PROMPT = 23  # three of them are more than a GPU's tile of rows
-_MAX_LOGPROB_ERROR = 0.1  # in the mean; a back end may round its inputs to bf16, and a wrong index costs about 1
+_OUTPUT_LENGTH = 16
+_DRAFT_LENGTH = 3
+_LORA_RANK = 4
+_PROMPT_LENGTH = 23  # three prompts together have more rows than a GPU's tile
+_MAX_LOGPROB_ERROR = 0.1  # this mean error allows a back end to round to bf16, while a wrong index causes about 1
 
 
 def _save_models(folder: Path, dtype: str, generator: torch.Generator) -> list[RunnerConfig]:
-    """A target, and a blurred copy as its draft."""
-    shapes, configs = TINY.tensor_shapes(), []
+    """Saves a random target, and a copy with a little noise as its draft. Returns their configs in that order."""
+    shapes = TINY.tensor_shapes()
+    configs = []
     weights = {name: ("norm" in name) + 0.15 * torch.randn(s, generator=generator) for name, s in shapes.items()}
-    for name, blur in (("target", 0.0), ("draft", 0.005)):
+    for name, noise in (("target", 0.0), ("draft", 0.005)):
         (folder / name).mkdir()
-        tensors = {key: w + blur * torch.randn(w.shape, generator=generator) for key, w in weights.items()}
+        tensors = {key: w + noise * torch.randn(w.shape, generator=generator) for key, w in weights.items()}
         save_file(tensors, folder / name / "model.safetensors")
         configs.append(RunnerConfig(ModelSource(str(folder / name)), TINY, dtype, TINY.max_positions, 16))
     return configs
 
 
 def _requests(generator: torch.Generator) -> list[Request]:
+    """Returns a greedy request, one with an adapter, and a seeded one."""
     adapter = random_adapter(TINY, TINY.projections(), _LORA_RANK)
     cases = [(Sampling(), None), (Sampling(), adapter), (Sampling(temperature=0.8, top_p=0.9, seed=1), None)]
-    prompts = torch.randint(TINY.vocab_size, (len(cases), _PROMPT), generator=generator).tolist()
+    prompts = torch.randint(TINY.vocab_size, (len(cases), _PROMPT_LENGTH), generator=generator).tolist()
     return [
-        Request(number, tuple(prompts[number]), sampling, Stopping(_LENGTH), prompt_logprobs=0, adapter=own)
-        for number, (sampling, own) in enumerate(cases)
+        Request(number, tuple(prompts[number]), sampling, Stopping(_OUTPUT_LENGTH), prompt_logprobs=0, adapter=lora)
+        for number, (sampling, lora) in enumerate(cases)
     ]
 
 
+def _prompt_logprobs(generations: list[Generation]) -> torch.Tensor:
+    return torch.tensor([[entry.logprob for entry in generation.prompt_logprobs] for generation in generations])
+
+
 def _mean_error(answers: list[Generation], expected: list[Generation]) -> float:
-    own, other = (torch.tensor([[p.logprob for p in a.prompt_logprobs] for a in side]) for side in (answers, expected))
-    return float((own - other).abs().mean())
+    return float((_prompt_logprobs(answers) - _prompt_logprobs(expected)).abs().mean())
 
 
 def check_generation(kernels: Kernels, dtype: str) -> tuple[str, str | None]:
-    """What was seen, and what is wrong if anything is."""
+    """Returns a summary of the generation, and its fault or None."""
     generator = torch.Generator().manual_seed(0)
     plain = SchedulerConfig(16, 16, TINY.max_positions, 1, 64, False, 1, SpeculativeConfig(method="none"))
     draft_spec = DraftSpec("draft_model", TINY.max_positions, _DRAFT_LENGTH)
@@ -64,7 +71,8 @@ def check_generation(kernels: Kernels, dtype: str) -> tuple[str, str | None]:
     )
     with tempfile.TemporaryDirectory() as folder:
         target, draft = _save_models(Path(folder), dtype, generator)
-        target, requests = replace(target, max_loras=1, max_lora_rank=_LORA_RANK), _requests(generator)
+        target = replace(target, max_loras=1, max_lora_rank=_LORA_RANK)
+        requests = _requests(generator)
         eager = replace(target, enforce_eager=True)
         first_tokens = [replace(request, stopping=Stopping(1)) for request in requests]
         reference = LocalWorkers(Kernels(kernels.device, threads=1), eager).generate(plain, first_tokens)
@@ -73,14 +81,14 @@ def check_generation(kernels: Kernels, dtype: str) -> tuple[str, str | None]:
         answers = workers.generate(drafted, requests)
 
     counts = sum((answer.speculation for answer in answers), SpeculationStats())
-    seen = f"{counts.num_accepted_tokens} of {counts.num_draft_tokens} guesses accepted"
-    seen += ", in CUDA graphs" if workers.target.graphs.num_captures else ""
+    summary = f"{counts.num_accepted_tokens} of {counts.num_draft_tokens} draft tokens accepted"
+    summary += ", in CUDA graphs" if workers.target.graphs.num_captures else ""
     if not (error := _mean_error(answers, reference)) < _MAX_LOGPROB_ERROR:
-        return seen, f"its log-probabilities are {error:.2f} from the reference's"
+        return summary, f"its log-probabilities are {error:.2f} from the reference's"
     if kernels.is_batch_invariant:
         if [answer.token_ids for answer in answers] != [answer.token_ids for answer in expected]:
-            return seen, "its text differs from plain decoding's"
+            return summary, "its text differs from plain decoding's"
         if [answer.prompt_logprobs for answer in answers] != [answer.prompt_logprobs for answer in expected]:
-            return seen, "its log-probabilities depend on the batch"
-        seen = f"the same text as plain decoding; {seen}"
-    return seen, None if counts.num_accepted_tokens else "the draft was never right"
+            return summary, "its log-probabilities depend on the batch"
+        summary = f"the same text as plain decoding; {summary}"
+    return summary, None if counts.num_accepted_tokens else "the draft was never right"

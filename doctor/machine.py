@@ -1,4 +1,4 @@
-"""Finds the versions, devices and dtype that the doctor examines."""
+"""This module finds the versions, the devices and the dtype that the doctor checks."""
 
 import platform
 
@@ -24,8 +24,9 @@ def versions() -> dict[str, str]:
 
 
 def devices(kind: str) -> list[str]:
+    """Returns the names of the devices that `--device` selects."""
     if kind == "cuda":
-        host.use_device(kind)  # which refuses if there is none
+        host.use_device(kind)  # this raises ConfigError if there is no GPU
     if kind == "cpu" or not torch.cuda.is_available():
         return ["cpu"]
     return [f"cuda:{index}" for index in range(torch.cuda.device_count())]

@@ -1,4 +1,4 @@
-"""The shapes of the models that the doctor makes up, and adapters for them."""
+"""These are the shapes of the models that the doctor runs with random weights, and random adapters for them."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -22,8 +22,8 @@ LLAMA_1B = replace(LLAMA_8B, hidden_size=2048, intermediate_size=8192, head_dim=
 MIXTRAL_4_LAYERS = replace(LLAMA_8B, vocab_size=32_000, windows=(0,) * 4, num_experts=8, experts_per_token=2)
 
 
-def rank_share(spec: ModelSpec, num_ranks: int) -> ModelSpec:
-    """A model with the shapes that one of that many ranks computes."""
+def per_rank_spec(spec: ModelSpec, num_ranks: int) -> ModelSpec:
+    """Returns a model with the shapes that each rank computes at this tensor-parallel size."""
     return replace(
         spec,
         vocab_size=spec.vocab_size // num_ranks,
@@ -34,7 +34,7 @@ def rank_share(spec: ModelSpec, num_ranks: int) -> ModelSpec:
 
 
 def layer_matrices(spec: ModelSpec) -> dict[str, tuple[int, int]]:
-    """The outputs and inputs of each matmul in a dense layer, with the projections fused as the decoder fuses them."""
+    """Returns (out_features, in_features) for each matmul of a dense layer, fused as the decoder fuses them."""
     return {
         "qkv": ((spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim, spec.hidden_size),
         "output": (spec.hidden_size, spec.num_heads * spec.head_dim),
@@ -48,7 +48,8 @@ def all_matrices(spec: ModelSpec) -> dict[str, tuple[int, int]]:
 
 
 def random_adapter(spec: ModelSpec, modules: Iterable[str], lora_rank: int, seed: int = 0) -> AdapterRef:
-    generator, projections = torch.Generator().manual_seed(seed), spec.projections()
+    generator = torch.Generator().manual_seed(seed)
+    projections = spec.projections()
 
     def matrix(rows: int, columns: int, scale: float) -> Floats:
         return (scale * torch.randn(rows, columns, generator=generator)).numpy()

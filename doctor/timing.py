@@ -1,4 +1,4 @@
-"""Times work on a device, and measures the most that the device can do."""
+"""This module times work on a device, and measures the device's peak bandwidth and arithmetic rate."""
 
 import statistics
 import time
@@ -20,11 +20,12 @@ def synchronize(device: torch.device) -> None:
 
 
 def seconds(work: Work, device: torch.device, rounds: int = 5) -> float:
-    """The median of a few rounds, after one call that warms up.
+    """Returns the work's median time over a few rounds, after one warm-up call.
 
-    On a GPU each round queues several calls, so that starting one hides behind another.
+    On a GPU each round queues several calls, so that the launch of one overlaps the run of another.
     """
-    repeats, times = 4 if device.type == "cuda" else 1, []
+    repeats = 4 if device.type == "cuda" else 1
+    times = []
     work()
     synchronize(device)
     for _ in range(rounds):
@@ -37,7 +38,7 @@ def seconds(work: Work, device: torch.device, rounds: int = 5) -> float:
 
 
 def replayed(work: Work, kernels: Kernels) -> Work:
-    """The work as a graph, where a step would be one. Launching from Python takes longer than most kernels do."""
+    """Returns the work as a CUDA graph if the engine would use one, since a launch takes longer than most kernels."""
     if (recorder := graphs.new_recorder(kernels)) is None:
         return work
 
@@ -50,7 +51,7 @@ def replayed(work: Work, kernels: Kernels) -> Work:
 
 
 def bandwidth(device: torch.device, threads: int, num_bytes: int) -> float:
-    """Bytes a second. A GPU copies, which counts the bytes read and those written; a CPU's threads only read."""
+    """Returns the memory's bytes per second. A GPU copies, and both reads and writes count. A CPU only reads."""
     data = torch.rand(num_bytes // 4, device=device)
     if device.type == "cuda":
         copy = torch.empty_like(data)
@@ -60,13 +61,13 @@ def bandwidth(device: torch.device, threads: int, num_bytes: int) -> float:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
-    """Operations a second of torch's product of two random square matrices, which on a GPU is cuBLAS's."""
+    """Returns the FLOP/s of torch's product of two random square matrices, which on a GPU runs on cuBLAS."""
     left, right = torch.randn(2, size, size, device=device).to(dtype)
     return 2 * size**3 / seconds(lambda: left @ right.T, device)
 
 
 def kernel_seconds(work: Work, device: torch.device) -> dict[str, float]:
-    """How long the device spends in each kernel during the work, by the kernel's name."""
+    """Returns the seconds that the device spends in each kernel during the work, by the kernel's name."""
     kind = device.type.upper()
     with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
         work()

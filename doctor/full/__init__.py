@@ -1,1 +1,4 @@
-"""`outrider doctor --full`: all that one short run on a GPU can tell, in stages that each have a process."""
+"""`outrider doctor --full` checks and times a GPU at real shapes, in stages that each run in their own process.
+
+`run.py` lists the stages and runs them. Each stage is a function that takes a `Stage` and records its results there.
+"""

@@ -1,4 +1,4 @@
-"""The stages `machine` and `probe`: what the device can do at most, and the checks of the plain `outrider doctor`."""
+"""The stage `machine` measures the device's roofline, and the stage `probe` runs the plain doctor's checks."""
 
 import torch
 
@@ -8,17 +8,17 @@ from ..generation import check_generation
 from .report import FAILED, PASSED
 from .stage import Failure, Stage
 
-# The kernels' code and torch's take some of this. A kernel that spills takes about a GB, which never comes back.
+# The probe may keep this much GPU memory, for our kernels' code and torch's. A kernel that spills keeps about a GB.
 _MAX_PROBE_BYTES = 2**29
 
 
 def measure_machine(stage: Stage) -> None:
     facts = host.device_facts(stage.device)
     stage.measure("memory", free_gib=facts.available_bytes / 2**30, cores=facts.cores)
-    stage.measure("bandwidth", gb_per_s=stage.ceilings.bytes_per_s / 1e9)
-    stage.measure("torch's matmul", tflop_per_s=stage.ceilings.operations_per_s / 1e12)
+    stage.measure("bandwidth", gb_per_s=stage.roofline.bytes_per_s / 1e9)
+    stage.measure("torch's matmul", tflop_per_s=stage.roofline.operations_per_s / 1e12)
     with stage.attempt("multiprocessors"):
-        stage.need_gpu()
+        stage.require_gpu()
         stage.measure("multiprocessors", count=torch.cuda.get_device_properties(stage.device).multi_processor_count)
 
 
@@ -27,13 +27,13 @@ def probe(stage: Stage) -> None:
     free_before = host.device_facts(stage.device).available_bytes
     for name, fault in check(kernels, stage.dtype, int8=kernels.has_int8):
         stage.record(f"{kernels.name} {name}", FAILED if fault else PASSED, fault or "")
-    with stage.check("the probe leaves the GPU's memory free") as seen:
-        stage.need_gpu()
+    with stage.check("the probe leaves the GPU's memory free") as details:
+        stage.require_gpu()
         kept = free_before - host.device_facts(stage.device).available_bytes
-        seen["kept_mib"] = kept / 2**20
+        details["kept_mib"] = kept / 2**20
         if kept > _MAX_PROBE_BYTES:
             raise Failure(f"{kept / 2**20:.0f} MiB did not come back")
-    with stage.check("a speculative generation on a tiny model") as seen:
-        seen["detail"], fault = check_generation(kernels, stage.setup.dtype_name)
+    with stage.check("a speculative generation on a tiny model") as details:
+        details["detail"], fault = check_generation(kernels, stage.setup.dtype_name)
         if fault:
             raise Failure(fault)

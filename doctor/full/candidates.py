@@ -1,4 +1,4 @@
-"""The tiles that the stage `tiles` tries beside the table's."""
+"""These are the candidate tiles that the stage `tiles` compares with those in tiles.toml."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -21,8 +21,10 @@ _OTHER_LANES = (16, 32)
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    tiles: Tiles  # the table, with one kernel's tile replaced for every size of step
-    fields: dict[str, Any]  # as tiles.toml would hold them
+    """One tile to try, for the matmul or for attention."""
+
+    tiles: Tiles  # the card's table entry, in which this tile replaces all of that kernel's
+    fields: dict[str, Any]  # the tile as tiles.toml would spell it
 
     @property
     def is_split(self) -> bool:
@@ -43,7 +45,7 @@ def matmul_candidates(table: Tiles) -> list[Candidate]:
 
 
 def attention_candidates(table: Tiles) -> list[Candidate]:
-    """Other numbers of lanes change the bits. They are timed to show what the table's `order` costs."""
+    """Returns the attention tiles, and other numbers of lanes. Those change the bits, but show what `order` costs."""
     tiles = [
         AttentionTile(split=split, queries=queries, warps=warps, stages=stages)
         for split in (True, False)

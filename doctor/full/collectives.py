@@ -1,6 +1,6 @@
-"""The stage `collectives`: a group of one rank through each call that a step makes, eagerly and in a graph.
+"""The stage `collectives` runs each collective of a step in a group of one rank, eagerly and in a CUDA graph.
 
-NCCL refuses two ranks on one card, so this shows that the calls work, and nothing of the paths between cards.
+NCCL refuses two ranks on one card, so this shows that the calls work, but does not test the links between cards.
 """
 
 import os
@@ -22,7 +22,7 @@ def _on_copy(call: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def _keep_to_loopback() -> None:
-    """Both libraries open sockets even for one rank, and would otherwise pick an interface that faces the network."""
+    """Keeps NCCL and gloo on loopback. They open sockets even for one rank, and would pick an external interface."""
     interfaces = psutil.net_if_stats().items()
     loopback = next((name for name, stats in interfaces if stats.isup and name in ("lo", "lo0")), None)
     if loopback is None:
@@ -37,11 +37,11 @@ def _check_calls(stage: Stage, group: Collectives) -> None:
     for name, call in in_layers.items():
         with stage.check(f"{library}'s {name}"):
             check_equal(_on_copy(call, x), x, "one rank's result and its input")
-    with stage.check(f"{library}'s gather"):  # only the head calls it, and no graph holds that
+    with stage.check(f"{library}'s gather"):  # only the LM head gathers, and it runs outside the graphs
         check_equal(torch.cat(group.gather(x)), x, "one rank's result and its input")
     for name, call in in_layers.items():
         with stage.check(f"NCCL's {name} in a graph"):
-            stage.need_gpu()
+            stage.require_gpu()
             check_equal(in_graph(stage, partial(_on_copy, call, x)), x, "one rank's result and its input")
 
 

@@ -1,4 +1,4 @@
-"""Compares a kernel's result with the exact answer, or bit for bit with another run."""
+"""These helpers compare a kernel's result with a float64 answer, or bit for bit with another run."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,11 @@ from torch import Tensor
 
 from .stage import Failure, Stage
 
-_FLOAT32_TOLERANCE = 1e-4  # of a sum over thousands of terms
+_FLOAT32_TOLERANCE = 1e-4  # the relative error of a float32 sum over thousands of terms
 
 
 def check_close(actual: Tensor, exact: Tensor, dtype: torch.dtype) -> float:
-    """Returns the largest relative error of any row. It may be what a few roundings to the model's dtype cause."""
+    """Returns the largest relative error of any row, or raises Failure if it exceeds a few roundings to the dtype."""
     error = float(((actual.double() - exact).norm(dim=1) / exact.norm(dim=1)).max())
     limit = max(2 * torch.finfo(dtype).eps, _FLOAT32_TOLERANCE)
     if not error <= limit:  # a NaN fails too
@@ -25,8 +25,8 @@ def check_equal(actual: Tensor, expected: Tensor, what: str) -> None:
 
 
 def in_graph(stage: Stage, function: Callable[[], Tensor]) -> Tensor:
-    """The function's result when it is captured and replayed."""
-    recorder = stage.need_graphs()
+    """Captures the function in a CUDA graph, and returns the result of a replay."""
+    recorder = stage.require_graphs()
     function()  # kernels compile at their first launch, which a capture does not allow
     replay, [output] = recorder.capture(lambda: [function()])
     output.fill_(torch.nan)

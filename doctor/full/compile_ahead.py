@@ -1,4 +1,4 @@
-"""The stage `compile`: builds the variants that the later stages launch, and checks their machine code."""
+"""The stage `compile` builds the kernel variants that the later stages launch, and checks their machine code."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -16,7 +16,7 @@ from .compiler import Job, compile_jobs
 from .scale import BLOCK_SIZE, LORA_RANK, Scale
 from .stage import Failure, Stage
 
-# Triton compiles a variant for whether a size is a multiple of 16, not for the size. So few outputs stand for many.
+# Triton specializes on whether a size is a multiple of 16, not on the size, so a narrow matrix stands in for any.
 _OUTPUTS = 256
 
 
@@ -44,7 +44,8 @@ def launch_attention(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec, num_rows
 
 
 def _launch_experts(tiles: Tiles, dtype: torch.dtype, depth: int, num_rows: int) -> None:
-    kernels, x = _kernels(tiles), torch.zeros(num_rows, depth)
+    kernels = _kernels(tiles)
+    x = torch.zeros(num_rows, depth)
     weights = kernels.pack_experts([[torch.zeros(_OUTPUTS, depth, dtype=dtype)]] * 2)
     kernels.expert_linear(x, weights, kernels.route(x[:, :2], 1, _rows(num_rows)))
 
@@ -57,7 +58,8 @@ def _launch_lora(tiles: Tiles, dtype: torch.dtype, depth: int) -> None:
 
 
 def _launch_rowwise(tiles: Tiles, spec: ModelSpec) -> None:
-    kernels, x = _kernels(tiles), torch.zeros(1, spec.hidden_size)
+    kernels = _kernels(tiles)
+    x = torch.zeros(1, spec.hidden_size)
     for addend in (None, x):
         kernels.rms_norm(x, x[0], spec.norm_eps, addend)
     kernels.norm_heads(x, x[:, : spec.head_dim], spec.norm_eps)
@@ -74,7 +76,7 @@ def launch_probe_case(tiles: Tiles, dtype: torch.dtype, name: str) -> None:
 
 
 def model_jobs(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec) -> Iterator[Job]:
-    """Every launch of a model with these shapes, in each of the table's tiles."""
+    """Yields jobs that make every launch of a model with these shapes, with each of the table's tiles."""
     for num_rows in (1, *(limit + 1 for limit in tiles.row_limits)):
         yield partial(launch_attention, tiles, dtype, spec, num_rows)
         for has_bias in {False, spec.qkv_bias}:
@@ -86,17 +88,17 @@ def model_jobs(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec) -> Iterator[Jo
 
 
 def all_jobs(tiles: Tiles, dtype: torch.dtype, scale: Scale) -> list[Job]:
-    """The launches of the probe, and of each model that some stage runs."""
+    """Returns jobs that make the launches of the probe, and of each model that some stage runs."""
     names = [name for name, _ in probe.cases(_kernels(tiles), dtype, int8=True)]
     jobs: list[Job] = [partial(launch_probe_case, tiles, dtype, name) for name in names]
-    shares = [models.rank_share(scale.target, num_ranks) for num_ranks in scale.rank_counts]
-    for spec in (*shares, scale.draft, scale.experts, models.TINY):
+    rank_specs = [models.per_rank_spec(scale.target, num_ranks) for num_ranks in scale.rank_counts]
+    for spec in (*rank_specs, scale.draft, scale.experts, models.TINY):
         jobs += model_jobs(tiles, dtype, spec)
     return jobs
 
 
 def run(stage: Stage) -> None:
-    stage.need_gpu()
+    stage.require_gpu()
     assert stage.setup.capability is not None
     tiles = read_tiles(stage.setup.capability, stage.dtype)
     results = compile_jobs(stage.setup.capability, all_jobs(tiles, stage.dtype, stage.scale))

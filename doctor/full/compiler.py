@@ -1,4 +1,4 @@
-"""Compiles the kernels that a piece of work would launch, on all cores and without a GPU. It fills Triton's cache."""
+"""This module compiles the kernels that a job would launch into Triton's cache, on all cores and without a GPU."""
 
 import subprocess
 import tempfile
@@ -12,13 +12,14 @@ from . import machine_code
 from .machine_code import CompiledKernel
 from .process import CONTEXT
 
-Job = Callable[[], object]  # it launches kernels on CPU tensors, whose values are never read
+# A job launches kernels on CPU tensors. The launches only compile, so the tensors' values are never read.
+Job = Callable[[], object]
 
 _MAX_COMPILERS = 32  # each takes several hundred MB
 
 
-class _AbsentGpu:
-    """All that Triton asks of its driver in order to compile."""
+class _StubDriver:
+    """A stand-in for Triton's CUDA driver, with only the methods that compiling calls."""
 
     def __init__(self, target: object) -> None:
         self._target = target
@@ -45,22 +46,23 @@ def _inspect(compiled: Any) -> CompiledKernel:
 
 
 def _compile(capability: tuple[int, int], job: Job) -> list[CompiledKernel] | str:
-    """It changes Triton for the whole process, so it runs only in the pool's."""
+    """Compiles one job's launches. It patches Triton for the whole process, so only the pool's processes call it."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import JITFunction
 
-    launch, found = JITFunction.run, {}
+    launch = JITFunction.run
+    variants = {}
 
     def compile_only(kernel: Any, *arguments: object, warmup: bool, **options: object) -> None:
         compiled = launch(kernel, *arguments, warmup=True, **options)
-        found[compiled.hash] = compiled
+        variants[compiled.hash] = compiled
 
-    triton.runtime.driver.set_active(_AbsentGpu(GPUTarget("cuda", 10 * capability[0] + capability[1], 32)))
+    triton.runtime.driver.set_active(_StubDriver(GPUTarget("cuda", 10 * capability[0] + capability[1], 32)))
     JITFunction.run = compile_only
     try:
         job()
-        return [_inspect(compiled) for compiled in found.values()]
+        return [_inspect(compiled) for compiled in variants.values()]
     except Exception as error:  # Triton's failures have many types, and not all can be pickled
         return f"{type(error).__name__}: {first_line(error.__cause__ or error)}"
     finally:
@@ -68,6 +70,6 @@ def _compile(capability: tuple[int, int], job: Job) -> list[CompiledKernel] | st
 
 
 def compile_jobs(capability: tuple[int, int], jobs: Sequence[Job]) -> list[list[CompiledKernel] | str]:
-    """For each job, the variants that it launches, or why they do not compile. Call it before CUDA has started."""
+    """Returns each job's compiled variants, or its error message. It forks, so call it before CUDA is initialized."""
     with ProcessPoolExecutor(min(usable_cores(), _MAX_COMPILERS), CONTEXT) as pool:
         return list(pool.map(_compile, [capability] * len(jobs), jobs))

@@ -1,4 +1,4 @@
-"""The stage `loading`: adapters load on one thread while another captures graphs and runs steps."""
+"""The stage `loading` loads adapters on one thread while another captures graphs and runs steps."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
@@ -16,7 +16,8 @@ from .stage import Failure, Stage
 
 
 def run(stage: Stage) -> None:
-    spec, num_loads = models.TINY, stage.scale.num_loads
+    spec = models.TINY
+    num_loads = stage.scale.num_loads
     config = RunnerConfig(
         ModelSource("tiny", is_dummy=True), spec, stage.setup.dtype_name, spec.max_positions, BLOCK_SIZE,
         max_loras=2, max_lora_rank=LORA_RANK,
@@ -30,7 +31,7 @@ def run(stage: Stage) -> None:
         runner.decoder.load_adapter(slot, cast(Adapter, adapter.weights))
 
     def step(slot: int) -> Verdict:
-        runner.graphs.clear()  # so that each step captures
+        runner.graphs.clear()  # this makes every step capture a graph
         item = VerifyItem(
             Chunk((3, 4, 5), 0, (0,)), metadata=SamplingMetadata(Sampling(logprobs=1), 0, 0), adapter_slot=slot
         )
@@ -40,19 +41,19 @@ def run(stage: Stage) -> None:
 
     load(0, seed=0)
     expected = step(0)
-    with stage.check(f"{num_loads} adapter loads beside steps"), ThreadPoolExecutor(1) as loader:
+    with stage.check(f"{num_loads} adapter loads during steps"), ThreadPoolExecutor(1) as loader:
         for seed in reversed(range(num_loads)):
-            loading = loader.submit(load, 1, seed)
+            future = loader.submit(load, 1, seed)
             is_loaded = False
             while not is_loaded:
                 if step(0) != expected:
                     raise Failure("a load into one slot changed the result of another")
-                is_loaded = loading.done()
-            loading.result()
+                is_loaded = future.done()
+            future.result()
         if step(1) != expected:  # the last load had seed 0
-            raise Failure("an adapter that was loaded beside steps gives another result")
-    with stage.check("each of those steps captured a graph") as seen:
-        stage.need_graphs()
-        seen["captures"] = runner.graphs.num_captures
+            raise Failure("an adapter that was loaded during steps gives another result")
+    with stage.check("each of those steps captured a graph") as details:
+        stage.require_graphs()
+        details["captures"] = runner.graphs.num_captures
         if runner.graphs.num_captures < num_loads:
             raise Failure(f"only {runner.graphs.num_captures} graphs were captured")

@@ -1,4 +1,7 @@
-"""Attention over a long context, for the stage `shapes`: prefill, decoding and verification must agree bit for bit."""
+"""This part of the stage `shapes` checks attention over a long context.
+
+Prefill, decoding and verification must agree bit for bit, and all must be close to a float64 answer.
+"""
 
 from functools import partial
 
@@ -13,19 +16,22 @@ from .comparing import check_close, check_equal, in_graph
 from .scale import BLOCK_SIZE
 from .stage import Stage
 
-_VERIFIED_ROWS = 9  # a token and eight guesses
+_VERIFIED_ROWS = 9  # a verification step has the last token and eight draft tokens
 
 
 class _Sequence:
-    """One sequence of random queries, keys and values, in shuffled blocks at the end of a pool."""
+    """A sequence of random queries, keys and values. Its blocks are shuffled, and start beyond `min_pool_elements`."""
 
     def __init__(self, stage: Stage, spec: ModelSpec, qkv: Tensor, min_pool_elements: int = 0) -> None:
-        self._stage, self._spec, self._qkv = stage, spec, qkv
+        self._stage = stage
+        self._spec = spec
+        self._qkv = qkv
         self._rope = rope_table(spec, len(qkv)).to(stage.device)
         block = torch.Size((spec.num_kv_heads, 2, BLOCK_SIZE, spec.head_dim))
-        first, count = -(-min_pool_elements // block.numel()), -(-len(qkv) // BLOCK_SIZE)
+        first = -(-min_pool_elements // block.numel())
+        count = -(-len(qkv) // BLOCK_SIZE)
         self._cache = stage.kernels.empty((first + count, *block), stage.dtype)
-        self._cache[first:].fill_(torch.nan)  # so that reading a slot before it is written shows
+        self._cache[first:].fill_(torch.nan)  # reading a slot before it is written then gives NaN
         order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
         self._table = (first + order[None]).to(stage.device)
 
@@ -35,17 +41,19 @@ class _Sequence:
         return self._stage.kernels.attention(self._qkv[start:stop].clone(), self._cache, self._rope, rows, 0)
 
     def prefill(self) -> Tensor:
-        length, chunk = len(self._qkv), self._stage.scale.step_tokens
+        length = len(self._qkv)
+        chunk = self._stage.scale.step_tokens
         return torch.cat([self.attend(start, min(length, start + chunk)) for start in range(0, length, chunk)])
 
     def exact(self, position: int) -> Tensor:
-        """One position's result in float64."""
+        """Returns one position's attention output, computed in float64."""
         spec = self._spec
         heads = self._qkv[: position + 1].view(position + 1, -1, spec.head_dim)
         queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
 
         def rotated(x: Tensor, rope: Tensor) -> Tensor:
-            (first, second), (cos, sin) = x.double().chunk(2, dim=-1), rope.double()[:, None].unbind(2)
+            first, second = x.double().chunk(2, dim=-1)
+            cos, sin = rope.double()[:, None].unbind(2)
             return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
         query = rotated(queries[-1:], self._rope[position : position + 1]).view(spec.num_kv_heads, -1, spec.head_dim)
@@ -54,15 +62,16 @@ class _Sequence:
 
 
 def check_long_context(stage: Stage, spec: ModelSpec, name: str) -> None:
-    scale, length = stage.scale, stage.scale.long_context
+    scale = stage.scale
+    length = scale.long_context
     with stage.attempt(name):
         qkv = stage.normal(length, models.layer_matrices(spec)["qkv"][0]).float()
         sequence = _Sequence(stage, spec, qkv)
         prefilled = sequence.prefill()
         positions = [0, scale.short_context - 1, 63, 64, scale.step_tokens, length - _VERIFIED_ROWS, length - 1]
-        with stage.check(f"{name} against float64, up to {length} tokens") as seen:
+        with stage.check(f"{name} against float64, up to {length} tokens") as details:
             exact = torch.stack([sequence.exact(position) for position in positions])
-            seen["error"] = check_close(prefilled[positions], exact, stage.dtype)
+            details["error"] = check_close(prefilled[positions], exact, stage.dtype)
 
         steps = [(start, min(length, start + count)) for start in positions for count in (1, _VERIFIED_ROWS)]
         with stage.check(f"{name} has the same bits in prefill, decoding and verification"):
@@ -75,6 +84,6 @@ def check_long_context(stage: Stage, spec: ModelSpec, name: str) -> None:
 
         with stage.check(f"{name} has the same bits beyond element {scale.pool_elements} of a pool"):
             end = scale.step_tokens
-            far = _Sequence(stage, spec, qkv[:end], scale.pool_elements)
-            check_equal(far.prefill(), prefilled[:end], "prefill")
-            check_equal(far.attend(end - 1, end), prefilled[end - 1 : end], "decoding")
+            high = _Sequence(stage, spec, qkv[:end], scale.pool_elements)
+            check_equal(high.prefill(), prefilled[:end], "prefill")
+            check_equal(high.attend(end - 1, end), prefilled[end - 1 : end], "decoding")

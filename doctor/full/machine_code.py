@@ -1,4 +1,4 @@
-"""Reads a compiled kernel's machine code for faults that a test of its results would seldom or never show."""
+"""This module reads a compiled kernel's SASS for faults that a test of its results would seldom or never show."""
 
 import re
 from dataclasses import dataclass
@@ -15,10 +15,12 @@ _WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x([0-9a-f]+)")
 
 @dataclass(frozen=True, slots=True)
 class CompiledKernel:
+    """The resources that one variant of a Triton kernel uses, and what its machine code shows."""
+
     name: str
     key: str  # Triton's hash of this variant
     registers: int
-    spill_bytes: int  # for each thread
+    spill_bytes: int  # the size of each thread's stack
     shared_bytes: int
     uses_tensor_cores: bool
     has_wgmma_race: bool
@@ -33,13 +35,13 @@ class CompiledKernel:
 
 
 def _leaves_register_wgmma(instructions: list[str]) -> bool:
-    """Whether these instructions end with a wgmma in flight that takes an operand from registers."""
+    """Returns True if these instructions end with a wgmma in flight that takes an operand from registers."""
     groups: list[bool] = []  # for each committed group in flight, whether it reads registers
-    reads_registers = False  # of the group that has not been committed yet
+    reads_registers = False  # the same, for the group that has not been committed yet
     for instruction in instructions:
         if product := _WGMMA.match(instruction):
             reads_registers |= product[1] is not None
-            if "gsb0" in instruction:  # this marks the last of a group
+            if "gsb0" in instruction:  # this marks the last instruction of a group
                 groups.append(reads_registers)
                 reads_registers = False
         elif wait := _WAIT.match(instruction):  # it leaves at most that many of the newest groups in flight
@@ -48,9 +50,9 @@ def _leaves_register_wgmma(instructions: list[str]) -> bool:
 
 
 def has_wgmma_race(sass: str) -> bool:
-    """Whether any loop ends with a register-operand wgmma in flight.
+    """Returns True if any loop ends with a register-operand wgmma in flight.
 
-    The next round then overwrites registers that the tensor cores may still be reading. ptxas before 13.3 allows that.
+    The next iteration then overwrites registers that the tensor cores may still read. ptxas before 13.3 allows that.
     """
     code = [(int(address, 16), text.strip()) for address, text in _INSTRUCTION.findall(sass)]
     for end, text in code:
@@ -62,7 +64,7 @@ def has_wgmma_race(sass: str) -> bool:
 
 
 def inspect(name: str, key: str, shared_bytes: int, listing: str) -> CompiledKernel:
-    """`listing` is what cuobjdump prints with --dump-resource-usage and --dump-sass."""
+    """Parses a kernel's `listing`, which is the output of `cuobjdump --dump-resource-usage --dump-sass`."""
     usage = re.search(r"REG:(\d+) STACK:(\d+)", listing)
     if usage is None or not _INSTRUCTION.search(listing):
         raise ValueError(f"cuobjdump's listing of {name} is not in the expected form")

@@ -1,4 +1,4 @@
-"""The stage `memcheck`: the probe's launches under NVIDIA's compute-sanitizer, which finds accesses out of bounds."""
+"""The stage `memcheck` runs the probe's launches under NVIDIA's compute-sanitizer, to find out-of-bounds accesses."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ _FINISHED = "all launches have finished"
 
 
 def launch_probe(device_name: str, dtype_name: str) -> None:
-    """The program that the sanitizer watches."""
+    """Launches each of the probe's kernels. This is the program that runs under the sanitizer."""
     dtype = getattr(torch, dtype_name)
     kernels = open_triton(host.use_device(device_name), dtype)
     whole, parts = probe.batches(kernels)
@@ -28,6 +28,7 @@ def launch_probe(device_name: str, dtype_name: str) -> None:
 
 
 def run_sanitizer(device_name: str, dtype_name: str) -> None:
+    """Raises Failure if the sanitizer finds an error, and Skip if it cannot run here."""
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=_USUAL_FOLDER)
     if sanitizer is None:
         raise Skip("compute-sanitizer, which comes with the CUDA toolkit, is not on PATH")
@@ -47,5 +48,5 @@ def run_sanitizer(device_name: str, dtype_name: str) -> None:
 
 def run(stage: Stage) -> None:
     with stage.check("the probe's launches stay within their tensors"):
-        stage.need_gpu()
+        stage.require_gpu()
         run_sanitizer(stage.setup.device_name, stage.setup.dtype_name)

@@ -1,4 +1,4 @@
-"""Runs a function in a process of its own, under a time limit."""
+"""This module runs a function in a child process, under a time limit."""
 
 import multiprocessing
 import os
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-# Forking spares each stage the import of torch. It is safe because the parent never starts CUDA.
+# Forking spares each stage the import of torch. It is safe because the parent never initializes CUDA.
 CONTEXT = multiprocessing.get_context("fork")
 _EXIT_WAIT_S = 5.0
 
@@ -23,17 +23,20 @@ class ProcessError(Exception):
 
 
 def _child(function: Callable[[Send], None], sender: Connection, limit_s: float) -> None:
-    os.setsid()  # its own process group, so that compilers and other children end with it
+    os.setsid()  # a new process group lets the parent kill this process's compilers and other children with it
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(int(limit_s + 2 * _EXIT_WAIT_S))  # this ends it if the parent has been killed
+    signal.alarm(int(limit_s + 2 * _EXIT_WAIT_S))  # this ends the child even if the parent has been killed
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     function(sender.send)
     sender.send(None)
 
 
 def messages_from(function: Callable[[Send], None], limit_s: float) -> Iterator[Any]:
-    """Yields each message as the function sends it. Whatever happens, the process and its children are gone after."""
+    """Runs function(send) in a child, and yields each message that it sends.
+
+    It raises ProcessError if the child dies or times out. In every case, the child and its own children are killed.
+    """
     receiver, sender = CONTEXT.Pipe(duplex=False)
     process = CONTEXT.Process(target=_child, args=(function, sender, limit_s))
     deadline = time.monotonic() + limit_s
@@ -41,8 +44,8 @@ def messages_from(function: Callable[[Send], None], limit_s: float) -> Iterator[
     assert process.pid is not None
     try:
         # The parent keeps the sender open, so the receiver is ready only if it holds a message.
-        while (left := deadline - time.monotonic()) > 0:
-            if wait([receiver], min(left, 0.2)):
+        while (remaining_s := deadline - time.monotonic()) > 0:
+            if wait([receiver], min(remaining_s, 0.2)):
                 if (message := receiver.recv()) is None:
                     return
                 yield message

@@ -1,6 +1,6 @@
-"""The stage `races`: the decoding matmul, many times over, on inputs whose answer is exact.
+"""The stage `races` repeats the decoding matmul many times, on inputs whose answer is exact.
 
-A race shows only now and then, and mostly on a full card. The head's grid puts several programs on each multiprocessor.
+A race is rare, and shows mostly on a full card. The LM head's grid puts several programs on each multiprocessor.
 """
 
 import torch
@@ -13,12 +13,13 @@ _ROW_COUNTS = (8, 64)
 
 
 def _small_integers(stage: Stage, *shape: int) -> Tensor:
-    """Their products add up exactly in float32, in any order, and the sums fit float16 too."""
+    """Returns random integers from -2 to 2, whose products sum exactly in any order. The sums fit float16 too."""
     return stage.normal(*shape).round_().clamp_(-2, 2)
 
 
 def _count_wrong(stage: Stage, matrix: Tensor, num_rows: int) -> int:
-    x, weight = _small_integers(stage, num_rows, matrix.shape[1]).float(), stage.kernels.pack(matrix)
+    x = _small_integers(stage, num_rows, matrix.shape[1]).float()
+    weight = stage.kernels.pack(matrix)
     exact = (x.double() @ matrix.double().T).float()
     num_wrong = torch.zeros((), dtype=torch.int64, device=stage.device)
     replay = timing.replayed(lambda: num_wrong.add_((stage.kernels.linear(x, weight) != exact).sum()), stage.kernels)

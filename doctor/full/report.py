@@ -1,4 +1,4 @@
-"""The results file, and its summary for the terminal."""
+"""This module writes the JSON results file, and its summary for the terminal."""
 
 import json
 import math
@@ -15,23 +15,25 @@ VERSION = 1
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 
 Fields = dict[str, Any]
-Record = tuple[str, Fields]  # "checks" or "measurements", and what to add to that list of the stage
+# A record names one of a stage's two lists, "checks" or "measurements", and holds the fields to add to it.
+Record = tuple[str, Fields]
 
 _HEADLINES = ("step_ms", "floor_ms", "device_ms", "host_ms")
 
 
-def _plain(value: Any) -> Any:
+def _for_json(value: Any) -> Any:
     """Rounds each float to four digits. JSON has no NaN or infinity, so those become null."""
     if isinstance(value, float):
         return float(f"{value:.4g}") if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: _plain(inner) for key, inner in value.items()}
-    return [_plain(inner) for inner in value] if isinstance(value, list | tuple) else value
+        return {key: _for_json(inner) for key, inner in value.items()}
+    return [_for_json(inner) for inner in value] if isinstance(value, list | tuple) else value
 
 
 def add(result: Fields, record: Record) -> Fields:
     """Adds a record to a stage's result, and returns its fields as they are stored."""
-    kind, fields = record[0], _plain(record[1])
+    kind = record[0]
+    fields = _for_json(record[1])
     earlier = next((other for other in result[kind] if other["name"] == fields["name"]), None)
     if kind == "measurements" and earlier is not None:
         earlier |= fields
@@ -48,7 +50,7 @@ def status_of(result: Fields) -> str:
 
 
 def describe(fields: Fields) -> str:
-    """One line of progress."""
+    """Returns the progress line for one check or measurement."""
     if "status" in fields:
         status = fields["status"].upper() if fields["status"] == FAILED else fields["status"]
         return f"  {status:<9}{fields['name']}{': ' if fields['detail'] else ''}{fields['detail']}"
@@ -57,13 +59,15 @@ def describe(fields: Fields) -> str:
 
 
 class Report:
+    """The results file. `machine` describes what the stages run on: the device, the dtype and the versions."""
+
     def __init__(self, path: Path, machine: Fields) -> None:
-        """`machine` says what the stages run on: the device, the dtype and the versions."""
-        self.path, self._machine = path, machine
+        self.path = path
+        self._machine = machine
         self.stages: dict[str, Fields] = {}
 
     def keep_earlier_stages(self) -> None:
-        """Takes over the stages that the file holds, so that repeating one loses none of the others."""
+        """Loads the stages that the file already holds, so that repeating one loses none of the others."""
         if not self.path.exists():
             return
         earlier = read_json(self.path, ConfigError)
@@ -76,7 +80,7 @@ class Report:
         self.stages = earlier["stages"]
 
     def save(self) -> None:
-        """Replaces the file in one step, so that it is valid whenever the run is stopped."""
+        """Replaces the file atomically, so that it is valid whenever the run is stopped."""
         text = json.dumps({"version": VERSION, **self._machine, "stages": self.stages}, indent=1)
         target = self.path.resolve()
         if target.exists() and not target.is_file():  # replacing would destroy a device such as /dev/null
@@ -89,9 +93,9 @@ class Report:
             raise ConfigError(f"cannot write {self.path}: {error.strerror}") from None
 
     def summary(self, names: list[str]) -> Iterator[str]:
-        """The table for these stages, and then each of their failures."""
+        """Yields the lines of a table for these stages, and then the first failure of each."""
         results = {name: self.stages[name] for name in names}
-        steps = [own for result in results.values() for own in result["measurements"] if "step_ms" in own]
+        steps = [figures for result in results.values() for figures in result["measurements"] if "step_ms" in figures]
         if steps and self._machine["measured_gpu"]:
             yield f"\n{'step':<48}" + "".join(f"{key:>11}" for key in _HEADLINES)
             for step in steps:

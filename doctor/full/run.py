@@ -1,4 +1,4 @@
-"""Runs the stages one after another, and keeps the report up to date."""
+"""This module runs the stages in order, and saves the report after each."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -17,10 +17,10 @@ from .scale import REAL, TINY
 from .stage import Setup, Stage
 
 _TOTAL_S = 520  # with the imports before it and the exits between the stages, a run stays within nine minutes
-_SURVEY_S = 60
-_DRY_RUN_LIMIT_S = 30  # for each stage, which takes about a second
+_INSPECTION_S = 60
+_DRY_RUN_LIMIT_S = 30  # this limits each stage of a dry run, which takes about a second
 
-# Each stage, with the seconds that are reserved for it. They leave a minute of the total for any stage that needs it.
+# Each stage has a function and some reserved seconds. One more minute of the total goes to any stage that needs it.
 # `tiles` comes last, because it can use all the time that is left, and stops itself when that runs out.
 STAGES: dict[str, tuple[Callable[[Stage], None], float]] = {
     "machine": (basics.measure_machine, 15),
@@ -38,7 +38,7 @@ STAGES: dict[str, tuple[Callable[[Stage], None], float]] = {
 }
 
 
-def _survey(device_kind: str, dtype: str, send: Send) -> None:
+def _inspect_device(device_kind: str, dtype: str, send: Send) -> None:
     """Sends the stages' setup and the machine's description, or an error for the user."""
     try:
         device_name = devices(device_kind)[0]
@@ -63,59 +63,59 @@ def _stage_process(name: str, setup: Setup, limit_s: float, send: Send) -> None:
         STAGES[name][0](stage)
 
 
-def _run_stage(name: str, setup: Setup, limit_s: float, say: Callable[[str], None]) -> Fields:
+def _run_stage(name: str, setup: Setup, limit_s: float, log: Callable[[str], None]) -> Fields:
     result: Fields = {"checks": [], "measurements": []}
     started = time.monotonic()
     try:
         for record in messages_from(partial(_stage_process, name, setup, limit_s), limit_s):
-            say(report.describe(report.add(result, record)))
+            log(report.describe(report.add(result, record)))
     except ProcessError as error:
         failure = {"name": "the whole stage", "status": FAILED, "detail": str(error)}
-        say(report.describe(report.add(result, ("checks", failure))))
+        log(report.describe(report.add(result, ("checks", failure))))
     seconds = round(time.monotonic() - started, 1)
     return {"status": report.status_of(result), "seconds": seconds, "limit_s": round(limit_s), **result}
 
 
 def time_limit(names: Sequence[str], seconds_left: float, is_gpu: bool) -> float:
-    """The first of these stages may take three times its own seconds, but none that are reserved for the others."""
-    own, *later = [STAGES[name][1] for name in names]
-    limit_s = max(1.0, min(3 * own, seconds_left - sum(later)))
+    """Returns the first named stage's limit: three times its reserved seconds, but never the later stages' time."""
+    reserved_s, *later = [STAGES[name][1] for name in names]
+    limit_s = max(1.0, min(3 * reserved_s, seconds_left - sum(later)))
     return limit_s if is_gpu else min(limit_s, _DRY_RUN_LIMIT_S)
 
 
 def run(
-    device_kind: str, dtype: str, only: Sequence[str], limit_s: float | None, path: Path, say: Callable[[str], None]
+    device_kind: str, dtype: str, only: Sequence[str], limit_s: float | None, path: Path, log: Callable[[str], None]
 ) -> bool:
-    """Runs the stages named in `only`, or else all of them. Returns whether none failed."""
+    """Runs the stages named in `only`, or else all of them. Returns True if none failed."""
     if unknown := [name for name in only if name not in STAGES]:
         raise ConfigError(f"there is no stage {unknown[0]!r}; choose from {', '.join(STAGES)}")
     deadline = time.monotonic() + _TOTAL_S
     try:
-        [surveyed] = messages_from(partial(_survey, device_kind, dtype), _SURVEY_S)
+        [inspected] = messages_from(partial(_inspect_device, device_kind, dtype), _INSPECTION_S)
     except ProcessError as error:
         raise OutriderError(f"cannot examine the device: {error}") from None
-    if isinstance(surveyed, OutriderError):
-        raise surveyed
-    setup, machine, why_no_gpu = surveyed
+    if isinstance(inspected, OutriderError):
+        raise inspected
+    setup, machine, why_no_gpu = inspected
     results = Report(path, machine)
     if only:
         results.keep_earlier_stages()
     results.save()
 
-    say(", ".join(f"{name} {version}" for name, version in machine["versions"].items()))
-    say(f"{setup.device_name}: {machine['device']['name']}, in {setup.dtype_name}")
+    log(", ".join(f"{name} {version}" for name, version in machine["versions"].items()))
+    log(f"{setup.device_name}: {machine['device']['name']}, in {setup.dtype_name}")
     if why_no_gpu:
-        say(f"This is a dry run, because {why_no_gpu}.")
+        log(f"This is a dry run, because {why_no_gpu}.")
     names = [name for name in STAGES if name in only or not only]
     for index, name in enumerate(names):
-        own_limit_s = limit_s or time_limit(names[index:], deadline - time.monotonic(), machine["measured_gpu"])
-        say(f"\n[{index + 1}/{len(names)}] {name}, for up to {own_limit_s:.0f} s")
-        results.stages[name] = _run_stage(name, setup, own_limit_s, say)
+        stage_limit_s = limit_s or time_limit(names[index:], deadline - time.monotonic(), machine["measured_gpu"])
+        log(f"\n[{index + 1}/{len(names)}] {name}, for up to {stage_limit_s:.0f} s")
+        results.stages[name] = _run_stage(name, setup, stage_limit_s, log)
         results.save()
 
     for line in results.summary(names):
-        say(line)
+        log(line)
     if not machine["measured_gpu"]:
-        say("This dry run measured no GPU. It ran tiny shapes on the CPU, so its times mean nothing.")
-    say(f"The results are in {path}.")
+        log("This dry run measured no GPU. It ran tiny shapes on the CPU, so its times mean nothing.")
+    log(f"The results are in {path}.")
     return all(results.stages[name]["status"] != FAILED for name in names)

@@ -1,4 +1,4 @@
-"""The sizes that the stages work at: real ones on a GPU, and tiny ones for the dry run on CPU."""
+"""These are the sizes that the stages use: real ones on a GPU, and tiny ones for the dry run on CPU."""
 
 from dataclasses import dataclass, replace
 
@@ -11,23 +11,25 @@ LORA_RANK = 16
 
 @dataclass(frozen=True, slots=True)
 class Scale:
+    """The models and sizes of one run."""
+
     target: ModelSpec
     draft: ModelSpec
     experts: ModelSpec
     rank_counts: tuple[int, ...]  # one rank's shapes are tried for each of these tensor-parallel sizes
-    row_counts: tuple[int, ...]  # the sizes of step whose bits are compared; the last is the largest step
-    timed_row_counts: tuple[int, ...]
-    batch_sizes: tuple[int, ...]  # of sequences with the short context
-    long_batch_sizes: tuple[int, ...]
+    row_counts: tuple[int, ...]  # the bits are compared between batches of these sizes; the last is the largest step
+    timed_row_counts: tuple[int, ...]  # the stage `tiles` times the matmuls at these sizes
+    batch_sizes: tuple[int, ...]  # the numbers of sequences that decode together with the short context
+    long_batch_sizes: tuple[int, ...]  # the same, with the long context
     short_context: int
     long_context: int
-    pool_elements: int  # a KV pool is tried whose last blocks lie beyond this many
+    pool_elements: int  # attention is checked on blocks that lie beyond this many elements of a KV pool
     uncached_bytes: int  # timed operands add up to this, so that no cache holds them
-    square_size: int  # of the matrices that show the device's arithmetic rate
-    num_replays: int
-    num_loads: int
-    num_steps: int  # of decoding, for each timed case
-    rounds: int  # of each kernel's timing
+    square_size: int  # the side of the matrices that measure the device's arithmetic rate
+    num_replays: int  # the runs of each matmul in the stage `races`
+    num_loads: int  # the adapter loads in the stage `loading`
+    num_steps: int  # the decoding steps of each timed case
+    rounds: int  # the timed rounds of each kernel
 
     @property
     def step_tokens(self) -> int:

@@ -1,4 +1,4 @@
-"""The stage `shapes`: each kernel at a real model's shapes against float64, and its bits across sizes of step."""
+"""The stage `shapes` checks each kernel at a real model's shapes, against float64 and for batch invariance."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,19 +16,20 @@ from .long_context import check_long_context
 from .scale import LORA_RANK
 from .stage import Stage
 
-_COMPARED_ROWS = 64  # float64 is slow on most cards, so only this many rows meet it. The others' bits are compared.
+_COMPARED_ROWS = 64  # float64 is slow on most cards, so only this many rows are compared with it
 
-# A kernel's result for a slice of the rows, and the float64 answer for rows given by their numbers.
+# A case has two functions: the kernel's result for a slice of rows, and the float64 answer for a tensor of row indices.
 _Case = tuple[Callable[[slice], Tensor], Callable[[Tensor], Tensor]]
 
 
 def _inputs(stage: Stage, width: int) -> Tensor:
-    """The values fit the model's dtype, so a back end that rounds its inputs loses nothing."""
+    """Returns float32 rows that the model's dtype holds exactly, so a back end that rounds them loses nothing."""
     return stage.normal(stage.scale.step_tokens, width).float()
 
 
 def _matmul(stage: Stage, outputs: int, inputs: int) -> _Case:
-    x, matrix = _inputs(stage, inputs), stage.normal(outputs, inputs, spread=inputs**-0.5)
+    x = _inputs(stage, inputs)
+    matrix = stage.normal(outputs, inputs, spread=inputs**-0.5)
     weight = stage.kernels.pack(matrix)
     return lambda rows: stage.kernels.linear(x[rows], weight), lambda rows: x[rows].double() @ matrix.double().T
 
@@ -53,8 +54,10 @@ def _activation(stage: Stage, spec: ModelSpec) -> _Case:
 
 
 def _lora(stage: Stage, outputs: int, inputs: int) -> _Case:
-    x, num_slots = _inputs(stage, inputs), 3
-    a, b = stage.normal(num_slots, LORA_RANK, inputs, spread=inputs**-0.5), stage.normal(num_slots, LORA_RANK, outputs)
+    x = _inputs(stage, inputs)
+    num_slots = 3
+    a = stage.normal(num_slots, LORA_RANK, inputs, spread=inputs**-0.5)
+    b = stage.normal(num_slots, LORA_RANK, outputs)
     ranks = torch.full((num_slots,), LORA_RANK, device=stage.device)
     stack = LoraStack(a, b, ranks, torch.full((num_slots,), 0.5, device=stage.device))
     slots = torch.arange(len(x), device=stage.device) % num_slots
@@ -65,15 +68,17 @@ def _lora(stage: Stage, outputs: int, inputs: int) -> _Case:
         return y
 
     def exact(rows: Tensor) -> Tensor:
-        own_a, own_b = a[slots[rows]].double(), b[slots[rows]].double()
-        return 0.5 * (x[rows, None].double() @ own_a.mT @ own_b)[:, 0]
+        row_a, row_b = a[slots[rows]].double(), b[slots[rows]].double()
+        return 0.5 * (x[rows, None].double() @ row_a.mT @ row_b)[:, 0]
 
     return run, exact
 
 
 def _experts(stage: Stage, spec: ModelSpec) -> _Case:
-    (outputs, inputs), per_token = models.layer_matrices(spec)["down"], spec.experts_per_token
-    x, scores = _inputs(stage, inputs), _inputs(stage, spec.num_experts)
+    outputs, inputs = models.layer_matrices(spec)["down"]
+    per_token = spec.experts_per_token
+    x = _inputs(stage, inputs)
+    scores = _inputs(stage, spec.num_experts)
     matrices = stage.normal(spec.num_experts, outputs, inputs, spread=inputs**-0.5)
     weights = stage.kernels.pack_experts(zip(matrices))
     positions = torch.arange(len(x), device=stage.device)
@@ -96,12 +101,12 @@ def _check_case(stage: Stage, name: str, make: Callable[[], _Case]) -> None:
         run, exact = make()
         *counts, total = stage.scale.row_counts
         whole = run(slice(0, total))
-        with stage.check(f"{name} against float64") as seen:
+        with stage.check(f"{name} against float64") as details:
             rows = torch.linspace(0, total - 1, _COMPARED_ROWS, device=stage.device).long()
-            seen["error"] = check_close(whole[rows], exact(rows), stage.dtype)
+            details["error"] = check_close(whole[rows], exact(rows), stage.dtype)
         parts = [slice(total - count, total) for count in counts]
         with stage.check(f"{name} has the same bits at {', '.join(map(str, stage.scale.row_counts))} rows"):
-            stage.need_batch_invariance()
+            stage.require_batch_invariance()
             for part in parts:
                 check_equal(run(part), whole[part], f"{total - part.start} rows against {total}")
         with stage.check(f"{name} has the same bits in a graph"):
@@ -122,10 +127,11 @@ def _check_sampling(stage: Stage, spec: ModelSpec) -> None:
 def run(stage: Stage) -> None:
     scale = stage.scale
     for num_ranks in scale.rank_counts:
-        spec, share = models.rank_share(scale.target, num_ranks), f"at TP={num_ranks}"
+        spec = models.per_rank_spec(scale.target, num_ranks)
+        suffix = f"at TP={num_ranks}"
         for name, shape in models.all_matrices(spec).items():
-            _check_case(stage, f"the {name} matmul {share}", partial(_matmul, stage, *shape))
-        check_long_context(stage, spec, f"attention {share}")
+            _check_case(stage, f"the {name} matmul {suffix}", partial(_matmul, stage, *shape))
+        check_long_context(stage, spec, f"attention {suffix}")
     check_long_context(stage, scale.draft, "the draft's attention")
     spec = scale.target
     outputs, inputs = models.layer_matrices(spec)["down"]

@@ -1,4 +1,4 @@
-"""What a stage works with, inside its own process: the device, its kernels, and a way to send each finding."""
+"""A `Stage` gives a stage's function, inside its own process, the device, the kernels and a way to record results."""
 
 import time
 import traceback
@@ -30,7 +30,7 @@ class Skip(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """What all stages share. It holds no tensor, so the parent process never has to start CUDA."""
+    """The settings that all stages share. It holds no tensor, so the parent process never has to initialize CUDA."""
 
     device_name: str
     dtype_name: str
@@ -39,18 +39,23 @@ class Setup:
 
 
 @dataclass(frozen=True, slots=True)
-class Ceilings:
+class Roofline:
+    """The device's measured peak rates."""
+
     bytes_per_s: float
     operations_per_s: float
 
     def floor_s(self, num_bytes: float, num_operations: float) -> float:
-        """The least time in which the device could move those bytes and do those operations."""
+        """Returns the least time in which the device could move those bytes and do those operations."""
         return max(num_bytes / self.bytes_per_s, num_operations / self.operations_per_s)
 
 
 class Stage:
+    """The context of one running stage. Each result is sent to the parent at once, so a crash loses none."""
+
     def __init__(self, setup: Setup, send: Callable[[Record], None], limit_s: float) -> None:
-        self.setup, self.scale = setup, setup.scale
+        self.setup = setup
+        self.scale = setup.scale
         self.dtype: torch.dtype = getattr(torch, setup.dtype_name)
         self._send = send
         self._deadline = time.monotonic() + limit_s
@@ -61,7 +66,7 @@ class Stage:
 
     @cached_property
     def device(self) -> torch.device:
-        """CUDA starts at the first use of this, so a stage can fork its compilers before that."""
+        """The device. Its first use initializes CUDA, so a stage must fork its compilers before that."""
         return host.use_device(self.setup.device_name)
 
     @cached_property
@@ -78,8 +83,8 @@ class Stage:
         return Kernels(self.device, cores)
 
     @cached_property
-    def ceilings(self) -> Ceilings:
-        return Ceilings(
+    def roofline(self) -> Roofline:
+        return Roofline(
             timing.bandwidth(self.device, host.usable_cores(), max(2**22, 4 * self.scale.uncached_bytes)),
             timing.matmul_rate(self.device, self.dtype, self.scale.square_size),
         )
@@ -89,31 +94,32 @@ class Stage:
         return torch.Generator(self.device).manual_seed(0)
 
     def normal(self, *shape: int, spread: float = 1.0) -> Tensor:
-        """Fresh random values in the model's dtype."""
+        """Returns new normally distributed values in the model's dtype."""
         return torch.randn(shape, generator=self._generator, device=self.device).mul_(spread).to(self.dtype)
 
-    def need_gpu(self) -> None:
+    def require_gpu(self) -> None:
         if self.setup.capability is None:
             raise Skip("it needs a GPU")
 
-    def need_triton(self) -> None:
+    def require_triton(self) -> None:
         if self.kernels.name != "triton":
             raise Skip("it needs the Triton kernels")
 
-    def need_batch_invariance(self) -> None:
+    def require_batch_invariance(self) -> None:
         if not self.kernels.is_batch_invariant:
             raise Skip("this card gives up batch invariance")
 
-    def need_graphs(self) -> graphs.Recorder:
+    def require_graphs(self) -> graphs.Recorder:
         if (recorder := graphs.new_recorder(self.kernels)) is None:
             raise Skip("it needs CUDA graphs")
         return recorder
 
     def record(self, name: str, status: str, detail: str = "", **more: Any) -> None:
+        """Records the result of a check."""
         self._send(("checks", {"name": name, "status": status, "detail": detail, **more}))
 
     def measure(self, name: str, **figures: Any) -> None:
-        """Figures that are sent under one name end up in one record."""
+        """Records a measurement. Figures that are sent under one name are merged into one record."""
         self._send(("measurements", {"name": name, **figures}))
 
     @contextmanager
@@ -125,13 +131,13 @@ class Stage:
             self.record(name, SKIPPED, str(reason))
         except Failure as fault:
             self.record(name, FAILED, str(fault))
-        except Exception as error:  # a kernel that does not compile or launch is a finding too
+        except Exception as error:  # a kernel that does not compile or launch is a failed check too
             self.record(name, FAILED, f"{type(error).__name__}: {first_line(error)}", traceback=traceback.format_exc())
 
     @contextmanager
     def check(self, name: str) -> Iterator[dict[str, Any]]:
-        """Like `attempt`, but a block that ends well is recorded as passed, with what it has put into the dict."""
+        """Works like `attempt`, and also records a pass, with the fields that the block has put into the dict."""
         with self.attempt(name):
-            seen: dict[str, Any] = {}
-            yield seen
-            self.record(name, PASSED, **seen)
+            details: dict[str, Any] = {}
+            yield details
+            self.record(name, PASSED, **details)

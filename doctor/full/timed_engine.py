@@ -1,4 +1,7 @@
-"""The real scheduler and runners on dummy weights, started as on a cluster, with each call to a worker timed."""
+"""`TimedEngine` runs the real scheduler and runners on dummy weights, and times each call to a worker.
+
+It starts up as a cluster's workers do: it profiles memory, sizes the KV pools and captures the graphs.
+"""
 
 import time
 from collections.abc import Callable
@@ -18,12 +21,13 @@ from ..local import LocalWorkers
 from .scale import BLOCK_SIZE, LORA_RANK
 from .stage import Skip, Stage
 
-DRAFT_TOKENS, ACCEPTED_TOKENS = 4, 3  # random weights say nothing of acceptance, so it is forced
+DRAFT_TOKENS = 4
+ACCEPTED_TOKENS = 3  # random weights give no realistic acceptance, so this many draft tokens are accepted by force
 
 
 @dataclass(frozen=True, slots=True)
-class Pass:
-    """One run over a model's weights."""
+class ForwardPass:
+    """One forward pass of a model over these chunks."""
 
     spec: ModelSpec
     chunks: tuple[Chunk, ...]
@@ -31,10 +35,12 @@ class Pass:
 
 @dataclass(slots=True)
 class Step:
+    """The record of one engine step: the draft's call, if there was one, and the target's."""
+
     ended_at: float = 0.0
-    workers_s: float = 0.0
-    passes: list[Pass] = field(default_factory=list)
-    calls: list[Callable[[], object]] = field(default_factory=list)  # each may be made again, with the same result
+    workers_s: float = 0.0  # the time spent in the workers, without the scheduler
+    passes: list[ForwardPass] = field(default_factory=list)
+    calls: list[Callable[[], object]] = field(default_factory=list)  # each can be repeated, with the same result
 
 
 def _is_prompt(chunk: Chunk) -> bool:
@@ -69,12 +75,17 @@ def _engine_config(stage: Stage, target: ModelSpec, draft: ModelSpec | None) -> 
 
 
 class TimedEngine(LocalWorkers):
+    """In-process workers that record each step's calls, forward passes and times."""
+
     def __init__(self, stage: Stage, target: ModelSpec, draft: ModelSpec | None = None) -> None:
-        self._stage, self._target_spec, self._draft_spec = stage, target, draft
+        self._stage = stage
+        self._target_spec = target
+        self._draft_spec = draft
         self._config = config = _engine_config(stage, target, draft)
         self._models = [model for model in (config.target, config.draft) if model is not None]
         self._limits = capacity.step_limits(config, stage.device.type)
-        self._steps, self._skips_prompts = [Step()], False
+        self._steps = [Step()]
+        self._skips_prompts = False
         weights = sum(model.model_bytes(1) for model in self._models)
         try:
             capacity.check_fits("this device", weights, 0, self._available_bytes())
@@ -113,10 +124,10 @@ class TimedEngine(LocalWorkers):
             capturing_s=time.perf_counter() - started,
         )
         for cache in (*self.target.decoder.caches, *(self.draft.model.caches if self.draft else ())):
-            cache.normal_()  # these stand for the keys and values of the prompts that `decode` does not compute
+            cache.normal_()  # random values stand in for the keys and values of the prompts that `decode` skips
 
     def spare_bytes(self) -> int:
-        """What is left of the GPU's share while torch holds the memory of the steps so far."""
+        """Returns the unused part of `gpu_memory_utilization`, while torch still holds the steps' memory."""
         return host.spare_gpu_bytes(self._stage.device, self._config.options.gpu_memory_utilization)
 
     async def propose(self, batch: DraftBatch) -> DraftReply:
@@ -124,9 +135,10 @@ class TimedEngine(LocalWorkers):
         chunks = tuple(item.chunk for item in batch.items)
         if self._skips_prompts and any(map(_is_prompt, chunks)):
             return DraftReply(batch.tag, (DraftOutput(),) * len(chunks))
-        reply, step = await super().propose(batch), self._steps[-1]
+        reply = await super().propose(batch)
+        step = self._steps[-1]
         step.workers_s += reply.busy_s
-        step.passes += [Pass(self._draft_spec, chunks)] * max(len(drafted.token_ids) for drafted in reply.drafts)
+        step.passes += [ForwardPass(self._draft_spec, chunks)] * max(len(drafted.token_ids) for drafted in reply.drafts)
         step.calls.append(partial(self.draft.propose, batch))
         return reply
 
@@ -134,9 +146,10 @@ class TimedEngine(LocalWorkers):
         chunks = tuple(item.chunk for item in batch.items)
         if self._skips_prompts and any(map(_is_prompt, chunks)):
             return VerifyReply(batch.tag, (Verdict((0,)),) * len(chunks))
-        reply, step = await super().verify(batch), self._steps[-1]
+        reply = await super().verify(batch)
+        step = self._steps[-1]
         step.workers_s += reply.busy_s
-        step.passes.append(Pass(self._target_spec, chunks))
+        step.passes.append(ForwardPass(self._target_spec, chunks))
         step.calls.append(partial(self.target.verify, batch))
         step.ended_at = time.perf_counter()
         self._steps.append(Step())
@@ -156,16 +169,16 @@ class TimedEngine(LocalWorkers):
         return self._steps[:-1]
 
     def decode(self, count: int, context: int, sampling: Sampling, adapter: AdapterRef | None = None) -> list[Step]:
-        """The decoding steps of that many sequences. Their prompts are not computed, which would take minutes."""
-        tokens_each = 1 + (ACCEPTED_TOKENS if self.draft else 0)
+        """Runs and returns the decoding steps of `count` sequences. It skips their prefill, which takes minutes."""
+        tokens_per_step = 1 + (ACCEPTED_TOKENS if self.draft else 0)
         num_steps = self._stage.scale.num_steps + 1
-        stopping = Stopping(1 + num_steps * tokens_each + (DRAFT_TOKENS if self.draft else 0))
+        stopping = Stopping(1 + num_steps * tokens_per_step + (DRAFT_TOKENS if self.draft else 0))
         requests = [Request(number, (0,) * context, sampling, stopping, adapter=adapter) for number in range(count)]
         self._skips_prompts = True
         return self._run(requests, count * (context + DRAFT_TOKENS))[:num_steps]
 
     def prefill(self, length: int) -> list[Step]:
-        """The steps of one prompt, up to its first token."""
+        """Runs and returns the steps of one prompt, up to its first token."""
         self._skips_prompts = False
         prompt = tuple(index % self._target_spec.vocab_size for index in range(length))
         return self._run([Request(0, prompt, Sampling(), Stopping(1))], self._limits.num_tokens)

@@ -1,4 +1,4 @@
-"""One layer's matmuls, or its attention, for a size of step: what the stage `tiles` times."""
+"""These are the workloads that the stage `tiles` times: one layer's matmuls, or its attention, at one batch size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ _MAX_COPIES = 32  # launching more from Python would take longer than timing the
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    """There are several copies of its large operands. Taking them in turn keeps each out of the device's cache."""
+    """The work to time. It has several copies of its large operands, used in turn so that none stays in cache."""
 
     num_rows: int
     num_copies: int
     floor_s: float
-    run: Callable[[Kernels, int], list[Tensor]]  # takes the number of a copy
+    run: Callable[[Kernels, int], list[Tensor]]  # it takes the index of a copy
     library: str  # the name of what `run_library` calls on a GPU
     run_library: Callable[[int], object]
 
@@ -35,51 +35,58 @@ def _count_copies(stage: Stage, num_bytes: int) -> int:
 
 
 def matmuls(stage: Stage, spec: ModelSpec, num_rows: int) -> Workload:
-    shapes, itemsize = list(models.layer_matrices(spec).values()), stage.dtype.itemsize
+    shapes = list(models.layer_matrices(spec).values())
+    itemsize = stage.dtype.itemsize
     num_weights = sum(outputs * inputs for outputs, inputs in shapes)
     num_copies = _count_copies(stage, num_weights * itemsize)
     matrices = [[stage.normal(*shape, spread=shape[1] ** -0.5) for shape in shapes] for _ in range(num_copies)]
     weights = [[stage.kernels.pack(matrix) for matrix in layer] for layer in matrices]
-    narrow = [stage.normal(num_rows, inputs) for _, inputs in shapes]
-    wide = [x.float() for x in narrow]
+    inputs_in_dtype = [stage.normal(num_rows, inputs) for _, inputs in shapes]
+    inputs_float32 = [x.float() for x in inputs_in_dtype]
     return Workload(
         num_rows,
         num_copies,
-        stage.ceilings.floor_s(num_weights * itemsize, 2 * num_rows * num_weights),
-        lambda kernels, copy: [kernels.linear(x, weight) for x, weight in zip(wide, weights[copy], strict=True)],
+        stage.roofline.floor_s(num_weights * itemsize, 2 * num_rows * num_weights),
+        lambda kernels, copy: [
+            kernels.linear(x, weight) for x, weight in zip(inputs_float32, weights[copy], strict=True)
+        ],
         "cublas",
-        lambda copy: [F.linear(x, matrix) for x, matrix in zip(narrow, matrices[copy], strict=True)],
+        lambda copy: [F.linear(x, matrix) for x, matrix in zip(inputs_in_dtype, matrices[copy], strict=True)],
     )
 
 
-def attention(stage: Stage, spec: ModelSpec, num_sequences: int, rows_each: int, context: int) -> Workload:
-    """Each sequence has `context` tokens, of which the last `rows_each` are in this step."""
-    device, kv_heads, head_dim = stage.device, spec.num_kv_heads, spec.head_dim
-    blocks_each, num_rows = -(-context // BLOCK_SIZE), num_sequences * rows_each
-    shape = torch.Size((num_sequences * blocks_each, kv_heads, 2, BLOCK_SIZE, head_dim))
+def attention(stage: Stage, spec: ModelSpec, num_sequences: int, rows_per_sequence: int, context: int) -> Workload:
+    """Returns attention over sequences of `context` tokens, whose last `rows_per_sequence` are in this step."""
+    device = stage.device
+    kv_heads, head_dim = spec.num_kv_heads, spec.head_dim
+    blocks_per_sequence = -(-context // BLOCK_SIZE)
+    num_rows = num_sequences * rows_per_sequence
+    shape = torch.Size((num_sequences * blocks_per_sequence, kv_heads, 2, BLOCK_SIZE, head_dim))
     num_bytes = shape.numel() * stage.dtype.itemsize
     caches = [stage.normal(*shape) for _ in range(_count_copies(stage, num_bytes))]
     index = torch.arange(num_rows, device=device)
     tables = torch.arange(shape[0], device=device).view(num_sequences, -1)
-    rows = Rows(context - rows_each + index % rows_each, index // rows_each, tables)
+    rows = Rows(context - rows_per_sequence + index % rows_per_sequence, index // rows_per_sequence, tables)
     qkv = stage.normal(num_rows, models.layer_matrices(spec)["qkv"][0]).float()
     rope = rope_table(spec, context).to(device)
 
     # torch's attention has no pages, so it reads the same memory as dense keys and values. Unless the step is a whole
     # prompt, it has no mask either, and a group's heads are given as more queries: its fastest form for decoding.
-    is_whole = rows_each == context
-    query_shape = (spec.num_heads, rows_each) if is_whole else (kv_heads, rows_each * spec.num_heads // kv_heads)
+    is_whole = rows_per_sequence == context
+    query_shape = (
+        (spec.num_heads, rows_per_sequence) if is_whole else (kv_heads, rows_per_sequence * spec.num_heads // kv_heads)
+    )
     queries = stage.normal(num_sequences, *query_shape, head_dim)
 
     def run_library(copy: int) -> Tensor:
         keys, values = caches[copy].view(2, num_sequences, kv_heads, -1, head_dim)[..., :context, :]
         return F.scaled_dot_product_attention(queries, keys, values, is_causal=is_whole, enable_gqa=is_whole)
 
-    num_pairs = num_rows * (context - (rows_each - 1) / 2)  # of a query and a key that it sees
+    num_pairs = num_rows * (context - (rows_per_sequence - 1) / 2)  # each is a query with a key that it sees
     return Workload(
         num_rows,
         len(caches),
-        stage.ceilings.floor_s(num_bytes, 4 * num_pairs * spec.num_heads * head_dim),
+        stage.roofline.floor_s(num_bytes, 4 * num_pairs * spec.num_heads * head_dim),
         lambda kernels, copy: [kernels.attention(qkv.clone(), caches[copy], rope, rows, 0)],
         "torch_attention",
         run_library,
