@@ -1,3 +1,5 @@
+"""These tests run the plain `outrider doctor` on the CPU."""
+
 import re
 import subprocess
 import sys
@@ -12,24 +14,24 @@ from outrider.model.kernels.select import runnable_native_back_ends
 needs_native = pytest.mark.skipif(not runnable_native_back_ends(), reason="the processor has no AVX2")
 WITHOUT_RAY_OR_NETWORK = """
 import socket, sys
-sys.modules["ray"] = socket.socket.connect = socket.getaddrinfo = None
+sys.modules["ray"] = sys.modules["transformers"] = socket.socket.connect = socket.getaddrinfo = None
 from outrider.cli.main import main
 sys.exit(main(["doctor", "--device", "cpu"]))
 """
 
 
-def test_it_checks_and_times_the_kernels_without_ray_or_a_network():
+def test_the_doctor_checks_and_times_the_kernels_without_ray_transformers_or_a_network():
     report = subprocess.check_output([sys.executable, "-c", WITHOUT_RAY_OR_NETWORK], text=True)
     assert f"torch {torch.__version__.split('+')[0]}" in report and "All checks passed" in report
     for kernel in ("attention", "matmul", "LoRA", "sampling"):
         assert re.search(rf"^  {kernel} +matches the reference, and is batch-invariant$", report, re.M)
         assert re.search(rf"^  {kernel}\b.* GB/s, \d+% of that$", report, re.M)
-    assert re.search(r"the same text as plain decoding; [1-9]\d* of \d+ guesses accepted", report)
+    assert re.search(r"the same text as plain decoding; [1-9]\d* of \d+ draft tokens accepted", report)
 
 
 @needs_native
 @pytest.mark.parametrize(
-    ("method", "fault", "said"),
+    ("method", "fault", "message"),
     [
         ("attention", lambda y: y * (1 + 1e-6 * (len(y) == 1)), "attention +FAILED: gives a row another result"),
         ("choose", lambda choices: choices[::-1], "sampling +FAILED: disagrees with the reference"),
@@ -37,16 +39,16 @@ def test_it_checks_and_times_the_kernels_without_ray_or_a_network():
         ("silu_mul", lambda y: 1 / 0, "FAILED: ZeroDivisionError"),
     ],
 )
-def test_a_mismatch_is_named_and_fails_the_command(monkeypatch, capsys, method, fault, said):
+def test_a_mismatch_is_named_and_fails_the_command(monkeypatch, capsys, method, fault, message):
     monkeypatch.delenv("OUTRIDER_KERNELS", raising=False)
-    right = getattr(NativeKernels, method)
-    monkeypatch.setattr(NativeKernels, method, lambda *arguments: fault(right(*arguments)))
+    original = getattr(NativeKernels, method)
+    monkeypatch.setattr(NativeKernels, method, lambda *arguments: fault(original(*arguments)))
     assert main(["doctor", "--device", "cpu", "--no-speed"]) == 1
-    assert re.search(said, capsys.readouterr().out)
+    assert re.search(message, capsys.readouterr().out)
 
 
 @pytest.mark.slow
-def test_it_passes_on_the_interpreted_triton_kernels(monkeypatch, capsys):
+def test_the_doctor_passes_on_the_interpreted_triton_kernels(monkeypatch, capsys):
     pytest.importorskip("support.interpreter").adjust(monkeypatch)
     monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
     assert main(["doctor", "--device", "cpu", "--dtype", "float16"]) == 0

@@ -1,4 +1,4 @@
-"""`outrider doctor --full` as a dry run, each time in a fresh process with no Ray and no network."""
+"""These tests run `outrider doctor --full` as a dry run, in a fresh process without Ray, transformers or a network."""
 
 import json
 import os
@@ -15,22 +15,25 @@ from outrider.doctor.full.run import _TOTAL_S, STAGES, time_limit
 
 PROGRAM = """
 import socket, sys
-sys.modules["ray"] = sys.modules["triton"] = socket.socket.connect = socket.getaddrinfo = None
-{planted}
+sys.modules["ray"] = sys.modules["transformers"] = sys.modules["triton"] = None
+socket.socket.connect = socket.getaddrinfo = None
+{patch}
 from outrider.cli.main import main
 sys.exit(main(sys.argv[1:]))
 """
-BACK_ENDS = """
+EACH_BACK_END = """
 from outrider.model.kernels.native import NativeKernels
 from outrider.model.kernels.reference import Kernels
+for back_end in (Kernels, NativeKernels):"""
+WRONG_NORM = f"""{EACH_BACK_END}
+    def rms_norm(self, x, gain, eps, *rest, original=back_end.rms_norm):
+        return original(self, x, gain, 0.2, *rest)
+    back_end.rms_norm = rms_norm
 """
-WRONG_NORM = f"""{BACK_ENDS}
-for back_end in (Kernels, NativeKernels):
-    back_end.rms_norm = lambda own, x, gain, eps, *rest, right=back_end.rms_norm: right(own, x, gain, 0.2, *rest)
-"""
-MATMUL_THAT_DEPENDS_ON_THE_BATCH = f"""{BACK_ENDS}
-for back_end in (Kernels, NativeKernels):
-    back_end.linear = lambda own, x, *rest, right=back_end.linear: right(own, x, *rest) * (1 + 1e-6 * (len(x) == 8))
+MATMUL_THAT_DEPENDS_ON_THE_BATCH = f"""{EACH_BACK_END}
+    def linear(self, x, *rest, original=back_end.linear):
+        return original(self, x, *rest) * (1 + 1e-6 * (len(x) == 8))
+    back_end.linear = linear
 """
 HANG_AND_CRASH = """
 import os, subprocess, time
@@ -55,8 +58,8 @@ run.STAGES["shapes"] = (interrupt, 60)
 """
 
 
-def doctor(path, *flags, planted=""):
-    command = [sys.executable, "-c", PROGRAM.format(planted=planted), "doctor", "--full", "--output", path, *flags]
+def doctor(path, *flags, patch=""):
+    command = [sys.executable, "-c", PROGRAM.format(patch=patch), "doctor", "--full", "--output", path, *flags]
     result = subprocess.run(command, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
     return result.returncode, result.stdout + result.stderr, json.loads(path.read_text())
 
@@ -87,13 +90,13 @@ def test_the_dry_run_passes_and_says_that_it_measured_no_gpu(dry_run):
 
 def test_what_needs_cuda_or_triton_is_skipped_and_never_passed(dry_run):
     checks = [check for stage in dry_run[2]["stages"].values() for check in stage["checks"]]
-    needy = [c for c in checks if any(word in c["name"] for word in ("graph", "NCCL", "GPU", "cuBLAS", "tiles"))]
-    assert len(needy) > 30 and {check["status"] for check in needy} == {"skipped"}
-    assert all(check["detail"] for check in needy)
+    gpu_checks = [c for c in checks if any(word in c["name"] for word in ("graph", "NCCL", "GPU", "cuBLAS", "tiles"))]
+    assert len(gpu_checks) > 30 and {check["status"] for check in gpu_checks} == {"skipped"}
+    assert all(check["detail"] for check in gpu_checks)
     assert sum(check["status"] == "passed" for check in checks) > 50
 
 
-def test_each_step_is_timed_beside_its_floor(dry_run):
+def test_each_step_is_timed_against_its_floor(dry_run):
     stages = dry_run[2]["stages"]
     for name, count in (("engine", 9), ("draft", 4), ("experts", 2)):
         steps = [step for step in stages[name]["measurements"] if step["name"] != "start-up"]
@@ -103,8 +106,9 @@ def test_each_step_is_timed_beside_its_floor(dry_run):
     }
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_fails_the_stages_that_check_it(tmp_path):
-    status, output, report = doctor(tmp_path / "results.json", planted=WRONG_NORM)
+    status, output, report = doctor(tmp_path / "results.json", patch=WRONG_NORM)
     assert status == 1 and "The stage shapes FAILED: the norm against float64" in output
     assert failed_checks(report, "shapes") == ["the norm against float64"]
     assert statuses(report) == {**CLEAN, "shapes": "failed"}
@@ -112,13 +116,14 @@ def test_a_wrong_kernel_fails_the_stages_that_check_it(tmp_path):
 
 def test_a_kernel_that_depends_on_the_batch_fails(tmp_path):
     flags = ("--stage", "shapes", "--stage", "races")
-    status, _, report = doctor(tmp_path / "results.json", *flags, planted=MATMUL_THAT_DEPENDS_ON_THE_BATCH)
+    status, _, report = doctor(tmp_path / "results.json", *flags, patch=MATMUL_THAT_DEPENDS_ON_THE_BATCH)
     assert status == 1 and statuses(report) == {"shapes": "failed", "races": "failed"}
     assert all("has the same bits" in name for name in failed_checks(report, "shapes"))
 
 
+@pytest.mark.slow
 def test_a_stage_that_hangs_or_crashes_does_not_end_the_others_and_can_be_repeated(tmp_path):
-    status, output, report = doctor(path := tmp_path / "results.json", planted=HANG_AND_CRASH)
+    status, output, report = doctor(path := tmp_path / "results.json", patch=HANG_AND_CRASH)
     assert status == 1 and statuses(report) == {**CLEAN, "races": "failed", "loading": "failed"}
     assert "The stage races FAILED: the whole stage: it did not finish within its time limit" in output
     assert "The stage loading FAILED: the whole stage: its process was killed by SIGABRT" in output
@@ -133,13 +138,14 @@ def test_a_stage_that_hangs_or_crashes_does_not_end_the_others_and_can_be_repeat
     assert status == 2 and "differs in dtype" in output and kept == repeated
 
 
+@pytest.mark.slow
 def test_a_stopped_run_keeps_the_stages_so_far(tmp_path):
-    status, _, report = doctor(tmp_path / "results.json", planted=STOP_THE_COMMAND)
+    status, _, report = doctor(tmp_path / "results.json", patch=STOP_THE_COMMAND)
     assert status == 143 and list(report["stages"]) == ["machine", "compile", "probe"]
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "message"),
     [
         (["--stage", "tile"], "there is no stage 'tile'; choose from machine, compile"),
         (["--output", "other.json"], "need --full"),
@@ -149,16 +155,17 @@ def test_a_stopped_run_keeps_the_stages_so_far(tmp_path):
         (["--stage", "races", "--output", "other.json"], "other.json is not a doctor's report"),
     ],
 )
-def test_bad_flags_are_refused_before_any_stage(tmp_path, monkeypatch, capsys, flags, said):
+def test_bad_flags_are_refused_before_any_stage(tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.json").write_text("{}")
     assert main(["doctor", "--device", "cpu", *flags]) == 2
-    assert said in capsys.readouterr().err
+    assert message in capsys.readouterr().err
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"other.json": "{}"}
 
 
 def test_on_a_gpu_the_stages_end_within_nine_minutes_even_if_each_one_hangs():
-    names, seconds_left = list(STAGES), _TOTAL_S - 20  # finding the device takes some of the time
+    names = list(STAGES)
+    seconds_left = _TOTAL_S - 20  # finding the device takes some of the time
     for index, name in enumerate(names):
         limit_s = time_limit(names[index:], seconds_left, is_gpu=True)
         assert limit_s >= STAGES[name][1]

@@ -1,3 +1,5 @@
+"""These tests feed made-up SASS listings to the check for spills and for the wgmma race."""
+
 import pytest
 
 from outrider.doctor.full import machine_code
@@ -7,13 +9,13 @@ FROM_MEMORY = "HGMMA.64x128x16.F32.BF16 R24, gdesc[UR4], R24"
 COMMIT = ", gsb0"
 
 
-def leave(count):
+def wait_for_all_but(count):
     return f"WARPGROUP.DEPBAR.LE gsb0, {count:#x}"
 
 
 def listing(*loop, stack=0):
-    """A kernel with one loop, after which everything is waited for."""
-    code = ["MOV R1, R2", *loop, "@!P0 BRA 0x10", leave(0), "EXIT"]
+    """Returns the listing of a kernel with one loop, after which it waits for every wgmma."""
+    code = ["MOV R1, R2", *loop, "@!P0 BRA 0x10", wait_for_all_but(0), "EXIT"]
     lines = [f"  /*{16 * index:04x}*/   {text} ;   /* 0x000fe20000000f00 */" for index, text in enumerate(code)]
     return "\n".join([f"  REG:128 STACK:{stack} SHARED:1024 LOCAL:0", *lines])
 
@@ -21,14 +23,14 @@ def listing(*loop, stack=0):
 @pytest.mark.parametrize(
     ("loop", "has_race"),
     [
-        ([FROM_REGISTERS + COMMIT, leave(1)], True),
-        ([FROM_REGISTERS, FROM_MEMORY + COMMIT, leave(1)], True),
-        ([FROM_REGISTERS + COMMIT, FROM_MEMORY + COMMIT, leave(3)], True),
-        ([leave(0), FROM_REGISTERS + COMMIT], True),
-        ([FROM_REGISTERS, leave(0)], True),
-        ([FROM_REGISTERS + COMMIT, leave(0)], False),
-        ([FROM_REGISTERS + COMMIT, FROM_MEMORY + COMMIT, leave(1)], False),
-        ([FROM_MEMORY + COMMIT, leave(1)], False),
+        ([FROM_REGISTERS + COMMIT, wait_for_all_but(1)], True),
+        ([FROM_REGISTERS, FROM_MEMORY + COMMIT, wait_for_all_but(1)], True),
+        ([FROM_REGISTERS + COMMIT, FROM_MEMORY + COMMIT, wait_for_all_but(3)], True),
+        ([wait_for_all_but(0), FROM_REGISTERS + COMMIT], True),
+        ([FROM_REGISTERS, wait_for_all_but(0)], True),
+        ([FROM_REGISTERS + COMMIT, wait_for_all_but(0)], False),
+        ([FROM_REGISTERS + COMMIT, FROM_MEMORY + COMMIT, wait_for_all_but(1)], False),
+        ([FROM_MEMORY + COMMIT, wait_for_all_but(1)], False),
     ],
 )
 def test_only_a_register_operand_in_flight_at_a_loops_end_is_a_race(loop, has_race):

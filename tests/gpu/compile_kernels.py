@@ -1,6 +1,6 @@
-"""Compiles kernels for a compute capability and a dtype, and prints what their machine code shows. It needs no GPU.
+"""This program compiles kernels for a compute capability and a dtype, and prints what their machine code shows.
 
-It is a program of its own because Triton either interprets or compiles, as decided when it is imported.
+It needs no GPU. It runs in its own process, because Triton decides at import whether it interprets or compiles.
 """
 
 import json
@@ -26,7 +26,7 @@ ONE_KEY_HEAD = replace(models.LLAMA_1B, num_heads=64, num_kv_heads=1)
 
 
 def launch_other_matmul(path, depth, int8):
-    """A decoding step through another version of matmul.py, which has the interface of the first release."""
+    """Launches a decoding step through another version of matmul.py, which has the interface of the first release."""
     launch.FEW_ROWS = 64
     spec = spec_from_file_location(f"{gpu.__name__}.other_matmul", path)
     spec.loader.exec_module(module := module_from_spec(spec))
@@ -34,9 +34,15 @@ def launch_other_matmul(path, depth, int8):
     module.linear(torch.zeros(1, depth), weight, None)
 
 
-capability, dtype, what = divmod(int(sys.argv[1]), 10), getattr(torch, sys.argv[2]), sys.argv[3]
+capability = divmod(int(sys.argv[1]), 10)
+dtype = getattr(torch, sys.argv[2])
+what = sys.argv[3]  # "decoding", "model", "all", or the path of another matmul.py
 tiles = read_tiles(capability, dtype)
-if what == "model":
+if what == "decoding":  # this keeps only the first tiles, which still launch every kernel
+    matmul, attention = (replace(listed[0], max_rows=None) for listed in (tiles.matmul, tiles.attention))
+    first_tiles = replace(tiles, matmul=(matmul,), attention=(attention,))
+    jobs = list(compile_ahead.model_jobs(first_tiles, dtype, models.LLAMA_8B))
+elif what == "model":
     jobs = [
         *compile_ahead.model_jobs(tiles, dtype, models.MIXTRAL_4_LAYERS),
         partial(compile_ahead.launch_matmul, tiles, dtype, ODD_DEPTH, 1),

@@ -1,4 +1,4 @@
-"""These run under Triton's interpreter, or with `make test-gpu` on a GPU. Only test_ray.py needs Ray."""
+"""These tests run under Triton's interpreter, or with `make test-gpu` on a GPU. Only test_ray.py needs Ray."""
 
 import pytest
 

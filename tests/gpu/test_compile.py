@@ -1,4 +1,4 @@
-"""The kernels' machine code for real cards. A kernel may spill 128 bytes at most, and may not have the wgmma race."""
+"""These tests compile the kernels for real cards. No kernel may spill over 128 bytes, or have the wgmma race."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from support.environment import DEVICE
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="it needs no GPU, whose time is better spent")
 
-# These are compiled as parts of the others.
+# These functions are inlined into the kernels, and never launched.
 HELPERS = {"_scale_and_bias", "_rows_of_slot", "_empty_softmax", "_merge_softmax", "_mix32", "_reduce"}
 HELPERS |= {"_noise_words", "_estimate_noise", "_exact_argmax"}
 MAX_SHARED_KIB = {"75": 64, "80": 163, "89": 99, "90": 227}
@@ -35,7 +35,10 @@ def compile_kernels(tmp_path_factory):
 @pytest.mark.parametrize(
     ("capability", "dtype", "what"),
     [
-        *[(capability, "bfloat16", "model") for capability in ("80", "89", "90")],
+        ("90", "bfloat16", "decoding"),
+        pytest.param("90", "bfloat16", "model", marks=pytest.mark.slow),
+        pytest.param("80", "bfloat16", "model", marks=pytest.mark.slow),
+        pytest.param("89", "bfloat16", "model", marks=pytest.mark.slow),
         pytest.param("90", "bfloat16", "all", marks=pytest.mark.slow),
         pytest.param("89", "float16", "all", marks=pytest.mark.slow),
         pytest.param("80", "float32", "model", marks=pytest.mark.slow),
@@ -56,9 +59,10 @@ def test_each_kernel_compiles_without_a_fault(compile_kernels, capability, dtype
     assert {kernel["uses_tensor_cores"] for kernel in products} == {capability != "75" and dtype != "float32"}
 
 
-@pytest.mark.parametrize("capability", ["90", *(pytest.param(own, marks=pytest.mark.slow) for own in ("80", "89"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["80", "89", "90"])
 def test_the_first_releases_matmul_is_refused(compile_kernels, capability, tmp_path):
-    """It cast its input inside the loop, multiplied int8 weights in float32, and did not pad an odd depth."""
+    """That kernel cast its input inside the loop, multiplied int8 weights in float32, and padded no odd depth."""
     command = ["git", "show", f"{FIRST_RELEASE}:model/kernels/gpu/matmul.py"]
     shown = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True)
     if shown.returncode:

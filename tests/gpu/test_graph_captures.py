@@ -1,4 +1,4 @@
-"""Which graphs are captured at start, and that varied traffic needs no others."""
+"""These tests check which graphs are captured at start-up, and that varied requests need no others."""
 
 import random
 from dataclasses import replace
@@ -10,31 +10,30 @@ from outrider.core.config import StepLimits
 from outrider.core.messages import Sampling
 from outrider.core.requests import Request, Stopping
 from outrider.model.kernels.reference import Kernels
+from support.capturable_kernels import CapturableKernels
 from support.environment import DEVICE
 from support.speculators import save_eagle, save_mlp
 from support.triton_engine import Setup
 from support.zoo import ALL_LINEAR, prompt_ids
 
-MAX_SEQUENCES, STEP_TOKENS, DRAFT_TOKENS = 64, 192, 3
-NUM_SIZES = 6  # of graph, up to that many tokens
+MAX_SEQUENCES = 64
+STEP_TOKENS = 192
+DRAFT_TOKENS = 3
+NUM_SIZES = 6  # the number of graph sizes up to STEP_TOKENS
 SAMPLINGS = [Sampling(), Sampling(0.8), Sampling(0.8, top_p=0.9), Sampling(1.0, top_k=20)]
 
 
 @pytest.fixture
 def capturable(kernels):
-    if DEVICE == "cuda":
-        return kernels
-    from support.capturable import CapturableKernels
-
-    return CapturableKernels(torch.device("cpu"), 1)
+    return kernels if DEVICE == "cuda" else CapturableKernels(torch.device("cpu"), 1)
 
 
-def traffic(adapters, counts):
-    """Batches of requests with mixed prompts, lengths, sampling settings, draft lengths and adapters."""
+def random_batches(adapters, counts):
+    """Yields batches of requests with mixed prompts, lengths, sampling settings, draft lengths and adapters."""
     rng = random.Random(0)
     for count in counts:
         samplings = rng.sample(SAMPLINGS, rng.randint(1, 3))
-        if count == 5:  # a penalty makes the draft pause at each token
+        if count == 5:  # a penalty makes the draft synchronize at each token
             samplings = [Sampling(0.8, repetition_penalty=1.2)]
         yield [
             Request(
@@ -67,28 +66,29 @@ def start(kernels, model, draft, method, **options):
         pytest.param("mlp_speculator", [ALL_LINEAR, ALL_LINEAR], 0, marks=pytest.mark.slow),
     ],
 )
-def test_varied_traffic_captures_only_for_new_sets_of_modules(capturable, zoo, tmp_path, method, modules, num_new_sets):
+def test_varied_requests_capture_only_for_new_sets_of_modules(capturable, zoo, tmp_path, method, modules, num_new_sets):
     model = zoo.model(num_hidden_layers=4 if method == "eagle3" else 1)
-    save = {"draft_model": lambda _, own: zoo.blurred(own), "mlp_speculator": save_mlp, "eagle3": save_eagle}[method]
+    save = {"draft_model": lambda *_: zoo.blurred(model), "mlp_speculator": save_mlp, "eagle3": save_eagle}[method]
     draft = save(tmp_path, model)
     setup = start(capturable, model, draft, method)
     eager = start(
         capturable if DEVICE == "cuda" else Kernels(capturable.device, 1), model, draft, method, enforce_eager=True
     )
-    adapters = [setup.adapter(zoo.adapter(model, seed, 4, own)) for seed, own in enumerate(modules)]
+    adapters = [setup.adapter(zoo.adapter(model, seed, 4, targets)) for seed, targets in enumerate(modules)]
     target_graphs, draft_graphs = setup.workers.target.graphs, setup.workers.draft.graphs
-    assert target_graphs.num_captures == 2 * NUM_SIZES  # the base model's, and the usual adapter's
-    draft_captures, lengths = draft_graphs.num_captures, set()
+    assert target_graphs.num_captures == 2 * NUM_SIZES  # the base model and the usual adapter have a set each
+    draft_captures = draft_graphs.num_captures
+    lengths = set()
 
     def serve(batches):
         for requests in batches:
             answers = setup.workers.generate(setup.planned, requests)
-            assert answers == eager.workers.generate(eager.planned, requests)  # with their proposals' counts
+            assert answers == eager.workers.generate(eager.planned, requests)  # this compares the draft statistics too
             lengths.update(len(answer.speculation.num_accepted_tokens_per_pos) for answer in answers)
 
-    serve(traffic([], [1, 64, 3]))
+    serve(random_batches([], [1, 64, 3]))
     assert target_graphs.num_captures == 2 * NUM_SIZES
-    serve(traffic(adapters, [1, 2, 5, 9, 17, 33, 64, 1, 3]))
+    serve(random_batches(adapters, [1, 2, 5, 9, 17, 33, 64, 1, 3]))
     new_keys = {key for key, *_ in target_graphs._graphs}
     assert len(new_keys) == num_new_sets
     assert target_graphs.num_captures - 2 * NUM_SIZES == len(target_graphs._graphs) <= num_new_sets * NUM_SIZES

@@ -1,4 +1,4 @@
-"""Whole engines on GPUs, with NCCL where there are enough of them."""
+"""These tests run whole engines on GPUs, with NCCL where there are enough of them."""
 
 import pytest
 import torch
@@ -27,11 +27,13 @@ def test_an_engine_gives_the_reference_text(zoo, size, placement, options):
 
     if torch.cuda.device_count() < (needed := size + (placement == "separate")):
         pytest.skip(f"needs {needed} GPUs")
-    model, prompt = zoo.model(), prompt_ids(11)
-    adapter, speculation = zoo.adapter(model), drafted_by(zoo.blurred(model), 3, overlap=placement == "separate")
+    model = zoo.model()
+    prompt = prompt_ids(11)
+    adapter = zoo.adapter(model)
+    speculation = drafted_by(zoo.blurred(model), 3, overlap=placement == "separate")
     options = {"tensor_parallel_size": size, "draft_placement": placement, "gpu_memory_utilization": 0.5, **options}
     with LLM(model, enable_lora=True, speculative_config=speculation, **options) as llm:
         assert (llm.info.device, llm.info.kernels) == ("cuda", "triton")
         outputs = llm.generate([prompt] * 2, greedy(24), lora_request=[None, LoRARequest("a", 1, adapter)])
-        assert tokens(outputs) == [reference.greedy(model, prompt, 24, own) for own in (None, adapter)]
+        assert tokens(outputs) == [reference.greedy(model, prompt, 24, folder) for folder in (None, adapter)]
         assert 0 < llm.stats().speculation.acceptance_rate < 1

@@ -1,4 +1,4 @@
-"""The doctor's stages on the Triton kernels: at real shapes in bf16 on a GPU, and at tiny ones in the interpreter."""
+"""These tests run the doctor's stages on Triton: at real shapes on a GPU, and at tiny ones in the interpreter."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from outrider.doctor.full import candidates, compile_ahead, long_context, memche
 from outrider.doctor.full.machine_code import CompiledKernel
 from outrider.doctor.full.run import STAGES
 from outrider.doctor.full.stage import Failure, Setup, Skip, Stage
-from outrider.model import host
+from outrider.model import host, profiling
 from support.environment import DEVICE
 
 on_cpu = pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, `outrider doctor --full` does this")
@@ -28,7 +28,9 @@ def run(device, monkeypatch):
     monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
 
     def run_stage(function, capability=None, **changes):
-        facts, checks, measurements = host.device_facts(device), {}, {}
+        facts = host.device_facts(device)
+        checks = {}
+        measurements = {}
         dtype = "bfloat16" if DEVICE == "cuda" and facts.has_bfloat16 else "float16"
         sizes = replace(scale.REAL if DEVICE == "cuda" else INTERPRETED, **changes)
 
@@ -47,16 +49,17 @@ def run(device, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["races", *(pytest.param(own, marks=pytest.mark.slow) for own in ("shapes", "loading"))]
+    "name", ["races", *(pytest.param(name, marks=pytest.mark.slow) for name in ("shapes", "loading"))]
 )
 def test_a_stage_passes_with_nothing_skipped(run, name):
     checks, _ = run(STAGES[name][0])
     assert set(checks.values()) == {"passed"}
 
 
+@pytest.mark.slow
 def test_a_long_context_in_the_last_blocks_of_a_pool_above_2_to_the_31_elements(run):
     """On CPU, the pool's untouched pages take no memory."""
-    spec = models.LLAMA_8B if DEVICE == "cuda" else models.rank_share(models.TINY, 2)
+    spec = models.LLAMA_8B if DEVICE == "cuda" else models.per_rank_spec(models.TINY, 2)
     checks, _ = run(lambda stage: long_context.check_long_context(stage, spec, "attention"), pool_elements=2**31)
     assert len(checks) == 4 and set(checks.values()) == {"passed"}
 
@@ -72,29 +75,34 @@ def test_the_timed_engines_capture_only_at_start(run, name, num_steps):
 
 @on_cpu
 @pytest.mark.slow
-def test_the_parts_of_a_timed_engine_that_only_a_gpu_reaches_run_on_a_made_up_one(run, monkeypatch):
-    monkeypatch.setattr(host, "peak_gpu_bytes", lambda work: len(work()))
+def test_the_parts_of_a_timed_engine_that_only_a_gpu_reaches_run_on_a_simulated_one(run, monkeypatch):
+    def peak_gpu_bytes(work):
+        work()
+        return 2**28
+
+    monkeypatch.setattr(host, "peak_gpu_bytes", peak_gpu_bytes)
     monkeypatch.setattr(host, "spare_gpu_bytes", lambda *_: 2**30)
     monkeypatch.setattr("outrider.cluster.capacity._MAX_GPU_BLOCKS", 8)
     checks, measurements = run(STAGES["experts"][0], capability=(9, 0), row_counts=(1, 8), long_context=24)
     assert set(checks.values()) == {"passed"}
     start_up, step, memory = measurements.values()
-    assert (start_up["pool_tokens"], start_up["working_gib"]) == (8 * 16, pytest.approx(0.5))
+    assert start_up["pool_tokens"] == 8 * 16
+    assert start_up["working_gib"] == (2**28 + profiling.OTHER_GRAPHS_BYTES) / 2**30
     assert {"workers_on_cublas_ms", "device_ms", "host_ms"} <= step.keys() and step["kernels_ms"]
     assert memory["spare_gib"] == 1
 
 
 @on_cpu
 @pytest.mark.parametrize(
-    ("result", "said"),
+    ("result", "message"),
     [
         ("ptxas failed", "ptxas failed"),
-        ([CompiledKernel("_attend", "key", 255, 0, 0, True, True)], "_attend ends a loop"),
+        ([CompiledKernel("_attention_kernel", "key", 255, 0, 0, True, True)], "_attention_kernel ends a loop"),
     ],
 )
-def test_the_compile_stage_fails_for_an_error_or_a_fault(run, monkeypatch, result, said):
+def test_the_compile_stage_fails_for_an_error_or_a_fault(run, monkeypatch, result, message):
     monkeypatch.setattr(compile_ahead, "compile_jobs", lambda capability, jobs: [[], result])
-    with pytest.raises(AssertionError, match=said):
+    with pytest.raises(AssertionError, match=message):
         run(compile_ahead.run, capability=(9, 0))
 
 
@@ -108,16 +116,16 @@ def test_the_best_tile_has_the_tables_bits(run, monkeypatch):
     monkeypatch.setattr("outrider.doctor.full.sweep._milliseconds", lambda *_: float(next(times)))
     _, measurements = run(STAGES["tiles"][0])
     matmul, attention = measurements.values()
-    assert [own.get("same_bits") for own in matmul["candidates"]] == [True, None, True, None]
+    assert [candidate.get("same_bits") for candidate in matmul["candidates"]] == [True, None, True, None]
     assert "power of 2" in matmul["candidates"][1]["fault"]
     assert matmul["best_tile"] == {"split": False, "rows": 16, "columns": 64, "depth": 64, "warps": 4, "stages": 4}
-    assert [own["same_bits"] for own in attention["candidates"]] == [True, True, False]
+    assert [candidate["same_bits"] for candidate in attention["candidates"]] == [True, True, False]
     assert attention["best_tile"] == {"split": False, "queries": 16, "warps": 4, "stages": 2}
 
 
 @on_cpu
 @pytest.mark.parametrize(
-    ("script", "outcome", "said"),
+    ("script", "outcome", "message"),
     [
         (f"echo '{memcheck._FINISHED}'", None, ""),
         ("echo '========= BANNER'; echo '========= Invalid __global__ read'; exit 1", Failure, "Invalid __global__"),
@@ -125,14 +133,14 @@ def test_the_best_tile_has_the_tables_bits(run, monkeypatch):
         ("echo '========= Error: Device not supported'; exit 1", Skip, "does not support"),
     ],
 )
-def test_the_sanitizers_verdict_is_read(tmp_path, monkeypatch, script, outcome, said):
+def test_the_sanitizers_verdict_is_read(tmp_path, monkeypatch, script, outcome, message):
     (sanitizer := tmp_path / "compute-sanitizer").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/given\n{script}\n')
     sanitizer.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     if outcome is None:
         memcheck.run_sanitizer("cpu", "float16")
     else:
-        with pytest.raises(outcome, match=said):
+        with pytest.raises(outcome, match=message):
             memcheck.run_sanitizer("cpu", "float16")
     assert f"--error-exitcode 1 {sys.executable} -c" in (tmp_path / "given").read_text()
 

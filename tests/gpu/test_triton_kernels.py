@@ -1,4 +1,4 @@
-"""Each Triton kernel against the reference, and a row's bits in small and large batches."""
+"""These tests compare each Triton kernel with the reference, and a row's bits between small and large batches."""
 
 from dataclasses import replace
 
@@ -27,16 +27,25 @@ REFERENCE = Kernels(torch.device("cpu"), 1)
 
 @pytest.fixture
 def kernels(device, request):
-    """With the tiles for the test's dtype, if it has one."""
+    """The Triton back end, with the tiles for the test's dtype if it has one."""
     parameters = getattr(getattr(request.node, "callspec", None), "params", {})
     return open_triton(device, parameters.get("dtype", torch.float32))
+
+
+def in_each_dtype(*cases):
+    """Repeats each case in each dtype. A case starts with the one dtype in which it is a quick test, or with None."""
+    return [
+        pytest.param(dtype, *case, marks=[] if dtype is quick_dtype else [pytest.mark.slow])
+        for quick_dtype, *case in cases
+        for dtype in DTYPES
+    ]
 
 
 def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
 
 
-def moved(*tensors):
+def on_device(*tensors):
     return [tensor.to(DEVICE, copy=True) for tensor in tensors]
 
 
@@ -44,131 +53,170 @@ def assert_close(actual, expected, dtype=torch.float32):
     torch.testing.assert_close(actual.cpu(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_the_start_up_probe_passes(kernels, dtype):
     assert find_fault(kernels, dtype, int8=True) is None
 
 
-def test_the_probe_meets_every_tile_of_the_table(kernels, monkeypatch):
+def test_the_probe_uses_every_tile_of_the_table(kernels, monkeypatch):
     first, last = kernels.tiles.matmul
     tiles = replace(kernels.tiles, matmul=(first, replace(first, max_rows=80), last))
-    own, linear = TritonKernels(kernels.device, tiles), TritonKernels.linear
+    three_tiles = TritonKernels(kernels.device, tiles)
+    linear = TritonKernels.linear
     monkeypatch.setattr(TritonKernels, "linear", lambda k, x, *rest: linear(k, x, *rest) + 1e-4 * (64 < len(x) <= 80))
-    assert find_fault(own, torch.float32) == "matmul gives a row another result in another batch"
+    assert find_fault(three_tiles, torch.float32) == "matmul gives a row another result in another batch"
 
 
 def test_an_embedding_leaves_out_the_weights_padding(kernels):
-    matrix, [indices] = normal(9, 21), moved(torch.tensor([8, 0]))
+    matrix = normal(9, 21)
+    [indices] = on_device(torch.tensor([8, 0]))
     assert torch.equal(kernels.embed(indices, kernels.pack(matrix)).cpu(), matrix[[8, 0]])
 
 
-@each_dtype
 @pytest.mark.parametrize(
-    ("depth", "width", "int8"), [(7, 3, False), (600, 130, False), (512, 32, False), (300, 40, True)]
+    ("dtype", "depth", "width", "int8"),
+    in_each_dtype(
+        (torch.float32, 7, 3, False),
+        (torch.float16, 600, 130, False),
+        (torch.float32, 512, 32, False),
+        (torch.float16, 300, 40, True),
+    ),
+    ids=str,
 )
-def test_linear(kernels, dtype, depth, width, int8):
-    x, matrix, bias = normal(70, depth), (normal(width, depth) * depth**-0.5).to(dtype), normal(width)
-    weight, (own_x, own_bias) = kernels.pack(matrix, int8=int8), moved(x, bias)
-    y = kernels.linear(own_x, weight, own_bias)
+def test_linear_matches_the_reference_in_any_batch(kernels, dtype, depth, width, int8):
+    x = normal(70, depth)
+    matrix = (normal(width, depth) * depth**-0.5).to(dtype)
+    bias = normal(width)
+    weight = kernels.pack(matrix, int8=int8)
+    device_x, device_bias = on_device(x, bias)
+    y = kernels.linear(device_x, weight, device_bias)
     assert_close(y, REFERENCE.linear(x, REFERENCE.pack(matrix, int8=int8), bias), dtype)
     for rows in (slice(69, 70), slice(3, 67)):
-        assert torch.equal(kernels.linear(own_x[rows].clone(), weight, own_bias), y[rows])
+        assert torch.equal(kernels.linear(device_x[rows].clone(), weight, device_bias), y[rows])
 
 
 def test_without_batch_invariance_the_matmul_is_torchs(device, monkeypatch):
     monkeypatch.delattr("outrider.model.kernels.gpu.matmul.linear")
-    kernels, x, matrix, bias = open_triton(device, torch.float32, False), normal(5, 40), normal(9, 40), normal(9)
-    own_x, own_bias = moved(x, bias)
-    assert_close(kernels.linear(own_x, kernels.pack(matrix), own_bias), x @ matrix.T + bias)
+    kernels = open_triton(device, torch.float32, batch_invariant=False)
+    x, matrix, bias = normal(5, 40), normal(9, 40), normal(9)
+    device_x, device_bias = on_device(x, bias)
+    assert_close(kernels.linear(device_x, kernels.pack(matrix), device_bias), x @ matrix.T + bias)
 
 
 @each_dtype
-def test_lora(kernels, dtype):
+def test_lora_matches_the_reference_in_any_batch(kernels, dtype):
     a, b = (normal(3, 20, 700) * 700**-0.5).to(dtype), (normal(3, 20, 150) / 4).to(dtype)
     a[0, 3:] = b[0, 3:] = 0
-    a[1] = b[1] = torch.nan  # a slot that leaves this module alone may hold anything
+    a[1] = b[1] = torch.nan  # a slot whose adapter does not target this module may hold anything
     parts = (a, b, torch.tensor([3, 0, 20]), torch.tensor([0.5, 1.0, 2.0]))
-    x, before, slots = normal(19, 700), normal(19, 161), torch.tensor([2, -1, 0, 1, 0, *[2] * 13, 0])
-    stack, (y, own_x, own_slots) = LoraStack(*moved(*parts)), moved(before, x, slots)
-    kernels.add_lora(y, 4, own_x, stack, own_slots)
+    x = normal(19, 700)
+    before = normal(19, 161)
+    slots = torch.tensor([2, -1, 0, 1, 0, *[2] * 13, 0])
+    stack = LoraStack(*on_device(*parts))
+    y, device_x, device_slots = on_device(before, x, slots)
+    kernels.add_lora(y, 4, device_x, stack, device_slots)
     expected = before.clone()
     REFERENCE.add_lora(expected, 4, x, LoraStack(*parts), slots)
     assert_close(y, expected, dtype)
     assert torch.equal(y[[1, 3]].cpu(), before[[1, 3]])
-    alone, own_x, own_slots = moved(before[17:], x[17:], slots[17:])
-    kernels.add_lora(alone, 4, own_x, stack, own_slots)
+    alone, device_x, device_slots = on_device(before[17:], x[17:], slots[17:])
+    kernels.add_lora(alone, 4, device_x, stack, device_slots)
     assert torch.equal(alone, y[17:])
 
 
 @pytest.mark.parametrize("width", [1, 100, 1500])
-def test_norms_and_activation(kernels, width):
+def test_the_norms_and_the_activation_match_the_reference(kernels, width):
     x, addend, gain = normal(3, width), normal(3, width, seed=1), normal(width)
-    own_x, own_addend, own_gain = moved(x, addend, gain)
-    assert_close(kernels.rms_norm(own_x, own_gain, 1e-5, own_addend), REFERENCE.rms_norm(x, gain, 1e-5, addend))
-    assert torch.equal(own_x.cpu(), x)
+    device_x, device_addend, device_gain = on_device(x, addend, gain)
+    assert_close(
+        kernels.rms_norm(device_x, device_gain, 1e-5, device_addend), REFERENCE.rms_norm(x, gain, 1e-5, addend)
+    )
+    assert torch.equal(device_x.cpu(), x)
 
-    gate_up, gains = torch.cat([x * 40, addend], dim=1), normal(2, -(-width // 3))
-    own, own_gains = moved(gate_up, gains)
-    assert_close(kernels.silu_mul(own), REFERENCE.silu_mul(gate_up))
-    kernels.norm_heads(own, own_gains, 1e-5)
+    gate_up = torch.cat([x * 40, addend], dim=1)
+    gains = normal(2, -(-width // 3))
+    device_gate_up, device_gains = on_device(gate_up, gains)
+    assert_close(kernels.silu_mul(device_gate_up), REFERENCE.silu_mul(gate_up))
+    kernels.norm_heads(device_gate_up, device_gains, 1e-5)
     REFERENCE.norm_heads(gate_up, gains, 1e-5)
-    assert_close(own, gate_up)
+    assert_close(device_gate_up, gate_up)
 
 
-@each_dtype
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "block_size", "window", "start"),
-    [(3, 1, 24, 5, 0, 0), (2, 2, 16, 16, 7, 100), (10, 1, 64, 16, 0, 560), (4, 1, 128, 1, 150, 200)],
+    ("dtype", "heads", "kv_heads", "head_dim", "block_size", "window", "start"),
+    in_each_dtype(
+        (torch.float16, 3, 1, 24, 5, 0, 0),
+        (torch.float16, 2, 2, 16, 16, 7, 100),
+        (None, 10, 1, 64, 16, 0, 560),
+        (torch.float32, 4, 1, 128, 1, 150, 200),
+    ),
+    ids=str,
 )
-def test_attention(kernels, dtype, heads, kv_heads, head_dim, block_size, window, start):
-    """One sequence goes on from `start` cached tokens, and two more begin."""
+def test_attention_matches_the_reference_in_prefill_and_decoding(
+    kernels, dtype, heads, kv_heads, head_dim, block_size, window, start
+):
+    """One sequence continues from `start` cached tokens, and two more begin."""
     positions = torch.cat([torch.arange(start, start + 60), torch.arange(1), torch.arange(9)])
-    sequences, qkv = torch.tensor([0] * 60 + [1] + [2] * 9), normal(70, (heads + 2 * kv_heads) * head_dim)
-    angles, width = normal(start + 60, head_dim // 2), (start + 60) // block_size + 1
-    rope, tables = torch.stack([angles.cos(), angles.sin()], dim=1), normal(3 * width).argsort().view(3, width)
-    cache, old = torch.full((3 * width, kv_heads, 2, block_size, head_dim), torch.nan, dtype=dtype), torch.arange(start)
+    sequences = torch.tensor([0] * 60 + [1] + [2] * 9)
+    qkv = normal(70, (heads + 2 * kv_heads) * head_dim)
+    angles = normal(start + 60, head_dim // 2)
+    rope = torch.stack([angles.cos(), angles.sin()], dim=1)
+    width = (start + 60) // block_size + 1
+    tables = normal(3 * width).argsort().view(3, width)
+    cache = torch.full((3 * width, kv_heads, 2, block_size, head_dim), torch.nan, dtype=dtype)
+    old = torch.arange(start)
     cache[tables[0, old // block_size], :, :, old % block_size] = normal(start, kv_heads, 2, head_dim).to(dtype)
 
-    own_cache, own_rope, own_tables = moved(cache, rope, tables)
+    device_cache, device_rope, device_tables = on_device(cache, rope, tables)
 
     def attend(rows, padding=0):
-        own_qkv, at, own = moved(*(t[[*rows, *[0] * padding]] for t in (qkv, positions, sequences)))
-        at[len(rows) :] = PADDING
-        return kernels.attention(own_qkv, own_cache, own_rope, Rows(at, own, own_tables), window)[: len(rows)]
+        device_qkv, *columns = on_device(*(t[[*rows, *[0] * padding]] for t in (qkv, positions, sequences)))
+        metadata = Rows(*columns, device_tables)
+        metadata.positions[len(rows) :] = PADDING
+        return kernels.attention(device_qkv, device_cache, device_rope, metadata, window)[: len(rows)]
 
     y = attend(range(70))
     assert_close(y, REFERENCE.attention(qkv.clone(), cache, rope, Rows(positions, sequences, tables), window), dtype)
-    assert torch.equal(own_cache.isnan().cpu(), cache.isnan())
+    assert torch.equal(device_cache.isnan().cpu(), cache.isnan())
     for rows in ([59], [30, 31, 32, 33, 60, 65]):  # decoding and verification give the prefill's bits
         assert torch.equal(attend(rows, padding=1), y[rows])
 
 
-def test_attention_with_more_heads_to_a_key_than_a_tile_holds(kernels):
-    index, cache = torch.arange(3), torch.zeros(1, 2, 2, 16, 16)
-    qkv, rope, places = normal(3, (80 + 4) * 16), normal(3, 2, 8).tanh(), (index, index * 0, index[None, :1])
-    y = kernels.attention(*moved(qkv, cache, rope), Rows(*moved(*places)), 0)
-    assert_close(y, REFERENCE.attention(qkv, cache, rope, Rows(*places), 0))
+def test_attention_with_more_heads_in_a_group_than_a_tile_holds(kernels):
+    index = torch.arange(3)
+    cache = torch.zeros(1, 2, 2, 16, 16)
+    qkv = normal(3, (80 + 4) * 16)
+    rope = normal(3, 2, 8).tanh()
+    row_tensors = (index, index * 0, index[None, :1])
+    y = kernels.attention(*on_device(qkv, cache, rope), Rows(*on_device(*row_tensors)), 0)
+    assert_close(y, REFERENCE.attention(qkv, cache, rope, Rows(*row_tensors), 0))
 
 
 @pytest.mark.parametrize("columns", [slice(0, 48), slice(40, 41)])
-def test_a_later_row_that_is_not_finite_spoils_no_earlier_one(kernels, columns):
-    qkv, index = normal(5, 3 * 16), torch.arange(5)
+def test_a_later_row_that_is_not_finite_corrupts_no_earlier_one(kernels, columns):
+    qkv = normal(5, 3 * 16)
+    index = torch.arange(5)
     qkv[3, columns] = torch.inf
-    operands = moved(qkv, torch.zeros(1, 1, 2, 16, 16), normal(5, 2, 8))
-    y = kernels.attention(*operands, Rows(*moved(index, index * 0, index[None, :1])), 0)
+    operands = on_device(qkv, torch.zeros(1, 1, 2, 16, 16), normal(5, 2, 8))
+    y = kernels.attention(*operands, Rows(*on_device(index, index * 0, index[None, :1])), 0)
     assert y.isfinite().all(dim=1).tolist() == [True, True, True, False, False]
 
 
 @each_dtype
-def test_experts(kernels, dtype):
-    matrices, scores = (normal(4, 140, 90) * 90**-0.5).to(dtype), normal(70, 4)
+def test_experts_match_the_reference_in_any_batch(kernels, dtype):
+    matrices = (normal(4, 140, 90) * 90**-0.5).to(dtype)
+    scores = normal(70, 4)
     scores[:, 0], scores[:, 2] = 9, -9  # one expert gets more than a tile of rows, and one gets none
-    x, index = normal(140, 90), torch.arange(70)
+    x = normal(140, 90)
+    index = torch.arange(70)
 
-    def run(own, rows, positions):
-        own_scores, own_x, at = (t.to(own.device) for t in (scores[rows], x.view(70, -1)[rows].view(-1, 90), positions))
-        routing = own.route(own_scores, 2, Rows(at, at, at))
-        return own.expert_linear(own_x, own.pack_experts(zip(matrices)), routing), routing.starts.tolist()
+    def run(back_end, rows, positions):
+        operands = (scores[rows], x.view(70, -1)[rows].view(-1, 90), positions)
+        device_scores, device_x, positions = (tensor.to(back_end.device) for tensor in operands)
+        routing = back_end.route(device_scores, 2, Rows(positions, positions, positions))
+        y = back_end.expert_linear(device_x, back_end.pack_experts(zip(matrices)), routing)
+        return y, routing.starts.tolist()
 
     y, _ = run(kernels, slice(0, 70), index)
     assert_close(y, run(REFERENCE, slice(0, 70), index)[0], dtype)
@@ -177,27 +225,28 @@ def test_experts(kernels, dtype):
 
 
 @pytest.mark.parametrize(("width", "spread"), [(1, 1), (300, 0), (5000, 3), (5000, 1e12)])
-def test_choose(kernels, width, spread):
+def test_choose_matches_the_reference(kernels, width, spread):
     scores = normal(6, width) * spread
     scores[::2, 1:2100] = -torch.inf
     keys = [noise_key(width, 0, row) if row > 1 else None for row in range(6)]
-    own, expected = kernels.choose(*moved(scores), keys), REFERENCE.choose(scores, keys)
-    assert [choice.token_id for choice in own] == [choice.token_id for choice in expected]
-    assert [choice.probability for choice in own] == pytest.approx(
+    actual, expected = kernels.choose(*on_device(scores), keys), REFERENCE.choose(scores, keys)
+    assert [choice.token_id for choice in actual] == [choice.token_id for choice in expected]
+    assert [choice.probability for choice in actual] == pytest.approx(
         [choice.probability for choice in expected], abs=1e-4
     )
 
 
-@pytest.mark.parametrize("offset", [0, 30, 3000])
+@pytest.mark.parametrize("offset", [30, *(pytest.param(offset, marks=pytest.mark.slow) for offset in (0, 3000))])
 @pytest.mark.parametrize("num_close", [2, 5000])
 def test_a_near_tie_is_decided_by_the_exact_noise(kernels, offset, num_close):
     """The scores of some tokens cancel their noise, so they differ by less than its float32 estimate can tell."""
     keys = [noise_key(offset, num_close, row) for row in range(24)]
-    noise, scores = gumbel(torch.tensor(keys), 5000), torch.full((24, 5000), offset - 30.0)
+    noise = gumbel(torch.tensor(keys), 5000)
+    scores = torch.full((24, 5000), offset - 30.0)
     for row in range(24):
         close = normal(5000, seed=row).topk(num_close).indices
         scores[row, close] = offset - noise[row, close] + 3e-7 * normal(num_close, seed=row)
-    chosen = [choice.token_id for choice in kernels.choose(*moved(scores), keys)]
+    chosen = [choice.token_id for choice in kernels.choose(*on_device(scores), keys)]
     assert chosen == (scores + noise).argmax(dim=1).tolist()
 
 
@@ -209,25 +258,25 @@ def estimate_noise(words, estimates, COUNT: tl.constexpr):
 
 def test_the_noises_estimate_is_far_within_its_margin():
     ends = (2 ** torch.linspace(0, 32, 2048, dtype=torch.float64)).long() - 1
-    [words] = moved(torch.cat([ends, 2**32 - 1 - ends]))
+    [words] = on_device(torch.cat([ends, 2**32 - 1 - ends]))
     estimate_noise[(1,)](words, estimates := torch.empty(4096, device=DEVICE), 4096)
     exact = -(-((words.double() + 0.5) / 2**32).log()).log()
     assert (estimates - exact).abs().max() < choose._NOISE_MARGIN.value / 10
 
 
 @pytest.mark.parametrize("key", [None, (1, 2)])
-def test_choose_gives_no_token_for_a_spoilt_row(kernels, key):
+def test_choose_gives_no_token_for_a_row_without_a_finite_maximum(kernels, key):
     scores = normal(4, 2100)
     scores[0, 5], scores[1, 2099], scores[2] = torch.nan, torch.inf, -torch.inf
-    assert [c.token_id == NO_TOKEN for c in kernels.choose(*moved(scores), [key] * 4)] == [True, True, True, False]
+    assert [c.token_id == NO_TOKEN for c in kernels.choose(*on_device(scores), [key] * 4)] == [True, True, True, False]
 
 
 def test_the_batched_sampler_keeps_the_same_tokens_as_the_one_for_a_row(kernels):
     settings = [{}, {"top_k": 5}, {"top_k": -1}, {"top_k": 10**6}, {"top_p": 0.6}, {"min_p": 0.1}, {"top_p": 1e-9}]
     settings += [{"top_k": 40, "top_p": 0.9, "min_p": 0.01}, {"logit_bias": ((3, 9.0),), "frequency_penalty": 1.0}]
-    draws = [SamplingMetadata(Sampling(t, 7, **own), 0, 2, (), (3, 3)) for own in settings for t in (0.0, 0.5)]
-    logits = (normal(len(draws), 500) * 8).round() / 4  # with ties
-    [own] = moved(logits)
-    choices, expected = sampler.choose(own, draws, kernels), sampler.choose(logits, draws, REFERENCE)
-    assert torch.equal(own.cpu(), logits) and len(logits.isfinite().sum(dim=1).unique()) > 4
+    metadata = [SamplingMetadata(Sampling(t, 7, **cut), 0, 2, (), (3, 3)) for cut in settings for t in (0.0, 0.5)]
+    logits = (normal(len(metadata), 500) * 8).round() / 4  # the rounding makes ties
+    [device_logits] = on_device(logits)
+    choices, expected = sampler.choose(device_logits, metadata, kernels), sampler.choose(logits, metadata, REFERENCE)
+    assert torch.equal(device_logits.cpu(), logits) and len(logits.isfinite().sum(dim=1).unique()) > 4
     assert [choice.token_id for choice in choices] == [choice.token_id for choice in expected]

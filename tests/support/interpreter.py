@@ -7,8 +7,11 @@ from triton.runtime import interpreter
 
 
 def _dot(builder, a, b, addend, *precision):
-    """Multiplies in float64, because in float32 numpy's BLAS rounds a row differently by its place in the tile."""
-    product = a.data.astype(np.float64) @ b.data.astype(np.float64)
+    """Multiplies in float64, so that a row's place in the tile cannot change its rounding, as on tensor cores.
+
+    It uses einsum because the threads of numpy's BLAS spin, which makes small products slow on a busy machine.
+    """
+    product = np.einsum("ik,kj->ij", a.data.astype(np.float64, order="C"), b.data.astype(np.float64, order="C"))
     return interpreter.TensorHandle(product.astype(addend.data.dtype) + addend.data, addend.dtype.scalar)
 
 

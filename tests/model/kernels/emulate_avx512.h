@@ -1,4 +1,4 @@
-// The AVX-512 instructions that the matmul uses, lane by lane, so that a processor without them can test its layout.
+// This header emulates the matmul's AVX-512 instructions lane by lane, so that any processor can test its layout.
 #include <immintrin.h>
 
 #include <bit>

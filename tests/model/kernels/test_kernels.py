@@ -1,4 +1,4 @@
-"""Each back end against float64 torch, on odd shapes too."""
+"""These tests compare each CPU back end with torch in float64, on odd shapes too."""
 
 import subprocess
 from pathlib import Path
@@ -32,7 +32,8 @@ def kernels(request, tmp_path_factory):
         return Kernels(torch.device("cpu"), 2)
     if request.param in NATIVE:
         return open_native(request.param, 2)
-    library, here = tmp_path_factory.mktemp("emulated") / "avx512.so", Path(__file__).parent
+    library = tmp_path_factory.mktemp("emulated") / "avx512.so"
+    here = Path(__file__).parent
     flags = ["-shared", "-fPIC", "-pthread", "-std=c++20", "-O1", "-ffp-contract=off", "-mavx2", "-mfma", "-mf16c"]
     source = here.parents[2] / "model" / "kernels" / "csrc" / "avx512.cpp"
     subprocess.run(
@@ -55,9 +56,10 @@ def assert_close(actual, expected):
 
 
 @given(rows=st.integers(1, 40), width=st.integers(1, 2200), out=st.integers(1, 300), dtype=DTYPES, int8=st.booleans())
-def test_linear_and_embed(kernels, rows, width, out, dtype, int8):
-    # Inputs that bf16 holds exactly, since a back end may round them to it.
-    x, matrix = normal(rows, width).bfloat16().float(), normal(out, width).to(dtype)
+def test_linear_and_embed_match_float64_in_any_batch(kernels, rows, width, out, dtype, int8):
+    # The inputs are exact in bf16, since a back end may round them to it.
+    x = normal(rows, width).bfloat16().float()
+    matrix = normal(out, width).to(dtype)
     weight = kernels.pack(*matrix.split(out // 3 + 1), int8=int8)
     stored = kernels.embed(torch.arange(out), weight)
     allowed = matrix.float().abs().amax(1, keepdim=True) / 250 if int8 else 0
@@ -70,8 +72,10 @@ def test_linear_and_embed(kernels, rows, width, out, dtype, int8):
 
 
 @given(rows=st.integers(1, 9), width=st.integers(1, 200))
-def test_rescale(kernels, rows, width):
-    y, factors, slots = normal(rows, width + 5), normal(3, 2, width), torch.arange(rows) % 3 - 1
+def test_rescale_applies_each_slots_gains_and_shifts(kernels, rows, width):
+    y = normal(rows, width + 5)
+    factors = normal(3, 2, width)
+    slots = torch.arange(rows) % 3 - 1
     factors[-1] = torch.tensor([[1.0], [0.0]])
     expected = y.clone()
     expected[:, 2:-3] = y[:, 2:-3] * factors[slots, 0] + factors[slots, 1]
@@ -80,12 +84,12 @@ def test_rescale(kernels, rows, width):
 
 
 @given(rows=st.integers(1, 9), width=st.integers(1, 200))
-def test_norm_and_activation(kernels, rows, width):
+def test_the_norm_and_the_activation_match_float64(kernels, rows, width):
     x, addend, gain = normal(rows, width), normal(rows, width + 1)[:, 1:].contiguous(), normal(width)
     total = x + addend
     assert_close(kernels.rms_norm(x, gain, 1e-5, addend), F.rms_norm(total.double(), (width,), gain.double(), 1e-5))
     assert torch.equal(x, total)
-    gate = total * 40  # far enough out to overflow a careless exponential
+    gate = total * 40  # these are large enough to overflow a careless exponential
     assert_close(kernels.silu_mul(torch.cat([gate, addend], dim=1)), F.silu(gate.double()) * addend)
 
 
@@ -98,14 +102,14 @@ def test_norm_heads_leaves_the_rest_of_the_row(kernels, rows, heads, head_dim):
 
 
 @given(width=st.integers(1, 3000), spread=st.sampled_from([0, 0.1, 3, 10, 1e4, 1e12]))
-def test_choose(kernels, width, spread):
+def test_choose_takes_the_argmax_with_the_noise(kernels, width, spread):
     scores = normal(12, width) * spread
     scores[::2, 1::3] = -torch.inf
     keys = [noise_key(width, 0, row) if row > 1 else None for row in range(12)]
     noisy = torch.cat([scores[:2], scores[2:] + gumbel(torch.tensor(keys[2:]), width)])
-    token_ids, chances = zip(*kernels.choose(scores, keys), strict=True)
+    token_ids, probabilities = zip(*kernels.choose(scores, keys), strict=True)
     assert list(token_ids) == noisy.argmax(1).tolist()
-    assert chances == pytest.approx(noisy.softmax(1).amax(1).tolist(), abs=0.01)
+    assert probabilities == pytest.approx(noisy.softmax(1).amax(1).tolist(), abs=0.01)
 
 
 def test_choose_finds_a_winner_that_the_noise_lifts_from_far_behind(kernels):
@@ -120,14 +124,16 @@ def test_choose_finds_a_winner_that_the_noise_lifts_from_far_behind(kernels):
 
 @pytest.mark.parametrize("key", [None, (1, 2)])
 @pytest.mark.parametrize("at", [0, 8, 20])
-def test_choose_gives_no_token_for_a_spoilt_row(kernels, at, key):
+def test_choose_gives_no_token_for_a_row_without_a_finite_maximum(kernels, at, key):
     scores = normal(4, 21)
     scores[0, at], scores[1, at], scores[2] = torch.nan, torch.inf, -torch.inf
     assert [choice.token_id == NO_TOKEN for choice in kernels.choose(scores, [key] * 4)] == [True, True, True, False]
 
 
-def test_a_repeated_function_gives_the_same_bits_and_spoils_no_earlier_result(kernels):
-    weight, gain, calls = kernels.pack(normal(100, 50)), normal(50), []
+def test_a_replayed_function_gives_the_same_bits_and_corrupts_no_earlier_result(kernels):
+    weight = kernels.pack(normal(100, 50))
+    gain = normal(50)
+    calls = []
 
     def function(x):
         calls.append(len(x))
@@ -138,18 +144,19 @@ def test_a_repeated_function_gives_the_same_bits_and_spoils_no_earlier_result(ke
     inputs = [normal(9, 50)[start : start + rows] for start, rows in enumerate([3, 4, 3, 4, 3])]
     expected = [function(x) for x in inputs]
     calls.clear()
-    repeated = [kernels.run_or_replay(function, function, x) for x in inputs]
-    assert all(map(torch.equal, repeated, expected)) and all(map(torch.equal, repeated, map(function, inputs)))
+    replayed = [kernels.run_or_replay(function, function, x) for x in inputs]
+    assert all(map(torch.equal, replayed, expected)) and all(map(torch.equal, replayed, map(function, inputs)))
     assert calls[:-5] == ([3, 4] if isinstance(kernels, NativeKernels) else [3, 4, 3, 4, 3])
 
 
 @given(width=st.integers(1, 100), out=st.integers(1, 150), lora_rank=st.integers(1, 9), dtype=DTYPES)
-def test_lora(kernels, width, out, lora_rank, dtype):
+def test_lora_matches_float64(kernels, width, out, lora_rank, dtype):
     a, b = normal(3, 9, width).to(dtype), normal(3, 9, out).to(dtype)
     a[0, lora_rank:] = b[0, lora_rank:] = 0
-    a[1] = b[1] = torch.nan  # a slot that leaves this module alone may hold anything
+    a[1] = b[1] = torch.nan  # a slot whose adapter does not target this module may hold anything
     stack = LoraStack(a, b, torch.tensor([lora_rank, 0, 9]), torch.tensor([0.5, 1.0, 2.0]))
-    x, y, slots = normal(5, width), normal(5, out + 7), [2, -1, 0, 1, 0]
+    x, y = normal(5, width), normal(5, out + 7)
+    slots = [2, -1, 0, 1, 0]
     expected = y.double()
     for row, slot in enumerate(slots):
         if slot in (0, 2):
@@ -167,9 +174,13 @@ def test_lora(kernels, width, out, lora_rank, dtype):
     block_size=st.sampled_from([1, 5, 16, 27]),
     window=st.sampled_from([0, 1, 3, 7]),
 )
-def test_attention(kernels, lengths, kv_heads, group, head_dim, block_size, window):
-    heads, half = kv_heads * group, head_dim // 2
-    qkv, angles = normal(sum(lengths), heads + 2 * kv_heads, head_dim), normal(40, half)
+def test_attention_matches_float64_in_prefill_and_decoding(
+    kernels, lengths, kv_heads, group, head_dim, block_size, window
+):
+    heads = kv_heads * group
+    half = head_dim // 2
+    qkv = normal(sum(lengths), heads + 2 * kv_heads, head_dim)
+    angles = normal(40, half)
     positions = torch.cat([torch.arange(length) for length in lengths])
     sequences = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     tables = normal(120).argsort().view(3, 40)
@@ -182,8 +193,8 @@ def test_attention(kernels, lengths, kv_heads, group, head_dim, block_size, wind
         alone = Rows(positions[row : row + 1], sequences[row : row + 1], tables)
         assert torch.equal(kernels.attention(qkv[row].view(1, -1).clone(), cache, rope, alone, window)[0], y[row])
 
-    turned = torch.complex(qkv[..., :half], qkv[..., half:]) * torch.exp(1j * angles[positions, None])
-    q, k, _ = torch.cat([turned.real, turned.imag], -1).double().transpose(0, 1).split([heads, kv_heads, kv_heads])
+    rotated = torch.complex(qkv[..., :half], qkv[..., half:]) * torch.exp(1j * angles[positions, None])
+    q, k, _ = torch.cat([rotated.real, rotated.imag], -1).double().transpose(0, 1).split([heads, kv_heads, kv_heads])
     distance = positions[:, None] - positions
     mask = (sequences[:, None] == sequences) & (distance >= 0) & (distance < (window or 99))
     v = qkv[:, -kv_heads:].double().transpose(0, 1)
@@ -191,21 +202,21 @@ def test_attention(kernels, lengths, kv_heads, group, head_dim, block_size, wind
 
 
 @given(rows=st.integers(1, 9), per_token=st.integers(1, 3))
-def test_experts(kernels, rows, per_token):
-    x, scores, matrices, index = (
-        normal(rows * per_token, 20).bfloat16().float(),
-        normal(rows, 4),
-        normal(4, 30, 20),
-        torch.arange(rows),
-    )
-    routing, best = kernels.route(scores, per_token, Rows(index, index, index)), scores.topk(per_token)
+def test_experts_match_float64(kernels, rows, per_token):
+    x = normal(rows * per_token, 20).bfloat16().float()
+    scores = normal(rows, 4)
+    matrices = normal(4, 30, 20)
+    index = torch.arange(rows)
+    routing = kernels.route(scores, per_token, Rows(index, index, index))
+    best = scores.topk(per_token)
     assert_close(routing.weights, best.values.softmax(1))
     y = kernels.expert_linear(x, kernels.pack_experts(zip(matrices)), routing)
     assert_close(y, (matrices[best.indices.flatten()].double() @ x.double()[..., None])[..., 0])
 
 
-def test_a_later_row_that_is_not_finite_spoils_no_earlier_one(kernels):
-    qkv, index = normal(5, 3 * 16), torch.arange(5)
+def test_a_later_row_that_is_not_finite_corrupts_no_earlier_one(kernels):
+    qkv = normal(5, 3 * 16)
+    index = torch.arange(5)
     qkv[3] = torch.inf
     rows = Rows(index, index * 0, index[None, :1])
     y = kernels.attention(qkv, torch.zeros(1, 1, 2, 16, 16), normal(5, 2, 8), rows, 0)

@@ -1,4 +1,4 @@
-"""The noise is pinned: changing it changes every seeded text."""
+"""These tests pin the sampling noise, because a change to it changes every seeded text."""
 
 import math
 
@@ -8,7 +8,7 @@ from scipy import stats
 
 from outrider.model.kernels.noise import gumbel, noise_key, uniform
 
-# (seed, sample index, output position), token id, and the hash as plain unsigned 32-bit arithmetic gives it
+# Each vector has (seed, sample index, output position), a token id, and the hash in plain unsigned 32-bit arithmetic.
 VECTORS = [
     ((0, 0, 0), 0, 0x326C302C),
     ((7, 0, 0), 1, 0xA4E77C94),
@@ -20,14 +20,14 @@ VECTORS = [
 
 
 @pytest.mark.parametrize(("counter", "token_id", "word"), VECTORS)
-def test_vectors(counter, token_id, word):
+def test_the_noise_matches_its_test_vectors(counter, token_id, word):
     keys = torch.tensor([noise_key(*counter)])
     expected = (word + 0.5) / 2**32
     assert uniform(keys, token_id + 1)[0, token_id].item() == expected
     assert gumbel(keys, token_id + 1)[0, token_id].item() == pytest.approx(-math.log(-math.log(expected)), rel=1e-6)
 
 
-def test_it_is_uniform_and_independent_along_each_input():
+def test_the_noise_is_uniform_and_independent_along_each_input():
     counters = [(n, 0, 0) for n in range(1, 200)] + [(0, n, 0) for n in range(1, 200)] + [(0, 0, n) for n in range(200)]
     values = uniform(torch.tensor([noise_key(*counter) for counter in counters]), 4096)
     assert stats.kstest(values.flatten(), "uniform").pvalue > 0.001

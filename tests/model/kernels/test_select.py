@@ -1,4 +1,4 @@
-"""Choosing a back end, and falling back out loud."""
+"""These tests check which back end is chosen, and that every fallback gives a warning."""
 
 import sys
 
@@ -14,7 +14,7 @@ from outrider.model.kernels.reference import Kernels
 needs_avx2 = pytest.mark.skipif(not select.runnable_native_back_ends(), reason="the processor has no AVX2")
 
 
-def choose(dtype=torch.bfloat16):
+def select_on_cpu(dtype=torch.bfloat16):
     selection = select.select_kernels(torch.device("cpu"), dtype, threads=2)
     return selection.kernels.name, " ".join(selection.warnings)
 
@@ -22,38 +22,38 @@ def choose(dtype=torch.bfloat16):
 @needs_avx2
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_the_fastest_back_end_passes_its_probe(dtype):
-    assert choose(dtype) == (select.runnable_native_back_ends()[0], "")
+    assert select_on_cpu(dtype) == (select.runnable_native_back_ends()[0], "")
 
 
 @needs_avx2
 @pytest.mark.parametrize(
-    ("fault", "said"),
+    ("fault", "message"),
     [
         (lambda y: y * (1 + 1e-6 * (len(y) == 1)), "matmul gives a row another result in another batch"),
         (lambda y: y.flip(1), "matmul disagrees with the reference"),
     ],
 )
-def test_a_back_end_that_fails_the_probe_is_not_used(monkeypatch, fault, said):
+def test_a_back_end_that_fails_the_probe_is_not_used(monkeypatch, fault, message):
     linear = NativeKernels.linear
     monkeypatch.setattr(NativeKernels, "linear", lambda *arguments: fault(linear(*arguments)))
-    name, warnings = choose()
-    assert name == "reference" and said in warnings and "Falling back" in warnings
+    name, warnings = select_on_cpu()
+    assert name == "reference" and message in warnings and "Falling back" in warnings
 
 
 @needs_avx2
-def test_without_a_build_it_says_so(monkeypatch):
+def test_a_missing_build_falls_back_with_a_warning(monkeypatch):
     monkeypatch.setattr(select, "find_spec", lambda name: None)
-    name, warnings = choose()
+    name, warnings = select_on_cpu()
     assert name == "reference" and "were not built" in warnings
 
 
-def test_on_another_processor_it_says_so(monkeypatch):
+def test_a_processor_without_avx2_falls_back_with_a_warning(monkeypatch):
     monkeypatch.setattr(select, "_processor_flags", lambda: {"neon"})
-    name, warnings = choose()
+    name, warnings = select_on_cpu()
     assert name == "reference" and "processor with AVX2" in warnings
 
 
-def test_without_triton_it_says_so(monkeypatch):
+def test_missing_triton_falls_back_with_a_warning(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     assert list(select.candidates(torch.device("cuda"), torch.float16, 1, "avx512")) == ["triton"]
     selection = select.select_kernels(torch.device("cpu"), torch.float16, 1, "triton")
@@ -79,18 +79,18 @@ def test_a_misspelt_back_end_is_refused(monkeypatch):
 def test_the_int8_matmul_is_probed_only_for_a_model_that_uses_it(monkeypatch):
     linear = NativeKernels.linear
     monkeypatch.setattr(NativeKernels, "linear", lambda k, x, w, *b: linear(k, x, w, *b) * (w.scales is None))
-    assert choose()[0] != "reference"
+    assert select_on_cpu()[0] != "reference"
     selection = select.select_kernels(torch.device("cpu"), torch.bfloat16, 2, quantization="auto")
     assert selection.kernels.name == "reference" and "int8 matmul disagrees" in selection.warnings[0]
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"), [(lambda *_: "norm is wrong", "probe: norm is wrong"), (lambda *_: 1 / 0, "division by zero")]
+    ("fault", "message"), [(lambda *_: "norm is wrong", "probe: norm is wrong"), (lambda *_: 1 / 0, "division by zero")]
 )
-def test_on_a_gpu_a_failed_probe_stops_start_up(monkeypatch, fault, said):
+def test_on_a_gpu_a_failed_probe_stops_start_up(monkeypatch, fault, message):
     monkeypatch.setattr(select, "open_triton", lambda *_: Kernels(torch.device("cpu"), 1))
     monkeypatch.setattr(select, "find_fault", fault)
-    with pytest.raises(ConfigError, match=rf"{said}.*OUTRIDER_KERNELS=reference"):
+    with pytest.raises(ConfigError, match=rf"{message}.*OUTRIDER_KERNELS=reference"):
         select.select_kernels(torch.device("cuda"), torch.float16, 1)
     assert select.candidates(torch.device("cuda"), torch.float16, 1, "reference") == {}
 
@@ -101,7 +101,8 @@ def test_below_capability_8_dense_layers_run_on_cublas_with_a_warning(monkeypatc
     monkeypatch.delattr("outrider.model.kernels.gpu.matmul.linear")
     monkeypatch.setattr(select, "find_fault", lambda *given: next(probe.check(*given))[1])  # the matmul comes first
     selection = select.select_kernels(torch.device("cpu"), torch.float16, 1, "triton", quantization="int8")
-    kernels, warnings = selection.kernels, " ".join(selection.warnings)
+    kernels = selection.kernels
+    warnings = " ".join(selection.warnings)
     assert (kernels.name, kernels.tiles.kind, kernels.is_batch_invariant) == ("triton", "no_tensor_cores", False)
     assert "7.5, so dense layers run on cuBLAS" in warnings and "text may depend on the batch" in warnings
     assert not kernels.uses_int8("int8", torch.float16) and "not quantized" in warnings

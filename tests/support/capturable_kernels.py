@@ -1,0 +1,48 @@
+"""These kernels run in CUDA graphs' stand-in as Triton's do, but fast enough for tests with many steps."""
+
+import torch
+
+from outrider.model.kernels.operands import Rows
+from outrider.model.kernels.reference import Kernels
+
+from .strict_graphs import launch
+
+
+class CapturableKernels(Kernels):
+    """The reference kernels, made capturable: each that would synchronize is one launch, and padding is skipped."""
+
+    is_capturable = True
+
+    def linear(self, x, weight, bias=None):
+        y = x.new_empty(len(x), weight.out_features)
+        linear = super().linear
+        launch(lambda: y.copy_(linear(x, weight, bias)))
+        return y
+
+    def expert_linear(self, x, weights, routing):
+        y = x.new_empty(len(x), weights[0].out_features)
+        expert_linear = super().expert_linear
+        launch(lambda: y.copy_(expert_linear(x, weights, routing)))
+        return y
+
+    def add_lora(self, y, first_column, x, stack, slots):
+        add_lora = super().add_lora
+        launch(lambda: add_lora(y, first_column, x, stack, slots))
+
+    def attention(self, qkv, cache, rope, rows, window):
+        y = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * cache.shape[1] * cache.shape[-1])
+        attention = super().attention
+
+        def attend():
+            if (real := rows.positions >= 0).any():
+                real_rows = Rows(rows.positions[real], rows.sequences[real], rows.block_tables)
+                y[real] = attention(qkv[real], cache, rope, real_rows, window)
+
+        launch(attend)
+        return y
+
+    def argmax(self, scores, keys):
+        outputs = (scores.new_empty(len(scores), dtype=torch.int64), scores.new_empty(len(scores)))
+        argmax = super().argmax
+        launch(lambda: [output.copy_(value) for output, value in zip(outputs, argmax(scores, keys), strict=True)])
+        return outputs
