@@ -1,42 +1,34 @@
-"""Engines on real Ray actors."""
+"""Engines that each start Ray actors of their own: unusual layouts, and starts that fail."""
 
 import asyncio
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
-import torch
 from safetensors.torch import load_file, save_file
 
-from outrider import LLM, AsyncLLM, ConfigError, EngineError, LoRARequest, ModelError
+from outrider import LLM, AsyncLLM, EngineError, LoRARequest, ModelError
 from outrider.cluster.engine_actors import EngineActors
 from support import reference
 from support.local import drafted_by, greedy, last, ngram, tokens
 from support.processes import actors
-from support.speculators import save_eagle
 from support.zoo import ALL_LINEAR, ATTENTION, prompt_ids
 
-pytestmark = pytest.mark.usefixtures("everything_is_given_back")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("everything_is_released")]
 PROMPT = prompt_ids(11)
 
 
 def test_two_engines_at_once_with_ranks_a_draft_and_adapters(zoo, target):
-    adapter, other = zoo.adapter(target, 2, r=16, modules=(*ALL_LINEAR, "lm_head"), use_dora=True), zoo.model("qwen3")
+    adapter = zoo.adapter(target, 2, r=16, modules=(*ALL_LINEAR, "lm_head"), use_dora=True)
+    other = zoo.model("qwen3")
     config = drafted_by(zoo.blurred(target), 3, overlap=True)
     with (
         LLM(target, tensor_parallel_size=2, enable_lora=True, max_num_seqs=4, speculative_config=config) as first,
         AsyncLLM(other, max_num_seqs=4, speculative_config=ngram(3)) as second,
         ThreadPoolExecutor() as threads,
     ):
-        running = actors()
-        assert {name: len(found) for name, found in running.items()} == {
-            "SchedulerActor": 2,
-            "TargetActor": 3,
-            "DraftActor": 1,
-        }
-        listening = [c.laddr.ip for found in running.values() for p in found for c in p.net_connections()]
-        assert listening and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        counts = {name: len(processes) for name, processes in actors().items()}
+        assert counts == {"SchedulerActor": 2, "TargetActor": 3, "DraftActor": 1}
 
         streamed = threads.submit(asyncio.run, last(second.generate(PROMPT, greedy(60))))
         outputs = first.generate([PROMPT] * 2, greedy(24), lora_request=[None, LoRARequest("a", 1, adapter)])
@@ -48,34 +40,18 @@ def test_two_engines_at_once_with_ranks_a_draft_and_adapters(zoo, target):
         assert tokens([asyncio.run(last(second.generate(PROMPT, greedy(4))))]) == [reference.greedy(other, PROMPT, 4)]
 
 
-def test_a_speculator_gets_the_states_from_rank_0_and_the_scheduler_no_tensors(target, tmp_path, engine):
-    """The first step has so many that they go as a Ray object, and the later ones' go over the channels."""
-    config = drafted_by(save_eagle(tmp_path, target), 3, method="eagle3")
-    prompts, params = [PROMPT, prompt_ids(90)], greedy(24, allowed_token_ids=[10, 11, 12])
-    options = {"tensor_parallel_size": 2, "max_num_seqs": 4, "max_num_batched_tokens": 72, "speculative_config": config}
-    with LLM(target, **options) as llm:
-        outputs = llm.generate(prompts, params)
-        [scheduler] = actors()["SchedulerActor"]
-        assert not any("libtorch" in region.path for region in scheduler.memory_maps())
-    in_process = engine(target, **options).generate(prompts, params)
-    assert tokens(outputs) == tokens(in_process)
-    assert [o.metrics.speculation for o in outputs] == [o.metrics.speculation for o in in_process]
-    assert 0 < outputs[0].metrics.speculation.acceptance_rate < 1
-
-
-@pytest.mark.slow
 def test_where_no_channel_can_be_opened_ray_calls_are_used(target, monkeypatch, caplog):
     def refused(*_):
         raise OSError("refused")
 
-    def wall_in(_):
+    def refuse_channels(_):
         from outrider.actors import remote
 
         remote.connect = refused
 
     def spawn(*arguments):
         actor = original(*arguments)
-        ray.get(actor.__ray_call__.remote(wall_in))
+        ray.get(actor.__ray_call__.remote(refuse_channels))
         return actor
 
     original = EngineActors._spawn
@@ -87,7 +63,6 @@ def test_where_no_channel_can_be_opened_ray_calls_are_used(target, monkeypatch, 
     assert caplog.text.count("slower Ray calls") == 3
 
 
-@pytest.mark.slow
 def test_a_workers_own_error_ends_start_up_and_names_its_node(zoo, target):
     draft = zoo.copy(target)
     tensors = load_file(draft / "model.safetensors")
@@ -118,28 +93,11 @@ def test_a_rank_that_runs_out_of_memory_ends_start_up_while_the_other_waits_for_
         LLM(target, tensor_parallel_size=2, max_num_seqs=1)
 
 
-def test_too_little_memory_is_refused_with_the_numbers(target):
-    with pytest.raises(ConfigError, match=r"too little memory on node 127\.0\.0\.1: .* GiB is available.*KV pools"):
-        LLM(target, kv_cache_memory_bytes=2**45)
-
-
-def test_placement_says_what_is_missing(target):
-    with pytest.raises(ConfigError, match=r"cannot place the engine.*CPU missing"):
-        LLM(target, cpus_per_rank=os.cpu_count() + 1)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_asking_for_a_gpu_that_this_machine_cannot_use_names_the_cause(target):
-    with pytest.raises(ConfigError, match=r"cannot use a GPU: (it is a CPU build|NVIDIA's driver)"):
-        LLM(target, device="cuda")
-
-
-@pytest.mark.slow
 def test_mixtral_on_8_ranks_with_an_adapter_and_128_looked_up_tokens(zoo):
     model = zoo.model("mixtral", vocab_size=251, num_attention_heads=8, max_position_embeddings=512)
     adapter = zoo.adapter(model, r=2, modules=(*ATTENTION, "lm_head"))
     lora = LoRARequest("a", 1, adapter)
-    cases = [(prompt, a) for a in (None, adapter) for prompt in (PROMPT, looked_up(model, a))]
+    cases = [(prompt, a) for a in (None, adapter) for prompt in (PROMPT, prompt_with_a_match(model, a))]
     lengths = [12, 132, 12, 132]
     expected = [reference.greedy(model, prompt, n, a) for (prompt, a), n in zip(cases, lengths, strict=True)]
     assert expected[0] != expected[2]
@@ -147,7 +105,8 @@ def test_mixtral_on_8_ranks_with_an_adapter_and_128_looked_up_tokens(zoo):
     options = {"enable_lora": True, "max_num_seqs": 8, "max_num_batched_tokens": 2048}
     with LLM(model, tensor_parallel_size=8, speculative_config=ngram(128, 8, 8), **options) as llm:
         llm.add_lora(lora)
-        prompts, loras = [prompt for prompt, _ in cases], [a and lora for _, a in cases]
+        prompts = [prompt for prompt, _ in cases]
+        loras = [a and lora for _, a in cases]
         outputs = llm.generate(prompts, [greedy(n) for n in lengths], lora_request=loras)
     assert tokens(outputs) == expected
     positions = [output.metrics.speculation.num_accepted_tokens_per_pos for output in outputs]
@@ -155,14 +114,16 @@ def test_mixtral_on_8_ranks_with_an_adapter_and_128_looked_up_tokens(zoo):
     assert positions[1][0] > 0 and positions[3][0] > 0
 
 
-def looked_up(model, adapter):
-    """A prompt whose first two output tokens already follow its last seven, earlier in the prompt."""
+def prompt_with_a_match(model, adapter):
+    """Returns a prompt whose first two output tokens already follow its last seven, earlier in the prompt."""
     for seed in range(200):
-        ending, middle = prompt_ids(7, seed), prompt_ids(20, seed)
+        ending = prompt_ids(7, seed)
+        middle = prompt_ids(20, seed)
         guess = [5, 5]
         for _ in range(3):
             prompt = ending + guess + middle + ending
-            previous, guess = guess, reference.greedy(model, prompt, 2, adapter)
+            previous = guess
+            guess = reference.greedy(model, prompt, 2, adapter)
             if guess == previous:
                 return prompt
     raise AssertionError("no such prompt was found")

@@ -4,24 +4,27 @@ import os
 from pathlib import Path
 
 import psutil
+import pytest
 import ray
 
 from outrider.cluster.connection import connected, private_ray_settings
 
 
-def test_a_private_ray_from_start_to_finish(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_private_ray_leaves_nothing_behind_and_can_start_again(tmp_path, monkeypatch):
     (tmp_path / ".aws").mkdir()
     (tmp_path / ".aws" / "credentials").write_text("kept")
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    environment, children = dict(os.environ), set(psutil.Process().children(recursive=True))
+    environment = dict(os.environ)
+    children = set(psutil.Process().children(recursive=True))
 
     def seen_by_a_worker():
         home = Path.home()
-        assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / ".triton" / "cache")  # which outlasts this Ray
+        assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / ".triton" / "cache")  # It outlasts this Ray.
         return (home / "ray_bootstrap_config.yaml").read_text(), (home / ".aws" / "credentials").read_text()
 
-    for _ in range(2):  # the second has a new token
+    for _ in range(2):  # The second Ray has a new authentication token.
         with connected() as is_private:
             with connected():
                 assert is_private and ray.util.get_node_ip_address() == "127.0.0.1"
@@ -35,6 +38,24 @@ def test_a_private_ray_from_start_to_finish(tmp_path, monkeypatch):
         assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     assert [path.name for path in tmp_path.iterdir()] == [".aws"]
     assert {name: os.environ.get(name) for name in environment} == environment
+
+
+def test_each_temporary_home_has_its_own_token_and_the_users_credentials(tmp_path, monkeypatch):
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws" / "credentials").write_text("kept")
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    auth_tokens = set()
+    for _ in range(2):
+        with private_ray_settings() as environment:
+            home = Path(environment["HOME"])
+            assert (home / "ray_bootstrap_config.yaml").read_text() == "{}"
+            assert (home / ".aws" / "credentials").read_text() == "kept"
+            assert environment["TRITON_CACHE_DIR"] == str(tmp_path / ".triton" / "cache")
+            auth_tokens.add((home / ".ray" / "auth_token").read_text())
+        assert not home.exists()
+    assert len(auth_tokens) == 2
+    assert [path.name for path in tmp_path.rglob("*")] == [".aws", "credentials"]
 
 
 def test_the_users_own_place_for_tritons_cache_is_kept(monkeypatch):

@@ -1,4 +1,4 @@
-"""Real actors that are killed or frozen."""
+"""An engine's actors are killed or frozen while it serves a request."""
 
 import asyncio
 import shutil
@@ -13,14 +13,11 @@ from support.serving import eventually
 from support.stages import STAGED, STAGES, harmed_at
 from support.zoo import prompt_ids
 
-pytestmark = pytest.mark.usefixtures("everything_is_given_back")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("everything_is_released")]
 PROMPT = prompt_ids(11)
 OPTIONS = {"max_num_seqs": 4, "max_model_len": 4096, "worker_timeout_s": 5}
-KILL, FREEZE = psutil.Process.kill, psutil.Process.suspend
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
+KILL = psutil.Process.kill
+FREEZE = psutil.Process.suspend
 
 
 @pytest.fixture(scope="module")
@@ -32,15 +29,15 @@ def model(zoo):
     ("victim", "harm", "stages", "size"),
     [
         ("TargetActor", KILL, ["decoding"], 1),
-        *(slow("TargetActor", harm, ["idle", *STAGES], 2) for harm in (KILL, FREEZE)),
-        *(slow("DraftActor", harm, ["idle", *STAGES], 1) for harm in (KILL, FREEZE)),
+        *(("TargetActor", harm, ["idle", *STAGES], 2) for harm in (KILL, FREEZE)),
+        *(("DraftActor", harm, ["idle", *STAGES], 1) for harm in (KILL, FREEZE)),
     ],
 )
 def test_the_text_outlasts_a_worker(zoo, model, caplog, victim, harm, stages, size):
     options = {**STAGED, "speculative_config": drafted_by(model, 2)} if len(stages) > 1 else {"enable_lora": True}
 
     async def run(stage, count):
-        process = min(actors()[victim], key=lambda own: own.pid)
+        process = min(actors()[victim], key=lambda actor: actor.pid)
 
         def is_back():
             return caplog.text.count("is back") == count and process not in actors().get(victim, ())
@@ -64,7 +61,6 @@ def test_the_text_outlasts_a_worker(zoo, model, caplog, victim, harm, stages, si
     assert caplog.text.count("is back") == len(stages)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES[1:])
 @pytest.mark.parametrize("harm", [KILL, FREEZE])
 def test_a_lost_scheduler_ends_open_requests_and_health_and_leaves_no_worker(zoo, model, harm, stage):
@@ -78,9 +74,9 @@ def test_a_lost_scheduler_ends_open_requests_and_health_and_leaves_no_worker(zoo
         eventually(lambda: not actors())
 
 
-@pytest.mark.slow
 def test_restarts_are_bounded(zoo, model, caplog):
-    target, draft = zoo.copy(model), zoo.copy(model)
+    target = zoo.copy(model)
+    draft = zoo.copy(model)
     with LLM(target, speculative_config=drafted_by(draft, 2), max_restarts=1, **OPTIONS) as llm:
         shutil.rmtree(draft)
         KILL(*actors()["DraftActor"])
@@ -95,7 +91,6 @@ def test_restarts_are_bounded(zoo, model, caplog):
                 call()
 
 
-@pytest.mark.slow
 def test_an_engine_closes_in_the_middle_of_a_restart(model, caplog):
     with LLM(model, **OPTIONS):
         KILL(*actors()["TargetActor"])

@@ -1,4 +1,4 @@
-"""Start-up on GPUs, over simulated cards and workers."""
+"""The start-up of a worker group, with simulated actors and GPUs."""
 
 import os
 from dataclasses import dataclass
@@ -19,16 +19,17 @@ MIB = 2**20
 
 @dataclass
 class Card:
-    gpu_id: str
+    gpu_id: str | None
     free: int
-    capability: tuple = (8, 0)
+    capability: tuple | None = (8, 0)
 
 
 class Actor:
-    """Each method results at once. Loading takes 10 MiB from the card, and a step needs 5."""
+    """A stand-in for a worker, whose methods return at once. Loading takes 10 MiB of its card, and a step needs 5."""
 
     def __init__(self, card):
-        self.card, self.calls = card, {}
+        self.card = card
+        self.calls = {}
 
     def __getattr__(self, name):
         def remote(*arguments):
@@ -46,11 +47,12 @@ def start(target, monkeypatch):
     monkeypatch.setattr(worker_group, "_gather", lambda workers, calls, timeout_s=None: calls)
     monkeypatch.setattr(worker_group, "node_resources", lambda: {"node": {"CPU": 2}})
 
-    def run(*cards, **options):
+    def run(*cards, device="cuda", **options):
+        """Starts a rank on each card but the last, and the draft on that one."""
         options = {"tensor_parallel_size": len(cards) - 1, "speculative_model": target, "dtype": "float16", **options}
         config = resolve(EngineOptions(model=target, **options)).config
         *ranks, draft = map(Actor, cards)
-        scheduler_config, _ = worker_group.WorkerGroup(config, "cuda", ranks, draft).start(
+        scheduler_config, _ = worker_group.WorkerGroup(config, device, ranks, draft).start(
             "avx512", False, cards[0] is not cards[-1]
         )
         assert {actor.calls["allocate_cache"][0] for actor in (*ranks, draft)} == {scheduler_config.num_blocks}
@@ -61,29 +63,35 @@ def start(target, monkeypatch):
     return run
 
 
-def test_the_fullest_gpu_sets_the_pools(start):
+def test_the_fullest_gpu_sets_the_size_of_the_pools(start):
     scheduler_config, (rank_block, _), _ = start(Card("0", 100 * MIB), Card("1", 40 * MIB), Card("2", 100 * MIB))
     assert scheduler_config.num_blocks == 25 * MIB // rank_block and scheduler_config.draft_has_device
     scheduler_config, (_, draft_block), _ = start(Card("0", 100 * MIB), Card("1", 20 * MIB))
     assert scheduler_config.num_blocks == 5 * MIB // draft_block
 
 
-def test_a_draft_on_rank_0s_gpu_is_allowed_for(start):
+def test_a_draft_on_rank_0s_gpu_shares_its_memory(start):
     scheduler_config, blocks, _ = start(shared := Card("0", 100 * MIB), Card("1", 100 * MIB), shared)
     assert scheduler_config.num_blocks == 70 * MIB // sum(blocks) and not scheduler_config.draft_has_device
 
 
 @pytest.mark.parametrize(
-    ("free", "options", "said"),
+    ("free", "options", "message"),
     [
         (0.1, {}, r"the Card of target rank 0 on node 10\.0\.0\.1: .* GiB is available, but the weights need"),
         (14, {}, r"gpu_memory_utilization=0\.9 leaves 0\.00391 GiB .* the graphs need 0\.00488 GiB"),
         (100, {"kv_cache_memory_bytes": 2**30}, r"and the KV pools 0\.5 GiB"),
     ],
 )
-def test_too_little_memory_is_refused_with_the_numbers(start, free, options, said):
-    with pytest.raises(ConfigError, match=said):
+def test_too_little_memory_on_a_gpu_is_refused_with_the_numbers(start, free, options, message):
+    with pytest.raises(ConfigError, match=message):
         start(Card("0", int(free * MIB)), Card("1", 2**31), **options)
+
+
+def test_too_little_memory_on_a_node_is_refused_with_the_numbers(start):
+    node = Card(None, 2**30, None)
+    with pytest.raises(ConfigError, match=r"too little memory on node 10\.0\.0\.1: 1 GiB is available.*KV pools"):
+        start(node, node, device="cpu", kv_cache_memory_bytes=2**45)
 
 
 def test_a_card_without_bfloat16_is_refused_for_the_target_and_used_in_float16_for_the_draft(start, caplog):
@@ -94,7 +102,7 @@ def test_a_card_without_bfloat16_is_refused_for_the_target_and_used_in_float16_f
 
 
 def test_one_old_card_makes_every_rank_give_up_batch_invariance(start):
-    """Otherwise they would call different collectives."""
+    """Otherwise the ranks would call different collectives."""
     start(Card("0", 100 * MIB), Card("1", 100 * MIB, (7, 5)), Card("2", 100 * MIB))
     assert [rank.calls["choose_kernels"][1].batch_invariant for rank in start.ranks] == [False, False]
     start(Card("0", 100 * MIB), Card("1", 100 * MIB), Card("2", 100 * MIB, (7, 5)))
