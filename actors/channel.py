@@ -65,12 +65,13 @@ class _Framing:
 
     def _reset(self) -> None:
         self._packer = msgpack.Packer(unicode_errors="surrogatepass")
-        self._unpacker = msgpack.Unpacker(unicode_errors="surrogatepass", max_buffer_size=0)  # 0 allows 2 GiB
+        # A size of 0 allows 2 GiB.
+        self._unpacker = msgpack.Unpacker(unicode_errors="surrogatepass", max_buffer_size=0)
 
     def _release_buffers(self, message: bytes | str) -> None:
         """msgpack's buffers never shrink, so they are dropped after an unusually large message."""
         if len(message) > _MAX_IDLE_BUFFER_BYTES:
-            self._reset()  # calls and replies alternate, so the unpacker holds nothing of the next message
+            self._reset()  # Calls and replies alternate, so the unpacker holds nothing of the next message.
 
     def frame(self, message: bytes | str) -> bytes:
         framed: bytes = self._packer.pack(message)
@@ -103,7 +104,7 @@ def listen(host: str, serve: Callable[[socket.socket], object]) -> Endpoint:
 
     def wait_and_serve() -> None:
         connection = None
-        with listener, suppress(OSError):  # if no client comes, its calls go through Ray
+        with listener, suppress(OSError):  # If no client comes, its calls go through Ray.
             while connection is None:
                 peer, _ = listener.accept()
                 with suppress(OSError, EOFError, AuthenticationError):

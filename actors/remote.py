@@ -47,8 +47,8 @@ class _RemoteWorkers:
     def __init__(self, actors: dict[str, Any], max_sequences: int) -> None:
         self._actors = actors
         self._max_sequences = max_sequences
-        self._channels: list[Channel] = []  # one for each actor, or none at all
-        self._encoder = wire.BatchEncoder(max_sequences)  # every actor gets the same bytes
+        self._channels: list[Channel] = []  # There is one for each actor, or none at all.
+        self._encoder = wire.BatchEncoder(max_sequences)  # Every actor gets the same bytes.
 
     async def connect(self) -> list[str]:
         """Opens the channels. If one cannot be opened, it closes the others and returns a warning."""
@@ -69,6 +69,8 @@ class _RemoteWorkers:
 
 
 class RemoteTarget(_RemoteWorkers):
+    """The target's ranks. Each gets every call, and rank 0's reply is the result."""
+
     def __init__(self, ranks: list[Any], max_sequences: int) -> None:
         super().__init__({f"target rank {rank}": actor for rank, actor in enumerate(ranks)}, max_sequences)
         self._ranks = ranks
@@ -95,6 +97,8 @@ class RemoteTarget(_RemoteWorkers):
 
 
 class RemoteDraft(_RemoteWorkers):
+    """The draft actor."""
+
     def __init__(self, actor: Any, max_sequences: int) -> None:
         super().__init__({"the draft": actor}, max_sequences)
         self._actor = actor

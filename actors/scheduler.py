@@ -1,6 +1,7 @@
 """The actor that owns all request state and runs every step."""
 
 import asyncio
+import socket
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +20,7 @@ from .remote import RemoteDraft, RemoteTarget
 
 
 class SchedulerActor:
-    """It hosts an `EngineCore`, and connects it to the worker actors."""
+    """The actor that hosts an `EngineCore` and connects it to the worker actors."""
 
     def __init__(self, tokenizer_json: str, end_token_id: int | None) -> None:
         """Indexes the vocabulary for grammars, while the workers are still loading."""
@@ -68,10 +69,10 @@ class SchedulerActor:
         async def encoded_updates() -> bytes:
             return wire.encode(await self.next_updates())
 
-        return listen(
-            ray.util.get_node_ip_address(),
-            lambda line: asyncio.run_coroutine_threadsafe(serve_calls_async(line, encoded_updates), loop).result(),
-        )
+        def serve(connection: socket.socket) -> None:
+            asyncio.run_coroutine_threadsafe(serve_calls_async(connection, encoded_updates), loop).result()
+
+        return listen(ray.util.get_node_ip_address(), serve)
 
     async def submit(self, requests: list[Request]) -> None:
         self._engine.submit(requests)

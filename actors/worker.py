@@ -22,7 +22,7 @@ class Location:
 
     node_id: str
     address: str
-    gpu_id: str | None  # the GPU that Ray assigned, as CUDA_VISIBLE_DEVICES names it
+    gpu_id: str | None  # Ray assigned this GPU. The id is as in CUDA_VISIBLE_DEVICES.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class KernelRequest:
     """What a worker is asked to select its kernels by."""
 
     threads: int
-    fastest: str  # the fastest back end that it may use
+    fastest: str  # The worker may use this back end or a slower one.
     batch_invariant: bool
 
 
@@ -38,7 +38,7 @@ class KernelRequest:
 class KernelReport:
     """The kernels that a worker has selected."""
 
-    kernels: str  # the back end's name
+    kernels: str  # This is the back end's name.
     warnings: tuple[str, ...]
 
 
@@ -79,7 +79,7 @@ class Worker:
         from ..model.host import use_device
         from ..model.kernels.select import select_kernels
 
-        if request.batch_invariant:  # with NVLS, some releases of NCCL order an all-gather by GPU instead of by rank
+        if request.batch_invariant:  # With NVLS, some releases of NCCL order an all-gather by GPU instead of by rank.
             os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
         device = use_device(self._device)
         dtype = getattr(torch, config.dtype)

@@ -33,7 +33,7 @@ class RemoteBaseWeights:
             actor = self._rank_0.actor
             try:
                 return ray.get(getattr(actor, method).remote(self._rank_0.model, argument))
-            except ActorUnavailableError:  # the actor may come back, and then the watchdog never replaces it
+            except ActorUnavailableError:  # The actor may come back, and then the watchdog never replaces it.
                 self._engine_stopped.wait(HEARTBEAT_S)
             except RayActorError:
                 self._wait_for_replacement(actor)

@@ -18,11 +18,12 @@ from . import ray_internals
 
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # a head sends a report even with statistics off
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address 127.0.0.1
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # A head sends a report even with statistics off.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this makes the node's address 127.0.0.1.
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    "PYTHONWARNINGS": os.environ.get("PYTHONWARNINGS", "ignore::DeprecationWarning"),  # Serve warns about its own calls
+    # Serve warns about its own calls.
+    "PYTHONWARNINGS": os.environ.get("PYTHONWARNINGS", "ignore::DeprecationWarning"),
 }
 
 
@@ -89,7 +90,7 @@ def _keeping_sigterm() -> Iterator[None]:
         yield
     finally:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler or _exit_on_signal)  # SIG_DFL is 0
+            signal.signal(signal.SIGTERM, handler or _exit_on_signal)  # SIG_DFL is 0.
 
 
 class _Connection:

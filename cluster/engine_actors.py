@@ -23,7 +23,7 @@ class EngineActors:
         self._layout = layout
         self._device = device
         self._alive: list[Any] = []
-        self.stopped = threading.Event()  # set by `kill_all`, after which no worker is replaced
+        self.stopped = threading.Event()  # `kill_all` sets this, and then no worker is replaced.
 
     def spawn_scheduler(self, config: EngineConfig) -> Any:
         return self._spawn(SchedulerActor, on_callers_node(), config.tokenizer_json, config.end_token_id)
@@ -37,8 +37,8 @@ class EngineActors:
         ]
 
     def _spawn(self, actor_class: type, actor_options: dict[str, Any], *arguments: object) -> Any:
-        remote: Any = ray.remote  # its annotations leave out `concurrency_groups`
-        if issubclass(actor_class, Worker):  # Ray takes the groups only in the decorator, and not in `options`
+        remote: Any = ray.remote  # Ray's annotations leave out `concurrency_groups`.
+        if issubclass(actor_class, Worker):  # Ray takes the groups only in the decorator, and not in `options`.
             remote = remote(concurrency_groups=actor_class.concurrency_groups)
         actor = remote(actor_class).options(**actor_options).remote(*arguments)
         self._alive.append(actor)

@@ -16,7 +16,7 @@ from ..scheduler.workers import WorkerKind
 
 # Ray's CPUs are only bookkeeping. A small share lets many ranks, and several engines, start on a small machine.
 _NOMINAL_CPUS = 0.1
-_TYPE_SHARE = 0.001  # a node has 1 of the resource that names its GPUs, and Ray itself asks for this much
+_TYPE_SHARE = 0.001  # A node has 1 of the resource that names its GPUs, and Ray itself asks for this much.
 
 
 def _type_resource(gpu_type: str) -> str:
@@ -27,7 +27,7 @@ def _type_resource(gpu_type: str) -> str:
 class BundleSlot:
     """One worker's share of one bundle."""
 
-    bundle: int  # its index in the placement group
+    bundle: int  # This is the bundle's index in the placement group.
     cpus: float
     gpus: float = 0.0
     gpu_type: str | None = None
@@ -109,7 +109,7 @@ def lay_out(
     draft = None
     if has_draft and (options.draft_placement == "separate" or (options.draft_placement == "auto" and has_spare_gpu)):
         draft = BundleSlot(ranks[-1].bundle + 1, cpus, gpus, draft_type)
-    elif has_draft:  # the draft computes while the ranks wait, so it needs no CPU of its own
+    elif has_draft:  # The draft computes while the ranks wait, so it needs no CPU of its own.
         ranks[0] = BundleSlot(0, cpus, gpus / 2, gpu_type)
         draft = BundleSlot(0, 0.0, gpus / 2)
     return Layout(tuple(ranks), draft)

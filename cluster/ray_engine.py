@@ -45,7 +45,7 @@ class RayEngine:
             self._actors = EngineActors(stack.enter_context(reservation), layout, device)
             stack.callback(self._actors.kill_all)
 
-            scheduler = self._actors.spawn_scheduler(config)  # first, so that it starts up while the workers load
+            scheduler = self._actors.spawn_scheduler(config)  # It goes first, to start while the workers load.
             ranks = self._actors.spawn_workers("target")
             draft = next(iter(self._actors.spawn_workers("draft")), None)
             self.worker_group = WorkerGroup(config, device, ranks, draft)

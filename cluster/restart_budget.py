@@ -8,7 +8,7 @@ from ..core.draft_spec import DraftSpec
 from ..core.requests import Update
 from ..scheduler.workers import WorkerKind
 
-_STABLE_S = 2 * STEP_TIMEOUT_S  # after this long without a fault, earlier restarts do not count
+_STABLE_S = 2 * STEP_TIMEOUT_S  # After this long without a fault, earlier restarts do not count.
 
 
 class RestartBudget:
@@ -23,7 +23,7 @@ class RestartBudget:
         self._counts: dict[WorkerKind, int] = {}
         self._is_draft_down = False
         self._recovered_at = clock()
-        self._has_served_token = False  # since a request last failed
+        self._has_served_token = False  # This goes back to False each time that a request fails.
 
     def on_loss(self, kind: WorkerKind) -> None:
         self._is_draft_down |= kind == "draft"

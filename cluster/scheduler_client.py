@@ -18,7 +18,7 @@ from ..core.stats import EngineStats
 
 logger = logging.getLogger(__name__)
 
-_UPDATE_INTERVAL_S = 0.005  # the tokens of steps that are faster than this share one message
+_UPDATE_INTERVAL_S = 0.005  # The tokens of steps that are faster than this share one message.
 
 
 async def _result(call: Any) -> Any:
@@ -37,7 +37,7 @@ class SchedulerClient:
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor
-        self._channel: Channel | None = None  # without one, updates come through Ray too
+        self._channel: Channel | None = None  # Without a channel, updates come through Ray too.
         self._updated_at = 0.0
 
     def start(self, config: SchedulerConfig, ranks: list[Any], draft: Any) -> None:

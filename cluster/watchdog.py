@@ -18,7 +18,7 @@ from .worker_group import WorkerGroup, WorkerHandle
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_S = 1.0
-_LOAD_TIMEOUT_S = 3600.0  # a worker that is stuck on its storage still answers heartbeats
+_LOAD_TIMEOUT_S = 3600.0  # A worker that is stuck on its storage still answers heartbeats.
 _RETRY_S = 1.0
 
 
@@ -81,7 +81,7 @@ class Watchdog:
             try:
                 await self._result(worker.label, actor.heartbeat.remote())
             except EngineError as error:
-                self._actors.kill(actor)  # this also ends a restart that is waiting for the actor
+                self._actors.kill(actor)  # This also ends a restart that is waiting for the actor.
                 if worker.actor is actor and worker.is_placed:
                     worker.is_placed = False
                     self._begin_restart(worker.kind, str(error))
@@ -104,7 +104,7 @@ class Watchdog:
                 if kind == "target":
                     raise EngineError(f"{reason}, and max_restarts={limit} is used up")
                 logger.error("%s, and max_restarts=%d is used up. The engine goes on without its draft", reason, limit)
-                return  # the finished task stays in `_restarts`, so that no other restart begins
+                return  # The finished task stays in `_restarts`, so that no other restart begins.
             logger.warning("Restarting the %s (%d of %d): %s", kind, number, limit, reason)
             try:
                 await self._replace_workers(kind)

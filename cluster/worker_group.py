@@ -23,7 +23,7 @@ from .placement import node_resources
 
 logger = logging.getLogger(__name__)
 
-_JOIN_TIMEOUT_S = 300.0  # NCCL's own timeout does not cover its start
+_JOIN_TIMEOUT_S = 300.0  # NCCL's own timeout does not cover its start.
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +35,7 @@ class WorkerHandle:
     actor: Any
     model: ModelConfig
     world_size: int
-    is_placed: bool = False  # True while the actor's process is known to be up, so that it gets heartbeats
+    is_placed: bool = False  # True while the actor's process is known to be up, so that it gets heartbeats.
     location: Location = field(init=False)
     facts: DeviceFacts = field(init=False)
 
@@ -103,7 +103,7 @@ class WorkerGroup:
         if device == "cpu":
             scheduler_config = capacity.scheduler_config(config, capacity.count_blocks(config), device, has_device)
         self._check_memory(scheduler_config.num_blocks if scheduler_config else 0)
-        if download_here:  # in this process, where the user sees the progress bars
+        if download_here:  # In this process, the user sees the download's progress bars.
             for model in {worker.model.source for worker in self.workers}:
                 fetch_weights(model)
         self._kernels = self._load(self.workers)
@@ -193,7 +193,7 @@ class WorkerGroup:
         """Returns a worker's threads. The ranks split their node's cores. The draft runs between them, and gets all."""
         num_ranks = max(1, sum(rank.location.node_id == worker.location.node_id for rank in self.ranks))
         allowed = self._options.cpus_per_rank
-        node = node_resources().get(worker.location.node_id, {})  # the node may have been lost since
+        node = node_resources().get(worker.location.node_id, {})  # The node may have been lost since.
         reserved = allowed * num_ranks if allowed else node.get("CPU", 1)
         cores = min(worker.facts.cores, reserved)
         return max(1, int(cores if worker is self.draft else cores / num_ranks))
@@ -245,7 +245,7 @@ class WorkerGroup:
         """Runs the largest step on every GPU, and returns how many blocks each KV pool gets of what is left."""
         limits = capacity.step_limits(self._config, self._device)
         working = dict(zip(self.workers, _call_each(self.workers, "profile", limits), strict=True))
-        for _ in range(2):  # the first reading makes each worker give back its spare memory, and the second sees that
+        for _ in range(2):  # The first reading makes each worker give back its spare memory, and the second sees that.
             self._read_devices(self.workers)
         gpus = [
             capacity.GpuLoad(

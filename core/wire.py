@@ -23,9 +23,9 @@ Batch = TypeVar("Batch", DraftBatch, VerifyBatch)
 Item = TypeVar("Item")
 _Ints = tuple[int, ...]
 
-_ARRAY_CODE = 1  # MessagePack's extension code for a NumPy array
+_ARRAY_CODE = 1  # This MessagePack extension code marks a NumPy array.
 _MAX_INT = 2**63 - 1
-_ROLLBACK_BLOCKS = 16  # a rejected proposal frees at most about this many blocks at the end of a table
+_ROLLBACK_BLOCKS = 16  # A rejected proposal frees at most about this many blocks at the end of a table.
 
 
 def _encode_extra(value: object) -> object:
@@ -87,7 +87,7 @@ def decode(data: bytes, message_type: type[T]) -> T:
 class _MetadataDelta(Message, frozen=True):
     """A SamplingMetadata, less what was sent for its sequence before."""
 
-    sampling: Sampling | None  # None if it has not changed
+    sampling: Sampling | None  # This is None if the settings have not changed.
     sample_index: int
     output_position: int
     num_prompt_kept: int
@@ -97,13 +97,17 @@ class _MetadataDelta(Message, frozen=True):
 
 
 class _ItemDelta(Message, Generic[Item], frozen=True):
-    item: Item  # without its metadata, and with only the new blocks in its block table
+    """A DraftItem or VerifyItem, less what was sent for its sequence before."""
+
+    item: Item  # The item has no metadata here, and its block table holds only the new blocks.
     num_blocks_kept: int
     metadata: _MetadataDelta | None
 
 
 class _BatchDelta(Message, Generic[Batch, Item], frozen=True):
-    batch: Batch  # without its items
+    """A batch as it travels on a channel."""
+
+    batch: Batch  # The batch has no items here.
     items: list[_ItemDelta[Item]]
 
 
@@ -120,7 +124,7 @@ class _History:
     """What was sent for the most recent sequences. Both ends look up the same ids in order, and so evict the same."""
 
     def __init__(self, max_sequences: int) -> None:
-        self._sent: dict[int, _Sent] = {}  # least recently used first
+        self._sent: dict[int, _Sent] = {}  # The least recently used comes first.
         self._capacity = 2 * max_sequences
 
     def of(self, sequence_id: int) -> _Sent:

@@ -27,7 +27,7 @@ def endpoint():
 def test_calls_of_any_size_are_answered_and_a_failure_leaves_the_channel_open(endpoint, loop):
     run = pytest.importorskip(loop).run
     channel = connect(endpoint, "the peer", "it said: ")
-    assert run(channel.call(b"x" * (2**23 + 1))) == b"x" * (2**24 + 2)  # the reply is past the size that frees buffers
+    assert run(channel.call(b"x" * (2**23 + 1))) == b"x" * (2**24 + 2)  # A reply this large frees the buffers.
     with pytest.raises(EngineError, match=r"^it said: no good$"):
         run(channel.call(b"fail"))
     assert run(channel.call(b"")) == b""
@@ -60,7 +60,7 @@ def test_a_peer_that_freezes_in_the_middle_of_a_message_does_not_block_the_loop(
     frozen = []
 
     def freeze(connection):
-        frozen.append(connection)  # so that it stays open
+        frozen.append(connection)  # This keeps the connection open.
         connection.sendall(half_reply)
 
     channel = connect(listen("127.0.0.1", freeze), "the peer")

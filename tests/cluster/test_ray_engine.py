@@ -82,7 +82,7 @@ def test_an_adapter_reaches_every_rank(llm, target, adapter):
 
 
 def test_the_text_outlasts_a_rank_that_is_killed(llm, adapter, caplog):
-    params = SamplingParams(seed=1, max_tokens=100, ignore_eos=True)
+    params = SamplingParams(seed=1, max_tokens=200, ignore_eos=True)
     lora = LoRARequest("a", 1, adapter)
     rank = actors()["TargetActor"][0]
 
@@ -91,7 +91,8 @@ def test_the_text_outlasts_a_rank_that_is_killed(llm, adapter, caplog):
         stream = llm.generate(PROMPT, params, lora_request=lora)
         await anext(stream)
         rank.kill()
-        assert (await llm.stats()).kv_cache_usage or (await llm.stats()).num_waiting, "the request has ended too soon"
+        stats = await llm.stats()
+        assert stats.num_running + stats.num_waiting == 1, "the request ended before the rank was killed"
         assert (await last(stream)).outputs == expected.outputs
 
     asyncio.run(main())

@@ -53,7 +53,7 @@ def test_a_long_time_without_a_fault_resets_the_count(seconds_up, is_reset):
     now = 0.0
     budget = RestartBudget(1, None, clock=lambda: now)
     budget.take("target")
-    now += 7200  # the time that a restart takes is not time without a fault
+    now += 7200  # The time that a restart takes is not time without a fault.
     budget.on_recovery("target")
     now += seconds_up
     budget.on_loss("target")

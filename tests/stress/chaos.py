@@ -23,21 +23,22 @@ from support.zoo import Zoo, prompt_ids
 
 WORKER_TIMEOUT_S = 5
 ACTORS = {"target": "TargetActor", "draft": "DraftActor"}
-HARMS = {"killed": psutil.Process.kill, "frozen": psutil.Process.suspend}
+FAULTS = {"killed": psutil.Process.kill, "frozen": psutil.Process.suspend}
 
 
-class Returns(logging.Handler):
-    """Counts the watchdog's reports that a part is back."""
+class Recoveries(logging.Handler):
+    """Counts the watchdog's reports that the target or the draft is back."""
 
     def __init__(self):
         super().__init__()
         self.counts = Counter()
 
     def emit(self, record):
-        self.counts.update(part for part in ACTORS if record.getMessage().startswith(f"The {part} is back"))
+        self.counts.update(kind for kind in ACTORS if record.getMessage().startswith(f"The {kind} is back"))
 
 
 async def until(condition):
+    """Waits until the condition returns something true, and returns that."""
     async with asyncio.timeout(300):
         while not (result := condition()):
             await asyncio.sleep(0.1)
@@ -45,15 +46,22 @@ async def until(condition):
 
 
 class Clients:
+    """Clients that send known requests again and again, cancel some, and check every output."""
+
     def __init__(self, llm):
-        self._llm, self._cases = llm, []
-        self.counts, self.longest_pause_s, self._heard_at = Counter(), 0.0, time.monotonic()
+        self._llm = llm
+        self._cases = []
+        self._last_output_at = time.monotonic()
+        self.counts = Counter()
+        self.longest_pause_s = 0.0
 
     async def prepare(self, zoo, model, rng):
-        """The greedy references are peft's. The sampled ones are the engine's own, before any fault."""
+        """Makes the requests and runs each once, before any fault. The greedy outputs must equal peft's."""
         adapters = [None, *(zoo.adapter(model, seed) for seed in range(5))]
         for number in range(48):
-            adapter, prompt, length = adapters[number % 6], prompt_ids(rng.randint(1, 120), number), rng.randint(4, 100)
+            adapter = adapters[number % 6]
+            prompt = prompt_ids(rng.randint(1, 120), number)
+            length = rng.randint(4, 100)
             lora = adapter and LoRARequest(adapter.name, 1, adapter)
             sampled = SamplingParams(seed=number, max_tokens=length, n=rng.randint(1, 2), logprobs=1, ignore_eos=True)
             params = rng.choice([sampled, greedy(length)])
@@ -77,50 +85,59 @@ class Clients:
         async with aclosing(self._llm.generate(prompt, params, lora_request=lora)) as stream:
             async for output in stream:
                 now = time.monotonic()
-                self.longest_pause_s, self._heard_at = max(self.longest_pause_s, now - self._heard_at), now
+                self.longest_pause_s = max(self.longest_pause_s, now - self._last_output_at)
+                self._last_output_at = now
                 for sample, whole in zip(output.outputs, expected, strict=True):
                     assert sample.token_ids == whole.token_ids[: len(sample.token_ids)]
         assert output.outputs == expected
 
 
-async def inject(num_faults, clients, returns, rng):
+async def inject(num_faults, clients, recoveries, rng):
     """Returns the seconds to recover, and the clients' longest pause, for each kind of fault."""
-    times, victims = defaultdict(list), []
+    times = defaultdict(list)
+    victims = []
     while len(victims) < num_faults:
         await asyncio.sleep(rng.uniform(0.3, 1.5))
-        part, harm = rng.choice([*ACTORS]), rng.choice(["killed", "killed", "frozen"])
-        before, old = returns.counts[part], sorted(actors()[ACTORS[part]], key=lambda process: process.pid)
+        kind = rng.choice([*ACTORS])
+        fault = rng.choice(["killed", "killed", "frozen"])
+        before = recoveries.counts[kind]
+        old = sorted(actors()[ACTORS[kind]], key=lambda process: process.pid)
         victims.append(old[rng.randrange(2) % len(old)])
-        HARMS[harm](victims[-1])
-        started, clients.longest_pause_s = time.monotonic(), 0.0
+        FAULTS[fault](victims[-1])
+        started = time.monotonic()
+        clients.longest_pause_s = 0.0
         if rng.random() < 0.12 and len(victims) < num_faults:
-            new = await until(lambda: {*actors().get(ACTORS[part], ())} - {*old})  # noqa: B023
+            new = await until(lambda: {*actors().get(ACTORS[kind], ())} - {*old})  # noqa: B023
             victims.append(new.pop())
             victims[-1].kill()
-            harm = "lost, and killed again as it starts"
-        await until(lambda: returns.counts[part] > before)  # noqa: B023
-        seconds, finished = time.monotonic() - started, clients.counts["finished"]
+            fault = "lost, and killed again as it starts"
+        await until(lambda: recoveries.counts[kind] > before)  # noqa: B023
+        seconds = time.monotonic() - started
+        finished = clients.counts["finished"]
         await until(lambda: clients.counts["finished"] > finished)  # noqa: B023
-        times[f"{part} {harm}"].append((seconds, clients.longest_pause_s))
-        print(f"{len(victims):3}  {part} {harm}: back after {seconds:.1f} s", flush=True)
+        times[f"{kind} {fault}"].append((seconds, clients.longest_pause_s))
+        print(f"{len(victims):3}  {kind} {fault}: back after {seconds:.1f} s", flush=True)
     await until(lambda: all(map(has_ended, victims)))
     return times
 
 
-def spread(values):
+def median_and_max(values):
     return f"{statistics.median(values):.1f} ({max(values):.1f})"
 
 
 async def run(llm, zoo, model, args):
-    rng, clients, returns, done = random.Random(args.seed), Clients(llm), Returns(), asyncio.Event()
-    logging.getLogger("outrider.cluster.watchdog").addHandler(returns)
+    rng = random.Random(args.seed)
+    clients = Clients(llm)
+    recoveries = Recoveries()
+    done = asyncio.Event()
+    logging.getLogger("outrider.cluster.watchdog").addHandler(recoveries)
     await clients.prepare(zoo, model, rng)
     [scheduler] = actors()["SchedulerActor"]
     descriptors = scheduler.num_fds()
     async with asyncio.TaskGroup() as tasks:
         for _ in range(8):
             tasks.create_task(clients.ask_until(done, random.Random(rng.random())))
-        times = await inject(args.faults, clients, returns, rng)
+        times = await inject(args.faults, clients, recoveries, rng)
         done.set()
 
     # The engine checks its blocks and slots whenever it is idle, and would have stopped on a leak.
@@ -133,7 +150,7 @@ async def run(llm, zoo, model, args):
     }
     print("\n| Fault | Count | Back after, s: median (most) | Longest pause, s: median (most) |\n|---|---|---|---|")
     for kind, pairs in sorted(times.items()):
-        print(f"| {kind} | {len(pairs)} | {' | '.join(map(spread, zip(*pairs, strict=True)))} |")
+        print(f"| {kind} | {len(pairs)} | {' | '.join(map(median_and_max, zip(*pairs, strict=True)))} |")
     print(f"\n{clients.counts['finished']} requests finished with their text; {clients.counts['cancelled']} cancelled.")
     print(f"The scheduler had {descriptors} descriptors before, and {scheduler.num_fds()} after.")
 

@@ -25,13 +25,16 @@ from support.zoo import Zoo, prompt_ids
 
 ROLES = ("ProxyActor", "ServeReplica", "SchedulerActor", "TargetActor", "DraftActor")
 MODELS = ["base"] * 4 + [f"tune-{number}" for number in range(8)]
-QUEUE_LIMIT, CLIENTS, READINGS, WARM_READINGS = 1024, 32, 10, 3
+QUEUE_LIMIT = 1024
+CLIENTS = 32
+READINGS = 10
+WARM_READINGS = 3  # Growth is measured from this reading on.
 # A leak of 1 KiB a request in any one process would be more than this, over 14,000 requests.
 MAX_GROWTH_MIB = 10
 
 
-def made_up(rng):
-    """A route, a body, and the status to expect. No two are alike, so no cache can hide a leak."""
+def random_request(rng):
+    """Returns a route, a body and the expected status. No two bodies are alike, so no cache can hide a leak."""
     body = {"model": rng.choice(MODELS), "max_tokens": rng.randint(1, 24), "stream": rng.random() < 0.5}
     extras = [
         {"temperature": 0},
@@ -54,7 +57,8 @@ def made_up(rng):
 
 
 def session(server):
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=1800)
+    connector = aiohttp.TCPConnector(limit=0)
+    timeout = aiohttp.ClientTimeout(total=1800)
     return aiohttp.ClientSession(server.url, connector=connector, timeout=timeout)
 
 
@@ -70,7 +74,7 @@ async def ask(http, route, body, status):
 
 
 async def complete(server, count, rng, counts):
-    """One request in twenty is abandoned, beside these."""
+    """Sends `count` requests. For every twenty of them, it starts about one more and abandons it."""
     left = iter(range(count))
 
     async def client(http):
@@ -82,7 +86,7 @@ async def complete(server, count, rng, counts):
                 )
                 await asyncio.wait([abandoned], timeout=rng.random())
                 counts["abandoned"] += abandoned.cancel()
-            route, body, status = made_up(rng)
+            route, body, status = random_request(rng)
             await ask(http, route, body, status)
             counts[status] += 1
 
@@ -91,11 +95,12 @@ async def complete(server, count, rng, counts):
 
 
 async def fill_word_caches(server):
-    """The tokenizer keeps 10,000 words for each thread, and to this one a whole prompt is a word.
+    """Fills the tokenizer's word caches, whose growth would otherwise look like a leak.
 
-    The traffic would take 20,000 requests a thread to fill them. The empty prompt gets a body refused once encoded.
+    The tokenizer caches 10,000 words for each thread, and this one takes a whole prompt for a word. The traffic alone
+    would need 20,000 requests a thread. Each body ends with an empty prompt, so it is tokenized and then refused.
     """
-    left = iter(range(300 * min(32, os.cpu_count() + 4)))  # three times what asyncio's threads can hold
+    left = iter(range(300 * min(32, os.cpu_count() + 4)))  # This is three times what the caches can hold.
 
     async def client(http):
         for _ in left:
@@ -107,6 +112,8 @@ async def fill_word_caches(server):
 
 
 async def flood(server):
+    """Sends ten times the queue's limit at once, and counts the responses by status and Retry-After."""
+
     async def one(http):
         async with http.post("/v1/completions", json={"prompt": "x", "max_tokens": 64, "ignore_eos": True}) as response:
             await response.read()
@@ -117,10 +124,13 @@ async def flood(server):
 
 
 def read(server):
-    """Each role's private memory in MiB, and its descriptors. An idle engine stops if a block or a slot has leaked."""
+    """Waits until the server is idle, and returns each role's private memory in MiB and its number of descriptors.
+
+    An idle engine stops if a block or a slot has leaked, so the health check covers those.
+    """
     eventually(lambda: not sum(server.metric(name) for name in ("num_requests_running", "num_requests_waiting")))
     assert server.request("GET", "/health").ok and not server.metric("kv_cache_usage_perc")
-    time.sleep(2)  # for the last connections to close, and the replica to trim its heaps
+    time.sleep(2)  # The last connections close meanwhile, and the replica trims its heaps.
     found = actors(server.process, ROLES)
     memory = {
         role: sum(m.rss - m.shared for m in map(psutil.Process.memory_info, found[role])) / 2**20 for role in ROLES
@@ -129,7 +139,10 @@ def read(server):
 
 
 def soak(server, args):
-    rng, counts, readings, started = random.Random(args.seed), Counter(), [], time.monotonic()
+    rng = random.Random(args.seed)
+    counts = Counter()
+    readings = []
+    started = time.monotonic()
     engines = server.engines()
     print(f"MiB and descriptors:\n| Requests | {' | '.join(ROLES)} |")
     for number in range(1, READINGS + 1):
@@ -159,10 +172,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))  # for the flood, here and in the server
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))  # The flood needs them here and in the server.
     with tempfile.TemporaryDirectory() as name:
-        folder, zoo = Path(name), Zoo(name)
-        model, draft = (save_letters(zoo.copy(own)) for own in (zoo.model(), zoo.blurred(zoo.model())))
+        folder = Path(name)
+        zoo = Zoo(name)
+        model, draft = (save_letters(zoo.copy(path)) for path in (zoo.model(), zoo.blurred(zoo.model())))
         for number, adapter in enumerate(MODELS[4:]):
             shutil.copytree(zoo.adapter(zoo.model(), number), folder / "root" / adapter)
         speculation = json.dumps({"model": str(draft), "adaptive": False, "num_speculative_tokens": 2})
