@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from .draft_spec import DraftSpec
-from .model_spec import DTYPE_BYTES, ModelSource, ModelSpec
+from .model_spec import ModelSource, ModelSpec
 from .options import DEFAULT_SPECULATIVE_TOKENS, EngineOptions, SpeculativeConfig
 
 STEP_TIMEOUT_S = 600.0  # This is long enough for the slowest rank's share of a large step on a busy CPU.
@@ -38,8 +38,7 @@ class RunnerConfig:
 
     def model_bytes(self, world_size: int) -> int:
         """Returns an estimate of the memory that the weights and the adapter slots take on one rank."""
-        sides = sum(p.in_features + p.out_features for p in self.spec.projections().values())
-        slots = self.max_loras * self.max_lora_rank * sides * DTYPE_BYTES[self.dtype]
+        slots = self.max_loras * self.max_lora_rank * self.spec.unit_lora_bytes(self.dtype)
         return self.spec.weight_bytes(self.dtype) // world_size + slots
 
 

@@ -1,20 +1,23 @@
-"""What a model is and where its files are, in terms that need neither torch nor transformers."""
+"""The architecture of a model and the location of its files, described without torch or transformers.
 
+A spec holds no checkpoint names. It identifies a module by its `Role`, and the model's family maps each role to a name.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from math import prod
 
 from .errors import ConfigError
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-EMBEDDING = "model.embed_tokens"
-HEAD = "lm_head"
 
-Shapes = dict[str, tuple[int, ...]]  # by the tensor's name
+Shapes = dict[str, tuple[int, ...]]  # the shape of each tensor, by its name
 
 
 @dataclass(frozen=True, slots=True)
 class HubAccess:
-    """The caller's view of the hub, passed on so that every worker fetches the same commit in the same way."""
+    """The caller's hub settings. Workers receive them so that each fetches the same commit in the same way."""
 
     commit: str
     cache_dir: str
@@ -25,102 +28,117 @@ class HubAccess:
 
 @dataclass(frozen=True, slots=True)
 class ModelSource:
+    """Where a model's files are."""
+
     name: str  # a hub name, or an absolute folder
     hub: HubAccess | None = None
-    is_dummy: bool = False  # whether random weights stand in for its own, which are then never fetched
+    is_dummy: bool = False  # True if random weights replace the model's own, which are then never fetched
+
+
+class Role(Enum):
+    """What a module does in the decoder."""
+
+    EMBEDDING = auto()
+    FINAL_NORM = auto()
+    HEAD = auto()
+    MIXER_NORM = auto()
+    FFN_NORM = auto()
+
+    Q_PROJ = auto()
+    K_PROJ = auto()
+    V_PROJ = auto()
+    O_PROJ = auto()
+    Q_NORM = auto()
+    K_NORM = auto()
+
+    GATE_PROJ = auto()
+    UP_PROJ = auto()
+    DOWN_PROJ = auto()
+
+    ROUTER = auto()
+    EXPERT_GATE_PROJ = auto()
+    EXPERT_UP_PROJ = auto()
+    EXPERT_DOWN_PROJ = auto()
+    # transformers stacks a layer's experts into these two parameters, which PEFT adapts as `target_parameters`.
+    STACKED_GATE_UP_PROJ = auto()
+    STACKED_DOWN_PROJ = auto()
 
 
 @dataclass(frozen=True, slots=True)
-class Llama3Rope:
+class ModuleSpec:
+    """One module that has a weight: a projection, the embedding or a norm."""
+
+    role: Role
+    shape: tuple[int, ...]  # [out_features, in_features], [vocab_size, hidden_size] or [width]
+    has_bias: bool = False
+    layer: int | None = None
+    expert: int | None = None
+
+    @property
+    def is_projection(self) -> bool:
+        return len(self.shape) == 2 and self.role is not Role.EMBEDDING
+
+    @property
+    def num_parameters(self) -> int:
+        return prod(self.shape) + (self.shape[0] if self.has_bias else 0)
+
+
+@dataclass(frozen=True, slots=True)
+class NormSpec:
+    """An RMS norm."""
+
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Llama3Scaling:
+    """Llama 3's rope scaling, which slows only the low frequencies."""
+
     low_freq_factor: float
     high_freq_factor: float
     original_max_positions: int
 
 
 @dataclass(frozen=True, slots=True)
-class Projection:
-    out_features: int
-    in_features: int
-    has_bias: bool = False
+class RopeSpec:
+    """Rotary position embeddings over a whole head."""
+
+    theta: float
+    factor: float = 1.0  # divides every frequency, or only the low ones if `llama3` is set
+    llama3: Llama3Scaling | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class ModelSpec:
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
+class AttentionSpec:
+    """Causal grouped-query attention over a paged KV cache."""
+
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    windows: tuple[int, ...]  # one a layer: how many positions it attends to, or 0 for all
-    max_positions: int
-    norm_eps: float
-    rope_theta: float
-    rope_factor: float  # divides every frequency, or only the low ones under llama3_rope
-    llama3_rope: Llama3Rope | None
-    tied_head: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    num_experts: int  # 0 for a dense model
-    experts_per_token: int
-    stored_dtype: str
+    rope: RopeSpec
+    window: int = 0  # the number of positions that a token attends to, or 0 for all of them
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: NormSpec | None = None  # applies to each query head and each key head
 
-    @property
-    def num_layers(self) -> int:
-        return len(self.windows)
+    def modules(self, hidden_size: int, layer: int) -> Iterator[ModuleSpec]:
+        q_size = self.num_heads * self.head_dim
+        kv_size = self.num_kv_heads * self.head_dim
+        yield ModuleSpec(Role.Q_PROJ, (q_size, hidden_size), self.qkv_bias, layer)
+        yield ModuleSpec(Role.K_PROJ, (kv_size, hidden_size), self.qkv_bias, layer)
+        yield ModuleSpec(Role.V_PROJ, (kv_size, hidden_size), self.qkv_bias, layer)
+        yield ModuleSpec(Role.O_PROJ, (hidden_size, q_size), self.output_bias, layer)
+        if self.qk_norm is not None:
+            yield ModuleSpec(Role.Q_NORM, (self.head_dim,), layer=layer)
+            yield ModuleSpec(Role.K_NORM, (self.head_dim,), layer=layer)
 
-    def mlp_modules(self, layer: int) -> list[tuple[str, str, str]]:
-        """The gate, up and down projections of a layer's MLP, or of each of its experts."""
-        if not self.num_experts:
-            mlp = f"model.layers.{layer}.mlp"
-            return [(f"{mlp}.gate_proj", f"{mlp}.up_proj", f"{mlp}.down_proj")]
-        experts = f"model.layers.{layer}.block_sparse_moe.experts"
-        return [(f"{experts}.{e}.w1", f"{experts}.{e}.w3", f"{experts}.{e}.w2") for e in range(self.num_experts)]
+    def kv_heads_per_rank(self, world_size: int) -> int:
+        """Returns the KV heads that one rank holds. They are replicated if there are fewer of them than ranks."""
+        return max(1, self.num_kv_heads // world_size)
 
-    def projections(self) -> dict[str, Projection]:
-        """Every linear module, by its name in checkpoints and adapters."""
-        hidden, inner = self.hidden_size, self.intermediate_size
-        queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        modules = {HEAD: Projection(self.vocab_size, hidden)}
-        for layer in range(self.num_layers):
-            attention = f"model.layers.{layer}.self_attn"
-            modules[f"{attention}.q_proj"] = Projection(queries, hidden, self.qkv_bias)
-            modules[f"{attention}.k_proj"] = modules[f"{attention}.v_proj"] = Projection(keys, hidden, self.qkv_bias)
-            modules[f"{attention}.o_proj"] = Projection(hidden, queries, self.output_bias)
-            for gate, up, down in self.mlp_modules(layer):
-                modules[gate] = modules[up] = Projection(inner, hidden, self.mlp_bias)
-                modules[down] = Projection(hidden, inner, self.mlp_bias)
-            if self.num_experts:
-                modules[f"model.layers.{layer}.block_sparse_moe.gate"] = Projection(self.num_experts, hidden)
-        return modules
-
-    def tensor_shapes(self) -> Shapes:
-        """Every tensor that a checkpoint must hold."""
-        shapes: Shapes = {
-            f"{EMBEDDING}.weight": (self.vocab_size, self.hidden_size),
-            "model.norm.weight": (self.hidden_size,),
-        }
-        for name, projection in self.projections().items():
-            shapes[f"{name}.weight"] = (projection.out_features, projection.in_features)
-            if projection.has_bias:
-                shapes[f"{name}.bias"] = (projection.out_features,)
-        for layer in range(self.num_layers):
-            for norm in ("input_layernorm", "post_attention_layernorm"):
-                shapes[f"model.layers.{layer}.{norm}.weight"] = (self.hidden_size,)
-            for norm in ("q_norm", "k_norm") if self.qk_norm else ():
-                shapes[f"model.layers.{layer}.self_attn.{norm}.weight"] = (self.head_dim,)
-        if self.tied_head:
-            del shapes[f"{HEAD}.weight"]
-        return shapes
-
-    def weight_bytes(self, dtype: str) -> int:
-        return sum(prod(shape) for shape in self.tensor_shapes().values()) * DTYPE_BYTES[dtype]
-
-    def kv_bytes_per_token(self, dtype: str, world_size: int) -> int:
-        """On one rank."""
-        return 2 * self.num_layers * max(1, self.num_kv_heads // world_size) * self.head_dim * DTYPE_BYTES[dtype]
+    def cache_values_per_token(self, world_size: int) -> int:
+        """Returns how many numbers one token adds to this layer's cache on one rank."""
+        return 2 * self.kv_heads_per_rank(world_size) * self.head_dim
 
     def check_divides(self, world_size: int) -> None:
         if self.num_heads % world_size:
@@ -134,6 +152,115 @@ class ModelSpec:
             )
 
 
+@dataclass(frozen=True, slots=True)
+class GatedMlpSpec:
+    """A dense feed-forward network that computes down(silu(gate(x)) * up(x))."""
+
+    intermediate_size: int
+    has_bias: bool = False
+
+    def modules(self, hidden_size: int, layer: int) -> Iterator[ModuleSpec]:
+        yield ModuleSpec(Role.GATE_PROJ, (self.intermediate_size, hidden_size), self.has_bias, layer)
+        yield ModuleSpec(Role.UP_PROJ, (self.intermediate_size, hidden_size), self.has_bias, layer)
+        yield ModuleSpec(Role.DOWN_PROJ, (hidden_size, self.intermediate_size), self.has_bias, layer)
+
+
+@dataclass(frozen=True, slots=True)
+class MoeSpec:
+    """A mixture of gated MLPs. Each token's experts are weighted by a softmax over its top router scores."""
+
+    intermediate_size: int  # of one expert
+    num_experts: int
+    experts_per_token: int
+
+    def modules(self, hidden_size: int, layer: int) -> Iterator[ModuleSpec]:
+        for expert in range(self.num_experts):
+            yield ModuleSpec(Role.EXPERT_GATE_PROJ, (self.intermediate_size, hidden_size), layer=layer, expert=expert)
+            yield ModuleSpec(Role.EXPERT_UP_PROJ, (self.intermediate_size, hidden_size), layer=layer, expert=expert)
+            yield ModuleSpec(Role.EXPERT_DOWN_PROJ, (hidden_size, self.intermediate_size), layer=layer, expert=expert)
+        yield ModuleSpec(Role.ROUTER, (self.num_experts, hidden_size), layer=layer)
+
+
+# A mixer passes information between positions, and a feed-forward network (FFN) transforms each position alone.
+MixerSpec = AttentionSpec
+FfnSpec = GatedMlpSpec | MoeSpec
+
+
+@dataclass(frozen=True, slots=True)
+class LayerNorms:
+    """The norms through which a layer's two blocks read the residual stream."""
+
+    before_mixer: NormSpec
+    before_ffn: NormSpec
+
+    def modules(self, hidden_size: int, layer: int) -> Iterator[ModuleSpec]:
+        yield ModuleSpec(Role.MIXER_NORM, (hidden_size,), layer=layer)
+        yield ModuleSpec(Role.FFN_NORM, (hidden_size,), layer=layer)
+
+
+@dataclass(frozen=True, slots=True)
+class LayerSpec:
+    """One decoder layer. The mixer and then the FFN each add their output to the residual stream."""
+
+    mixer: MixerSpec
+    ffn: FfnSpec
+    norms: LayerNorms
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizationSpec:
+    """The `quantization_config` of a quantized checkpoint."""
+
+    method: str  # its `quant_method`, which is the key in the registry of weight formats
+    config_json: str  # the whole of it, as text so that a spec stays hashable
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelSpec:
+    """A decoder-only language model. Its layers may all differ from each other."""
+
+    family: str  # the key in the registry of families, which is only for looking up tensor names
+    layers: tuple[LayerSpec, ...]
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    final_norm: NormSpec
+    tied_head: bool
+    stored_dtype: str
+    quantization: QuantizationSpec | None = None
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    def modules(self) -> Iterator[ModuleSpec]:
+        """Yields every module, including a head that is tied to the embedding."""
+        yield ModuleSpec(Role.EMBEDDING, (self.vocab_size, self.hidden_size))
+        yield ModuleSpec(Role.FINAL_NORM, (self.hidden_size,))
+        yield ModuleSpec(Role.HEAD, (self.vocab_size, self.hidden_size))
+        for index, layer in enumerate(self.layers):
+            for part in (layer.mixer, layer.ffn, layer.norms):
+                yield from part.modules(self.hidden_size, index)
+
+    def weight_bytes(self, dtype: str) -> int:
+        """Returns the size of the weights in this dtype, summed over all ranks."""
+        stored = (module for module in self.modules() if not (self.tied_head and module.role is Role.HEAD))
+        return sum(module.num_parameters for module in stored) * DTYPE_BYTES[dtype]
+
+    def unit_lora_bytes(self, dtype: str) -> int:
+        """Returns the size of an adapter with a LoRA rank of 1 on every projection."""
+        return sum(sum(module.shape) for module in self.modules() if module.is_projection) * DTYPE_BYTES[dtype]
+
+    def kv_bytes_per_token(self, dtype: str, world_size: int) -> int:
+        """Returns the bytes that one token adds to the KV caches of one rank."""
+        return sum(layer.mixer.cache_values_per_token(world_size) for layer in self.layers) * DTYPE_BYTES[dtype]
+
+    def check_divides(self, world_size: int) -> None:
+        """Raises ConfigError unless every layer can be sharded over this many ranks."""
+        for layer in self.layers:
+            layer.mixer.check_divides(world_size)
+
+
 def shared_vocab_size(draft_vocab_size: int, target_vocab_size: int) -> int:
-    """Ids below this are in both embedding tables. The draft reads and proposes no other; the target is not limited."""
+    """Returns the number of token ids that both models have. It limits the draft, and never the target."""
     return min(draft_vocab_size, target_vocab_size)

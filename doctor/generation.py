@@ -15,6 +15,7 @@ from ..core.options import SpeculativeConfig
 from ..core.requests import Request, Stopping
 from ..core.stats import SpeculationStats
 from ..model.kernels.reference import Kernels
+from ..model.layout import Layout
 from .local import Generation, LocalWorkers
 from .models import TINY, random_adapter
 
@@ -27,7 +28,7 @@ _MAX_LOGPROB_ERROR = 0.1  # this mean error allows a back end to round to bf16, 
 
 def _save_models(folder: Path, dtype: str, generator: torch.Generator) -> list[RunnerConfig]:
     """Saves a random target, and a copy with a little noise as its draft. Returns their configs in that order."""
-    shapes = TINY.tensor_shapes()
+    shapes = Layout(TINY).tensor_shapes()
     configs = []
     weights = {name: ("norm" in name) + 0.15 * torch.randn(s, generator=generator) for name, s in shapes.items()}
     for name, noise in (("target", 0.0), ("draft", 0.005)):
@@ -40,7 +41,7 @@ def _save_models(folder: Path, dtype: str, generator: torch.Generator) -> list[R
 
 def _requests(generator: torch.Generator) -> list[Request]:
     """Returns a greedy request, one with an adapter, and a seeded one."""
-    adapter = random_adapter(TINY, TINY.projections(), _LORA_RANK)
+    adapter = random_adapter(TINY, Layout(TINY).projections(), _LORA_RANK)
     cases = [(Sampling(), None), (Sampling(), adapter), (Sampling(temperature=0.8, top_p=0.9, seed=1), None)]
     prompts = torch.randint(TINY.vocab_size, (len(cases), _PROMPT_LENGTH), generator=generator).tolist()
     return [

@@ -2,44 +2,102 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from ..core.model_spec import ModelSpec
+from ..core.model_spec import (
+    AttentionSpec,
+    FfnSpec,
+    GatedMlpSpec,
+    LayerNorms,
+    LayerSpec,
+    ModelSpec,
+    MoeSpec,
+    NormSpec,
+    RopeSpec,
+)
 from ..core.requests import AdapterRef
 from ..model.adapters.weights import Adapter, Floats, LoraMatrices
+from ..model.layout import Layout
 
+_NORM = NormSpec(eps=1e-5)
+
+
+def _layer(attention: AttentionSpec, ffn: FfnSpec) -> LayerSpec:
+    return LayerSpec(attention, ffn, LayerNorms(_NORM, _NORM))
+
+
+def attention_of(spec: ModelSpec) -> AttentionSpec:
+    """Returns the first layer's attention. In the doctor's models, all layers have the same shapes."""
+    return spec.layers[0].mixer
+
+
+def ffn_of(spec: ModelSpec) -> FfnSpec:
+    return spec.layers[0].ffn
+
+
+def with_attention(spec: ModelSpec, **changes: Any) -> ModelSpec:
+    """Returns the model with these fields changed in every layer's attention."""
+    return replace(spec, layers=tuple(replace(layer, mixer=replace(layer.mixer, **changes)) for layer in spec.layers))
+
+
+def with_ffn(spec: ModelSpec, ffn: FfnSpec) -> ModelSpec:
+    return replace(spec, layers=tuple(replace(layer, ffn=ffn) for layer in spec.layers))
+
+
+def with_experts(spec: ModelSpec, num_experts: int) -> ModelSpec:
+    """Returns the model as a Mixtral, in which each token uses two experts of the size of the model's MLP."""
+    moe = MoeSpec(ffn_of(spec).intermediate_size, num_experts, experts_per_token=2)
+    return with_ffn(replace(with_attention(spec, qk_norm=None), family="mixtral"), moe)
+
+
+_TINY_ATTENTION = AttentionSpec(4, 2, head_dim=16, rope=RopeSpec(1e4), qkv_bias=True, qk_norm=_NORM)
 TINY = ModelSpec(
-    vocab_size=256, hidden_size=64, intermediate_size=96, num_heads=4, num_kv_heads=2, head_dim=16, windows=(0, 12),
-    max_positions=64, norm_eps=1e-5, rope_theta=1e4, rope_factor=1.0, llama3_rope=None, tied_head=False, qkv_bias=True,
-    output_bias=False, mlp_bias=False, qk_norm=True, num_experts=0, experts_per_token=0, stored_dtype="float32",
-)  # fmt: skip
+    family="qwen3",
+    layers=tuple(_layer(replace(_TINY_ATTENTION, window=window), GatedMlpSpec(96)) for window in (0, 12)),
+    vocab_size=256,
+    hidden_size=64,
+    max_positions=64,
+    final_norm=_NORM,
+    tied_head=False,
+    stored_dtype="float32",
+)
 LLAMA_8B = replace(
-    TINY, vocab_size=128_256, hidden_size=4096, intermediate_size=14_336, num_heads=32, num_kv_heads=8, head_dim=128,
-    windows=(0,) * 32, max_positions=131_072, rope_theta=5e5, qkv_bias=False, qk_norm=False,
-)  # fmt: skip
-LLAMA_1B = replace(LLAMA_8B, hidden_size=2048, intermediate_size=8192, head_dim=64, windows=(0,) * 16, tied_head=True)
-MIXTRAL_4_LAYERS = replace(LLAMA_8B, vocab_size=32_000, windows=(0,) * 4, num_experts=8, experts_per_token=2)
+    TINY,
+    family="llama",
+    layers=(_layer(AttentionSpec(32, 8, head_dim=128, rope=RopeSpec(5e5)), GatedMlpSpec(14_336)),) * 32,
+    vocab_size=128_256,
+    hidden_size=4096,
+    max_positions=131_072,
+)
+LLAMA_1B = replace(
+    LLAMA_8B,
+    layers=(_layer(AttentionSpec(32, 8, head_dim=64, rope=RopeSpec(5e5)), GatedMlpSpec(8192)),) * 16,
+    hidden_size=2048,
+    tied_head=True,
+)
+MIXTRAL_4_LAYERS = with_experts(replace(LLAMA_8B, vocab_size=32_000, layers=LLAMA_8B.layers[:4]), num_experts=8)
 
 
 def per_rank_spec(spec: ModelSpec, num_ranks: int) -> ModelSpec:
     """Returns a model with the shapes that each rank computes at this tensor-parallel size."""
-    return replace(
-        spec,
-        vocab_size=spec.vocab_size // num_ranks,
-        intermediate_size=spec.intermediate_size // num_ranks,
-        num_heads=spec.num_heads // num_ranks,
-        num_kv_heads=max(1, spec.num_kv_heads // num_ranks),
-    )
+    heads = attention_of(spec)
+    ffn = ffn_of(spec)
+    spec = with_attention(spec, num_heads=heads.num_heads // num_ranks, num_kv_heads=heads.kv_heads_per_rank(num_ranks))
+    spec = with_ffn(spec, replace(ffn, intermediate_size=ffn.intermediate_size // num_ranks))
+    return replace(spec, vocab_size=spec.vocab_size // num_ranks)
 
 
 def layer_matrices(spec: ModelSpec) -> dict[str, tuple[int, int]]:
     """Returns (out_features, in_features) for each matmul of a dense layer, fused as the decoder fuses them."""
+    heads = attention_of(spec)
+    intermediate_size = ffn_of(spec).intermediate_size
     return {
-        "qkv": ((spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim, spec.hidden_size),
-        "output": (spec.hidden_size, spec.num_heads * spec.head_dim),
-        "gate and up": (2 * spec.intermediate_size, spec.hidden_size),
-        "down": (spec.hidden_size, spec.intermediate_size),
+        "qkv": ((heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim, spec.hidden_size),
+        "output": (spec.hidden_size, heads.num_heads * heads.head_dim),
+        "gate and up": (2 * intermediate_size, spec.hidden_size),
+        "down": (spec.hidden_size, intermediate_size),
     }
 
 
@@ -49,13 +107,13 @@ def all_matrices(spec: ModelSpec) -> dict[str, tuple[int, int]]:
 
 def random_adapter(spec: ModelSpec, modules: Iterable[str], lora_rank: int, seed: int = 0) -> AdapterRef:
     generator = torch.Generator().manual_seed(seed)
-    projections = spec.projections()
+    projections = Layout(spec).projections()
 
     def matrix(rows: int, columns: int, scale: float) -> Floats:
         return (scale * torch.randn(rows, columns, generator=generator)).numpy()
 
     matrices = {}
     for name in modules:
-        outputs, inputs = projections[name].out_features, projections[name].in_features
+        outputs, inputs = projections[name].shape
         matrices[name] = LoraMatrices(matrix(lora_rank, inputs, inputs**-0.5), matrix(outputs, lora_rank, 0.1), 1.0)
     return AdapterRef(f"adapter {seed}", Adapter(matrices, f"adapter {seed}"))

@@ -9,11 +9,13 @@ from ..model.kernels.noise import noise_key
 from ..model.kernels.operands import LoraStack, Rows
 from ..model.kernels.reference import Kernels
 from . import timing
-from .models import LLAMA_8B
+from .models import LLAMA_8B, attention_of
 
 _WIDTH = LLAMA_8B.hidden_size
 _VOCAB = LLAMA_8B.vocab_size
-_HEADS, _KV_HEADS, _HEAD_DIM = LLAMA_8B.num_heads, LLAMA_8B.num_kv_heads, LLAMA_8B.head_dim
+_HEADS = attention_of(LLAMA_8B).num_heads
+_KV_HEADS = attention_of(LLAMA_8B).num_kv_heads
+_HEAD_DIM = attention_of(LLAMA_8B).head_dim
 _BLOCK_SIZE = 16
 _CONTEXT = 2048
 _LORA_RANK = 64

@@ -1,9 +1,10 @@
-"""Reads parts of tensors from weight files, without loading the rest and without running any code from them."""
+"""Reads slices of tensors from weight files, without loading the rest and without running any code from them."""
 
 import math
 import pickle
 import zipfile
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,30 +18,51 @@ from .dummy import DummyTensor
 from .hub import fetch_weights
 
 ALL = slice(None)
-_CPU = torch.device("cpu")
-_MAX_COPIED_VALUES = 2**22  # a copy holds the GIL
+CPU = torch.device("cpu")
+_MAX_COPIED_VALUES = 2**22  # Copying a tensor holds the GIL, so larger ones are always memory-mapped.
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """The part of a module's [out_features, in_features] matrix that one rank holds."""
+
+    module: str
+    outputs: slice
+    inputs: slice | None = None  # If this is set, each rank's result is a partial sum.
+
+    @property
+    def width(self) -> int:
+        """The number of outputs."""
+        return int(self.outputs.stop - self.outputs.start)
 
 
 class Checkpoint:
+    """The tensors in a set of safetensors or PyTorch files, by name."""
+
     def __init__(
         self, paths: Iterable[Path], error_type: type[OutriderError] = ModelError, copy_small: bool = False
     ) -> None:
-        """`copy_small` is for files that are read often: safetensors leaks two integers at each read of a mapping."""
+        """`copy_small` copies small tensors instead of mapping them.
+
+        It is meant for files that are read often, because safetensors leaks two integers at each read of a mapping.
+        """
         self._error_type = error_type
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._mapped: dict[str, Any] = {}  # anything that can be sliced into a tensor
+        self.model_name = "the checkpoint"  # for error messages
+        self.shapes: Shapes = {}
+        self._mapped: dict[str, Any] = {}  # Slicing one of these values gives a tensor.
         for path in paths:
             try:
                 self._open(path, copy_small)
             except pickle.UnpicklingError:
                 raise error_type(f"{path} is damaged, or holds objects other than weights") from None
-            except Exception as error:  # safetensors, zip and pickle each have their own
+            except Exception as error:  # safetensors, zipfile and pickle each have their own error types.
                 raise error_type(f"cannot read {path}: {first_line(error)}") from None
 
     @classmethod
-    def of_model(cls, source: ModelSource, shapes: Shapes, device: torch.device = _CPU) -> "Checkpoint":
-        """A model's weight files. A dummy model has none, and its tensors of these shapes are made on this device."""
+    def of_model(cls, source: ModelSource, shapes: Shapes, device: torch.device = CPU) -> "Checkpoint":
+        """Opens a model's weight files. A dummy model has none, and gets random tensors of `shapes` on `device`."""
         checkpoint = cls(fetch_weights(source))
+        checkpoint.model_name = source.name
         if source.is_dummy:
             checkpoint.shapes = dict(shapes)
             checkpoint._mapped = {name: DummyTensor(name, shape, device) for name, shape in shapes.items()}
@@ -57,14 +79,22 @@ class Checkpoint:
         else:
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
             for name, tensor in tensors.items():
-                self._mapped[name], self.shapes[name] = tensor.detach(), tuple(tensor.shape)
+                self._mapped[name] = tensor.detach()
+                self.shapes[name] = tuple(tensor.shape)
 
     def read(self, name: str, *index: slice) -> Tensor:
-        """The result may be a view of the file."""
+        """Returns a tensor, or a slice of it. The result may be a view of the file."""
         try:
             tensor: Tensor = self._mapped[name][index or ALL]
         except SafetensorError as error:
             raise self._error_type(f"cannot read the tensor {name}: {first_line(error)}") from None
+        return tensor
+
+    def read_unquantized(self, name: str, *index: slice) -> Tensor:
+        """Works like `read`, but refuses integers and 8-bit floats, whose values mean nothing without their scales."""
+        tensor = self.read(name, *index)
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+            raise self._error_type(f"{name} of {self.model_name} is {tensor.dtype}; quantization is not supported")
         return tensor
 
     def rename(self, new_name: Callable[[str], str]) -> None:
@@ -72,8 +102,9 @@ class Checkpoint:
         self._mapped = {new_name(name): tensor for name, tensor in self._mapped.items()}
 
     def check_fits(self, required: Shapes, optional: Shapes, model_name: str) -> None:
+        """Raises ModelError, naming the tensors, if any is missing, unexpected or of the wrong shape."""
         wanted = optional | required
-        # Older checkpoints store the rotary frequencies, which the config determines.
+        # Older checkpoints store the rotary frequencies, which are computed from the config instead.
         found = {name for name in self.shapes if not name.endswith("rotary_emb.inv_freq")}
         misshapen = [
             f"{name} is {list(self.shapes[name])} instead of {list(wanted[name])}"

@@ -1,98 +1,119 @@
-"""Builds one rank's layers from a checkpoint, reading only that rank's slices."""
+"""Reads one rank's shards of a checkpoint onto its device, for the layers to build themselves from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..core.config import ModelConfig, RunnerConfig
-from ..core.errors import ModelError
-from .adapters.slots import Adaptable, ModuleSlots, Shard
-from .checkpoint import ALL, Checkpoint
-from .kernels.operands import LoraStack, Weight
+from ..core.model_spec import AttentionSpec
+from .adapters.slots import Adaptable, ModuleSlots
+from .checkpoint import ALL, Checkpoint, Shard
+from .kernels.operands import LoraStack, Matrix, Weight
 from .kernels.reference import Kernels
-from .linear import ExpertLinear, Linear
-from .norms import HeadNorms, Norm
+from .layers.rotary import rope_table
+from .layout import Layout
 from .parallel import Group
+from .quantization.base import WeightFormat
+from .quantization.plain import PLAIN
+from .quantization.registry import runtime_format
+
+FormatOf = Callable[[str], WeightFormat]  # gives the format in which a module is stored
+
+
+def _all_plain(module: str) -> WeightFormat:
+    return PLAIN
 
 
 class WeightReader:
-    """Turns a checkpoint's tensors into the kernels' operands."""
+    """Turns the tensors of any checkpoint into the kernels' operands."""
 
-    def __init__(self, config: ModelConfig, kernels: Kernels, checkpoint: Checkpoint) -> None:
-        self.kernels, self.checkpoint, self._name = kernels, checkpoint, config.source.name
+    def __init__(
+        self, config: ModelConfig, kernels: Kernels, checkpoint: Checkpoint, format_of: FormatOf = _all_plain
+    ) -> None:
+        self.kernels = kernels
+        self.checkpoint = checkpoint
         self.dtype: torch.dtype = getattr(torch, config.dtype)
-        self._int8 = kernels.uses_int8(config.quantization, self.dtype)
-
-    def _read(self, name: str, *index: slice) -> Tensor:
-        tensor = self.checkpoint.read(name, *index)
-        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
-            raise ModelError(f"{name} of {self._name} is {tensor.dtype}; quantization is not supported")
-        return tensor.to(self.dtype)
+        self._format_of = format_of
+        self._quantization = config.quantization
 
     def vector(self, name: str, part: slice = ALL) -> Tensor:
-        return self._read(name, part).to(self.kernels.device, torch.float32, copy=True)
+        """Returns a bias or a norm's weight in float32, after rounding it to the model's dtype."""
+        rounded = self.checkpoint.read_unquantized(name, part).to(self.dtype)
+        return rounded.to(self.kernels.device, torch.float32, copy=True)
 
-    def _parts(self, shards: Sequence[Shard]) -> list[Tensor]:
-        return [self._read(f"{shard.module}.weight", shard.outputs, shard.inputs or ALL) for shard in shards]
+    def _load(self, shard: Shard) -> Matrix:
+        weight_format = runtime_format(self._format_of(shard.module), self._quantization, self.kernels, self.dtype)
+        return weight_format.load(self.checkpoint, shard, self.dtype)
 
     def weight(self, *shards: Shard) -> Weight:
-        return self.kernels.pack(*self._parts(shards), int8=self._int8)
+        """Returns one weight whose outputs are those of these shards, in order."""
+        return self.kernels.pack(*map(self._load, shards))
 
     def matrix(self, module: str) -> Weight:
+        """Returns the whole weight of one module."""
         return self.weight(Shard(module, ALL))
+
+    def expert_weights(self, experts: Sequence[Sequence[Shard]]) -> list[Weight]:
+        """Returns the operand of `Kernels.expert_linear`, given the shards of each expert."""
+        return self.kernels.pack_experts([self._load(shard) for shard in shards] for shards in experts)
 
 
 class Loader(WeightReader):
-    def __init__(self, config: RunnerConfig, kernels: Kernels, group: Group, checkpoint: Checkpoint) -> None:
-        super().__init__(config, kernels, checkpoint)
-        self.config, self.spec, self.group = config, config.spec, group
-        self.adaptables: list[Adaptable] = []
+    """Gives decoder layers their weights, their adapter slots and their rope tables on one rank."""
 
-    def norm(self, module: str) -> Norm:
-        name = f"{module}.weight"
-        self.adaptables.append(
-            norm := Norm(self.kernels, [name], self.vector(name)[None], self.dtype, self.spec.norm_eps)
-        )
-        return norm
+    def __init__(
+        self,
+        config: RunnerConfig,
+        kernels: Kernels,
+        group: Group,
+        checkpoint: Checkpoint,
+        format_of: FormatOf = _all_plain,
+    ) -> None:
+        super().__init__(config, kernels, checkpoint, format_of)
+        self.config = config
+        self.spec = config.spec
+        self.layout = Layout(config.spec)
+        self.group = group
+        self.adaptables: list[Adaptable] = []  # everything built so far that an adapter can change
+        self._rope_tables: dict[object, Tensor] = {}
 
-    def head_norms(self, modules: Sequence[str]) -> HeadNorms:
-        """Takes a module for each head."""
-        names = [f"{module}.weight" for module in modules]
-        gains = torch.stack([self.vector(name) for name in names])
-        self.adaptables.append(norms := HeadNorms(self.kernels, names, gains, self.dtype, self.spec.norm_eps))
-        return norms
+    def rope_table(self, attention: AttentionSpec) -> Tensor:
+        """Returns a layer's rope table. Layers with equal settings share one."""
+        key = (attention.rope, attention.head_dim)
+        if key not in self._rope_tables:
+            self._rope_tables[key] = rope_table(attention, self.config.max_model_len).to(self.kernels.device)
+        return self._rope_tables[key]
 
     def _adds_bias(self, shard: Shard) -> bool:
-        """Partial sums are added up, so only one of them may include a bias."""
+        """The ranks' partial sums are added together, so only rank 0 includes the bias in its sum."""
         return shard.inputs is None or self.group.rank == 0
 
-    def linear(self, *shards: Shard, weight: Weight | None = None) -> Linear:
-        """Fuses the shards into one matmul, whose outputs follow each other in order."""
-        weight, bias = weight or self.weight(*shards), None
-        if f"{shards[0].module}.bias" in self.checkpoint.shapes and self._adds_bias(shards[0]):
-            bias = torch.cat([self.vector(f"{shard.module}.bias", shard.outputs) for shard in shards])
-        return Linear(self.kernels, weight, bias, self._slots(shards, weight.in_features, bias))
+    def bias(self, shards: Sequence[Shard]) -> Tensor | None:
+        """Returns the shards' concatenated biases, or None if they have none or another rank adds them."""
+        if f"{shards[0].module}.bias" not in self.checkpoint.shapes or not self._adds_bias(shards[0]):
+            return None
+        return torch.cat([self.vector(f"{shard.module}.bias", shard.outputs) for shard in shards])
 
-    def expert_linear(self, experts: Sequence[Sequence[Shard]]) -> ExpertLinear:
-        weights = self.kernels.pack_experts(map(self._parts, experts), self._int8)
-        return ExpertLinear(self.kernels, weights, [self._slots(shards, weights[0].in_features) for shards in experts])
-
-    def _slots(self, shards: Sequence[Shard], in_features: int, bias: Tensor | None = None) -> list[ModuleSlots]:
-        modules, column = [], 0
+    def adapter_slots(self, shards: Sequence[Shard], in_features: int, bias: Tensor | None = None) -> list[ModuleSlots]:
+        """Allocates the adapter slots over each shard of a fused weight. There are none unless LoRA is enabled."""
+        modules = []
+        column = 0
         for shard in shards if self.config.max_loras else ():
-            own_bias = None if bias is None else bias[column : column + shard.width].clone()
+            shard_bias = None if bias is None else bias[column : column + shard.width].clone()
             stack = self._empty_stack(in_features, shard.width)
-            modules.append(ModuleSlots(shard, column, stack, own_bias, self._adds_bias(shard)))
+            modules.append(ModuleSlots(shard, column, stack, shard_bias, self._adds_bias(shard)))
             column += shard.width
         self.adaptables += modules
         return modules
 
     def _empty_stack(self, in_features: int, out_features: int) -> LoraStack:
-        slots, lora_rank, device = self.config.max_loras, self.config.max_lora_rank, self.kernels.device
+        num_slots = self.config.max_loras
+        lora_rank = self.config.max_lora_rank
+        device = self.kernels.device
         return LoraStack(
-            a=torch.empty(slots, lora_rank, in_features, dtype=self.dtype, device=device),
-            b=torch.empty(slots, lora_rank, out_features, dtype=self.dtype, device=device),
-            ranks=torch.zeros(slots, dtype=torch.int64, device=device),
-            scales=torch.zeros(slots, dtype=torch.float32, device=device),
+            a=torch.empty(num_slots, lora_rank, in_features, dtype=self.dtype, device=device),
+            b=torch.empty(num_slots, lora_rank, out_features, dtype=self.dtype, device=device),
+            ranks=torch.zeros(num_slots, dtype=torch.int64, device=device),
+            scales=torch.zeros(num_slots, dtype=torch.float32, device=device),
         )

@@ -19,11 +19,12 @@ from ..core.messages import (
     VerifyBatch,
     VerifyItem,
 )
-from ..core.model_spec import HEAD, ModelSpec
+from ..core.model_spec import ModelSpec, Role
 from . import host
 from .adapters.weights import Adapter, Floats, LoraMatrices
 from .draft_runner import DraftRunner
 from .graphs import SIZES
+from .layout import Layout
 from .target_runner import LOGIT_ROWS, TargetRunner
 
 _TAG = StepTag(-1, 0)
@@ -124,18 +125,21 @@ def capture_draft_graphs(runner: DraftRunner, num_blocks: int, limits: StepLimit
 
 def usual_modules(spec: ModelSpec) -> list[str]:
     """Returns the modules of PEFT's "all-linear". Experts are left out, since adapters mostly leave them alone."""
-    return [name for name in spec.projections() if name != HEAD and (not spec.num_experts or ".self_attn." in name)]
+    projections = Layout(spec).projections().items()
+    return [
+        name for name, module in projections if module.expert is None and module.role not in (Role.HEAD, Role.ROUTER)
+    ]
 
 
 def _usual_adapter(spec: ModelSpec) -> Adapter:
     def zeros(*shape: int) -> Floats:
         return np.zeros(shape, np.float32)
 
-    projections = spec.projections()
-    modules = {
-        name: LoraMatrices(zeros(1, projections[name].in_features), zeros(projections[name].out_features, 1), 1.0)
-        for name in usual_modules(spec)
-    }
+    projections = Layout(spec).projections()
+    modules = {}
+    for name in usual_modules(spec):
+        out_features, in_features = projections[name].shape
+        modules[name] = LoraMatrices(zeros(1, in_features), zeros(out_features, 1), 1.0)
     return Adapter(modules, digest="")
 
 

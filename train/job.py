@@ -13,10 +13,9 @@ from ..api.engine.resolve import Resolved, resolve
 from ..core.config import RunnerConfig
 from ..core.errors import ConfigError, OutriderError
 from ..core.files import read_prompts
-from ..core.model_spec import EMBEDDING, HEAD
 from ..core.train_options import TrainOptions
-from ..model.checkpoint import Checkpoint
 from ..model.drafts.mlp import PREFIX, MlpSpec
+from ..model.stored_weights import StoredWeights
 from .answers import write_answers
 from .corpus import Corpus
 from .evaluate import Report, evaluate
@@ -55,9 +54,12 @@ def _split(prompts: dict[int, str], answers: dict[int, RecordedAnswer], held_out
 
 def _tables(target: RunnerConfig) -> tuple[Tensor, Tensor]:
     """Returns the target's embedding and output head."""
-    checkpoint = Checkpoint.of_model(target.source, target.spec.tensor_shapes())
-    embedding = checkpoint.read(f"{EMBEDDING}.weight")
-    return embedding, checkpoint.read(f"{HEAD}.weight") if f"{HEAD}.weight" in checkpoint.shapes else embedding
+    weights = StoredWeights(target.source, target.spec)
+    layout = weights.layout
+    embedding = weights.dequantize(layout.embedding)
+    return embedding, embedding if weights.stored_as(layout.head) == layout.embedding else weights.dequantize(
+        layout.head
+    )
 
 
 def _save(network: Network, output: Path, dtype: str) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from ...core.model_spec import ModelSpec
+from ...core.model_spec import ModelSpec, MoeSpec
 from ...model.kernels import probe
 from ...model.kernels.gpu.tiles import Tiles, read_tiles
 from ...model.kernels.operands import LoraStack, Rows
@@ -39,8 +39,9 @@ def launch_matmul(tiles: Tiles, dtype: torch.dtype, depth: int, num_rows: int, h
 
 def launch_attention(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec, num_rows: int) -> None:
     qkv = torch.zeros(num_rows, models.layer_matrices(spec)["qkv"][0])
-    cache = torch.zeros(1, spec.num_kv_heads, 2, BLOCK_SIZE, spec.head_dim, dtype=dtype)
-    _kernels(tiles).attention(qkv, cache, torch.zeros(1, 2, spec.head_dim // 2), _rows(num_rows), 0)
+    heads = models.attention_of(spec)
+    cache = torch.zeros(1, heads.num_kv_heads, 2, BLOCK_SIZE, heads.head_dim, dtype=dtype)
+    _kernels(tiles).attention(qkv, cache, torch.zeros(1, 2, heads.head_dim // 2), _rows(num_rows), 0)
 
 
 def _launch_experts(tiles: Tiles, dtype: torch.dtype, depth: int, num_rows: int) -> None:
@@ -61,9 +62,9 @@ def _launch_rowwise(tiles: Tiles, spec: ModelSpec) -> None:
     kernels = _kernels(tiles)
     x = torch.zeros(1, spec.hidden_size)
     for addend in (None, x):
-        kernels.rms_norm(x, x[0], spec.norm_eps, addend)
-    kernels.norm_heads(x, x[:, : spec.head_dim], spec.norm_eps)
-    kernels.silu_mul(torch.zeros(1, 2 * spec.intermediate_size))
+        kernels.rms_norm(x, x[0], spec.final_norm.eps, addend)
+    kernels.norm_heads(x, x[:, : models.attention_of(spec).head_dim], spec.final_norm.eps)
+    kernels.silu_mul(torch.zeros(1, 2 * models.ffn_of(spec).intermediate_size))
     kernels.argmax(torch.zeros(1, spec.vocab_size), torch.zeros(1, 2, dtype=torch.int64))
 
 
@@ -79,9 +80,9 @@ def model_jobs(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec) -> Iterator[Jo
     """Yields jobs that make every launch of a model with these shapes, with each of the table's tiles."""
     for num_rows in (1, *(limit + 1 for limit in tiles.row_limits)):
         yield partial(launch_attention, tiles, dtype, spec, num_rows)
-        for has_bias in {False, spec.qkv_bias}:
+        for has_bias in {False, models.attention_of(spec).qkv_bias}:
             yield partial(launch_matmul, tiles, dtype, spec.hidden_size, num_rows, has_bias)
-        if spec.num_experts:
+        if isinstance(models.ffn_of(spec), MoeSpec):
             yield partial(_launch_experts, tiles, dtype, spec.hidden_size, num_rows)
     yield partial(_launch_lora, tiles, dtype, spec.hidden_size)
     yield partial(_launch_rowwise, tiles, spec)

@@ -12,7 +12,7 @@ from itertools import pairwise
 import torch
 
 from ...core.messages import Sampling
-from ...core.model_spec import DTYPE_BYTES, ModelSpec
+from ...core.model_spec import DTYPE_BYTES, ModelSpec, MoeSpec
 from ...core.requests import AdapterRef
 from ...model.profiling import usual_modules
 from .. import models, timing
@@ -34,16 +34,21 @@ def _floor_s(forward: ForwardPass, dtype: str, roofline: Roofline) -> float:
     attention = sizes["qkv"] + sizes["output"]
     mlp = sizes["gate and up"] + sizes["down"]
     num_rows = sum(len(chunk.token_ids) for chunk in chunks)
-    mlps_per_row = max(1, spec.experts_per_token)
+    heads = models.attention_of(spec)
+    mlps_per_row = 1
     mlps_read = 1.0
-    if spec.num_experts:  # this is the expected number of experts in use, if each row chooses at random
-        mlps_read = spec.num_experts * (1 - (1 - mlps_per_row / spec.num_experts) ** num_rows)
+    if isinstance(moe := models.ffn_of(spec), MoeSpec):
+        mlps_per_row = moe.experts_per_token
+        # This is the expected number of experts in use, if each row chooses at random.
+        mlps_read = moe.num_experts * (1 - (1 - mlps_per_row / moe.num_experts) ** num_rows)
     num_cached = sum(chunk.start + len(chunk.token_ids) for chunk in chunks)
     num_pairs = sum(len(chunk.token_ids) * (chunk.start + (len(chunk.token_ids) + 1) / 2) for chunk in chunks)
 
     num_bytes = (spec.num_layers * (attention + mlps_read * mlp) + sizes["head"]) * DTYPE_BYTES[dtype]
     num_bytes += num_cached * spec.kv_bytes_per_token(dtype, 1)
-    layer_operations = 2 * num_rows * (attention + mlps_per_row * mlp) + 4 * num_pairs * spec.num_heads * spec.head_dim
+    layer_operations = (
+        2 * num_rows * (attention + mlps_per_row * mlp) + 4 * num_pairs * heads.num_heads * heads.head_dim
+    )
     return roofline.floor_s(num_bytes, spec.num_layers * layer_operations + 2 * len(chunks) * sizes["head"])
 
 

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...core.model_spec import ModelSpec
+from ...core.model_spec import AttentionSpec, ModelSpec
 from ...model.kernels.operands import Rows
-from ...model.rope import rope_table
+from ...model.layers.rotary import rope_table
 from .. import models
 from .comparing import check_close, check_equal, in_graph
 from .scale import BLOCK_SIZE
@@ -22,7 +22,7 @@ _VERIFIED_ROWS = 9  # a verification step has the last token and eight draft tok
 class _Sequence:
     """A sequence of random queries, keys and values. Its blocks are shuffled, and start beyond `min_pool_elements`."""
 
-    def __init__(self, stage: Stage, spec: ModelSpec, qkv: Tensor, min_pool_elements: int = 0) -> None:
+    def __init__(self, stage: Stage, spec: AttentionSpec, qkv: Tensor, min_pool_elements: int = 0) -> None:
         self._stage = stage
         self._spec = spec
         self._qkv = qkv
@@ -66,7 +66,7 @@ def check_long_context(stage: Stage, spec: ModelSpec, name: str) -> None:
     length = scale.long_context
     with stage.attempt(name):
         qkv = stage.normal(length, models.layer_matrices(spec)["qkv"][0]).float()
-        sequence = _Sequence(stage, spec, qkv)
+        sequence = _Sequence(stage, models.attention_of(spec), qkv)
         prefilled = sequence.prefill()
         positions = [0, scale.short_context - 1, 63, 64, scale.step_tokens, length - _VERIFIED_ROWS, length - 1]
         with stage.check(f"{name} against float64, up to {length} tokens") as details:
@@ -84,6 +84,6 @@ def check_long_context(stage: Stage, spec: ModelSpec, name: str) -> None:
 
         with stage.check(f"{name} has the same bits beyond element {scale.pool_elements} of a pool"):
             end = scale.step_tokens
-            high = _Sequence(stage, spec, qkv[:end], scale.pool_elements)
+            high = _Sequence(stage, models.attention_of(spec), qkv[:end], scale.pool_elements)
             check_equal(high.prefill(), prefilled[:end], "prefill")
             check_equal(high.attend(end - 1, end), prefilled[end - 1 : end], "decoding")

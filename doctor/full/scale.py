@@ -62,11 +62,11 @@ REAL = Scale(
     rounds=3,
 )
 
-_ONE_LAYER = replace(models.TINY, windows=(0,), max_positions=256)
+_ONE_LAYER = replace(models.TINY, layers=models.TINY.layers[:1], max_positions=256)
 TINY = Scale(
     target=_ONE_LAYER,
     draft=replace(_ONE_LAYER, hidden_size=32, tied_head=True),
-    experts=replace(_ONE_LAYER, num_experts=4, experts_per_token=2),
+    experts=models.with_experts(_ONE_LAYER, num_experts=4),
     rank_counts=(1, 2),
     row_counts=(1, 8, 65, 72),
     timed_row_counts=(8, 72),

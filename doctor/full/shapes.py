@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...core.model_spec import ModelSpec
+from ...core.model_spec import ModelSpec, MoeSpec
 from ...model.kernels import noise
 from ...model.kernels.operands import LoraStack, Rows
 from .. import models
@@ -38,8 +38,8 @@ def _norm(stage: Stage, spec: ModelSpec) -> _Case:
     x, addend = _inputs(stage, spec.hidden_size), _inputs(stage, spec.hidden_size)
     gain = stage.normal(spec.hidden_size).float()
     return (
-        lambda rows: stage.kernels.rms_norm(x[rows].clone(), gain, spec.norm_eps, addend[rows]),
-        lambda rows: F.rms_norm((x + addend)[rows].double(), gain.shape, gain.double(), spec.norm_eps),
+        lambda rows: stage.kernels.rms_norm(x[rows].clone(), gain, spec.final_norm.eps, addend[rows]),
+        lambda rows: F.rms_norm((x + addend)[rows].double(), gain.shape, gain.double(), spec.final_norm.eps),
     )
 
 
@@ -49,7 +49,7 @@ def _silu_mul(gate_up: Tensor) -> Tensor:
 
 
 def _activation(stage: Stage, spec: ModelSpec) -> _Case:
-    x = _inputs(stage, 2 * spec.intermediate_size)
+    x = _inputs(stage, 2 * models.ffn_of(spec).intermediate_size)
     return lambda rows: stage.kernels.silu_mul(x[rows]), lambda rows: _silu_mul(x[rows])
 
 
@@ -76,10 +76,12 @@ def _lora(stage: Stage, outputs: int, inputs: int) -> _Case:
 
 def _experts(stage: Stage, spec: ModelSpec) -> _Case:
     outputs, inputs = models.layer_matrices(spec)["down"]
-    per_token = spec.experts_per_token
+    moe = models.ffn_of(spec)
+    assert isinstance(moe, MoeSpec)
+    per_token = moe.experts_per_token
     x = _inputs(stage, inputs)
-    scores = _inputs(stage, spec.num_experts)
-    matrices = stage.normal(spec.num_experts, outputs, inputs, spread=inputs**-0.5)
+    scores = _inputs(stage, moe.num_experts)
+    matrices = stage.normal(moe.num_experts, outputs, inputs, spread=inputs**-0.5)
     weights = stage.kernels.pack_experts(zip(matrices))
     positions = torch.arange(len(x), device=stage.device)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...core.model_spec import ModelSpec
 from ...model.kernels.operands import Rows
 from ...model.kernels.reference import Kernels
-from ...model.rope import rope_table
+from ...model.layers.rotary import rope_table
 from .. import models
 from .scale import BLOCK_SIZE
 from .stage import Stage
@@ -58,7 +58,8 @@ def matmuls(stage: Stage, spec: ModelSpec, num_rows: int) -> Workload:
 def attention(stage: Stage, spec: ModelSpec, num_sequences: int, rows_per_sequence: int, context: int) -> Workload:
     """Returns attention over sequences of `context` tokens, whose last `rows_per_sequence` are in this step."""
     device = stage.device
-    kv_heads, head_dim = spec.num_kv_heads, spec.head_dim
+    heads = models.attention_of(spec)
+    kv_heads, head_dim = heads.num_kv_heads, heads.head_dim
     blocks_per_sequence = -(-context // BLOCK_SIZE)
     num_rows = num_sequences * rows_per_sequence
     shape = torch.Size((num_sequences * blocks_per_sequence, kv_heads, 2, BLOCK_SIZE, head_dim))
@@ -68,13 +69,15 @@ def attention(stage: Stage, spec: ModelSpec, num_sequences: int, rows_per_sequen
     tables = torch.arange(shape[0], device=device).view(num_sequences, -1)
     rows = Rows(context - rows_per_sequence + index % rows_per_sequence, index // rows_per_sequence, tables)
     qkv = stage.normal(num_rows, models.layer_matrices(spec)["qkv"][0]).float()
-    rope = rope_table(spec, context).to(device)
+    rope = rope_table(heads, context).to(device)
 
     # torch's attention has no pages, so it reads the same memory as dense keys and values. Unless the step is a whole
     # prompt, it has no mask either, and a group's heads are given as more queries: its fastest form for decoding.
     is_whole = rows_per_sequence == context
     query_shape = (
-        (spec.num_heads, rows_per_sequence) if is_whole else (kv_heads, rows_per_sequence * spec.num_heads // kv_heads)
+        (heads.num_heads, rows_per_sequence)
+        if is_whole
+        else (kv_heads, rows_per_sequence * heads.num_heads // kv_heads)
     )
     queries = stage.normal(num_sequences, *query_shape, head_dim)
 
@@ -86,7 +89,7 @@ def attention(stage: Stage, spec: ModelSpec, num_sequences: int, rows_per_sequen
     return Workload(
         num_rows,
         len(caches),
-        stage.roofline.floor_s(num_bytes, 4 * num_pairs * spec.num_heads * head_dim),
+        stage.roofline.floor_s(num_bytes, 4 * num_pairs * heads.num_heads * head_dim),
         lambda kernels, copy: [kernels.attention(qkv.clone(), caches[copy], rope, rows, 0)],
         "torch_attention",
         run_library,

@@ -1,1 +1,1 @@
-"""From the folder that PEFT saved to the target's device slots."""
+"""LoRA adapters, from the folder that PEFT saved to the slots on the target's devices."""

@@ -1,4 +1,4 @@
-"""What an adapter_config.json means for inference. An option is served, harmless, or refused by name."""
+"""Reads an adapter_config.json. Each of PEFT's options is either implemented, harmless or refused by name."""
 
 import math
 import re
@@ -7,15 +7,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, model_validator
 
 from ...core.errors import AdapterError, OutriderError
-from ...core.model_spec import EMBEDDING, HEAD
 from ...core.settings import Settings
 
-# These describe the training run, or matter only beside another option.
+# These options describe the training run, or matter only together with another option.
 HARMLESS = {
     "auto_mapping", "base_model_name_or_path", "revision", "task_type", "inference_mode",
     "lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "loftq_config", "eva_config",
     "corda_config", "lora_ga_config", "astra_config", "modules_to_tie", "target_modules_to_tie",
-    "fan_in_fan_out",  # PEFT itself turns it off for linear layers
+    "fan_in_fan_out",  # PEFT itself turns this off for linear layers.
 }  # fmt: skip
 REFUSED = {
     "alora_invocation_tokens": "an activated LoRA is on for only a part of the text",
@@ -28,14 +27,16 @@ REFUSED = {
     ),
 }
 _SWITCHED_OFF: tuple[object, ...] = (None, False, [], {})
-_SAFE_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# These values of `init_lora_weights` leave the base weights unchanged.
+_SAFE_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _LAST_TRANSPOSING_VERSION = (0, 19, 0)
+_LAYER_INDEX = re.compile(r"\.(\d+)\.")
 
 _TokenIds = list[NonNegativeInt]
 
 
 class PeftConfig(Settings):
-    """Its fields are the options that are served."""
+    """The options of PEFT's LoraConfig that are implemented."""
 
     _error: ClassVar[type[OutriderError]] = AdapterError
     _kind: ClassVar[str] = "adapter_config.json field"
@@ -52,22 +53,22 @@ class PeftConfig(Settings):
     target_parameters: list[str] = Field(default_factory=list)
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
-    layers_pattern: list[str] | str | None = None  # every supported family calls them "layers"
+    layers_pattern: list[str] | str | None = None  # This is not needed: a model has one list of layers.
     use_dora: bool = False
     lora_bias: bool = False
-    bias: Literal["none", "all", "lora_only"] = "none"  # says which biases were saved, and any that was is used
+    bias: Literal["none", "all", "lora_only"] = "none"  # Any bias in the files is used, whatever this says.
     modules_to_save: list[str] = Field(default_factory=list)
     trainable_token_indices: _TokenIds | dict[str, _TokenIds] = Field(default_factory=list)
     ensure_weight_tying: bool = False
 
     @model_validator(mode="before")
     @classmethod
-    def _sort_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _check_options(cls, given: dict[str, Any]) -> dict[str, Any]:
         if given.get("peft_type") != "LORA":
             raise ValueError(f"peft_type={given.get('peft_type')!r} is not supported; only LORA is")
-        if (start := given.get("init_lora_weights", True)) not in _SAFE_STARTS:
+        if (init := given.get("init_lora_weights", True)) not in _SAFE_INITS:
             raise ValueError(
-                f"the option init_lora_weights={start!r} is not supported: such a start may alter the base weights. "
+                f"the option init_lora_weights={init!r} is not supported: such a start may alter the base weights. "
                 "PEFT converts the adapter if save_pretrained is given path_initial_model_for_weight_conversion"
             )
         for key, value in given.items():
@@ -76,35 +77,42 @@ class PeftConfig(Settings):
                 raise ValueError(f"the option {key}={value!r} is not supported: {reason}")
         return {key: value for key, value in given.items() if key in cls.model_fields and value is not None}
 
-    def targets(self, module: str) -> bool:
+    def targets(self, module: str, is_table: bool) -> bool:
+        """True if PEFT puts a LoRA on this module. `is_table` is True for the embedding and the head."""
         if (self.exclude_modules and _matches(self.exclude_modules, module)) or self.saves(module):
             return False
         if self.target_modules is None and self.target_parameters:
             return False
         if self.target_modules is None or self.target_modules == "all-linear":
-            return module not in (EMBEDDING, HEAD)
+            return not is_table
         if not _matches(self.target_modules, module):
             return False
         layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
         if not layers or isinstance(self.target_modules, str) or module in self.target_modules:
             return True
-        return any(module.startswith(f"model.layers.{layer}.") for layer in layers)
+        index = _LAYER_INDEX.search(module)
+        return index is not None and int(index[1]) in layers
 
     def targets_parameter(self, name: str) -> bool:
         return _matches(self.target_parameters, name)
 
     def saves(self, module: str) -> bool:
-        """Whether the adapter has a copy of its own of this module, or of one around it."""
+        """True if `modules_to_save` names this module, or a module that contains it."""
         return any(f".{entry}." in f".{module}." for entry in self.modules_to_save)
 
-    def trained_tokens(self, table: str) -> list[int]:
+    def trained_tokens(self, table: str, is_embedding: bool) -> list[int]:
+        """Returns the tokens whose rows of a table were trained. A plain list refers to the embedding."""
         given = self.trainable_token_indices
-        by_module = given if isinstance(given, dict) else {EMBEDDING: given}
-        return next((token_ids for name, token_ids in by_module.items() if _matches([name], table)), [])
+        if not isinstance(given, dict):
+            return given if is_embedding else []
+        return next((token_ids for name, token_ids in given.items() if _matches([name], table)), [])
 
     @property
     def transposes_experts(self) -> bool:
-        """Early releases took fused experts for [experts, in, out]. Only those left their version out."""
+        """True if the adapter comes from an early PEFT, which read stacked experts as [experts, in, out].
+
+        Only those releases saved no version.
+        """
         version = tuple(map(int, re.findall(r"\d{1,9}", str(self.peft_version))[:3]))
         return version <= _LAST_TRANSPOSING_VERSION
 
@@ -125,6 +133,7 @@ def _fullmatch(pattern: str, module: str) -> bool:
 
 
 def _matches(selector: list[str] | str, module: str) -> bool:
+    """Matches as PEFT does: a string is a regular expression, and a list holds the endings of names."""
     if isinstance(selector, str):
         return _fullmatch(selector, module)
     return any(f".{module}".endswith(f".{entry}") for entry in selector)

@@ -8,24 +8,28 @@ import torch
 
 from ...core.config import RunnerConfig
 from .base import Base, BaseWeights
-from .files import TABLES, AdapterFiles, checkpoint_name, unfuse
+from .files import AdapterFiles
 from .loras import Loras, read_loras
 from .tables import read_tables, vocab_size_of
 from .weights import Adapter, Bits, to_bits
 
-_PLAIN_PARTS = (".lora_A.weight", ".lora_B.weight")
+_LORA_MATRICES = (".lora_A.weight", ".lora_B.weight")
 
 
 def read_adapter(folder: Path, target: RunnerConfig, base: Base | None = None) -> Adapter:
-    """Without a `base`, the model's weights must be on this node. A plain adapter needs neither."""
-    files, base = AdapterFiles(folder, target), base or BaseWeights(target)
+    """Reads and checks an adapter.
+
+    DoRA and saved tables need the base weights. They come from `base`, or else from the checkpoint on this node.
+    """
+    files = AdapterFiles(folder, target)
+    base = base or BaseWeights(target)
     vocab_size = vocab_size_of(files)
     loras = read_loras(files, vocab_size)
     adapter = Adapter(
         loras.modules,
         vocab_size=0 if vocab_size == target.spec.vocab_size else vocab_size,
         shifts=loras.shifts,
-        tensors=_read_tensors(files),
+        tensors=_read_replacements(files),
         tables=read_tables(files, vocab_size, base),
         digest=_digest(files, loras),
     )
@@ -40,33 +44,41 @@ def read_adapter(folder: Path, target: RunnerConfig, base: Base | None = None) -
 
 
 def read_digest(folder: Path, target: RunnerConfig) -> str:
-    """The one that `read_adapter` gives."""
+    """Returns the digest that `read_adapter` would give the adapter, without reading any base weights."""
     files = AdapterFiles(folder, target)
     return _digest(files, read_loras(files, vocab_size_of(files)))
 
 
-def _read_tensors(files: AdapterFiles) -> dict[str, Bits]:
+def _read_replacements(files: AdapterFiles) -> dict[str, Bits]:
+    """Returns the tensors that replace the base model's, apart from the tables, by their checkpoint names."""
     tensors: dict[str, Bits] = {}
     for name, key in (files.overwritten | files.copies).items():
-        if name.removesuffix(".weight") in TABLES:
+        if name.removesuffix(".weight") in files.tables:
             continue
-        own = name if name in files.shapes else checkpoint_name(name, files.spec)
-        tensor = files.finite(key, files.view(key, *files.shapes[own]))
-        parts = {f"{module}.weight": part for module, part in unfuse(own, tensor).items()} if tensor.ndim == 3 else {}
-        tensors |= {name: to_bits(part) for name, part in (parts or {own: tensor}).items()}
+        if name not in files.shapes:
+            name = files.layout.checkpoint_name(name)
+        tensor = files.finite(key, files.view(key, *files.shapes[name]))
+        if name in files.layout.stacked_experts:
+            tensors |= {f"{module}.weight": to_bits(part) for module, part in files.unstack(name, tensor).items()}
+        else:
+            tensors[name] = to_bits(tensor)
     return tensors
 
 
 def _digest(files: AdapterFiles, loras: Loras) -> str:
-    """That of the matrices, which resume states hold and which must never change; then "+" and that of any rest."""
-    matrices, rest, config = hashlib.sha256(), hashlib.sha256(), files.config
+    """Returns a digest of the A and B matrices, followed by "+" and a digest of the other tensors if there are any.
+
+    The state files of resumable jobs store the first part, so its definition must never change.
+    """
+    matrices = hashlib.sha256()
     for module, lora in loras.modules.items():
         matrices.update(repr((module, lora.a.shape, lora.scale)).encode())
         matrices.update(lora.a.data)
         matrices.update(lora.b.data)
-    if not (keys := sorted(key for key in files.checkpoint.shapes if not key.endswith(_PLAIN_PARTS))):
+    if not (keys := sorted(key for key in files.checkpoint.shapes if not key.endswith(_LORA_MATRICES))):
         return matrices.hexdigest()
-    rest.update(repr((sorted(files.copies), files.ties_tables, [*map(config.trained_tokens, TABLES)])).encode())
+    rest = hashlib.sha256()
+    rest.update(repr((sorted(files.copies), files.ties_tables, [*map(files.trained_tokens, files.tables)])).encode())
     for key in keys:
         tensor = files.checkpoint.read(key)
         rest.update(repr((key, tensor.dtype, tuple(tensor.shape))).encode())

@@ -1,6 +1,7 @@
-"""An adapter as it reaches the ranks: arrays, which those on a node read from one copy in the object store.
+"""An adapter in the form that the ranks receive.
 
-Every linear module comes down to y = gain * (W x + scale * B A x) + bias + shift, where W and the bias may be its own.
+It holds numpy arrays, so that the ranks on a node can share one copy in Ray's object store. Every adapted linear module
+computes y = gain * (W x + scale * B A x) + bias + shift, where the adapter may also replace W and the bias.
 """
 
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Floats = NDArray[np.float32]
-Bits = NDArray[Any]  # values in the model's dtype, as integers of that size, since numpy has no bfloat16
+Bits = NDArray[Any]  # values in the model's dtype, viewed as integers because numpy has no bfloat16
 
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
@@ -27,6 +28,8 @@ def from_bits(bits: Bits, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class LoraMatrices:
+    """The LoRA on one module."""
+
     a: Floats  # [lora_rank, in_features]; the embedding's inputs are the token ids
     b: Floats  # [out_features, lora_rank]
     scale: float
@@ -34,22 +37,25 @@ class LoraMatrices:
 
 @dataclass(frozen=True, slots=True)
 class TableRows:
-    """The rows of the embedding or the head that are not the base model's."""
+    """The rows of the embedding or the head that an adapter replaces or adds."""
 
     token_ids: NDArray[np.int64]  # ascending
     values: Bits
 
     def between(self, start: int, stop: int) -> "TableRows":
-        own = slice(*np.searchsorted(self.token_ids, (start, stop)))
-        return TableRows(self.token_ids[own], self.values[own])
+        """Returns the rows whose token ids are in range(start, stop)."""
+        part = slice(*np.searchsorted(self.token_ids, (start, stop)))
+        return TableRows(self.token_ids[part], self.values[part])
 
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
+    """A checked adapter. Its modules and tensors have the names that the model's checkpoint gives them."""
+
     modules: dict[str, LoraMatrices]
     digest: str
     vocab_size: int = 0  # 0 unless it differs from the model's
-    gains: dict[str, Floats] = field(default_factory=dict)  # DoRA's, by module
-    shifts: dict[str, Floats] = field(default_factory=dict)  # B's bias, scaled
-    tensors: dict[str, Bits] = field(default_factory=dict)  # in place of the checkpoint's, but for the two tables
-    tables: dict[str, TableRows] = field(default_factory=dict)
+    gains: dict[str, Floats] = field(default_factory=dict)  # DoRA's magnitude over the merged weight's norm
+    shifts: dict[str, Floats] = field(default_factory=dict)  # B's bias, multiplied by the LoRA's scale
+    tensors: dict[str, Bits] = field(default_factory=dict)  # replacements for tensors other than the two tables
+    tables: dict[str, TableRows] = field(default_factory=dict)  # for the embedding and the head

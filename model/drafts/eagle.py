@@ -5,7 +5,7 @@ SafeAILab's flat layout is a Llama's config with a few more keys.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -16,20 +16,24 @@ from torch import Tensor
 from ...core.config import DraftConfig
 from ...core.draft_spec import DraftSpec
 from ...core.errors import ModelError
-from ...core.model_spec import DTYPE_BYTES, EMBEDDING, HEAD, ModelSpec, Shapes
+from ...core.model_spec import DTYPE_BYTES, ModelSpec, Shapes
 from ...core.options import MAX_SPECULATIVE_TOKENS
 from ..batch import NO_ADAPTERS, Batch
 from ..checkpoint import Checkpoint
-from ..decoder import empty_caches
 from ..hf_config import spec_of
 from ..kernels.operands import Weight
 from ..kernels.reference import Kernels
-from ..layers import Layer
+from ..layers.decoder_layer import DecoderLayer
+from ..layout import Layout
 from ..loader import Loader, WeightReader
 from ..parallel import Group
-from ..rope import rope_table
+from ..stored_weights import StoredWeights
 from .base import DraftModel
 from .context import ConfigKeys, DraftContext
+
+# The layers are Llama's or Qwen3's, and so are these names.
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
 
 
 class _ProposalMethod(ConfigKeys):
@@ -78,7 +82,7 @@ class EagleSpec:
         """Returns the tensors that it loads, under a decoder's names."""
         hidden = self.layers.hidden_size
         features = self.num_tapped_layers * self.target_hidden_size
-        shapes = self.layers.tensor_shapes() | {
+        shapes = Layout(self.layers).tensor_shapes() | {
             f"{EMBEDDING}.weight": (self.layers.vocab_size, hidden),
             f"{HEAD}.weight": (self.draft_vocab_size, hidden),
             "fc.weight": (hidden, features),
@@ -141,10 +145,8 @@ def _load_embedding(config: DraftConfig[EagleSpec], loader: Loader) -> Weight:
     """Returns the drafter's own embedding, or the target's if it has none."""
     if f"{EMBEDDING}.weight" in loader.checkpoint.shapes:
         return loader.matrix(EMBEDDING)
-    target = config.target
-    shapes: Shapes = {f"{EMBEDDING}.weight": (target.spec.vocab_size, target.spec.hidden_size)}
-    checkpoint = Checkpoint.of_model(target.source, shapes, loader.kernels.device)
-    return WeightReader(replace(config, source=target.source), loader.kernels, checkpoint).matrix(EMBEDDING)
+    target = StoredWeights(config.target.source, config.target.spec, loader.kernels.device)
+    return WeightReader(config, loader.kernels, target.checkpoint, target.format_of).matrix(target.layout.embedding)
 
 
 def _load_target_ids(config: DraftConfig[EagleSpec], checkpoint: Checkpoint) -> Tensor:
@@ -215,19 +217,18 @@ class Eagle3(DraftModel):
 
     def __init__(self, config: DraftConfig[EagleSpec], kernels: Kernels) -> None:
         self._eagle = eagle = config.architecture
-        self._decoder_config = config.decoder_config(eagle.layers)
         self._kernels = kernels
         self.vocab_size = eagle.layers.vocab_size
-        loader = Loader(self._decoder_config, kernels, Group(kernels), _open_checkpoint(config, kernels.device))
+        checkpoint = _open_checkpoint(config, kernels.device)
+        loader = Loader(config.decoder_config(eagle.layers), kernels, Group(kernels), checkpoint)
         self._target_ids = _load_target_ids(config, loader.checkpoint).to(kernels.device)
         self._embedding = _load_embedding(config, loader)
         self._fc = loader.matrix("fc")
         self._head = loader.matrix(HEAD)
         self._feature_norms = _load_feature_norms(eagle, loader)
         self._state_norm = loader.vector("model.layers.0.hidden_norm.weight")
-        self._layers = [Layer(loader, layer) for layer in range(eagle.layers.num_layers)]
+        self._layers = [DecoderLayer(loader, layer) for layer in range(eagle.layers.num_layers)]
         self._norm = loader.vector("model.norm.weight")
-        self._rope = rope_table(eagle.layers, config.spec.max_model_len).to(kernels.device)
         self._caches: list[Tensor] = []
 
     @property
@@ -235,25 +236,25 @@ class Eagle3(DraftModel):
         return self._caches
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._caches = empty_caches(self._decoder_config, self._kernels, 1, num_blocks)
+        self._caches = [layer.mixer.empty_cache(num_blocks) for layer in self._layers]
 
     def _normalize(self, x: Tensor, gain: Tensor) -> Tensor:
-        return self._kernels.rms_norm(x, gain, self._eagle.layers.norm_eps)
+        return self._kernels.rms_norm(x, gain, self._eagle.layers.final_norm.eps)
 
     def forward(self, batch: Batch, states: Tensor | None, depth: int) -> Tensor:
         assert states is not None
         kernels = self._kernels
         if depth == 0:
             if self._feature_norms is not None:
-                kernels.norm_heads(states, self._feature_norms, self._eagle.layers.norm_eps)
+                kernels.norm_heads(states, self._feature_norms, self._eagle.layers.final_norm.eps)
             states = kernels.linear(states, self._fc)
-        token = self._layers[0].attention_norm(kernels.embed(batch.token_ids, self._embedding), NO_ADAPTERS)
+        token = self._layers[0].mixer_norm(kernels.embed(batch.token_ids, self._embedding), NO_ADAPTERS)
         state = self._normalize(states, self._state_norm)
         residual = state if self._eagle.norm_before_residual else states
         for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
-            x = layer.attention_norm(residual, NO_ADAPTERS) if index else torch.cat([token, state], dim=1)
-            residual = residual + layer.attention(x, batch.rows, NO_ADAPTERS, cache, self._rope)
-            residual = residual + layer.mlp(layer.mlp_norm(residual, NO_ADAPTERS), batch.rows, NO_ADAPTERS)
+            x = layer.mixer_norm(residual, NO_ADAPTERS) if index else torch.cat([token, state], dim=1)
+            residual = residual + layer.mixer(x, batch.rows, NO_ADAPTERS, cache)
+            residual = residual + layer.ffn(layer.ffn_norm(residual, NO_ADAPTERS), batch.rows, NO_ADAPTERS)
         return self._normalize(residual, self._norm) if self._eagle.norm_output else residual
 
     def logits(self, hidden: Tensor, depth: int) -> Tensor:

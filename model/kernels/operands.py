@@ -18,6 +18,18 @@ def dense(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
+class Int8Matrix:
+    """A matrix whose entries are `values * scales[:, None]`."""
+
+    values: Tensor  # [out_features, in_features] int8
+    scales: Tensor  # [out_features] float32
+    dtype: torch.dtype  # the dtype of the model that it belongs to
+
+
+Matrix = Tensor | Int8Matrix  # A weight format produces one of these, and `Kernels.pack` turns it into a `Weight`.
+
+
+@dataclass(frozen=True, slots=True)
 class Weight:
     """A weight matrix, in the layout of the back end that packed it."""
 

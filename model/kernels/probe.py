@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from ..quantization.int8 import quantize
 from .noise import noise_key
 from .operands import LoraStack, Rows
 from .reference import Kernels
@@ -46,7 +47,7 @@ def cases(tested: Kernels, dtype: torch.dtype, int8: bool) -> Iterator[tuple[str
     matrix = (normal(outputs, width) * width**-0.5).to(dtype)
     yield "matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(matrix), gain[:outputs])
     if int8:
-        yield "int8 matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(matrix, int8=True))
+        yield "int8 matmul", lambda kernels, rows: kernels.linear(x[rows], kernels.pack(quantize(matrix)))
     yield "norm", lambda kernels, rows: kernels.rms_norm(x[rows], gain, 1e-5)
     yield "activation", lambda kernels, rows: kernels.silu_mul(x[rows])
 

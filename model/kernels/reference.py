@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..host import side_stream
 from . import noise
-from .operands import NO_NOISE, NO_TOKEN, Choice, LoraStack, Routing, Rows, Weight
+from .operands import NO_NOISE, NO_TOKEN, Choice, Int8Matrix, LoraStack, Matrix, Routing, Rows, Weight
 
 _CPU_TILE_ROWS = 16
 _GPU_TILE_ROWS = 64
@@ -34,12 +34,6 @@ def tree_sum(x: Tensor, dim: int = -1) -> Tensor:
         x = x.narrow(dim, 0, half).clone()
         x.narrow(dim, 0, size - half).add_(upper)
     return x.squeeze(dim)
-
-
-def quantize_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the matrix as int8 values, with one float32 scale for each output feature."""
-    scales = matrix.abs().amax(dim=1).float().clamp(min=1e-30) / 127
-    return (matrix / scales[:, None]).round_().to(torch.int8), scales
 
 
 class Kernels:
@@ -102,16 +96,17 @@ class Kernels:
         """
         return function(*inputs)
 
-    def pack(self, *parts: Tensor, int8: bool = False) -> Weight:
+    def pack(self, *parts: Matrix) -> Weight:
         """Copies an [out_features, in_features] matrix to the device, in this back end's layout.
 
-        Several parts, such as the q, k and v projections, are concatenated along the output features.
+        Several parts, such as the q, k and v projections, are concatenated along the output features. They must be
+        of one type.
         """
-        scales = None
-        if int8:
-            parts, part_scales = zip(*map(quantize_int8, parts), strict=True)
-            scales = torch.cat(part_scales).to(self.device)
-        return Weight(self._lay_out(parts), sum(map(len, parts)), parts[0].shape[1], scales)
+        assert len({type(part) for part in parts}) == 1, "fused modules must load as one type of matrix"
+        values = tuple(part.values if isinstance(part, Int8Matrix) else part for part in parts)
+        part_scales = [part.scales for part in parts if isinstance(part, Int8Matrix)]
+        scales = torch.cat(part_scales).to(self.device) if part_scales else None
+        return Weight(self._lay_out(values), sum(map(len, values)), values[0].shape[1], scales)
 
     def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
         return torch.cat(parts).to(self.device, memory_format=torch.contiguous_format)
@@ -146,9 +141,9 @@ class Kernels:
         y = y if weight.scales is None else y * weight.scales
         return y if bias is None else y + bias
 
-    def pack_experts(self, experts: Iterable[Sequence[Tensor]], int8: bool = False) -> list[Weight]:
+    def pack_experts(self, experts: Iterable[Sequence[Matrix]]) -> list[Weight]:
         """Packs each expert's matrix from its parts. The result is opaque, and only `expert_linear` reads it."""
-        return [self.pack(*parts, int8=int8) for parts in experts]
+        return [self.pack(*parts) for parts in experts]
 
     def route(self, scores: Tensor, experts_per_token: int, rows: Rows) -> Routing:
         """Chooses each row's experts from the router's [num_rows, num_experts] logits, and groups pairs by expert."""

@@ -5,7 +5,7 @@ It needs no GPU. It runs in its own process, because Triton decides at import wh
 
 import json
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from importlib.util import module_from_spec, spec_from_file_location
 
@@ -20,9 +20,10 @@ from outrider.model.kernels import gpu
 from outrider.model.kernels.gpu import back_end, launch  # noqa: F401 (the back end imports every kernel)
 from outrider.model.kernels.gpu.tiles import read_tiles
 from outrider.model.kernels.reference import Kernels
+from outrider.model.quantization.int8 import quantize
 
 ODD_DEPTH = 2372
-ONE_KEY_HEAD = replace(models.LLAMA_1B, num_heads=64, num_kv_heads=1)
+ONE_KEY_HEAD = models.with_attention(models.LLAMA_1B, num_heads=64, num_kv_heads=1)
 
 
 def launch_other_matmul(path, depth, int8):
@@ -30,7 +31,8 @@ def launch_other_matmul(path, depth, int8):
     launch.FEW_ROWS = 64
     spec = spec_from_file_location(f"{gpu.__name__}.other_matmul", path)
     spec.loader.exec_module(module := module_from_spec(spec))
-    weight = Kernels(torch.device("cpu"), 1).pack(torch.zeros(1024, depth, dtype=dtype), int8=int8)
+    matrix = torch.zeros(1024, depth, dtype=dtype)
+    weight = Kernels(torch.device("cpu"), 1).pack(quantize(matrix) if int8 else matrix)
     module.linear(torch.zeros(1, depth), weight, None)
 
 

@@ -16,6 +16,7 @@ from outrider.model.kernels.operands import NO_TOKEN, PADDING, LoraStack, Rows
 from outrider.model.kernels.probe import find_fault
 from outrider.model.kernels.reference import Kernels
 from outrider.model.kernels.select import open_triton
+from outrider.model.quantization.int8 import quantize
 from support.environment import DEVICE
 
 # The interpreter's bf16 `dot` is wrong.
@@ -88,10 +89,11 @@ def test_linear_matches_the_reference_in_any_batch(kernels, dtype, depth, width,
     x = normal(70, depth)
     matrix = (normal(width, depth) * depth**-0.5).to(dtype)
     bias = normal(width)
-    weight = kernels.pack(matrix, int8=int8)
+    operand = quantize(matrix) if int8 else matrix
+    weight = kernels.pack(operand)
     device_x, device_bias = on_device(x, bias)
     y = kernels.linear(device_x, weight, device_bias)
-    assert_close(y, REFERENCE.linear(x, REFERENCE.pack(matrix, int8=int8), bias), dtype)
+    assert_close(y, REFERENCE.linear(x, REFERENCE.pack(operand), bias), dtype)
     for rows in (slice(69, 70), slice(3, 67)):
         assert torch.equal(kernels.linear(device_x[rows].clone(), weight, device_bias), y[rows])
 

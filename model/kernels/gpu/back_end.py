@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operands import LoraStack, Routing, Rows, Weight, dense
+from ..operands import LoraStack, Matrix, Routing, Rows, Weight, dense
 from ..reference import Kernels
 from . import attention, choose, lora, matmul, rowwise
 from .tiles import Tiles
@@ -25,9 +25,9 @@ class TritonKernels(Kernels):
         self.row_limits = tiles.row_limits
         self.is_batch_invariant = batch_invariant
 
-    def pack(self, *parts: Tensor, int8: bool = False) -> Weight:
+    def pack(self, *parts: Matrix) -> Weight:
         # Both 16-bit dtypes hold every int8 value, so int8 weights are multiplied on the tensor cores too.
-        return replace(super().pack(*parts, int8=int8), input_dtype=parts[0].dtype)
+        return replace(super().pack(*parts), input_dtype=parts[0].dtype)
 
     def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
         data = super()._lay_out(parts)
@@ -43,9 +43,9 @@ class TritonKernels(Kernels):
         y = F.linear(matmul.inputs_for(x, weight), weight.data).float()
         return y if bias is None else y.add_(bias)
 
-    def pack_experts(self, experts: Iterable[Sequence[Tensor]], int8: bool = False) -> list[Weight]:
+    def pack_experts(self, experts: Iterable[Sequence[Matrix]]) -> list[Weight]:
         """Stacks all the experts into one matrix, so that one launch serves them all."""
-        return [self.pack(*(part for parts in experts for part in parts), int8=int8)]
+        return [self.pack(*(part for parts in experts for part in parts))]
 
     def expert_linear(self, x: Tensor, weights: Sequence[Weight], routing: Routing) -> Tensor:
         return matmul.expert_linear(dense(x), weights[0], routing, self.tiles)

@@ -15,6 +15,7 @@ from outrider.model.kernels.operands import NO_TOKEN, LoraStack, Rows
 from outrider.model.kernels.probe import find_fault
 from outrider.model.kernels.reference import Kernels
 from outrider.model.kernels.select import BACK_ENDS, open_native, requested_back_end, runnable_native_back_ends
+from outrider.model.quantization.int8 import quantize
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -60,7 +61,7 @@ def test_linear_and_embed_match_float64_in_any_batch(kernels, rows, width, out, 
     # The inputs are exact in bf16, since a back end may round them to it.
     x = normal(rows, width).bfloat16().float()
     matrix = normal(out, width).to(dtype)
-    weight = kernels.pack(*matrix.split(out // 3 + 1), int8=int8)
+    weight = kernels.pack(*(quantize(part) if int8 else part for part in matrix.split(out // 3 + 1)))
     stored = kernels.embed(torch.arange(out), weight)
     allowed = matrix.float().abs().amax(1, keepdim=True) / 250 if int8 else 0
     assert ((stored - matrix).abs() <= allowed).all()

@@ -1,0 +1,106 @@
+"""The definition of a family, and readers for the config keys that most families share.
+
+A `config` is transformers' config object, so the family's defaults are filled in and older keys are translated. A
+reader raises ValueError, naming the key, for a value whose arithmetic the decoder does not implement.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.model_spec import (
+    DTYPE_BYTES,
+    AttentionSpec,
+    FfnSpec,
+    GatedMlpSpec,
+    LayerNorms,
+    LayerSpec,
+    Llama3Scaling,
+    MixerSpec,
+    ModelSpec,
+    NormSpec,
+    Role,
+    RopeSpec,
+)
+
+_ROPE_TYPES = ("default", "linear", "llama3")
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    """Everything that is particular to one `model_type` of transformers."""
+
+    model_type: str
+    architecture: str  # the class that `architectures` in config.json must list
+    read_spec: Callable[[Any], ModelSpec]
+    names: Mapping[Role, str]  # each module's name in a checkpoint, with {layer} and {expert} to fill in
+    # PEFT names a module as transformers does in memory. These replacements turn such a name into the checkpoint's.
+    adapter_renames: Mapping[str, str] = field(default_factory=dict)
+
+
+def read_rope(config: Any) -> RopeSpec:
+    rope = config.rope_parameters
+    rope_type = rope.get("rope_type", "default")
+    if rope_type not in _ROPE_TYPES:
+        raise ValueError(f"rope type {rope_type!r} is not supported; choose from {', '.join(_ROPE_TYPES)}")
+    if rope.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", None)) not in (None, 1):
+        raise ValueError("partial_rotary_factor is not supported")
+    llama3 = None
+    if rope_type == "llama3":
+        original = rope["original_max_position_embeddings"]
+        llama3 = Llama3Scaling(rope["low_freq_factor"], rope["high_freq_factor"], original)
+    return RopeSpec(float(rope["rope_theta"]), 1.0 if rope_type == "default" else float(rope["factor"]), llama3)
+
+
+def read_attention(config: Any, **fields: Any) -> AttentionSpec:
+    """Reads the heads and the rope. `fields` sets or overrides other fields of the spec."""
+    num_heads = config.num_attention_heads
+    num_kv_heads = config.num_key_value_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    if num_heads % num_kv_heads:
+        raise ValueError(f"its {num_kv_heads} key/value heads do not divide its {num_heads} attention heads")
+    if head_dim % 2:
+        raise ValueError(f"rotary positions need an even head_dim, not {head_dim}")
+    return AttentionSpec(num_heads, num_kv_heads, head_dim, **{"rope": read_rope(config), **fields})
+
+
+def read_windows(config: Any) -> list[int]:
+    """Returns each layer's attention window according to `layer_types`, with 0 for full attention."""
+    windows = {"full_attention": 0, "sliding_attention": config.sliding_window or 0}
+    if unknown := set(config.layer_types) - windows.keys():
+        raise ValueError(f"layer_types {sorted(unknown)} are not supported; choose from {', '.join(windows)}")
+    return [windows[layer_type] for layer_type in config.layer_types]
+
+
+def check_silu(config: Any) -> None:
+    if config.hidden_act not in ("silu", "swish"):
+        raise ValueError(f"hidden_act {config.hidden_act!r} is not supported; only silu is")
+
+
+def read_mlp(config: Any, has_bias: bool = False) -> GatedMlpSpec:
+    check_silu(config)
+    return GatedMlpSpec(config.intermediate_size, has_bias)
+
+
+def read_layer(config: Any, mixer: MixerSpec, ffn: FfnSpec) -> LayerSpec:
+    """Returns a layer with an RMS norm before each of these two blocks."""
+    norm = NormSpec(config.rms_norm_eps)
+    return LayerSpec(mixer, ffn, LayerNorms(norm, norm))
+
+
+def read_model(config: Any, layers: Iterable[LayerSpec], **fields: Any) -> ModelSpec:
+    """Reads what surrounds the layers. `fields` sets other fields of the spec."""
+    rope = read_rope(config)
+    stored_dtype = str(config.dtype).removeprefix("torch.")
+    return ModelSpec(
+        family=config.model_type,
+        layers=tuple(layers),
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        # A config with Llama 3's scaling states the stretched length, and one with linear scaling the original length.
+        max_positions=int(config.max_position_embeddings * (1 if rope.llama3 else rope.factor)),
+        final_norm=NormSpec(config.rms_norm_eps),
+        tied_head=bool(config.tie_word_embeddings),
+        stored_dtype=stored_dtype if stored_dtype in DTYPE_BYTES else "float32",
+        **fields,
+    )

@@ -1,0 +1,26 @@
+"""Qwen3, which is Llama with an RMS norm on each query head and key head, and optional sliding windows."""
+
+from typing import Any
+
+from ...core.model_spec import ModelSpec, NormSpec, Role
+from . import llama
+from .base import Family, read_attention, read_layer, read_mlp, read_model, read_windows
+
+NAMES = llama.NAMES | {
+    Role.Q_NORM: "model.layers.{layer}.self_attn.q_norm",
+    Role.K_NORM: "model.layers.{layer}.self_attn.k_norm",
+}
+
+
+def read_spec(config: Any) -> ModelSpec:
+    has_bias = bool(config.attention_bias)
+    qk_norm = NormSpec(config.rms_norm_eps)
+    mlp = read_mlp(config)
+    mixers = [
+        read_attention(config, window=window, qkv_bias=has_bias, output_bias=has_bias, qk_norm=qk_norm)
+        for window in read_windows(config)
+    ]
+    return read_model(config, [read_layer(config, mixer, mlp) for mixer in mixers])
+
+
+FAMILY = Family("qwen3", "Qwen3ForCausalLM", read_spec, NAMES)

@@ -1,0 +1,15 @@
+"""The supported families, by the `model_type` in their config.json."""
+
+from . import llama, ministral, mistral, mixtral, qwen2, qwen3
+
+FAMILIES = {
+    family.model_type: family
+    for family in (
+        llama.FAMILY,
+        ministral.FAMILY,
+        mistral.FAMILY,
+        mixtral.FAMILY,
+        qwen2.FAMILY,
+        qwen3.FAMILY,
+    )
+}

@@ -1,0 +1,154 @@
+"""The token embedding and the LM head.
+
+The ranks split the model's vocabulary between them. Rank 0 also holds the tokens that adapters add.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..adapters.slots import rows_by_slot
+from ..adapters.weights import Adapter, LoraMatrices, TableRows, from_bits
+from ..batch import RowAdapters
+from ..checkpoint import Shard
+from ..kernels.operands import Weight
+from ..kernels.reference import Kernels
+from ..loader import Loader
+from .linear import Linear
+
+
+@dataclass(frozen=True, slots=True)
+class _ReplacedRows:
+    """The rows of the embedding that one adapter replaces or adds on this rank."""
+
+    indices: Tensor  # [vocab_size]: each token's row in `weight`, or -1
+    weight: Weight
+
+
+@dataclass(frozen=True, slots=True)
+class _EmbeddingLora:
+    """One adapter's LoRA on the embedding. Every rank holds all of it."""
+
+    a: Tensor  # [vocab_size, lora_rank] float32, multiplied by the LoRA's scale
+    b: Weight
+    gain: Tensor | None  # [hidden_size], for DoRA
+
+
+class Embedding:
+    """One rank's shard of the token embedding."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._kernels = loader.kernels
+        self._group = loader.group
+        self._dtype = loader.dtype
+        self._name = loader.layout.embedding
+        self._vocab_size = loader.spec.vocab_size
+        self._share = loader.group.share(self._vocab_size)
+        self.weight = loader.weight(Shard(self._name, self._share))
+        self._adapted_slots: set[int] = set()
+        self._replaced: dict[int, _ReplacedRows] = {}  # by slot
+        self._loras: dict[int, _EmbeddingLora] = {}  # by slot
+
+    def load(self, slot: int, adapter: Adapter, kernels: Kernels) -> None:
+        self._adapted_slots.discard(slot)
+        self._replaced.pop(slot, None)
+        self._loras.pop(slot, None)
+        # A draft may propose a token that an adapter with a smaller vocabulary lacks, so cover the larger of the two.
+        vocab_size = max(self._vocab_size, adapter.vocab_size)
+        if (table := adapter.tables.get(self._name)) is not None:
+            self._adapted_slots.add(slot)
+            self._load_rows(slot, table, vocab_size, kernels)
+        if (lora := adapter.modules.get(self._name)) is not None:
+            self._adapted_slots.add(slot)
+            gain = torch.tensor(adapter.gains[self._name], device=kernels.device) if adapter.gains else None
+            self._load_lora(slot, lora, gain, vocab_size, kernels)
+
+    def _load_rows(self, slot: int, table: TableRows, vocab_size: int, kernels: Kernels) -> None:
+        parts = [table.between(self._share.start, self._share.stop)]
+        if self._group.rank == 0:
+            parts.append(table.between(self._vocab_size, vocab_size))
+        if not (parts := [part for part in parts if len(part.token_ids)]):
+            return
+        token_ids = torch.cat([torch.tensor(part.token_ids) for part in parts])
+        indices = torch.full((vocab_size,), -1)
+        indices[token_ids] = torch.arange(len(token_ids))
+        weight = kernels.pack(*(from_bits(part.values, self._dtype) for part in parts))
+        self._replaced[slot] = _ReplacedRows(indices.to(kernels.device), weight)
+
+    def _load_lora(self, slot: int, lora: LoraMatrices, gain: Tensor | None, vocab_size: int, kernels: Kernels) -> None:
+        a = F.pad(torch.tensor(lora.a) * lora.scale, (0, vocab_size - lora.a.shape[1])).T.contiguous()
+        b = kernels.pack(torch.tensor(lora.b).to(self._dtype))
+        self._loras[slot] = _EmbeddingLora(a.to(kernels.device), b, gain)
+
+    def is_adapted(self, adapters: RowAdapters) -> bool:
+        """True if any adapter in the batch changes the embedding."""
+        return not self._adapted_slots.isdisjoint(adapters.in_use)
+
+    def __call__(self, token_ids: Tensor, adapters: RowAdapters) -> Tensor:
+        """Returns the input of the first layer on every rank, as [num_rows, hidden_size]."""
+        kernels = self._kernels
+        if self._group.size == 1 and not self.is_adapted(adapters):
+            return kernels.embed(token_ids, self.weight)
+        on_other_rank = (token_ids < self._share.start) | (token_ids >= self._share.stop)
+        x = kernels.embed((token_ids - self._share.start).masked_fill(on_other_rank, 0), self.weight)
+        x.masked_fill_(on_other_rank[:, None], 0.0)
+        for replaced, rows in rows_by_slot(self._replaced, adapters.slots, adapters.in_use):
+            indices = replaced.indices[token_ids[rows]]
+            x[rows] = torch.where(indices[:, None] < 0, x[rows], kernels.embed(indices.clamp(min=0), replaced.weight))
+        x = self._group.all_reduce(x)
+        for lora, rows in rows_by_slot(self._loras, adapters.slots, adapters.in_use):
+            adapted = x[rows] + kernels.linear(lora.a[token_ids[rows]], lora.b)
+            x[rows] = adapted if lora.gain is None else adapted * lora.gain
+        return x
+
+
+class Head:
+    """One rank's shard of the LM head."""
+
+    def __init__(self, loader: Loader, tied_weight: Weight | None) -> None:
+        self._kernels = loader.kernels
+        self._group = loader.group
+        self._dtype = loader.dtype
+        self._name = loader.layout.head
+        self._vocab_size = loader.spec.vocab_size
+        self._linear = Linear(loader, Shard(self._name, loader.group.share(self._vocab_size)), tied_weight=tied_weight)
+        self._vocab_sizes: dict[int | None, int] = {}  # by slot
+        self._added: dict[int, tuple[Weight, Tensor]] = {}  # the weight and bias of each slot's added tokens
+
+    def load(self, slot: int, adapter: Adapter, kernels: Kernels) -> None:
+        for module in self._linear.modules:
+            module.load(slot, adapter, kernels)
+        self._vocab_sizes[slot] = adapter.vocab_size or self._vocab_size
+        self._added.pop(slot, None)
+        if adapter.vocab_size > self._vocab_size and self._group.rank == 0:
+            self._added[slot] = self._merge_added_tokens(adapter, kernels)
+
+    def _merge_added_tokens(self, adapter: Adapter, kernels: Kernels) -> tuple[Weight, Tensor]:
+        """No other adapter uses the rows of added tokens, so the LoRA is merged into them."""
+        name = self._name
+        first = self._vocab_size
+        rows = from_bits(adapter.tables[name].between(first, adapter.vocab_size).values, self._dtype).float()
+        if (lora := adapter.modules.get(name)) is not None:
+            rows.addmm_(torch.tensor(lora.b[first:]), torch.tensor(lora.a), alpha=lora.scale)
+        if name in adapter.gains:
+            rows *= torch.tensor(adapter.gains[name][first:, None])
+        bias = torch.tensor(adapter.shifts[name][first:]) if name in adapter.shifts else torch.zeros(len(rows))
+        return kernels.pack(rows.to(self._dtype)), bias.to(kernels.device)
+
+    def vocab_size(self, slot: int | None) -> int:
+        """Returns the vocabulary size of the adapter in a slot, or the base model's for None."""
+        return self._vocab_sizes.get(slot, self._vocab_size)
+
+    def __call__(self, hidden: Tensor, adapters: RowAdapters) -> Tensor | None:
+        """Returns the logits on rank 0, and None on other ranks. Only a row's first `vocab_size` columns are valid."""
+        first = self._vocab_size
+        logits = self._group.gather_columns(self._linear(hidden, adapters), first)
+        if logits is None:
+            return None
+        if added := list(rows_by_slot(self._added, adapters.slots, adapters.in_use)):
+            logits = F.pad(logits, (0, max(len(bias) for (_, bias), _ in added)), value=-torch.inf)
+            for (weight, bias), rows in added:
+                logits[rows, first : first + len(bias)] = self._kernels.linear(hidden[rows], weight, bias)
+        return logits

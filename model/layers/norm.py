@@ -1,0 +1,63 @@
+"""RMS norms. An adapter may replace their weights through `modules_to_save`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...core.model_spec import NormSpec
+from ..adapters.slots import AdapterOps, rows_by_slot
+from ..adapters.weights import Adapter, from_bits
+from ..batch import RowAdapters
+from ..kernels.reference import Kernels
+from ..loader import Loader
+
+
+class _NormWeights:
+    """The weights of some norm modules, one row for each, and the replacements that the adapter slots hold."""
+
+    def __init__(self, loader: Loader, modules: Sequence[str], eps: float) -> None:
+        self._kernels = loader.kernels
+        self._dtype = loader.dtype
+        self._eps = eps
+        self._names = [f"{module}.weight" for module in modules]
+        self._weights = torch.stack([loader.vector(name) for name in self._names])
+        self._replacements: dict[int, Tensor] = {}  # by slot
+        loader.adaptables.append(self)
+
+    def load(self, slot: int, adapter: Adapter, kernels: Kernels) -> AdapterOps:
+        self._replacements.pop(slot, None)
+        if adapter.tensors.keys().isdisjoint(self._names):
+            return AdapterOps.NONE
+        self._replacements[slot] = weights = self._weights.clone()
+        for row, name in enumerate(self._names):
+            if name in adapter.tensors:
+                weights[row] = from_bits(adapter.tensors[name], self._dtype)
+        return AdapterOps.REPLACED_WEIGHTS
+
+
+class ResidualNorm(_NormWeights):
+    """An RMS norm of the residual stream, fused with the addition of the previous block's output."""
+
+    def __init__(self, loader: Loader, module: str, spec: NormSpec) -> None:
+        super().__init__(loader, [module], spec.eps)
+
+    def __call__(self, x: Tensor, adapters: RowAdapters, addend: Tensor | None = None) -> Tensor:
+        """Adds `addend` to x in place, and returns the normalized sum."""
+        y = self._kernels.rms_norm(x, self._weights[0], self._eps, addend)
+        for weights, rows in rows_by_slot(self._replacements, adapters.slots, adapters.in_use):
+            y[rows] = self._kernels.rms_norm(x[rows], weights[0], self._eps)
+        return y
+
+
+class HeadNorms(_NormWeights):
+    """An RMS norm of each attention head. It is built from a list that names the norm module of each head."""
+
+    def __call__(self, x: Tensor, adapters: RowAdapters) -> None:
+        """Normalizes, in place, the heads at the start of each row."""
+        by_slot = rows_by_slot(self._replacements, adapters.slots, adapters.in_use)
+        replaced = [(weights, rows, x[rows]) for weights, rows in by_slot]
+        self._kernels.norm_heads(x, self._weights, self._eps)
+        for weights, rows, inputs in replaced:
+            self._kernels.norm_heads(inputs, weights, self._eps)
+            x[rows] = inputs
