@@ -115,11 +115,12 @@ class AttentionSpec:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    rope: RopeSpec
+    rope: RopeSpec | None  # None if the layer has no position embeddings
     window: int = 0  # the number of positions that a token attends to, or 0 for all of them
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: NormSpec | None = None  # applies to each query head and each key head
+    scale: float | None = None  # multiplies the attention scores; None stands for 1 / sqrt(head_dim)
 
     def modules(self, hidden_size: int, layer: int) -> Iterator[ModuleSpec]:
         q_size = self.num_heads * self.head_dim
@@ -217,7 +218,7 @@ class QuantizationSpec:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSpec:
-    """A decoder-only language model. Its layers may all differ from each other."""
+    """A decoder-only language model. Its layers may all differ from each other, and its scales are positive."""
 
     family: str  # the key in the registry of families, which is only for looking up tensor names
     layers: tuple[LayerSpec, ...]
@@ -227,6 +228,9 @@ class ModelSpec:
     final_norm: NormSpec
     tied_head: bool
     stored_dtype: str
+    embedding_scale: float = 1.0  # multiplies the embedding's output
+    residual_scale: float = 1.0  # multiplies each block's output before it is added to the residual stream
+    logit_scale: float = 1.0  # multiplies the head's output
     quantization: QuantizationSpec | None = None
 
     @property

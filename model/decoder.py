@@ -119,7 +119,7 @@ class Decoder:
         # A recording has one output, so the layers run in segments from one tap to the next.
         for first, stop in pairwise(sorted({0, *tapped_layers, len(self._layers)})):
             if first in tapped_layers:
-                taps[first] = hidden.clone()
+                taps[first] = hidden * self.config.spec.residual_scale  # `ResidualNorm` explains this factor.
             inputs = (hidden, rows.positions, rows.sequences, rows.block_tables, batch.adapters.slots)
             run = partial(self._run_layers, first, stop, batch.adapters.in_use)
             if key is None:

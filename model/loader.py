@@ -80,7 +80,7 @@ class Loader(WeightReader):
 
     def rope_table(self, attention: AttentionSpec) -> Tensor:
         """Returns a layer's rope table. Layers with equal settings share one."""
-        key = (attention.rope, attention.head_dim)
+        key = (attention.rope, attention.head_dim, attention.scale)
         if key not in self._rope_tables:
             self._rope_tables[key] = rope_table(attention, self.config.max_model_len).to(self.kernels.device)
         return self._rope_tables[key]

@@ -53,13 +53,11 @@ def _split(prompts: dict[int, str], answers: dict[int, RecordedAnswer], held_out
 
 
 def _tables(target: RunnerConfig) -> tuple[Tensor, Tensor]:
-    """Returns the target's embedding and output head."""
+    """Returns the target's embedding, and the matrix that turns its hidden states into its logits."""
     weights = StoredWeights(target.source, target.spec)
-    layout = weights.layout
-    embedding = weights.dequantize(layout.embedding)
-    return embedding, embedding if weights.stored_as(layout.head) == layout.embedding else weights.dequantize(
-        layout.head
-    )
+    head = weights.dequantize(weights.layout.head)
+    scale = target.spec.logit_scale
+    return weights.dequantize(weights.layout.embedding), head if scale == 1 else head * scale
 
 
 def _save(network: Network, output: Path, dtype: str) -> None:

@@ -4,6 +4,7 @@ A `config` is transformers' config object, so the family's defaults are filled i
 reader raises ValueError, naming the key, for a value whose arithmetic the decoder does not implement.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,6 +71,12 @@ def read_windows(config: Any) -> list[int]:
     if unknown := set(config.layer_types) - windows.keys():
         raise ValueError(f"layer_types {sorted(unknown)} are not supported; choose from {', '.join(windows)}")
     return [windows[layer_type] for layer_type in config.layer_types]
+
+
+def read_positive(config: Any, key: str) -> float:
+    if not 0 < (value := getattr(config, key)) < math.inf:
+        raise ValueError(f"{key} must be a positive number, not {value!r}")
+    return float(value)
 
 
 def check_silu(config: Any) -> None:

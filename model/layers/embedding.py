@@ -45,6 +45,7 @@ class Embedding:
         self._dtype = loader.dtype
         self._name = loader.layout.embedding
         self._vocab_size = loader.spec.vocab_size
+        self._scale = loader.spec.embedding_scale / loader.spec.residual_scale  # `ResidualNorm` explains the division.
         self._share = loader.group.share(self._vocab_size)
         self.weight = loader.weight(Shard(self._name, self._share))
         self._adapted_slots: set[int] = set()
@@ -88,6 +89,10 @@ class Embedding:
 
     def __call__(self, token_ids: Tensor, adapters: RowAdapters) -> Tensor:
         """Returns the input of the first layer on every rank, as [num_rows, hidden_size]."""
+        x = self._look_up(token_ids, adapters)
+        return x if self._scale == 1 else x.mul_(self._scale)
+
+    def _look_up(self, token_ids: Tensor, adapters: RowAdapters) -> Tensor:
         kernels = self._kernels
         if self._group.size == 1 and not self.is_adapted(adapters):
             return kernels.embed(token_ids, self.weight)
@@ -113,6 +118,7 @@ class Head:
         self._dtype = loader.dtype
         self._name = loader.layout.head
         self._vocab_size = loader.spec.vocab_size
+        self._scale = loader.spec.logit_scale
         self._linear = Linear(loader, Shard(self._name, loader.group.share(self._vocab_size)), tied_weight=tied_weight)
         self._vocab_sizes: dict[int | None, int] = {}  # by slot
         self._added: dict[int, tuple[Weight, Tensor]] = {}  # the weight and bias of each slot's added tokens
@@ -151,4 +157,4 @@ class Head:
             logits = F.pad(logits, (0, max(len(bias) for (_, bias), _ in added)), value=-torch.inf)
             for (weight, bias), rows in added:
                 logits[rows, first : first + len(bias)] = self._kernels.linear(hidden[rows], weight, bias)
-        return logits
+        return logits if self._scale == 1 else logits.mul_(self._scale)

@@ -37,10 +37,14 @@ class _NormWeights:
 
 
 class ResidualNorm(_NormWeights):
-    """An RMS norm of the residual stream, fused with the addition of the previous block's output."""
+    """An RMS norm of the residual stream, fused with the addition of the previous block's output.
+
+    The decoder stores the stream divided by the model's `residual_scale`, so that it can add each output unscaled.
+    Normalizing cancels that division, provided that eps is divided by the square of the scale.
+    """
 
     def __init__(self, loader: Loader, module: str, spec: NormSpec) -> None:
-        super().__init__(loader, [module], spec.eps)
+        super().__init__(loader, [module], spec.eps / loader.spec.residual_scale**2)
 
     def __call__(self, x: Tensor, adapters: RowAdapters, addend: Tensor | None = None) -> Tensor:
         """Adds `addend` to x in place, and returns the normalized sum."""

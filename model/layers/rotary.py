@@ -20,7 +20,14 @@ def _frequencies(rope: RopeSpec, head_dim: int) -> Tensor:
 
 
 def rope_table(attention: AttentionSpec, num_positions: int) -> Tensor:
-    """Returns the cosines and then the sines of each position's angles, as [num_positions, 2, head_dim / 2]."""
-    frequencies = _frequencies(attention.rope, attention.head_dim)
+    """Returns the cosines and then the sines of each position's angles, as [num_positions, 2, head_dim / 2].
+
+    The table also expresses two things for which the attention kernel has no argument. A layer without rope gets angles
+    of zero. A layer with its own attention scale gets a table multiplied by a constant, which the kernel applies to
+    both the queries and the keys before it divides their product by sqrt(head_dim).
+    """
+    head_dim = attention.head_dim
+    frequencies = torch.zeros(head_dim // 2) if attention.rope is None else _frequencies(attention.rope, head_dim)
     angles = torch.outer(torch.arange(num_positions, dtype=torch.float32), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=1)
+    table = torch.stack([angles.cos(), angles.sin()], dim=1)
+    return table if attention.scale is None else table * math.sqrt(attention.scale * math.sqrt(head_dim))
