@@ -1,0 +1,116 @@
+"""A family needs only its own definition and an entry in the registry. The families here exist only in this file."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from outrider import ModelError
+from outrider.core.config import RunnerConfig
+from outrider.core.model_spec import ModelSource, MoeSpec, NormSpec, Role
+from outrider.model.families import llama, qwen3
+from outrider.model.families.base import Family, read_attention, read_layer, read_mlp, read_model
+from outrider.model.families.registry import FAMILIES
+from outrider.model.hf_config import read_spec
+from support import zoo as zoo_module
+from support.local import Ranks, drafted_by, inside
+from support.logprobs import assert_matches_reference, generate
+from support.tuned import WEIGHTS, save_adapter
+from support.zoo import ATTENTION, edit_json
+
+
+def read_qwen3_moe(config):
+    attention = read_attention(config, qk_norm=NormSpec(config.rms_norm_eps))
+    moe = MoeSpec(config.moe_intermediate_size, config.num_experts, config.num_experts_per_tok)
+    ffns = [read_mlp(config) if i in config.mlp_only_layers else moe for i in range(config.num_hidden_layers)]
+    return read_model(config, [read_layer(config, attention, ffn) for ffn in ffns])
+
+
+QWEN3_MOE_NAMES = qwen3.NAMES | {
+    Role.ROUTER: "model.layers.{layer}.mlp.gate",
+    Role.EXPERT_GATE_PROJ: "model.layers.{layer}.mlp.experts.{expert}.gate_proj",
+    Role.EXPERT_UP_PROJ: "model.layers.{layer}.mlp.experts.{expert}.up_proj",
+    Role.EXPERT_DOWN_PROJ: "model.layers.{layer}.mlp.experts.{expert}.down_proj",
+    Role.STACKED_GATE_UP_PROJ: "model.layers.{layer}.mlp.experts.gate_up_proj",
+    Role.STACKED_DOWN_PROJ: "model.layers.{layer}.mlp.experts.down_proj",
+}
+QWEN3_MOE_CONFIG = {
+    "head_dim": 16,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 22,
+    "norm_topk_prob": True,
+    "mlp_only_layers": [0],
+}
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_family_with_a_dense_layer_and_experts_unlike_mixtrals(engine, zoo, monkeypatch, tmp_path, size):
+    monkeypatch.setitem(zoo_module.FAMILIES, "qwen3-moe", ("qwen3_moe", QWEN3_MOE_CONFIG))
+    model = zoo.model("qwen3-moe")
+    with pytest.raises(ModelError, match=r"Qwen3MoeForCausalLM.*not supported"):
+        engine(model)
+
+    family = Family("qwen3_moe", "Qwen3MoeForCausalLM", read_qwen3_moe, QWEN3_MOE_NAMES)
+    monkeypatch.setitem(FAMILIES, family.model_type, family)
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    adapter = save_adapter(model, tmp_path, target_modules=list(ATTENTION), target_parameters=experts)
+    llm = engine(model, tensor_parallel_size=size, enable_lora=True, speculative_config=drafted_by(model, 2))
+    base, adapted = generate(llm, [None, adapter])
+    assert_matches_reference(base, model, None)
+    assert_matches_reference(adapted, model, adapter)
+    assert adapted.token_ids != base.token_ids
+    assert inside(llm).proposal_lengths()
+
+
+RENAMES = {
+    "model.embed_tokens": "net.tokens",
+    "model.layers": "net.blocks",
+    "model.norm": "net.last_norm",
+    "lm_head": "readout",
+    "self_attn": "mix",
+    "mlp": "feed",
+    "_proj": "_matrix",
+    "layernorm": "rms",
+}
+
+
+def renamed(name):
+    return re.sub("|".join(map(re.escape, RENAMES)), lambda match: RENAMES[match[0]], name)
+
+
+def copy_renamed(zoo, folder, file_name):
+    copy = zoo.copy(folder)
+    save_file({renamed(name): tensor for name, tensor in load_file(folder / file_name).items()}, copy / file_name)
+    return copy
+
+
+def test_no_code_outside_a_family_knows_the_names_of_its_tensors(engine, zoo, monkeypatch, tmp_path):
+    model = zoo.model("llama-tied-biased")
+    options = {"use_dora": True, "bias": "all", "modules_to_save": ["input_layernorm"]}
+    adapter = save_adapter(
+        model, tmp_path, target_modules=["q_proj", "down_proj", "embed_tokens", "lm_head"], **options
+    )
+    renamed_model = copy_renamed(zoo, model, "model.safetensors")
+    renamed_adapter = copy_renamed(zoo, adapter, WEIGHTS)
+    modules = ["q_matrix", "down_matrix", "tokens", "readout"]
+    edit_json(renamed_adapter / "adapter_config.json", target_modules=modules, modules_to_save=["input_rms"])
+
+    names = {role: renamed(name) for role, name in llama.NAMES.items()}
+    assert set(names.values()).isdisjoint(llama.NAMES.values())
+    monkeypatch.setitem(FAMILIES, "llama", replace(llama.FAMILY, names=names))
+    base, adapted = generate(engine(renamed_model, tensor_parallel_size=2, enable_lora=True), [None, renamed_adapter])
+    assert_matches_reference(base, model, None)
+    assert_matches_reference(adapted, model, adapter)
+
+
+def test_each_layer_gets_the_cache_that_its_own_spec_asks_for(target):
+    spec = read_spec(target, "target")
+    first, second = spec.layers
+    second = replace(second, mixer=replace(second.mixer, num_kv_heads=4, head_dim=32))
+    source = ModelSource(str(target), is_dummy=True)
+    config = RunnerConfig(source, replace(spec, layers=(first, second)), "float32", max_model_len=32, block_size=8)
+    caches = Ranks(config, size=2, num_blocks=3).decoders[0].caches
+    assert [tuple(cache.shape) for cache in caches] == [(3, 1, 2, 8, 16), (3, 2, 2, 8, 32)]
+    assert sum(cache.nbytes for cache in caches) == 3 * config.block_bytes(world_size=2)
