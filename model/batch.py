@@ -14,8 +14,10 @@ from .kernels.reference import Kernels
 
 @dataclass(frozen=True, slots=True)
 class RowAdapters:
+    """The adapter slot of each row in a batch."""
+
     slots: Tensor  # [num_rows] int64, -1 for the base model
-    in_use: frozenset[int]  # lets a layer skip its LoRA kernel without looking at the device
+    in_use: frozenset[int]  # With this, a layer can skip its LoRA kernel without reading from the device.
 
     def select(self, rows: Tensor) -> "RowAdapters":
         return RowAdapters(self.slots[rows], self.in_use) if self.in_use else self
@@ -26,6 +28,8 @@ NO_ADAPTERS = RowAdapters(torch.empty(0, dtype=torch.int64), frozenset())
 
 @dataclass(frozen=True, slots=True)
 class Batch:
+    """The input of one forward pass, with one row for each token."""
+
     token_ids: Tensor  # [num_rows] int64
     rows: Rows
     adapters: RowAdapters
@@ -35,11 +39,12 @@ class Batch:
 def flatten(
     chunks: Sequence[Chunk], kernels: Kernels, slots: Sequence[int | None] | None = None, min_rows: int = 0
 ) -> Batch:
+    """Returns the chunks as one batch, padded to `min_rows`. `slots` gives each chunk's adapter slot, if it has one."""
     token_ids: list[int] = []
     positions: list[int] = []
     sequences: list[int] = []
     ends = []
-    # Few widths, so that a recorded step fits many later ones.
+    # The width of the block tables is rounded up to a power of two, so that one recording fits many steps.
     width = max(32, 1 << max(len(chunk.block_table) for chunk in chunks).bit_length())
     tables = np.zeros((len(chunks), width), np.int64)
     for index, chunk in enumerate(chunks):
@@ -52,9 +57,9 @@ def flatten(
 
     columns = (token_ids, positions, sequences, [chunk_slots[index] for index in sequences])
     num_rows = max(min_rows, len(token_ids))
-    missing = num_rows + num_rows % 2 - len(token_ids)  # Triton would compile anew for a column that is not aligned
+    # An even length keeps each column aligned to 16 bytes. Triton would compile again for an unaligned one.
+    missing = num_rows + num_rows % 2 - len(token_ids)
     padded = [column + [filler] * missing for column, filler in zip(columns, (0, PADDING, 0, -1), strict=True)]
-    ids, at, own, row_slots = kernels.upload(padded)[:, :num_rows]
-    return Batch(
-        ids, Rows(at, own, kernels.upload(tables)), RowAdapters(row_slots, frozenset(chunk_slots) - {-1}), ends
-    )
+    row_token_ids, row_positions, row_sequences, row_slots = kernels.upload(padded)[:, :num_rows]
+    rows = Rows(row_positions, row_sequences, kernels.upload(tables))
+    return Batch(row_token_ids, rows, RowAdapters(row_slots, frozenset(chunk_slots) - {-1}), ends)

@@ -1,4 +1,4 @@
-"""The calls that ranks make to NCCL, or on CPU to gloo, and how the ranks find each other."""
+"""The collective operations of NCCL (gloo on CPU), and the rendezvous through which the ranks connect."""
 
 import os
 import socket
@@ -18,15 +18,16 @@ Address = str | tuple[str, int]  # a file, or a host and port
 
 
 class Rendezvous:
-    """Where the ranks find each other. Rank 0 keeps it open."""
+    """The store through which the ranks connect to each other. Rank 0 keeps it open."""
 
     address: Address
 
     def __init__(self, host: str, scratch_folder: str) -> None:
-        if host in ("127.0.0.1", "::1"):  # all ranks are on this machine, and a TCP store would query the DNS
+        # On loopback all ranks share a disk, so they use a file store. A TCP store would query the DNS.
+        if host in ("127.0.0.1", "::1"):
             self.address = os.path.join(scratch_folder, f"outrider-ranks-{uuid.uuid4().hex}")
             return
-        # Left to itself, the store would listen on every interface.
+        # The store is given a socket, because by default it listens on every interface.
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.address = (host, listener.getsockname()[1])
         self._store = dist.TCPStore(
@@ -49,17 +50,18 @@ def _join(device: torch.device, address: Address, rank: int, size: int) -> Any:
 
 
 class Collectives:
-    """A process group of its own rather than torch's global one, so that a process may take part in several.
+    """One rank's process group. It is separate from torch's global one, so that a process can join several.
 
-    With NCCL, each `wait` holds up the device's queue and not the host.
+    With NCCL, each `wait` blocks the device's stream and not the host.
     """
 
     def __init__(self, device: torch.device, address: Address, rank: int, size: int) -> None:
-        self._rank, self._size = rank, size
+        self._rank = rank
+        self._size = size
         self._group = _join(device, address, rank, size)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Returns [size, *x.shape]."""
+        """Returns every rank's x, as [size, *x.shape]."""
         parts = x.new_empty(self._size * x.numel())
         self._group._allgather_base(parts, x.flatten()).wait()
         return parts.view(self._size, *x.shape)
@@ -76,7 +78,7 @@ class Collectives:
         return slices.view(self._size, -1)
 
     def gather(self, x: Tensor) -> list[Tensor]:
-        """Rank 0 gets every rank's x, and the others get an empty list."""
+        """Returns every rank's x on rank 0, and an empty list on the other ranks."""
         parts = [torch.empty_like(x) for _ in range(self._size if self._rank == 0 else 0)]
         options = dist.GatherOptions()
         options.rootRank = 0

@@ -1,4 +1,4 @@
-"""Finds out why torch cannot use a GPU. Each cause has another remedy, and torch reports them all alike."""
+"""Finds out why torch cannot use a GPU. Each cause has its own remedy, but torch reports them all alike."""
 
 import ctypes
 
@@ -11,7 +11,7 @@ _OLDEST_DRIVERS = {12: 525, 13: 580}  # by the major version of CUDA
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that NVIDIA's driver supports, or None if its library cannot be loaded."""
+    """Returns the newest CUDA version that NVIDIA's driver supports, or None if its library cannot be loaded."""
     try:
         driver = ctypes.CDLL(_LIBRARY)
     except OSError:
@@ -44,7 +44,7 @@ def explain_missing_gpu() -> str:
 
 
 def explain_refusal(error: RuntimeError) -> str:
-    """Describes an error from making a CUDA context on a card that torch can see."""
+    """Explains an error from creating a CUDA context on a GPU that torch can see."""
     if "busy or unavailable" not in str(error):
         return f"cannot use the GPU: {first_line(error)}"
     return (

@@ -12,10 +12,10 @@ _VECTOR_SPREAD = 0.1
 
 @dataclass(frozen=True, slots=True)
 class DummyTensor:
-    """A tensor that is made on the device, one slice at a time.
+    """A random tensor that is generated on the device, one slice at a time.
 
-    Each value is the product, modulo 2^32, of a random odd word for its row and one for its column. The tensor's name
-    seeds the words. So every device and every way of slicing gives the same model, which torch's generators would not.
+    Each value is the product, modulo 2^32, of a random odd integer for its row and one for its column, seeded by the
+    tensor's name. Unlike torch's generators, this gives the same model on every device and under any sharding.
     """
 
     name: str
@@ -25,12 +25,14 @@ class DummyTensor:
     def __getitem__(self, index: slice | tuple[slice, ...]) -> Tensor:
         slices = index if isinstance(index, tuple) else (index,)
         generator = np.random.default_rng(zlib.crc32(self.name.encode()))
-        words = torch.ones((), dtype=torch.int32, device=self.device)
+        products = torch.ones((), dtype=torch.int32, device=self.device)
         for axis, length in enumerate(self.shape):
-            own = generator.integers(-(2**31), 2**31, length, dtype=np.int32) | 1
-            words = words[..., None] * torch.tensor(own[slices[axis]] if axis < len(slices) else own).to(self.device)
-        uniform = words.float().mul_(2.0**-31)  # from -1 to 1
-        if len(self.shape) > 1:  # a matrix keeps the size of its inputs, so that no dtype overflows in a deep model
+            factors = generator.integers(-(2**31), 2**31, length, dtype=np.int32) | 1
+            if axis < len(slices):
+                factors = factors[slices[axis]]
+            products = products[..., None] * torch.tensor(factors).to(self.device)
+        uniform = products.float().mul_(2.0**-31)  # from -1 to 1
+        if len(self.shape) > 1:  # A matrix preserves the variance of its inputs, so that a deep model cannot overflow.
             return uniform.mul_((3 / self.shape[-1]) ** 0.5)
-        is_gain = self.name.endswith(".weight")
-        return uniform.mul_(_VECTOR_SPREAD).add_(float(is_gain))
+        is_norm_weight = self.name.endswith(".weight")
+        return uniform.mul_(_VECTOR_SPREAD).add_(float(is_norm_weight))

@@ -1,4 +1,4 @@
-"""What the machine and the device under a worker can offer."""
+"""Queries a worker's machine and device for their cores and memory."""
 
 import os
 from collections.abc import Callable
@@ -18,10 +18,12 @@ BFLOAT16_CAPABILITY = (8, 0)
 
 @dataclass(frozen=True, slots=True)
 class DeviceFacts:
+    """What a worker reports about its device, from which the engine sizes its caches and threads."""
+
     name: str
     cores: int
     available_bytes: int
-    capability: tuple[int, int] | None = None  # a GPU's
+    capability: tuple[int, int] | None = None  # a GPU's compute capability, or None for a CPU
 
     @property
     def has_bfloat16(self) -> bool:
@@ -33,32 +35,32 @@ def usable_cores() -> int:
 
 
 def processor_facts() -> dict[str, str]:
-    """What Linux says of the processor; nothing on other systems."""
+    """Returns the fields of /proc/cpuinfo, or an empty dict on systems other than Linux."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
 def available_host_bytes() -> int:
-    """Memory that can be taken without swapping, and without passing a container's limit."""
+    """Returns the memory that can be allocated without swapping, and without exceeding a container's limit."""
     available = int(psutil.virtual_memory().available)
     try:
         limit = int((_CGROUP / "memory.max").read_text())
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         return min(available, limit - int(usage["anon"]) - int(usage["shmem"]))
-    except (OSError, ValueError, KeyError):  # no cgroup, or no limit
+    except (OSError, ValueError, KeyError):  # There is no cgroup, or it has no limit.
         return available
 
 
 def use_device(name: str) -> torch.device:
-    """Makes it the calling thread's current device, on which Triton launches and graphs are captured."""
+    """Sets and returns the calling thread's current device, on which Triton launches and graphs are captured."""
     device = torch.device(name)
     if device.type == "cuda":
         if not torch.cuda.is_available():
             raise ConfigError(explain_missing_gpu())
         try:
             torch.cuda.set_device(device.index or 0)
-            torch.cuda.mem_get_info()  # this needs a context on the card, so a refusal shows here
+            torch.cuda.mem_get_info()  # This creates a CUDA context, so a GPU that refuses one fails here.
         except RuntimeError as error:
             raise ConfigError(explain_refusal(error)) from None
     return device
@@ -70,22 +72,22 @@ def compute_capability(device: torch.device) -> tuple[int, int] | None:
 
 @cache
 def side_stream(device: torch.device, purpose: str) -> "torch.cuda.Stream":
-    """The process's one stream for this purpose.
+    """Returns the process's one CUDA stream for this purpose.
 
-    torch deals its streams round from a pool of 32. Asking for a new one each time would sooner or later give an
-    adapter's load the stream of a graph capture or of NCCL.
+    torch hands out streams round-robin from a pool of 32. If each adapter load asked for a new one, it would eventually
+    get the stream of a graph capture or of NCCL.
     """
     return torch.cuda.Stream(device)
 
 
 def spare_gpu_bytes(device: torch.device, gpu_memory_utilization: float) -> int:
-    """What is left of that share of the card, beside all that any process holds."""
+    """Returns what remains of that share of the GPU's memory, after subtracting what all processes hold."""
     free, total = torch.cuda.mem_get_info(device)
     return int(total * gpu_memory_utilization) - (total - free)
 
 
 def device_facts(device: torch.device, gpu_memory_utilization: float = 1.0) -> DeviceFacts:
-    """On a GPU, what every process holds counts against the share that may be used."""
+    """Describes a device. On a GPU, the memory of every process counts against `gpu_memory_utilization`."""
     if device.type == "cpu":
         return DeviceFacts(processor_facts().get("model name", "CPU"), usable_cores(), available_host_bytes())
     torch.cuda.empty_cache()
@@ -94,7 +96,7 @@ def device_facts(device: torch.device, gpu_memory_utilization: float = 1.0) -> D
 
 
 def peak_gpu_bytes(work: Callable[[], object]) -> int:
-    """The most that torch held during the work, beyond what it held before."""
+    """Runs `work`, and returns the most memory that torch reserved during it, beyond what it had reserved before."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()

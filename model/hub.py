@@ -24,7 +24,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "voc
 
 
 @contextmanager
-def _explaining(name: str, revision: str | None, kind: str = "model") -> Iterator[None]:
+def _hub_errors(name: str, revision: str | None, kind: str = "model") -> Iterator[None]:
+    """Turns the errors of the hub's client into a ModelError that says what to do."""
     try:
         yield
     except errors.GatedRepoError:
@@ -40,24 +41,24 @@ def _explaining(name: str, revision: str | None, kind: str = "model") -> Iterato
         raise ModelError(f"{kind} {name!r} is not a folder, is not cached, and cannot be fetched: {why}") from None
     except OutriderError:
         raise
-    except Exception as error:  # the hub's client, its HTTP library and the disk each have their own
+    except Exception as error:  # The hub's client, its HTTP library and the disk each have their own error types.
         raise ModelError(f"cannot fetch {kind} {name!r}: {first_line(error)}") from error
 
 
 def snapshot(name: str, revision: str | None, patterns: list[str], kind: str = "model") -> Path:
-    """Returns a folder in the hub's cache with these files of one commit, after which it is named.
+    """Downloads the matching files of one commit, and returns their folder in the hub's cache, named after the commit.
 
     As in transformers, the commit is the one from which the config is served. A mirror's listing of a branch may name
     another, whose files it does not have.
     """
-    with _explaining(name, revision, kind), disable_progress_bars():
+    with _hub_errors(name, revision, kind), disable_progress_bars():
         try:
             commit = Path(huggingface_hub.hf_hub_download(name, _CONFIG_FILES[kind], revision=revision)).parent.name
         except errors.RemoteEntryNotFoundError:
             raise ModelError(f"{kind} {name!r} has no {_CONFIG_FILES[kind]}") from None
         try:
             return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns))
-        except errors.IncompleteSnapshotError as error:  # offline, with only the files that another program needed
+        except errors.IncompleteSnapshotError as error:  # Offline, the cache may hold only some of the files.
             return Path(error.snapshot_path)
 
 
@@ -80,11 +81,12 @@ def resolve(name: str, revision: str | None = None) -> tuple[ModelSource, Path]:
 
 
 def _find_file(source: ModelSource, filename: str) -> Path | None:
+    """Returns the local path of a model's file, downloading it if necessary, or None if there is no such file."""
     hub = source.hub
     if hub is None:
         path = Path(source.name, filename)
         return path if path.is_file() else None
-    with _explaining(source.name, hub.commit):
+    with _hub_errors(source.name, hub.commit):
         try:
             # The hub's client locks each file, so the workers on a node download it once between them.
             return Path(
@@ -98,12 +100,12 @@ def _find_file(source: ModelSource, filename: str) -> Path | None:
                     local_files_only=hub.offline,
                 )
             )
-        except errors.EntryNotFoundError:  # absent from the hub, or from the cache when the hub is out of reach
+        except errors.EntryNotFoundError:  # The hub lacks the file, or the hub is offline and the cache lacks it.
             return None
 
 
 def fetch_weights(source: ModelSource) -> list[Path]:
-    """The weight files on this node, downloaded if need be."""
+    """Returns the paths of the weight files on this node, downloading them if necessary."""
     if source.is_dummy:
         return []
     if source.hub is None and not os.path.isdir(source.name):
