@@ -1,8 +1,9 @@
-"""Each of PEFT's features against peft itself: alone, mixed in a batch, and combined at random."""
+"""Each of PEFT's features matches peft itself: alone, mixed in a batch, and combined at random."""
 
 import dataclasses
 import json
 import random
+from functools import cache
 
 import peft
 import pytest
@@ -11,14 +12,14 @@ from safetensors.torch import load_file, save_file
 
 from outrider import LLM, AdapterError, LoRARequest
 from outrider.model.adapters.config import HARMLESS, REFUSED, PeftConfig
-from support import reference
-from support.local import drafted_by, greedy, inside, start
+from support.local import drafted_by, inside, start
+from support.logprobs import PROMPT, assert_matches_reference, generate
 from support.tuned import WEIGHTS, save_adapter
-from support.zoo import ALL_LINEAR, ATTENTION, edit_json, prompt_ids
+from support.zoo import ALL_LINEAR, ATTENTION, edit_json
 
-PROMPT = prompt_ids(11)
 TABLES = ["embed_tokens", "lm_head"]
-LINEAR, SOME = list(ALL_LINEAR), ["q_proj", "down_proj"]
+LINEAR = list(ALL_LINEAR)
+SOME = ["q_proj", "down_proj"]
 TOKENS = [PROMPT[3], 250, PROMPT[-1], 7]
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
@@ -46,10 +47,12 @@ _DENSE = {
     "parameters": {"target_modules": [], "target_parameters": ["v_proj.weight"], "rank_pattern": {"weight": 2}},
     "smaller-vocabulary": {"target_modules": [*SOME, *TABLES], "vocab_size": 250},
 }
+_SAME_WHEN_TIED = ("rslora", "patterns", "layers", "excluded")
+_DENSE_ON_TIED = {name: options for name, options in _DENSE.items() if name not in _SAME_WHEN_TIED}
 FEATURES = {
     "llama": _DENSE,
     "llama-tied-biased": {
-        **{name: own for name, own in _DENSE.items() if name not in ("rslora", "patterns", "layers", "excluded")},
+        **_DENSE_ON_TIED,
         "all-biases": {"target_modules": SOME, "bias": "all"},
         "own-biases": {"target_modules": SOME, "bias": "lora_only", "lora_bias": True},
         "dora-biases": {"target_modules": LINEAR, "bias": "all", "use_dora": True},
@@ -69,44 +72,28 @@ FEATURES = {
 
 
 @pytest.fixture(scope="module")
-def adapters(zoo, tmp_path_factory):
-    saved = {}
+def adapter_with(zoo, tmp_path_factory):
+    """Returns a function that gives the adapter with one feature. Each is saved once, when it is first needed."""
 
-    def of(family):
-        if family not in saved:
-            root, features = tmp_path_factory.mktemp(family), enumerate(FEATURES[family].items())
-            saved[family] = {
-                name: save_adapter(zoo.model(family), root / name, i, **own) for i, (name, own) in features
-            }
-        return saved[family]
+    @cache
+    def save(family, feature):
+        seed = list(FEATURES[family]).index(feature)
+        folder = tmp_path_factory.mktemp(feature)
+        return save_adapter(zoo.model(family), folder, seed, **FEATURES[family][feature])
 
-    return of
+    return save
 
 
-def generate(llm, folders, count=8):
-    loras = [folder and LoRARequest(folder.name, 1, folder) for folder in folders]
-    outputs = llm.generate([PROMPT] * len(loras), greedy(count, logprobs=-1), lora_request=loras, use_tqdm=False)
-    assert [output.error for output in outputs] == [None] * len(outputs)
-    return [output.outputs[0] for output in outputs]
-
-
-def assert_matches_peft(sample, model, folder):
-    rows = reference.logits(model, PROMPT + sample.token_ids, folder).log_softmax(-1)[len(PROMPT) - 1 : -1]
-    assert {len(table) for table in sample.logprobs} == {rows.shape[1]}, folder
-    got = torch.tensor([[table[token].logprob for token in range(rows.shape[1])] for table in sample.logprobs])
-    torch.testing.assert_close(got, rows, atol=5e-4, rtol=0, msg=lambda text: f"{folder}: {text}")
-    assert sample.token_ids == rows.argmax(1).tolist(), folder
-
-
-@pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("family", FEATURES)
-def test_each_feature_matches_peft_alone_and_in_one_batch(engine, zoo, adapters, family, size):
-    model, folders = zoo.model(family), [None, *adapters(family).values()]
+@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.slow), *list(FEATURES)[1:]])
+def test_each_feature_matches_peft_alone_and_in_one_batch(engine, zoo, adapter_with, family, size):
+    model = zoo.model(family)
+    folders = [None, *(adapter_with(family, feature) for feature in FEATURES[family])]
     options = {"enable_lora": True, "max_loras": len(folders), "enable_prefix_caching": False}
     llm = engine(model, tensor_parallel_size=size, speculative_config=drafted_by(model, 3), **options)
     alone = [generate(llm, [folder])[0] for folder in folders]
     for sample, folder in zip(alone, folders, strict=True):
-        assert_matches_peft(sample, model, folder)
+        assert_matches_reference(sample, model, folder)
         assert folder is None or sample.token_ids != alone[0].token_ids, folder
 
     inside(llm).steps.clear()
@@ -115,12 +102,19 @@ def test_each_feature_matches_peft_alone_and_in_one_batch(engine, zoo, adapters,
     assert max(map(len, drafted)) == len(folders)
 
 
-def test_one_slot_keeps_nothing_of_the_adapter_before(engine, zoo, adapters):
-    model, folders = zoo.model("llama-tied-biased"), list(adapters("llama-tied-biased").values())
+def test_the_options_that_choose_modules_and_scales_match_peft(engine, target, adapter_with):
+    folders = [adapter_with("llama", feature) for feature in _SAME_WHEN_TIED]
+    for sample, folder in zip(generate(engine(target, enable_lora=True), folders, 2), folders, strict=True):
+        assert_matches_reference(sample, target, folder)
+
+
+def test_a_reused_slot_keeps_nothing_of_the_previous_adapter(engine, zoo, adapter_with):
+    model = zoo.model("llama-tied-biased")
+    folders = [adapter_with("llama-tied-biased", feature) for feature in FEATURES["llama-tied-biased"]]
     random.Random(0).shuffle(folders)
     llm = engine(model, enable_lora=True)
     for folder in folders:
-        assert_matches_peft(generate(llm, [folder], 4)[0], model, folder)
+        assert_matches_reference(generate(llm, [folder], 4)[0], model, folder)
 
 
 def random_options(rng, is_tied):
@@ -135,29 +129,32 @@ def random_options(rng, is_tied):
     options |= {"alpha_pattern": {name: rng.uniform(1, 8) for name in some(modules, 0.2)}}
     options |= rng.choice([{}, {"use_dora": True}, {"lora_bias": "embed_tokens" not in modules}])
     options["bias"] = rng.choice(["none", "all", "lora_only"])
-    own_tables = {*modules, *(options["modules_to_save"] or ())} & {*TABLES}
-    if not own_tables:
+    adapted_tables = {*modules, *(options["modules_to_save"] or ())} & {*TABLES}
+    if not adapted_tables:
         options |= rng.choice([{}, {"layers_to_transform": [rng.randrange(2)]}])
         options |= rng.choice([{}, {"trainable_token_indices": rng.sample(PROMPT, 3)}])
-    if not own_tables & {*modules} or {*TABLES} <= {*modules} or is_tied:  # peft saves both tables
+    if not adapted_tables & {*modules} or {*TABLES} <= {*modules} or is_tied:  # In these cases peft saves both tables.
         options["vocab_size"] = rng.choice([None, None, 252, 259])
     return options
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))])
 def test_random_combinations_of_options_match_peft(engine, zoo, tmp_path, seed):
-    rng, is_tied = random.Random(seed), seed % 2
+    rng = random.Random(seed)
+    is_tied = seed % 2
     model = zoo.model("llama-tied-biased" if is_tied else "llama")
     folders = [save_adapter(model, tmp_path / str(i), i, **random_options(rng, is_tied)) for i in range(10)]
     options = {"enable_lora": True, "max_loras": 4, "speculative_config": drafted_by(zoo.small_draft(), 2)}
     llm = engine(model, tensor_parallel_size=rng.choice([1, 2, 4]), **options)
     for sample, folder in zip(generate(llm, folders, 5), folders, strict=True):
-        assert_matches_peft(sample, model, folder)
+        assert_matches_reference(sample, model, folder)
 
 
 def test_an_adapter_on_each_expert_matches_peft(engine, zoo, tmp_path):
     """Only transformers 4 had a module for each expert, so this peft can read that layout but not write it."""
-    model, tensors, generator = zoo.model("mixtral"), {}, torch.Generator().manual_seed(0)
+    model = zoo.model("mixtral")
+    tensors = {}
+    generator = torch.Generator().manual_seed(0)
     for name, weight in sorted(load_file(model / "model.safetensors").items()):
         for half, shape in (("A", (2, weight.shape[-1])), ("B", (len(weight), 2))) if "_moe." in name else ():
             tensors[f"base_model.model.{name[:-7]}.lora_{half}.weight"] = 0.2 * torch.randn(shape, generator=generator)
@@ -165,28 +162,30 @@ def test_an_adapter_on_each_expert_matches_peft(engine, zoo, tmp_path):
     config = {"peft_type": "LORA", "r": 2, "lora_alpha": 3, "target_modules": ["w1", "w2", "w3", "gate"]}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     base, adapted = generate(engine(model, enable_lora=True, tensor_parallel_size=2), [None, tmp_path])
-    assert_matches_peft(adapted, model, tmp_path)
+    assert_matches_reference(adapted, model, tmp_path)
     assert adapted.token_ids != base.token_ids
 
 
 @pytest.mark.parametrize(("inner", "version"), [(98, "0.18.1"), (64, "0.19.0"), (32, None)])
-def test_fused_experts_from_a_peft_that_transposed_them(engine, zoo, tmp_path, inner, version):
-    """At the sizes 64 and 32 one of the two parameters is square, and only the version tells."""
+def test_stacked_experts_from_a_peft_that_transposed_them_match(engine, zoo, tmp_path, inner, version):
+    """At the sizes 64 and 32 one of the two parameters is square, so only the version shows the layout."""
     model = zoo.model("mixtral", intermediate_size=inner)
     new = save_adapter(model, tmp_path / "new", target_modules=[], target_parameters=EXPERTS)
-    old, tensors = zoo.copy(new), load_file(new / WEIGHTS)
-    for key in [key for key in tensors if "lora_A" in key]:
-        a, b = tensors[key].view(4, 3, -1), tensors[other := key.replace("lora_A", "lora_B")].view(-1, 3, 4)
-        tensors[key], tensors[other] = (
-            x.contiguous() for x in (b.permute(2, 1, 0).flatten(0, 1), a.permute(2, 1, 0).flatten(1))
-        )
+    old = zoo.copy(new)
+    tensors = load_file(new / WEIGHTS)
+    for key_a in [key for key in tensors if "lora_A" in key]:
+        key_b = key_a.replace("lora_A", "lora_B")
+        a = tensors[key_a].view(4, 3, -1)  # [num_experts, lora_rank, in_features]
+        b = tensors[key_b].view(-1, 3, 4)  # [out_features, lora_rank, num_experts]
+        tensors[key_a] = b.permute(2, 1, 0).flatten(0, 1).contiguous()
+        tensors[key_b] = a.permute(2, 1, 0).flatten(1).contiguous()
     save_file(tensors, old / WEIGHTS)
     edit_json(old / "adapter_config.json", peft_version=version)
     for sample in generate(engine(model, enable_lora=True), [new, old]):
-        assert_matches_peft(sample, model, new)
+        assert_matches_reference(sample, model, new)
 
 
-def test_every_option_of_the_installed_peft_is_classed_and_documented(request):
+def test_every_option_of_the_installed_peft_is_classified_and_documented(request):
     options = {field.name for field in dataclasses.fields(peft.LoraConfig)}
     assert options - {*PeftConfig.model_fields, *HARMLESS, *REFUSED} == set()
     table = [line for line in (request.config.rootpath / "docs/adapters.md").read_text().splitlines() if "|" in line]
@@ -209,16 +208,16 @@ def test_every_option_of_the_installed_peft_is_classed_and_documented(request):
         *(("rslora", {name: [1]}, f"{name}=") for name in REFUSED),
     ],
 )
-def test_a_config_that_does_not_fit_is_refused_by_its_option(refusing, zoo, adapters, feature, changes, cause):
-    folder = zoo.copy(adapters("llama")[feature])
+def test_a_config_that_does_not_fit_is_refused_by_its_option(refusing, zoo, adapter_with, feature, changes, cause):
+    folder = zoo.copy(adapter_with("llama", feature))
     edit_json(folder / "adapter_config.json", **changes)
     with pytest.raises(AdapterError, match=cause):
         refusing.add_lora(LoRARequest("x", 1, folder))
 
 
 @pytest.mark.parametrize("feature", ["dora", "lora-bias", "tables", "saved-head", "saved-norms", "tokens"])
-def test_any_tensor_that_is_not_finite_or_is_misshapen_is_refused(refusing, zoo, adapters, feature):
-    folder = zoo.copy(adapters("llama")[feature])
+def test_any_tensor_that_is_not_finite_or_is_misshapen_is_refused(refusing, zoo, adapter_with, feature):
+    folder = zoo.copy(adapter_with("llama", feature))
     tensors = {key: tensor.clone() for key, tensor in load_file(folder / WEIGHTS).items()}
     for key in [key for key in tensors if "layers.1" not in key]:
         poisoned = tensors[key].clone()
@@ -231,6 +230,7 @@ def test_any_tensor_that_is_not_finite_or_is_misshapen_is_refused(refusing, zoo,
 
 @pytest.fixture(scope="module")
 def refusing(target):
+    """Yields a shared engine, and checks afterwards that no refused adapter stayed registered in it."""
     with start(LLM, target, enable_lora=True) as llm:
         yield llm
         assert llm.list_loras() == {}

@@ -1,4 +1,4 @@
-"""The promise: for given weights, prompt, settings and seed, nothing else changes the tokens."""
+"""For given weights, prompt, sampling settings and seed, nothing else changes the tokens."""
 
 import pytest
 
@@ -16,7 +16,11 @@ def sampled(seed, **settings):
 
 @pytest.mark.parametrize(
     ("dtype", "family"),
-    [("bfloat16", "llama"), pytest.param("float32", "llama", marks=pytest.mark.slow), ("float16", "mixtral")],
+    [
+        ("bfloat16", "llama"),
+        pytest.param("float32", "llama", marks=pytest.mark.slow),
+        pytest.param("float16", "mixtral", marks=pytest.mark.slow),
+    ],
 )
 def test_seeded_penalised_text_is_the_same_under_every_schedule(engine, zoo, dtype, family):
     model = zoo.model(family)
@@ -49,12 +53,12 @@ def test_seeded_penalised_text_is_the_same_under_every_schedule(engine, zoo, dty
         stats = llm.stats()
         assert (stats.speculation.num_drafts > 0) == ("speculative_config" in options)
         assert (stats.num_preemptions > 0) == ("num_gpu_blocks_override" in options)
-        again = llm.generate(PROMPTS, params, lora_request=loras)  # now with what the prefix cache has kept
+        again = llm.generate(PROMPTS, params, lora_request=loras)  # This run hits the prefix cache.
         assert tokens(again) == [token_ids for token_ids, _, _ in expected]
 
 
 @pytest.mark.parametrize("caching", [True, False])
-def test_the_samples_of_one_request_differ_and_repeat(engine, zoo, target, caching):
+def test_the_samples_of_one_request_differ_and_are_reproducible(engine, zoo, target, caching):
     llm = engine(target, enable_prefix_caching=caching, speculative_config=drafted_by(zoo.blurred(target), 3))
     [many] = llm.generate([PROMPTS[5]], sampled(3, n=4))
     samples = [sample.token_ids for sample in many.outputs]
@@ -88,7 +92,7 @@ def test_a_seed_gives_the_same_text_beside_any_other_requests(engine, zoo, targe
         others = [prompt_ids(9, i) for i in range(count)]
         beside = llm.generate([*others, PROMPTS[0]], [sampled(None)] * count + [sampled(7, temperature=1)])[-1]
         assert tokens([beside]) == tokens([alone])
-        assert beside.metrics.speculation == alone.metrics.speculation  # so the draft drew the same too
+        assert beside.metrics.speculation == alone.metrics.speculation  # So the draft proposed the same tokens too.
     assert tokens(llm.generate([PROMPTS[0]], sampled(8, temperature=1))) != tokens([alone])
 
 

@@ -14,7 +14,8 @@ from support.zoo import ALL_LINEAR, prompt_ids
 
 TEXT = tuple(prompt_ids(300))
 POSITION = 40
-OWN_BLOCKS, OTHER_BLOCKS = tuple(range(19)), tuple(range(19, 38))
+OWN_BLOCKS = tuple(range(19))
+OTHER_BLOCKS = tuple(range(19, 38))
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +29,16 @@ def wide(zoo):
 
 
 def own(start, end):
+    """Returns a chunk of the sequence under test, and its adapter slot."""
     return Chunk(TEXT[start:end], start, OWN_BLOCKS), 1
 
 
 def other(count):
+    """Returns a chunk of another sequence, which has no adapter."""
     return Chunk(TEXT[::-1][:count], 0, OTHER_BLOCKS), None
 
 
-# Each is a list of steps. The last step holds the position.
+# Each schedule is a list of steps, the last of which computes POSITION. The schedules run in order, on one cache.
 SCHEDULES = {
     "decoding alone": [[own(0, POSITION)], [own(POSITION, POSITION + 1)]],
     "decoding among 2 rows": [[own(0, 7)], [own(7, POSITION)], [other(1), own(POSITION, POSITION + 1)]],
@@ -56,7 +59,7 @@ def logits_at_position(ranks, steps):
 
 
 @pytest.mark.parametrize("size", [2, *(pytest.param(size, marks=pytest.mark.slow) for size in (1, 4))])
-@pytest.mark.parametrize("back_end", [*runnable_native_back_ends(), "reference"])
+@pytest.mark.parametrize("back_end", [*runnable_native_back_ends(), pytest.param("reference", marks=pytest.mark.slow)])
 def test_logits_are_bit_identical(wide, back_end, size):
     config, adapter = wide
     results = {}

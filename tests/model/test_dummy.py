@@ -1,4 +1,4 @@
-"""load_format="dummy"."""
+"""With load_format="dummy", a model runs on random weights and needs only its config."""
 
 import pytest
 import torch
@@ -61,7 +61,7 @@ def test_an_adapter_that_reads_the_base_weights_applies(engine, zoo, target):
 
 
 def test_a_job_cannot_resume_with_the_other_kind_of_weights(target):
-    real, dummy = (identify_model(resolve(EngineOptions(model=target, load_format=own))) for own in ("auto", "dummy"))
+    real, dummy = (identify_model(resolve(EngineOptions(model=target, load_format=name))) for name in ("auto", "dummy"))
     assert real["model weights"] != dummy["model weights"]
 
 

@@ -1,4 +1,4 @@
-"""Finding and reading models, and refusing the wrong ones."""
+"""A model is found and read from a folder or the hub, and one that cannot run is refused with its cause."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_bin_weights_with_old_rotary_buffers(engine, zoo, target):
+def test_bin_weights_with_old_rotary_buffers_load(engine, zoo, target):
     folder = zoo.copy(target)
     tensors = {**load_file(folder / "model.safetensors"), "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
     torch.save(tensors, folder / "pytorch_model.bin")
@@ -45,7 +45,8 @@ def test_a_bin_file_cannot_run_code(engine, zoo, target, tmp_path):
 
 
 def test_each_rank_reads_only_its_shard(engine, target, monkeypatch):
-    sizes, read = [], Checkpoint.read
+    sizes = []
+    read = Checkpoint.read
 
     def counting(self, name, *index):
         tensor = read(self, name, *index)
@@ -132,7 +133,7 @@ def test_the_tokenizer_may_come_from_elsewhere(engine, zoo, target):
         ({"revision": "main"}, "is a folder"),
     ],
 )
-def test_options_that_do_not_fit_the_model(engine, zoo, options, cause):
+def test_options_that_do_not_fit_the_model_are_refused(engine, zoo, options, cause):
     with pytest.raises(ConfigError, match=cause):
         engine(zoo.model(hidden_size=48, num_attention_heads=6), **options)
 
@@ -155,21 +156,27 @@ def test_the_hubs_refusals_are_explained(monkeypatch, error, cause):
         hub.resolve("someone/model", "v2")
 
 
-def test_a_path_that_does_not_exist():
+def test_a_path_that_does_not_exist_is_refused():
     with pytest.raises(ModelError, match="neither a folder nor a valid hub name"):
         hub.resolve("/no/such/folder")
 
 
-def test_a_hub_model_is_pinned_and_then_works_offline(engine, tmp_path):
+def test_a_hub_model_is_pinned_to_a_commit_and_answers(engine):
     source, folder = hub.resolve(REAL_MODEL)
     assert len(source.hub.commit) == 40
     assert hub.fetch_weights(source) == [folder / "model.safetensors"]
 
     llm = engine(REAL_MODEL, revision=source.hub.commit, max_model_len=64)
     [output] = llm.chat([{"role": "user", "content": "What is the capital of France?"}], greedy(8))
-    assert tokens([output]) == [reference.greedy(folder, output.prompt_token_ids, 8)]
+    [token_ids] = tokens([output])
+    assert token_ids == reference.logits(folder, output.prompt_token_ids + token_ids[:-1])[-8:].argmax(1).tolist()
     assert "Paris" in output.outputs[0].text
 
+
+@pytest.mark.slow
+def test_a_cached_hub_model_works_offline(tmp_path):
+    source, folder = hub.resolve(REAL_MODEL)
+    hub.fetch_weights(source)
     code = f"from outrider.model import hub; print(*hub.fetch_weights(hub.resolve({REAL_MODEL!r})[0]))"
 
     def offline(**variables):

@@ -1,3 +1,5 @@
+"""The ranks of a group add in rank order, whether through shared memory or through the process group."""
+
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +16,7 @@ needs_native = pytest.mark.skipif(not runnable_native_back_ends(), reason="the p
 
 def on_ranks(back_ends, folder, function):
     rendezvous = Rendezvous("127.0.0.1", folder)
-    assert rendezvous.address.startswith(str(folder))  # on loopback, no TCP store is involved
+    assert rendezvous.address.startswith(str(folder))  # On loopback, the store is a file.
 
     def run(rank):
         kernels = select_kernels(torch.device("cpu"), torch.float32, 1, back_ends[rank]).kernels
@@ -33,7 +35,7 @@ def on_ranks(back_ends, folder, function):
     ],
 )
 def test_the_sum_is_in_rank_order_and_uneven_shares_are_joined(tmp_path, back_ends, shares_memory):
-    addends = [1e8, 1.0, -1e8, 3.0]  # in float32, most other orders keep the 1 or lose the 3
+    addends = [1e8, 1.0, -1e8, 3.0]  # In float32, most other orders keep the 1 or lose the 3.
 
     def run(group):
         assert group.reduces_in_kernels == shares_memory
@@ -74,9 +76,8 @@ def test_many_sums_of_any_length_never_mix(tmp_path):
 
 @needs_native
 def test_ranks_on_other_nodes_use_the_process_group(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "outrider.model.shared_memory_reduce.os.getpid", os.getppid
-    )  # where that number is another process
+    # On another node, rank 0's process id belongs to some other process.
+    monkeypatch.setattr("outrider.model.shared_memory_reduce.os.getpid", os.getppid)
     results = on_ranks(
         ["avx2"] * 2, tmp_path, lambda group: (group.reduces_in_kernels, group.all_reduce(torch.ones(1)))
     )
@@ -85,8 +86,8 @@ def test_ranks_on_other_nodes_use_the_process_group(tmp_path, monkeypatch):
 
 @needs_native
 def test_a_rank_that_never_comes_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.model.parallel.STEP_TIMEOUT_S", 3)
+    monkeypatch.setattr("outrider.model.parallel.STEP_TIMEOUT_S", 0.5)
     present, _ = on_ranks(["avx2"] * 2, tmp_path, lambda group: group)
     present.all_reduce(torch.ones(4))
-    with pytest.raises(EngineError, match="waiting for more than 3 s"):
+    with pytest.raises(EngineError, match=r"waiting for more than 0\.5 s"):
         present.check()
