@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
 from ..core.errors import ModelError
 from ..core.files import read_json
 from ..core.model_spec import ModelSpec, QuantizationSpec
@@ -20,15 +18,22 @@ _SIZES = (
 )  # fmt: skip
 
 
+def _auto_config() -> Any:
+    """Imports transformers only when a config is read. The workers and the doctor import this module without it."""
+    from transformers import AutoConfig
+
+    return AutoConfig
+
+
 def read_spec(folder: Path, name: str) -> ModelSpec:
     """Reads the config in a model's folder. Errors call the model `name`."""
     raw = read_json(folder / "config.json")
-    return _read(raw, name, lambda: AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    return _read(raw, name, lambda: _auto_config().from_pretrained(folder, trust_remote_code=False))
 
 
 def spec_of(raw: dict[str, Any], name: str) -> ModelSpec:
     """Reads a config that is nested in another, such as the one for a speculator's layers."""
-    return _read(raw, name, lambda: AutoConfig.for_model(**raw))
+    return _read(raw, name, lambda: _auto_config().for_model(**raw))
 
 
 def _read(raw: dict[str, Any], name: str, load_config: Callable[[], Any]) -> ModelSpec:
