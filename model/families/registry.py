@@ -1,6 +1,6 @@
 """The supported families, by the `model_type` in their config.json."""
 
-from . import llama, ministral, mistral, mixtral, qwen2, qwen3
+from . import llama, ministral, mistral, mixtral, qwen2, qwen3, smollm3
 
 FAMILIES = {
     family.model_type: family
@@ -11,5 +11,6 @@ FAMILIES = {
         mixtral.FAMILY,
         qwen2.FAMILY,
         qwen3.FAMILY,
+        smollm3.FAMILY,
     )
 }

@@ -5,10 +5,11 @@ Greedy tokens alone would not show a wrong scale on the logits.
 
 import pytest
 
+from outrider import ModelError
 from outrider.model.families import registry
 from support.logprobs import assert_matches_reference, generate
 from support.tuned import save_adapter
-from support.zoo import ALL_LINEAR, ATTENTION, FAMILIES
+from support.zoo import ALL_LINEAR, ATTENTION, FAMILIES, edit_json
 
 
 def test_every_registered_family_has_a_tiny_model():
@@ -26,3 +27,16 @@ def test_the_base_model_and_an_adapter_match_the_reference(engine, zoo, tmp_path
     assert_matches_reference(base, model, None)
     assert_matches_reference(adapted, model, adapter)
     assert adapted.logprobs != base.logprobs
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers needs an entry for each of its 3 layers"),
+    ],
+)
+def test_a_family_refuses_a_config_that_it_cannot_run(engine, zoo, family, changes, cause):
+    folder = zoo.copy(zoo.model(family))
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ModelError, match=cause):
+        engine(folder)

@@ -34,6 +34,13 @@ _BASE = {
     "tie_word_embeddings": False,
 }
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+_SMOLLM3 = {  # The window applies only to the layer without rope.
+    "num_hidden_layers": 3,
+    "no_rope_layers": [1, 0, 1],
+    "use_sliding_window": True,
+    "sliding_window": 9,
+    "pad_token_id": None,
+}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
@@ -50,6 +57,7 @@ FAMILIES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 24, "vocab_size": 251}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "smollm3": ("smollm3", _SMOLLM3),
 }
 
 

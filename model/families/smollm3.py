@@ -1,0 +1,24 @@
+"""SmolLM3, which is Llama with no position embeddings in some layers, and optional sliding windows."""
+
+from typing import Any
+
+from ...core.model_spec import ModelSpec
+from . import llama
+from .base import Family, read_attention, read_layer, read_mlp, read_model, read_rope, read_windows
+
+
+def read_spec(config: Any) -> ModelSpec:
+    if len(config.no_rope_layers) < config.num_hidden_layers:
+        raise ValueError(f"no_rope_layers needs an entry for each of its {config.num_hidden_layers} layers")
+    has_bias = bool(config.attention_bias)
+    mlp = read_mlp(config, bool(config.mlp_bias))
+    layers = []
+    # Despite its name, `no_rope_layers` holds 1 for a layer that has rope.
+    for window, has_rope in zip(read_windows(config), config.no_rope_layers, strict=False):
+        rope = read_rope(config) if has_rope else None
+        attention = read_attention(config, rope=rope, window=window, qkv_bias=has_bias, output_bias=has_bias)
+        layers.append(read_layer(config, attention, mlp))
+    return read_model(config, layers)
+
+
+FAMILY = Family("smollm3", "SmolLM3ForCausalLM", read_spec, llama.NAMES)
