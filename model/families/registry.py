@@ -1,10 +1,11 @@
 """The supported families, by the `model_type` in their config.json."""
 
-from . import llama, ministral, mistral, mixtral, qwen2, qwen3, smollm3
+from . import granite, llama, ministral, mistral, mixtral, qwen2, qwen3, smollm3
 
 FAMILIES = {
     family.model_type: family
     for family in (
+        granite.FAMILY,
         llama.FAMILY,
         ministral.FAMILY,
         mistral.FAMILY,

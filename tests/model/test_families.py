@@ -4,12 +4,18 @@ Greedy tokens alone would not show a wrong scale on the logits.
 """
 
 import pytest
+import torch
 
 from outrider import ModelError
+from outrider.api.engine.resolve import resolve
+from outrider.core.messages import Chunk
+from outrider.core.options import EngineOptions
+from outrider.model.batch import flatten
 from outrider.model.families import registry
-from support.logprobs import assert_matches_reference, generate
+from support.local import Ranks
+from support.logprobs import PROMPT, assert_matches_reference, generate
 from support.tuned import save_adapter
-from support.zoo import ALL_LINEAR, ATTENTION, FAMILIES, edit_json
+from support.zoo import ALL_LINEAR, ATTENTION, FAMILIES, edit_json, load
 
 
 def test_every_registered_family_has_a_tiny_model():
@@ -33,6 +39,8 @@ def test_the_base_model_and_an_adapter_match_the_reference(engine, zoo, tmp_path
     ("family", "changes", "cause"),
     [
         ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers needs an entry for each of its 3 layers"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier must be a positive number, not 0"),
+        ("granite", {"logits_scaling": -8}, "logits_scaling must be a positive number, not -8"),
     ],
 )
 def test_a_family_refuses_a_config_that_it_cannot_run(engine, zoo, family, changes, cause):
@@ -40,3 +48,12 @@ def test_a_family_refuses_a_config_that_it_cannot_run(engine, zoo, family, chang
     edit_json(folder / "config.json", **changes)
     with pytest.raises(ModelError, match=cause):
         engine(folder)
+
+
+def test_a_speculator_gets_the_true_residual_stream_of_a_model_that_scales_it(zoo):
+    model = zoo.model("granite")
+    config = resolve(EngineOptions(model=model, dtype="float32")).config.target
+    [decoder] = Ranks(config, size=1, num_blocks=1).decoders
+    _, taps = decoder.forward_tapped(flatten([Chunk(tuple(PROMPT), 0, (0,))], decoder.kernels), tapped_layers=(0, 1))
+    expected = load(model)(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states
+    torch.testing.assert_close(torch.stack(taps), torch.cat(expected[:2]), atol=1e-4, rtol=0)

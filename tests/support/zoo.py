@@ -41,6 +41,15 @@ _SMOLLM3 = {  # The window applies only to the layer without rope.
     "sliding_window": 9,
     "pad_token_id": None,
 }
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.11,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.7,
+    "rms_norm_eps": 0.05,  # An eps this large shows whether the norms account for the residual's scale.
+    "attention_bias": True,
+    "mlp_bias": True,
+}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
@@ -58,6 +67,7 @@ FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 24, "vocab_size": 251}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "smollm3": ("smollm3", _SMOLLM3),
+    "granite": ("granite", _GRANITE),
 }
 
 
