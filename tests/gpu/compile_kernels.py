@@ -5,7 +5,7 @@ It needs no GPU. It runs in its own process, because Triton decides at import wh
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import module_from_spec, spec_from_file_location
 
