@@ -77,8 +77,8 @@ class TargetActor(Worker):
         return self._listen(lambda message: wire.encode(self._runner.verify(decoder.decode(message))))
 
     @ray.method(concurrency_group=READING)
-    def table_prints(self, config: RunnerConfig, table: str) -> list[bytes]:
-        return _base_weights(config).table_prints(table)
+    def table_digests(self, config: RunnerConfig, table: str) -> list[bytes]:
+        return _base_weights(config).table_digests(table)
 
     @ray.method(concurrency_group=READING)
     def merged_norms(self, config: RunnerConfig, adapter: "Adapter") -> dict[str, "Floats"]:

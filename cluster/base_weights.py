@@ -21,8 +21,8 @@ class RemoteBaseWeights:
         self._max_restarts = max_restarts
         self._engine_stopped = engine_stopped
 
-    def table_prints(self, table: str) -> list[bytes]:
-        return list(self._call("table_prints", table))
+    def table_digests(self, table: str) -> list[bytes]:
+        return list(self._call("table_digests", table))
 
     def merged_norms(self, adapter: Adapter) -> dict[str, Floats]:
         return dict(self._call("merged_norms", adapter))

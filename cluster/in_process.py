@@ -179,8 +179,8 @@ class InProcessEngine:
     async def watch(self) -> None:
         """Returns at once, because a worker in this process cannot be lost on its own."""
 
-    def table_prints(self, table: str) -> list[bytes]:
-        return self._base_weights.table_prints(table)
+    def table_digests(self, table: str) -> list[bytes]:
+        return self._base_weights.table_digests(table)
 
     def merged_norms(self, adapter: Adapter) -> dict[str, Floats]:
         return self._base_weights.merged_norms(adapter)

@@ -93,8 +93,8 @@ class RayEngine:
     async def reset_memory(self, answers: list[PastAnswer]) -> None:
         await self._scheduler.reset_memory(answers)
 
-    def table_prints(self, table: str) -> list[bytes]:
-        return self._base.table_prints(table)
+    def table_digests(self, table: str) -> list[bytes]:
+        return self._base.table_digests(table)
 
     def merged_norms(self, adapter: Adapter) -> dict[str, Floats]:
         return self._base.merged_norms(adapter)

@@ -18,7 +18,7 @@ _MERGED_ROWS = 256  # the rows of a merged weight that are in memory at once
 class Base(Protocol):
     """Answers questions about the base weights, whether they are on this node or on another."""
 
-    def table_prints(self, table: str) -> list[bytes]:
+    def table_digests(self, table: str) -> list[bytes]:
         """Returns the `row_digests` of the model's embedding or head."""
 
     def merged_norms(self, adapter: Adapter) -> dict[str, Floats]:
@@ -43,7 +43,7 @@ class BaseWeights:
     def _weights(self) -> StoredWeights:
         return StoredWeights(self._config.source, self._config.spec)
 
-    def table_prints(self, table: str) -> list[bytes]:
+    def table_digests(self, table: str) -> list[bytes]:
         if (module := self._weights.stored_as(table)) not in self._digests:
             self._digests[module] = row_digests(self._weights.dequantize(module), self._dtype)
         return self._digests[module]

@@ -59,7 +59,7 @@ def _changed_rows(files: AdapterFiles, table: str, key: str, vocab_size: int, ba
     """
     is_short = files.has_new_rows and files.length(key) == files.spec.vocab_size
     saved = files.view(key, files.spec.vocab_size if is_short else vocab_size, files.spec.hidden_size)
-    digests = zip_longest(row_digests(saved, files.dtype), base.table_prints(table))
+    digests = zip_longest(row_digests(saved, files.dtype), base.table_digests(table))
     is_changed = torch.tensor([new != old for new, old in digests]).repeat_interleave(DIGEST_ROWS)[: len(saved)]
     return is_changed.nonzero()[:, 0], saved[is_changed]
 
