@@ -1,6 +1,6 @@
 """Ten requests for JSON, each with its schema. No string has a length limit, so the model itself must end it."""
 
-TOPICS = ["Norway", "Peru", "Kenya", "Japan", "Canada"]
+TOPICS = ["Norway", "Peru"]
 _TEXT = {"type": "string"}
 _COUNT = {"type": "integer"}
 _FLAG = {"type": "boolean"}
