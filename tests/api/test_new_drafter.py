@@ -141,7 +141,7 @@ def test_it_proposes_its_blocks_and_gets_the_states_that_its_traits_ask_for(
 
 def test_it_proposes_the_same_blocks_from_graphs(engine, target, save, answer, blocks, monkeypatch):
     pytest.importorskip("triton")
-    from support.capturable import CapturableKernels
+    from support.capturable_kernels import CapturableKernels
     from support.strict_graphs import StrictRecorder
 
     monkeypatch.setattr("outrider.cluster.in_process.cpu_kernels", lambda _: CapturableKernels(torch.device("cpu"), 1))
