@@ -9,13 +9,14 @@ from safetensors.torch import load_file, save_file
 from outrider import ModelError
 from outrider.core.config import RunnerConfig
 from outrider.core.model_spec import ModelSource, MoeSpec, NormSpec, Role
-from outrider.model.families import llama, qwen3
+from outrider.model.families import llama, qwen2, qwen3
 from outrider.model.families.base import Family, read_attention, read_layer, read_mlp, read_model
 from outrider.model.families.registry import FAMILIES
 from outrider.model.hf_config import read_spec
 from support import zoo as zoo_module
 from support.local import Ranks, drafted_by, inside
 from support.logprobs import assert_matches_reference, generate
+from support.speculators import save_eagle
 from support.tuned import WEIGHTS, save_adapter
 from support.zoo import ATTENTION, edit_json
 
@@ -86,6 +87,12 @@ def copy_renamed(zoo, folder, file_name):
     return copy
 
 
+def rename_family(monkeypatch, family):
+    names = {role: renamed(name) for role, name in family.names.items()}
+    assert set(names.values()).isdisjoint(family.names.values())
+    monkeypatch.setitem(FAMILIES, family.model_type, replace(family, names=names))
+
+
 def test_no_code_outside_a_family_knows_the_names_of_its_tensors(engine, zoo, monkeypatch, tmp_path):
     model = zoo.model("llama-tied-biased")
     options = {"use_dora": True, "bias": "all", "modules_to_save": ["input_layernorm"]}
@@ -97,12 +104,25 @@ def test_no_code_outside_a_family_knows_the_names_of_its_tensors(engine, zoo, mo
     modules = ["q_matrix", "down_matrix", "tokens", "readout"]
     edit_json(renamed_adapter / "adapter_config.json", target_modules=modules, modules_to_save=["input_rms"])
 
-    names = {role: renamed(name) for role, name in llama.NAMES.items()}
-    assert set(names.values()).isdisjoint(llama.NAMES.values())
-    monkeypatch.setitem(FAMILIES, "llama", replace(llama.FAMILY, names=names))
+    rename_family(monkeypatch, llama.FAMILY)
     base, adapted = generate(engine(renamed_model, tensor_parallel_size=2, enable_lora=True), [None, renamed_adapter])
     assert_matches_reference(base, model, None)
     assert_matches_reference(adapted, model, adapter)
+
+
+def test_eagle_finds_the_targets_embedding_under_its_familys_name(engine, zoo, monkeypatch, tmp_path):
+    model = zoo.model("qwen2", num_hidden_layers=4)
+    speculation = drafted_by(save_eagle(tmp_path, model, embed_tokens=False), 2, method="eagle3")
+
+    def proposals(folder):
+        llm = engine(folder, speculative_config=speculation)
+        generate(llm, [None])
+        return [token_ids for step in inside(llm).drafts for _, token_ids in step]
+
+    expected = proposals(model)
+    rename_family(monkeypatch, qwen2.FAMILY)
+    assert proposals(copy_renamed(zoo, model, "model.safetensors")) == expected
+    assert any(expected)
 
 
 def test_each_layer_gets_the_cache_that_its_own_spec_asks_for(target):
