@@ -88,15 +88,13 @@ class EarlyExit(Message, frozen=True):
 
     # After i + 1 tokens, the draft goes on only if the product of its confidences is above thresholds[i].
     thresholds: tuple[float, ...]
-    scale: float = 1.0  # Each confidence is multiplied by this, up to 1, since a draft may misjudge itself.
     num_skipped: int = 0  # The rule ignores this many leading tokens.
 
     def margin(self, confidences: Sequence[float]) -> float:
         """Returns how far the product of these confidences is above its threshold."""
         if not (confidences := confidences[self.num_skipped :]):
             return inf
-        joint = prod(min(1, confidence * self.scale) for confidence in confidences)
-        return joint - self.thresholds[len(confidences) - 1]
+        return prod(confidences) - self.thresholds[len(confidences) - 1]
 
 
 class DraftItem(Message, frozen=True):

@@ -2,8 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import takewhile
-from typing import NamedTuple
 
 from ...core.messages import DraftItem, EarlyExit
 from ..sequence import Sequence
@@ -12,120 +10,91 @@ from .drafter import Drafter
 from .guesses import DraftRequest, Guesses
 from .merge import ChainToken
 from .policy import FixedPolicy
-from .probes import Probes
 from .sources import SequenceSources
 from .step_costs import StepCosts
 
-_SURE = 0.9  # A looked-up token this likely is not worth a pass of the draft, which goes on after it instead.
+PROBE_SHARE = 0.01  # A draft that does not seem to pay gets this share of the decoding time, to show that it now does.
+_PROBES_AFTER_READING = 3  # Once the draft has read a sequence, a few probes cost little more than one.
 _INDEPENDENCE = 0.75  # The draft's mistakes are taken to be this independent of a lookup's.
-_FIRST_ANSWER_LENGTH = 128  # This is assumed until some of an adapter's answers have finished.
-_HOPED_ACCEPTANCE = 0.9
+_HORIZON = 128  # An answer is taken to go on for this many tokens, unless max_tokens ends it sooner.
 
 
-class DraftEstimate(NamedTuple):
-    """What the draft should gain for one sequence in one step."""
+def _row_costs(costs: StepCosts, count: int, acceptance: float, num_drafted: int) -> Iterator[tuple[float, float]]:
+    """Yields, for each token that the draft may guess, the cost of verifying it and its share of a draft pass.
 
-    prefix: list[ChainToken]  # The draft would go on from these tokens, of which a lookup is sure.
-    num_tokens: int
-    saved_s: float  # This is net of the sequence's share of the call and of its passes.
-
-
-def _depth_costs(
-    costs: StepCosts, start: int, count: int, acceptance: float, num_drafted: int, tokens_per_pass: int = 1
-) -> Iterator[tuple[int, float, float]]:
-    """Yields each index of the chain that the draft may guess, with the costs of verifying it and of guessing it.
-
-    The other drafted sequences fill the step and share the draft's passes, but fewer of them at each depth.
+    The other drafted sequences fill the step and share the passes, but fewer of them at each depth.
     """
     num_others = num_drafted - 1.0
     their_rows = 0.0
     for depth in range(count):
         their_rows += num_others * acceptance
-        pass_s = costs.draft_pass / (1 + num_others) if depth % tokens_per_pass == 0 else 0.0
-        yield start + depth, costs.row(start + depth + int(their_rows)), pass_s + costs.draft_row
+        yield costs.row(depth + int(their_rows)), costs.draft_pass / (1 + num_others)
         num_others *= acceptance
 
 
-def _draft_gain(
-    drafter: Drafter,
-    costs: StepCosts,
-    chain: list[ChainToken],
-    start: int,
-    count: int,
-    acceptance: float,
-    num_drafted: int,
-) -> tuple[float, float]:
-    """Returns the seconds that guessing from `start` on saves beyond the lookups' chain, and the step's tokens then."""
-    first_survival = chain[start - 1].survival if start else 1.0
-    saved_s = -costs.drafting(num_calls=1 / num_drafted, num_rows=start)
-    num_tokens = 1.0 + start * first_survival
+def _saved_s(drafter: Drafter, guesses: Guesses, count: int, costs: StepCosts, num_drafted: int) -> float:
+    """Returns what guessing up to `count` tokens saves in a step, beyond what the lookups already do.
+
+    That is net of the sequence's share of a call for `num_drafted`. What the draft has yet to read, such as the prompt,
+    must be earned back before the answer ends.
+    """
+    sequence = guesses.sequence
+    acceptance = guesses.sources.adapter.acceptance.draft_acceptance
+    found = guesses.worth_verifying
+    saved_s = -costs.drafting(num_calls=1 / num_drafted)
+    tokens_per_step = 1.0
     # The draft reports its confidence before a row is spent. Half of the time it is above its mean, and half below.
     for first_acceptance in (acceptance * (2 - acceptance), acceptance**2):
-        survival = first_survival
-        for index, row_s, draft_s in _depth_costs(
-            costs, start, count, acceptance, num_drafted, drafter.spec.tokens_per_pass
-        ):
-            found = chain[index] if index < len(chain) else None
-            lower, higher = sorted(
-                (found.scored.probability if found else 0.0, first_acceptance if index == start else acceptance)
-            )
-            survival *= higher + _INDEPENDENCE * lower * (1 - higher)
-            without_draft_s = max(row_s, found.survival * costs.token_value) if found else row_s
-            gain_s = max(row_s, survival * costs.token_value) - without_draft_s - draft_s
-            if gain_s <= 0 and index > start:
+        survival = 1.0
+        for depth, (row_s, pass_s) in enumerate(_row_costs(costs, count, acceptance, num_drafted)):
+            miss_rate = 1 - (acceptance if depth else first_acceptance)
+            without_draft_s = row_s
+            if depth < len(found):
+                miss_rate *= 1 - _INDEPENDENCE * found[depth].scored.probability
+                without_draft_s = found[depth].survival * costs.token_value
+            survival *= 1 - miss_rate
+            draft_s = costs.draft_row + (pass_s if depth % drafter.spec.tokens_per_pass == 0 else 0.0)
+            gain_s = max(0.0, survival * costs.token_value - without_draft_s) - draft_s
+            if gain_s <= 0 and depth:
                 break
             saved_s += gain_s / 2
-            num_tokens += survival / 2
-    return saved_s, num_tokens
+            tokens_per_step += survival / 2
+    num_steps = max(1, min(sequence.num_tokens_left, _HORIZON) * costs.speedup / tokens_per_step)
+    return saved_s - costs.drafting(num_rows=drafter.backlog(sequence)) / num_steps
 
 
-def _expected_tokens(sequence: Sequence, sources: SequenceSources) -> float:
-    """Returns how many more tokens a sequence should write. One that has outrun the usual length goes on a while."""
-    usual = sources.acceptance.adapter.answer_length.given(_FIRST_ANSWER_LENGTH)
-    return min(sequence.num_tokens_left, max(usual - sequence.num_output, sequence.num_output / 2))
+def _is_predicted(drafter: Drafter, guesses: Guesses) -> bool:
+    """True if the request's prediction may cover the answer, so that the draft need never read the prompt."""
+    prediction = guesses.sources.prediction
+    is_promising = prediction is not None and prediction.is_promising(guesses.sources.text)
+    return is_promising and not drafter.spec.reads_states and not guesses.sequence.num_draft_computed
+
+
+def _probe_order(guesses: Guesses) -> tuple[int, int]:
+    """The adapters take turns, each with the sequence of which the draft has least to read."""
+    sequence = guesses.sequence
+    return guesses.sources.adapter.last_probe, len(sequence.token_ids) - sequence.num_draft_computed
 
 
 class AdaptivePolicy(FixedPolicy):
     """It aims at the most tokens a second for the whole batch. `FixedPolicy` describes the methods."""
 
     def __init__(self) -> None:
-        self._probes = Probes()
+        self._probe_credit_s = 0.0
+        self._num_probes = 0
         # Both averages are relative to a step without speculation.
         self._tokens_per_step = MovingAverage(0.95, 1)
         self._time_per_step = MovingAverage(0.95, 1)
-
-    def _saved_s(
-        self,
-        drafter: Drafter,
-        guesses: Guesses,
-        start: int,
-        count: int,
-        costs: StepCosts,
-        num_drafted: int,
-        floor: float,
-    ) -> float:
-        """Returns what the draft saves in each step, or the floor if that is more.
-
-        What the draft has yet to read, such as the prompt, must be earned back before the answer ends.
-        """
-        sequence, sources = guesses.sequence, guesses.sources
-        is_predicted = sources.prediction is not None and sources.prediction.is_promising(sources.text)
-        if is_predicted and drafter.takes_prefix and not sequence.num_draft_computed:
-            return floor  # The draft may never need to read this prompt.
-        acceptance = sources.acceptance.request.draft_acceptance
-        saved_s, num_tokens = _draft_gain(drafter, costs, guesses.chain, start, count, acceptance, num_drafted)
-        if saved_s <= floor:
-            return floor
-        num_steps = max(1, _expected_tokens(sequence, sources) * costs.speedup / num_tokens)
-        return saved_s - costs.drafting(num_rows=drafter.backlog(sequence)) / num_steps
 
     def wants_draft_prefill(
         self, drafter: Drafter, sequence: Sequence, sources: SequenceSources, costs: StepCosts
     ) -> bool:
         guesses = Guesses(sequence, sources, min(drafter.spec.max_tokens, sequence.max_proposal))
-        if self._saved_s(drafter, guesses, 0, guesses.limit, costs, costs.num_sequences, 0.0) > 0:
+        if _is_predicted(drafter, guesses):
+            return False
+        if _saved_s(drafter, guesses, guesses.limit, costs, costs.num_sequences) > 0:
             return True
-        return not drafter.can_join_later and self._take_probe(drafter, guesses, costs)
+        return not drafter.can_join_later and self._pay_for_probe(drafter, guesses, costs)
 
     def wants_lookups(self, costs: StepCosts) -> bool:
         return costs.pays(1.0, 0)
@@ -134,77 +103,51 @@ class AdaptivePolicy(FixedPolicy):
         # The target's own token comes free, so a token that ends the answer is never worth a row.
         return costs.pays(token.survival, index) and token.scored.token_id not in sequence.request.stopping.ending_ids
 
-    def _estimates(
-        self, drafter: Drafter, batch: list[Guesses], costs: StepCosts, num_drafted: int
-    ) -> dict[Guesses, DraftEstimate]:
-        """Returns the sequences that add something to a call for `num_drafted`, even if less than their share of it."""
-        share_s = costs.drafting(1 / num_drafted, 1 / num_drafted) if num_drafted > 1 else 0.0
-        estimates = {}
-        for guesses in batch:
-            if (limit := min(guesses.limit, drafter.max_guesses(guesses.sequence))) < 1:
-                continue
-            found = guesses.worth_verifying if drafter.takes_prefix else []
-            prefix = list(takewhile(lambda token: token.scored.probability >= _SURE, found))
-            if (count := limit - len(prefix)) < 1:
-                continue
-            saved_s = self._saved_s(drafter, guesses, len(prefix), count, costs, num_drafted, -share_s)
-            if saved_s > -share_s:
-                estimates[guesses] = DraftEstimate(prefix, count, saved_s)
-        return estimates
-
     def draft_requests(self, drafter: Drafter, batch: list[Guesses], costs: StepCosts) -> dict[Guesses, DraftRequest]:
-        """Takes all that add something, if together they pay for the call, or else those that pay their own share."""
-        estimates = self._estimates(drafter, batch, costs, costs.num_sequences)
-        if estimates and len(estimates) != costs.num_sequences:
-            estimates = self._estimates(drafter, list(estimates), costs, len(estimates))
-        if sum(estimate.saved_s for estimate in estimates.values()) <= 0:
-            paying = [guesses for guesses, estimate in estimates.items() if estimate.saved_s > 0]
-            estimates = self._estimates(drafter, paying, costs, len(paying))
-            if sum(estimate.saved_s for estimate in estimates.values()) <= 0:
-                return {}
-        return {
-            guesses: DraftRequest(
-                count,
-                tuple(token.scored.token_id for token in prefix),
-                self.early_exit(guesses, prefix, count, costs, len(estimates)),
-            )
-            for guesses, (prefix, count, _) in estimates.items()
-        }
+        """Drops the sequences that cost more than they save, and asks for the rest if they then pay for the call."""
+        if not self.wants_lookups(costs):
+            return {}
+        wanted = super().draft_requests(drafter, [g for g in batch if not _is_predicted(drafter, g)], costs)
+        counts = {guesses: request.num_tokens for guesses, request in wanted.items()}
+        saved_s = {guesses: _saved_s(drafter, guesses, count, costs, len(counts)) for guesses, count in counts.items()}
+        # Leaving a sequence out spares its rows, but the others then bear its share of the call and the first pass.
+        share_s = costs.drafting(1, 1) / max(1, len(counts))
+        chosen = [guesses for guesses in counts if saved_s[guesses] > -share_s]
+        if sum(saved_s[guesses] for guesses in chosen) <= share_s * (len(counts) - len(chosen)):
+            return {}
+        return {g: DraftRequest(counts[g], self.early_exit(g, counts[g], costs, len(chosen))) for g in chosen}
 
     def probe(self, drafter: Drafter, undrafted: list[Guesses], costs: StepCosts) -> Guesses | None:
-        self._probes.earn(costs, len(undrafted))
+        self._probe_credit_s += PROBE_SHARE * costs.plain_step * len(undrafted) / costs.num_sequences
         able = [guesses for guesses in undrafted if drafter.max_guesses(guesses.sequence) > 0]
-        # The adapters take turns, each with the sequence of which the draft has least to read.
         chosen = min(able, key=_probe_order, default=None)
-        return chosen if chosen and self._take_probe(drafter, chosen, costs) else None
+        return chosen if chosen and self._pay_for_probe(drafter, chosen, costs) else None
 
-    def _take_probe(self, drafter: Drafter, guesses: Guesses, costs: StepCosts) -> bool:
-        def could_pay() -> bool:
-            return _draft_gain(drafter, costs, [], 0, 1, _HOPED_ACCEPTANCE, costs.num_sequences)[0] > 0
+    def _pay_for_probe(self, drafter: Drafter, guesses: Guesses, costs: StepCosts) -> bool:
+        """Spends the credit on one guess and the reading before it, and returns True, if there is enough."""
+        guess_s = costs.drafting(1, 1, 1)
+        reading_s = costs.drafting(num_rows=drafter.backlog(guesses.sequence))
+        spare_s = _PROBES_AFTER_READING * guess_s
+        if self._probe_credit_s < reading_s + guess_s + (spare_s if reading_s > guess_s else 0.0):
+            return False
+        self._probe_credit_s = min(self._probe_credit_s - reading_s - guess_s, spare_s)
+        self._num_probes += 1
+        guesses.sources.adapter.last_probe = self._num_probes
+        return True
 
-        return self._probes.take(
-            costs, drafter.backlog(guesses.sequence), guesses.sources.acceptance.adapter, could_pay
-        )
-
-    def early_exit(
-        self, guesses: Guesses, prefix: list[ChainToken], count: int, costs: StepCosts, num_drafted: int
-    ) -> EarlyExit:
-        stats = guesses.sources.acceptance.request
-        acceptance = stats.draft_acceptance
-        value_s = (prefix[-1].survival if prefix else 1.0) * acceptance * costs.token_value
-        depths = _depth_costs(costs, len(prefix), count, acceptance, num_drafted)
-        thresholds = tuple((row_s + costs.draft_row) / value_s for _, row_s, _ in depths)
-        return EarlyExit(thresholds[1:], acceptance / stats.draft_confidence)
+    def early_exit(self, guesses: Guesses, count: int, costs: StepCosts, num_drafted: int) -> EarlyExit:
+        acceptance = guesses.sources.adapter.acceptance.draft_acceptance
+        rows = _row_costs(costs, count, acceptance, num_drafted)
+        return EarlyExit(tuple((row_s + costs.draft_row) / (acceptance * costs.token_value) for row_s, _ in rows)[1:])
 
     def call_limits(self, items: dict[Guesses, DraftItem], costs: StepCosts, exposure: float) -> tuple[float, int]:
-        stats = [guesses.sources.acceptance.request for guesses in items]
-        acceptance = sum(own.draft_acceptance for own in stats) / len(stats)
-        min_margin = exposure * costs.draft_pass / (acceptance * costs.token_value)
-        # A draft that cannot exit early goes as far as it would if it always had its mean confidence.
+        rates = [guesses.sources.adapter.acceptance.draft_acceptance for guesses in items]
+        min_margin = exposure * costs.draft_pass / (sum(rates) / len(rates) * costs.token_value)
+        # A draft that cannot exit early goes as far as it would if each confidence were its acceptance rate.
         count = 1
         while min_margin < sum(
-            max(0, item.margin([-1] * count, [own.draft_confidence] * count))
-            for item, own in zip(items.values(), stats, strict=True)
+            max(0, item.margin([-1] * count, [rate] * count))
+            for item, rate in zip(items.values(), rates, strict=True)
             if count < item.max_tokens
         ):
             count += 1
@@ -222,8 +165,3 @@ class AdaptivePolicy(FixedPolicy):
         self._tokens_per_step.add(1 + expected / num_sequences)
         self._time_per_step.add((costs.verifying(sum(lengths.values())) + draft_s) / costs.plain_step)
         self.speedup = max(1.0, self._tokens_per_step.given(1) / self._time_per_step.given(1))
-
-
-def _probe_order(guesses: Guesses) -> tuple[int, int]:
-    sequence = guesses.sequence
-    return guesses.sources.acceptance.adapter.last_probe, len(sequence.token_ids) - sequence.num_draft_computed

@@ -65,7 +65,7 @@ class CombinedProposer:
     def wants_microbatches(self, running: Iterable[Sequence]) -> bool:
         if self._drafter is None or not self._overlap.is_allowed:
             return False
-        return self._overlap.wants_microbatches(self._drafter, running, self._sources.overall.draft_acceptance)
+        return self._overlap.wants_microbatches(self._drafter, running, self._sources.draft_acceptance)
 
     def reserve(self, plan: Plan) -> dict[ScheduledSequence, Reservation]:
         """Lookups are so cheap that they run now, and so take room in the step only for what they have found."""
@@ -89,7 +89,7 @@ class CombinedProposer:
         """Builds the sequence's chain anew, from its lookups and any guesses of the draft."""
         sources = guesses.sources
         lookups = [*sources.lookups, drafted] if drafted else sources.lookups
-        tokens = merge(sources.text, lookups, sources.acceptance, guesses.sequence.grammar)
+        tokens = merge(sources.text, lookups, sources.adapter.acceptance, guesses.sequence.grammar)
         guesses.chain = []
         guesses.num_worth_verifying = 0
         for index, token in enumerate(islice(tokens, guesses.limit + 1)):
@@ -108,7 +108,7 @@ class CombinedProposer:
         num_tokens = guesses.limit if request and not request.is_probe else guesses.num_worth_verifying
         if self._drafter is not None and self._may_draft_async(plan, guesses):
             return Reservation(num_tokens, self._drafter.max_async_tokens(guesses.sequence, num_tokens))
-        return Reservation(num_tokens, len(request.prefix) + request.num_tokens if request else 0)
+        return Reservation(num_tokens, request.num_tokens if request else 0)
 
     async def propose(self, plan: Plan) -> Proposals:
         live = plan.live()
@@ -154,8 +154,7 @@ class CombinedProposer:
         outputs = await self._call_draft(plan, step, items, step.costs, 1.0)
         for scheduled, output in outputs.items():
             guesses = step.guesses[scheduled]
-            read = guesses.sources.text + as_text(requests[scheduled].prefix)
-            self._merge(guesses, step.costs, as_lookup(drafter.spec.method, read, output))
+            self._merge(guesses, step.costs, as_lookup(drafter.spec.method, guesses.sources.text, output))
         lengths = [len(output.token_ids) for output in outputs.values()]
         if plan.batch_size == 1 and lengths:
             self._overlap.draft_length.add(lengths[0])
@@ -181,7 +180,8 @@ class CombinedProposer:
         if not (self._overlap.is_allowed and plan.has_draft) or plan.is_microbatch or len(plan.scheduled) > 1:
             return False
         is_drafted = bool(guesses.sources.async_draft or (guesses.request and not guesses.request.is_probe))
-        return is_drafted and self._drafter is not None and self._drafter.takes_prefix
+        # A drafter that reads the target's states has none for the proposal until it is verified.
+        return is_drafted and self._drafter is not None and not self._drafter.spec.reads_states
 
     def overlap(self, plan: Plan, proposals: Proposals) -> Awaitable[Proposals] | None:
         step = self._steps[plan]
@@ -204,9 +204,9 @@ class CombinedProposer:
         proposed = proposals.get(scheduled, NO_PROPOSAL).token_ids
         costs = self._costs(1, 1, scheduled.end)
         count = self._overlap.async_draft_length(drafter, guesses, len(proposed), costs.verifying(len(proposed)))
-        early_exit = self._policy.early_exit(guesses, [], count, costs, 1)
-        request = DraftRequest(count, proposed, early_exit and early_exit.replace(num_skipped=1))
-        if item := drafter.async_item(scheduled, request, step.draft_read.get(scheduled, ())):
+        early_exit = self._policy.early_exit(guesses, count, costs, 1)
+        request = DraftRequest(count, early_exit and early_exit.replace(num_skipped=1))
+        if item := drafter.async_item(scheduled, request, proposed, step.draft_read.get(scheduled, ())):
             outputs = await self._call_draft(plan, step, {scheduled: item}, costs, self._cost_model.target.contention)
             if outputs:
                 read = guesses.sources.text + as_text(proposed)
@@ -219,7 +219,7 @@ class CombinedProposer:
             sequence = scheduled.sequence
             if guesses := step.guesses.get(scheduled):
                 for token, token_id in zip(guesses.chain, sequence.token_ids[scheduled.end :], strict=False):
-                    guesses.sources.acceptance.update(token.scored, token_id)
+                    guesses.sources.adapter.acceptance.update(token.scored, token_id)
             self._sources.advance(sequence, guesses.async_draft if guesses else None)
 
     def reset_memory(self, answers: Iterable[PastAnswer]) -> None:

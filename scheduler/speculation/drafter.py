@@ -18,8 +18,6 @@ class Drafter:
         self.spec = spec
         self._speculation = config.speculation
         self._token_budget = config.max_num_batched_tokens
-        # The target has no states for another source's guesses, so a drafter that reads states cannot follow them.
-        self.takes_prefix = not spec.reads_states
         # A cache that is made from the target's states cannot be filled once those states are gone.
         self.can_join_later = not (spec.reads_states and spec.has_cache)
 
@@ -43,19 +41,17 @@ class Drafter:
         budget = self._token_budget
         for scheduled in live:
             request = requests.get(scheduled, _NO_REQUEST)
-            count = max(0, min(request.num_tokens, scheduled.max_draft_tokens - len(request.prefix)))
+            count = min(request.num_tokens, scheduled.max_draft_tokens)
             if self.spec.reads_states:
                 item = self._item_from_states(scheduled.sequence, count)
             else:
-                item = self._item_from_tokens(scheduled, request.prefix, count, budget)
+                item = self._item_from_tokens(scheduled, count, budget)
             if item is not None:
                 budget -= len(item.chunk.token_ids)
                 items[scheduled] = self._with_sampling(item, scheduled.sequence, request) if item.max_tokens else item
         return items
 
-    def _item_from_tokens(
-        self, scheduled: ScheduledSequence, prefix: tuple[int, ...], count: int, budget: int
-    ) -> DraftItem | None:
+    def _item_from_tokens(self, scheduled: ScheduledSequence, count: int, budget: int) -> DraftItem | None:
         sequence = scheduled.sequence
         table = sequence.draft
         # The draft reads a prompt when the target does. Tokens decoded without it wait until it is needed again.
@@ -64,9 +60,7 @@ class Drafter:
         end = min(scheduled.end, table.num_computed + budget)
         if end <= table.num_computed:
             return None
-        if not count or scheduled.end + len(prefix) > table.num_computed + budget:
-            return DraftItem(sequence.chunk(table, end))
-        return DraftItem(sequence.chunk(table, end, prefix), count)
+        return DraftItem(sequence.chunk(table, end), count if end == scheduled.end else 0)
 
     def _item_from_states(self, sequence: Sequence, count: int) -> DraftItem | None:
         if not sequence.states:
@@ -89,26 +83,32 @@ class Drafter:
         return min(left, num_proposed + 1 + self.spec.max_tokens)
 
     def async_item(
-        self, scheduled: ScheduledSequence, request: DraftRequest, already_read: tuple[int, ...]
+        self,
+        scheduled: ScheduledSequence,
+        request: DraftRequest,
+        proposed: tuple[int, ...],
+        already_read: tuple[int, ...],
     ) -> DraftItem | None:
-        """Returns an item that reads the proposal, given as the prefix, and guesses the bonus token and more."""
+        """Returns an item that reads the proposal, and guesses the bonus token and more."""
         sequence = scheduled.sequence
         table = sequence.draft
-        length = len(request.prefix) + 1
+        length = len(proposed) + 1
         count = min(request.num_tokens, scheduled.max_draft_tokens - length, sequence.max_proposal_after(length))
         if count < 1 or table is None or not table.blocks:
             return None
-        text = (*sequence.token_ids[table.num_computed :], *request.prefix)
+        text = (*sequence.token_ids[table.num_computed :], *proposed)
         known = common_prefix_length(already_read, text[:-1])
         if len(text) - known > self._token_budget:
             return None
         chunk = Chunk(text[known:], table.num_computed + known, tuple(table.blocks), sequence.sequence_id)
-        return self._with_sampling(DraftItem(chunk, count + 1), sequence, request)
+        return self._with_sampling(DraftItem(chunk, count + 1), sequence, request, proposed)
 
-    def _with_sampling(self, item: DraftItem, sequence: Sequence, request: DraftRequest) -> DraftItem:
-        """Adds what the draft needs to choose tokens as the target would."""
+    def _with_sampling(
+        self, item: DraftItem, sequence: Sequence, request: DraftRequest, proposed: tuple[int, ...] = ()
+    ) -> DraftItem:
+        """Adds what the draft needs to choose tokens as the target would, after any proposed ones."""
         metadata = sequence.sampling_metadata()
-        for token_id in request.prefix:
+        for token_id in proposed:
             metadata = metadata.after(token_id)
         if self._speculation.draft_sample_method == "greedy":
             metadata = metadata.replace(sampling=metadata.sampling.replace(temperature=0.0))

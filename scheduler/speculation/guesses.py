@@ -14,7 +14,6 @@ class DraftRequest(NamedTuple):
     """What the draft is asked to guess for one sequence."""
 
     num_tokens: int = 0
-    prefix: tuple[int, ...] = ()  # The draft first reads these guesses of other sources, and goes on from there.
     early_exit: EarlyExit | None = None
     is_probe: bool = False  # True if the guess is made only to measure the draft's acceptance.
 

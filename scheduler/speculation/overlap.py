@@ -73,7 +73,7 @@ class Overlap:
         if len(guesses.chain) > num_proposed:
             hit_probability = survivals[num_proposed + 1]
         else:
-            hit_probability = survivals[num_proposed] * guesses.sources.acceptance.request.draft_acceptance
+            hit_probability = survivals[num_proposed] * guesses.sources.adapter.acceptance.draft_acceptance
         call_s = self._costs.draft.seconds(num_calls=1)
         pass_s = self._costs.draft.seconds(num_passes=1, num_rows=1)
         usual_length = self.draft_length.given(2)

@@ -40,9 +40,7 @@ class FixedPolicy:
         """Chooses at most one of the other sequences, for which the draft guesses a token to show how well it does."""
         return None
 
-    def early_exit(
-        self, guesses: Guesses, prefix: list[ChainToken], count: int, costs: StepCosts, num_drafted: int
-    ) -> EarlyExit | None:
+    def early_exit(self, guesses: Guesses, count: int, costs: StepCosts, num_drafted: int) -> EarlyExit | None:
         """Returns the rule by which the draft stops for one of the `num_drafted` sequences of a call."""
         return None
 

@@ -1,4 +1,4 @@
-"""Gives each sequence its lookups and its acceptance model, and keeps what outlives a request."""
+"""Gives each sequence its lookups and its adapter's statistics, and keeps what outlives a request."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from ...core.options import SpeculativeConfig
 from ...core.requests import PastAnswer
 from ..sequence import Sequence
-from .acceptance import AcceptanceModel, AcceptanceStats
+from .acceptance import FIRST_ACCEPTANCE, AcceptanceModel, MovingAverage
 from .candidate import Lookup, as_text
 from .lookup import ngram
 from .lookup.prediction import Prediction
@@ -19,13 +19,21 @@ _MAX_ADAPTERS = 2048  # Beyond this many, the statistics of the least recently u
 
 
 @dataclass(slots=True)
+class AdapterStats:
+    """What speculation has learnt from the requests of one adapter, or of the base model."""
+
+    acceptance: AcceptanceModel
+    last_probe: int = 0  # Probes are numbered from 1, across all adapters.
+
+
+@dataclass(slots=True)
 class SequenceSources:
     """The state that speculation keeps for one sequence from step to step."""
 
     text: str  # These are the committed tokens, from `as_text`.
     lookups: list[Lookup]
     prediction: Prediction | None
-    acceptance: AcceptanceModel
+    adapter: AdapterStats
     async_draft: Lookup | None = None  # The draft guessed these during the last verification, and they still apply.
 
 
@@ -37,9 +45,14 @@ class Sources:
         self._draft_source = draft_source
         self._memory: SuffixMemory | None = None
         self.reset_memory(())
-        self.overall = AcceptanceStats()
-        self._by_adapter: OrderedDict[str | None, AcceptanceStats] = OrderedDict()  # The key is the adapter's digest.
+        self._draft_hits = MovingAverage(0.99, 16)
+        self._by_adapter: OrderedDict[str | None, AdapterStats] = OrderedDict()  # The key is the adapter's digest.
         self._by_sequence: WeakKeyDictionary[Sequence, SequenceSources] = WeakKeyDictionary()
+
+    @property
+    def draft_acceptance(self) -> float:
+        """The share of the draft's recent guesses that were right, under all adapters."""
+        return self._draft_hits.given(FIRST_ACCEPTANCE)
 
     def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
         config = self._config
@@ -67,12 +80,11 @@ class Sources:
             lookups.append(partial(ngram.look_up, shortest=lengths[0], longest=lengths[1]))
 
         digest = request.adapter.digest if request.adapter else None
-        stats = self._by_adapter.setdefault(digest, AcceptanceStats(self.overall))
+        stats = self._by_adapter.setdefault(digest, AdapterStats(AcceptanceModel(self._draft_source, self._draft_hits)))
         self._by_adapter.move_to_end(digest)
         if len(self._by_adapter) > _MAX_ADAPTERS:
             self._by_adapter.popitem(last=False)
-        acceptance = AcceptanceModel(stats, self._draft_source)
-        return SequenceSources(as_text(sequence.token_ids), lookups, prediction, acceptance)
+        return SequenceSources(as_text(sequence.token_ids), lookups, prediction, stats)
 
     def advance(self, sequence: Sequence, async_draft: Lookup | None) -> None:
         """Takes in the tokens that a step has added to the sequence."""
@@ -81,7 +93,5 @@ class Sources:
         sources.async_draft = async_draft if async_draft and any(async_draft(sources.text)) else None
         if sources.prediction is not None:
             sources.prediction.follow(sources.text)
-        if sequence.stop_checker.finish:
-            sources.acceptance.adapter.answer_length.add(sequence.num_output)
-            if self._memory is not None:
-                self._memory.add(sequence.request.owner, sources.text, sequence.num_output)
+        if sequence.stop_checker.finish and self._memory is not None:
+            self._memory.add(sequence.request.owner, sources.text, sequence.num_output)

@@ -60,7 +60,7 @@ def test_every_batch_arrives_whole(seed):
         metadata = rng.choice([None, SamplingMetadata(rng.choice(samplings), 1, 5, *prompt_and_output)])
         if kind is VerifyBatch:
             return VerifyItem(chunk, 1, metadata, rng.choice([None, 0]), None, rng.random() < 0.5)
-        return DraftItem(chunk, 3, (), metadata, EarlyExit((0.5, 0.7), 1.1), frozenset([2]))
+        return DraftItem(chunk, 3, (), metadata, EarlyExit((0.5, 0.7), 1), frozenset([2]))
 
     for step in range(200):
         items = tuple(item() for _ in range(rng.randint(1, 5)))

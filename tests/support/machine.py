@@ -134,12 +134,12 @@ class Machine:
         await asyncio.sleep(self.clock.call_s + busy_s)
         return DraftReply(batch.tag, tuple(drafts), busy_s)
 
-    def serve(self, count, at_once=1, honesty=1.0, modesty=1.0, adapter=None, predict=None, **settings):
-        """Returns the simulated seconds that it took."""
+    def serve(self, count, at_once=1, honesty=1.0, modesty=1.0, repeat=None, adapter=None, predict=None, **settings):
+        """Serves that many requests, and returns the simulated seconds. `repeat` is the number of an earlier one."""
 
         def arrive():
             number = len(self.scripts)
-            self.scripts.append(script := Script(number, honesty, modesty))
+            self.scripts.append(script := Script(repeat or number, honesty, modesty))
             request = Request(
                 *(number, script.prompt, Sampling(seed=number), Stopping(200, end_token_ids=frozenset([END]))),
                 adapter=adapter and AdapterRef(adapter, None),

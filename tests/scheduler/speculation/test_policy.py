@@ -72,11 +72,13 @@ def test_a_good_prediction_spares_the_draft_and_a_wrong_one_is_left_alone():
     assert wrong.engine.stats().speculation.of_source("draft_model").num_accepted_tokens > LENGTH
 
 
-def test_the_draft_goes_on_from_the_tokens_that_a_lookup_is_sure_of():
-    machine = Machine(model="d")
-    machine.serve(6, predict=lambda answer: answer[:3])
-    led = [item for [item] in machine.draft_calls if item.metadata and item.chunk.start < PROMPT + 1]
-    assert (led[-1].metadata.output_position, led[-1].chunk.token_ids[-3:]) == (3, machine.scripts[-1].answer[:3])
+def test_the_draft_does_not_run_while_a_lookup_is_sure_of_the_text():
+    machine = Machine(model="d", suffix_memory=True)
+    machine.serve(1)
+    num_first_calls = len(machine.draft_calls)
+    machine.serve(1, repeat=1)
+    assert len(machine.draft_calls) < num_first_calls / 4
+    assert machine.engine.stats().speculation.of_source("suffix").num_accepted_tokens > 0.7 * LENGTH
 
 
 @pytest.mark.parametrize("limit", [0, 2])
