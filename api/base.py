@@ -23,11 +23,6 @@ class EngineClient:
         self._finalizer = weakref.finalize(self, frontend.close)
 
     @property
-    def frontend(self) -> Frontend:
-        """The layer below this class, for Outrider's own tools. Its interface may change between releases."""
-        return self._frontend
-
-    @property
     def info(self) -> EngineInfo:
         return self._frontend.engine.info
 
@@ -58,3 +53,8 @@ def client_for(frontend: Frontend, client_class: type[Client]) -> Client:
     client = client_class.__new__(client_class)
     client._attach(frontend)
     return client
+
+
+def frontend_of(client: EngineClient) -> Frontend:
+    """Returns the layer below an `LLM` or `AsyncLLM`. Only Outrider's own tools and tests use it."""
+    return client._frontend

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from itertools import cycle
 
+from ..api.base import frontend_of
 from ..api.inputs.chat import ChatOptions
 from ..api.llm import LLM
 from ..core.lora_request import LoRARequest
@@ -51,10 +52,10 @@ class EngineContender(Contender):
 
     async def start_round(self) -> None:
         if self._memory is not None:
-            await self._llm.frontend.ask(self._reset_memory(self._memory))
+            await frontend_of(self._llm).ask(self._reset_memory(self._memory))
 
     async def _reset_memory(self, memory: list[EarlierRequest]) -> None:
-        frontend, answers = self._llm.frontend, []
+        frontend, answers = frontend_of(self._llm), []
         builder = await frontend.builder_for(next(iter(self._adapters), None))
         digest = builder.lease.registration.digest if builder.lease else None
         for earlier in memory:
@@ -67,7 +68,7 @@ class EngineContender(Contender):
 
     async def answer(self, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
         started = time.time()
-        builder = await self._llm.frontend.builder_for(self._adapter_of.get(case))
+        builder = await frontend_of(self._llm).builder_for(self._adapter_of.get(case))
         prompt = builder.chat_prompt(case.messages, ChatOptions())
         prompt["cache_salt"] = cache_salt if self._memory is None else None
         params = SamplingParams(

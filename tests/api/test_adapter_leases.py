@@ -8,6 +8,7 @@ import pytest
 
 from outrider import AdapterError, AsyncLLM, LoRARequest
 from outrider.api.adapters import store
+from outrider.api.base import frontend_of
 from outrider.api.openai.errors import ApiError
 from outrider.api.openai.protocol import CompletionBody
 from outrider.api.openai.service import Service
@@ -45,7 +46,7 @@ def count_calls(monkeypatch, owner, name, counts):
 
 
 async def serve(llm, changes, **options):
-    service = Service(llm.frontend, ServiceOptions(model="base", **options), changes)
+    service = Service(frontend_of(llm), ServiceOptions(model="base", **options), changes)
     await service.served_models.load_initial()
     return service
 
@@ -57,7 +58,7 @@ async def complete(service, model, max_tokens=8):
 
 
 async def run_prepared(llm, builder):
-    _, output = await last(llm.frontend.outputs([builder.prepare(PROMPT, greedy(8))]))
+    _, output = await last(frontend_of(llm).outputs([builder.prepare(PROMPT, greedy(8))]))
     return tokens([output])[0]
 
 
@@ -66,8 +67,8 @@ def test_a_request_on_a_loaded_adapter_crosses_event_loops_once(engine, zoo, tar
     llm = engine(target, AsyncLLM, enable_lora=True)
     folder = zoo.adapter(target)
     counts = Counter()
-    count_calls(monkeypatch, llm.frontend, "call", counts)
-    count_calls(monkeypatch, llm.frontend.adapters.registry, "add", counts)
+    count_calls(monkeypatch, frontend_of(llm), "call", counts)
+    count_calls(monkeypatch, frontend_of(llm).adapters.registry, "add", counts)
 
     async def main():
         service = await serve(llm, {}, lora_modules=[f"x={folder}"])
@@ -98,9 +99,9 @@ def test_a_lease_outlasts_its_name_and_does_not_bring_the_name_back(engine, zoo,
     llm = engine(target, AsyncLLM, enable_lora=True)
 
     async def main():
-        builder = await llm.frontend.builder_for(LoRARequest("x", 1, zoo.adapter(target)))
+        builder = await frontend_of(llm).builder_for(LoRARequest("x", 1, zoo.adapter(target)))
         await llm.remove_lora("x")
-        assert not llm.frontend.adapters.cache.adapters
+        assert not frontend_of(llm).adapters.cache.adapters
         return await run_prepared(llm, builder), await llm.list_loras()
 
     assert asyncio.run(main()) == (reference.greedy(target, PROMPT, 8, zoo.adapter(target)), {})
@@ -112,7 +113,7 @@ def test_a_lease_follows_files_that_are_replaced_in_place_unless_their_tokens_di
     in_place = LoRARequest("x", 1, folder, load_inplace=True)
 
     async def main():
-        builder = await llm.frontend.builder_for(in_place)
+        builder = await frontend_of(llm).builder_for(in_place)
         shutil.copytree(zoo.adapter(target, 1), folder, dirs_exist_ok=True)
         await llm.add_lora(in_place)
         assert await run_prepared(llm, builder) == reference.greedy(target, PROMPT, 8, zoo.adapter(target, 1))

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from outrider import AdapterError, AsyncLLM, LoRARequest, RequestError
 from outrider.api.adapters import source as adapter_source
 from outrider.api.adapters import store as adapters
+from outrider.api.base import frontend_of
 from outrider.api.engine.resolve import resolve
 from outrider.core.options import EngineOptions
 from outrider.model.adapters.files import AdapterFiles
@@ -91,7 +92,7 @@ def test_a_table_that_peft_saved_whole_is_kept_only_where_it_differs(engine, tar
     folder = save_adapter(target, tmp_path, 0, VOCAB + 4, target_modules=["embed_tokens", "lm_head"])
     llm = engine(target, enable_lora=True)
     llm.add_lora(LoRARequest("x", 1, folder))
-    [cached] = llm.frontend.adapters.cache.adapters.values()
+    [cached] = frontend_of(llm).adapters.cache.adapters.values()
     assert [table.token_ids.tolist() for table in cached.ref.weights.tables.values()] == [
         [*range(VOCAB, VOCAB + 4)]
     ] * 2
@@ -104,7 +105,7 @@ def test_tokenizers_are_shared_and_leave_with_their_adapters(engine, zoo, target
         save_added_tokenizer(target, folder := zoo.copy(zoo.adapter(target, seed)))
         loras.append(LoRARequest(str(seed), 1, folder))
         llm.add_lora(loras[-1])
-    tokenizers = llm.frontend.adapters.tokenizers
+    tokenizers = frontend_of(llm).adapters.tokenizers
     assert len(tokenizers) == 2  # One of them is the model's.
     for seed in range(2):
         llm.add_lora(LoRARequest(f"plain{seed}", 1, zoo.adapter(target, seed)))

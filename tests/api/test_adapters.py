@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import AdapterError, AsyncLLM, LoRARequest
+from outrider.api.base import frontend_of
 from support import reference
 from support.local import drafted_by, greedy, inside, last, tokens
 from support.zoo import ALL_LINEAR, edit_json, load, prompt_ids, save_tokenizer
@@ -134,7 +135,7 @@ def test_an_evicted_adapter_is_read_again_and_checked(engine, zoo, target, loras
     for _ in range(2):
         outputs = llm.generate([PROMPT] * 6, greedy(12), lora_request=mix)
         assert tokens(outputs) == [expected(target, lora, 12) for lora in mix]
-        assert len(llm.frontend.adapters.cache.adapters) == 1
+        assert len(frontend_of(llm).adapters.cache.adapters) == 1
 
     llm.generate([PROMPT], greedy(1), lora_request=loras["B"])
     shutil.copytree(loras["D"].lora_path, own.lora_path, dirs_exist_ok=True)

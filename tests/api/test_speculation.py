@@ -180,7 +180,7 @@ def test_ranks_that_disagree_obey_rank_0(engine, zoo, tmp_path):
     params = [greedy(24, **tied), SamplingParams(seed=1, max_tokens=24, **tied)]
     assert set(tokens(llm.generate([prompt_ids(9)], params[0]))[0]) == {100}
 
-    inside(llm).ranks.decoders[1]._norm._gains *= 1.001
+    inside(llm).ranks.decoders[1]._final_norm._weights *= 1.001
     outputs = llm.generate([prompt_ids(9)] * 2, params)
     assert [len(token_ids) for token_ids in tokens(outputs)] == [24, 24]
     assert set(tokens(outputs)[0]) == {100, 200}  # Rank 1's changed norm did decide ties.

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from outrider import SamplingParams
-from outrider.api.base import client_for
+from outrider.api.base import client_for, frontend_of
 from outrider.api.engine.frontend import Frontend
 from outrider.api.engine.resolve import resolve
 from outrider.cluster.in_process import InProcessEngine, RankThreads, cpu_kernels, load_on_cpu
@@ -105,7 +105,7 @@ def start(interface, model, **options):
 
 def inside(llm):
     """Returns the engine behind an `LLM` or `AsyncLLM`."""
-    return llm.frontend.engine
+    return frontend_of(llm).engine
 
 
 def check_idle(llm):
@@ -115,9 +115,9 @@ def check_idle(llm):
         engine = inside(llm).engine
         await engine.wait_until_idle()
         engine.scheduler.check_idle()
-        assert not any(cached.num_pins for cached in llm.frontend.adapters.cache.adapters.values())
+        assert not any(cached.num_pins for cached in frontend_of(llm).adapters.cache.adapters.values())
 
-    llm.frontend.call(check()).result(60)
+    frontend_of(llm).call(check()).result(60)
 
 
 def drafted_by(model, k, **settings):

@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from outrider import LLM, ConfigError, RequestError
+from outrider.api.base import frontend_of
 from outrider.api.openai.protocol import ChatBody
 from outrider.api.openai.service import Service
 from outrider.core.service_options import ServiceOptions
@@ -50,7 +51,7 @@ def ask(llm, parser, bias=(), reasoning_parser=None, **body):
     body["logit_bias"] = {vocabulary[token]: value for token, value in {"</s>": 9, **dict(bias)}.items()}
 
     async def answer():
-        response = await Service(llm.frontend, ServiceOptions(model="m", **options), {}).prepare(ChatBody(**body))
+        response = await Service(frontend_of(llm), ServiceOptions(model="m", **options), {}).prepare(ChatBody(**body))
         return await response.whole()
 
     return asyncio.run(answer())["choices"]
