@@ -1,3 +1,5 @@
+"""Tests `outrider generate`, and what all commands share: error messages, `--version` and the default models."""
+
 import re
 import subprocess
 import sys

@@ -32,6 +32,8 @@ HELLO = [{"role": "system", "content": "w9"}, {"role": "user", "content": "w10 w
 CONTEXT = 16384
 ENDLESS = {"prompt": PROMPT, "max_tokens": 16000, "ignore_eos": True}
 
+# OpenAI's client marks its completions method as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 SERVE = pytest.param("on_serve", marks=[pytest.mark.slow, pytest.mark.starts_ray])
 also_on_serve = pytest.mark.parametrize("server", ["on_loopback", SERVE], indirect=True)
 
@@ -502,7 +504,9 @@ def test_metrics_are_mirrored_into_rays(server):
     server.complete(PROMPT, 4)
     exporter = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}"
     headers = ray._raylet.AuthenticationTokenLoader.instance().get_token_for_http_header()
-    assert eventually(lambda: "ray_vllm_generation_tokens_total{" in requests.get(exporter, headers=headers).text)
+    [engine] = server.engines()  # The loopback server in this process may mirror its metrics too.
+    series = re.compile(r"ray_vllm_generation_tokens_total\{.*" + f'engine="{engine}"')
+    eventually(lambda: series.search(requests.get(exporter, headers=headers).text))
 
 
 @pytest.mark.usefixtures("in_process")
