@@ -1,4 +1,4 @@
-"""An Outrider engine in a benchmark."""
+"""The speed suite's contender for an Outrider engine."""
 
 import asyncio
 import time
@@ -20,25 +20,29 @@ from .workload import Case, EarlierRequest, Limits
 
 
 class EngineContender(Contender):
-    """`LLM.generate`, called from one thread for each request in flight. The prompts take the adapters in turn."""
+    """Measures `LLM.generate`, with one thread for each request in flight. The prompts take the adapters in turn."""
 
     def __init__(
         self, llm: LLM, lora_paths: list[str], cases: list[Case], concurrency: int, max_proposal: int | None = None
     ) -> None:
-        self._llm, self._threads, self._max_proposal = llm, ThreadPoolExecutor(concurrency), max_proposal
+        self._llm = llm
+        self._threads = ThreadPoolExecutor(concurrency)
+        self._max_proposal = max_proposal  # each request's num_speculative_tokens
         self._adapters = [LoRARequest(f"bench-{number}", number, path) for number, path in enumerate(lora_paths, 1)]
         for adapter in self._adapters:
             llm.add_lora(adapter)
+        # With more adapters than prompts, the prompts are spread evenly over the adapters.
         stride = max(1, len(self._adapters) // max(1, len(cases)))
         self._adapter_of = dict(zip(cases, cycle(self._adapters[::stride]), strict=False))
         self._memory: list[EarlierRequest] | None = None
+        self._memory_adapter = self._adapters[0] if self._adapters else None
         self.description = f"Outrider on {llm.info.device}, {llm.info.dtype}, {llm.info.kernels} kernels"
 
-    def complete(self, memory: list[EarlierRequest], limits: Limits) -> list[EarlierRequest]:
-        """Writes the answers that the memory lacks."""
+    def fill_in_answers(self, memory: list[EarlierRequest], limits: Limits) -> list[EarlierRequest]:
+        """Returns the memory with this engine's greedy answer for each request that has none yet."""
         chats = [earlier.case.messages for earlier in memory if earlier.answer_ids is None]
-        params, adapter = SamplingParams(temperature=0, max_tokens=limits.max_tokens), next(iter(self._adapters), None)
-        outputs = self._llm.chat(chats, params, lora_request=adapter) if chats else []
+        params = SamplingParams(temperature=0, max_tokens=limits.max_tokens)
+        outputs = self._llm.chat(chats, params, lora_request=self._memory_adapter) if chats else []
         written = (tuple(output.outputs[0].token_ids) for output in outputs)
         return [
             earlier if earlier.answer_ids is not None else EarlierRequest(earlier.case, next(written))
@@ -46,7 +50,10 @@ class EngineContender(Contender):
         ]
 
     def start_rounds_from(self, memory: list[EarlierRequest]) -> None:
-        """Its requests then share one salt, so that they find these answers and each other's."""
+        """Makes each round start with these answers in the engine's suffix memory.
+
+        The requests then share one cache salt, so that they find these answers and each other's.
+        """
         self._memory = memory
         self.description += f", memory of {len(memory)} answers"
 
@@ -55,9 +62,10 @@ class EngineContender(Contender):
             await frontend_of(self._llm).ask(self._reset_memory(self._memory))
 
     async def _reset_memory(self, memory: list[EarlierRequest]) -> None:
-        frontend, answers = frontend_of(self._llm), []
-        builder = await frontend.builder_for(next(iter(self._adapters), None))
+        frontend = frontend_of(self._llm)
+        builder = await frontend.builder_for(self._memory_adapter)
         digest = builder.lease.registration.digest if builder.lease else None
+        answers = []
         for earlier in memory:
             prompt_ids = tuple(builder.chat_prompt(earlier.case.messages, ChatOptions())["prompt_token_ids"])
             request = Request(
@@ -76,7 +84,9 @@ class EngineContender(Contender):
         )
         generate = partial(self._llm.generate, prompt, params, use_tqdm=False, lora_request=self._adapter_of.get(case))
         [output] = await asyncio.get_running_loop().run_in_executor(self._threads, generate)
-        [sample], first, last = output.outputs, output.metrics.first_token_time, output.metrics.last_token_time
+        [sample] = output.outputs
+        first = output.metrics.first_token_time
+        last = output.metrics.last_token_time
         assert first is not None and last is not None
         return TimedAnswer(
             sample.text,

@@ -24,7 +24,7 @@ def measure_speed(config: BenchConfig, engines: NamedEngines) -> dict[str, Any]:
         under_test = _engines_under_test(config, llms)
         for name, options in engines.items():
             if has_suffix_memory(options):
-                memory = under_test[name].complete(memory, limits)
+                memory = under_test[name].fill_in_answers(memory, limits)
                 under_test[name].start_rounds_from(memory)
         baselines = _baselines(config, engines, llms)
         contenders: dict[str, Contender] = {**under_test, **baselines}

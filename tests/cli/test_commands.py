@@ -12,15 +12,40 @@ from support import reference
 from support.zoo import words
 
 
-@pytest.mark.starts_ray
-def test_generate_prints_the_answer_and_then_its_speed(zoo, target, tmp_path):
+@pytest.fixture
+def in_this_process(in_process, capsys):
+    """Runs a command over the in-process engine, and returns its stdout and stderr."""
+
+    def run(arguments):
+        capsys.readouterr()
+        assert main(arguments) == 0
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def as_a_program(tmp_path):
+    """Runs a command as a user would, on its own private Ray, and returns its stdout and stderr."""
+
+    def run(arguments):
+        command = [sys.executable, "-m", "outrider", *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
+        return result.stdout, result.stderr
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "runner", ["in_this_process", pytest.param("as_a_program", marks=[pytest.mark.slow, pytest.mark.starts_ray])]
+)
+def test_generate_prints_the_answer_and_then_its_speed(request, zoo, target, runner):
     adapter = zoo.adapter(target)
     flags = ["--model", target, "--speculative_model", zoo.blurred(target), "--lora", adapter, "--max-tokens=12"]
     flags += ["--speculative-config", '{"adaptive": false}']
-    command = [sys.executable, "-m", "outrider", "generate", "w10 w11", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
-    assert result.stdout == f" {words(reference.greedy(target, [4, 10, 11, 5], 12, adapter))}\n"
-    assert "12 tokens" in result.stderr and "tokens/s; acceptance" in result.stderr
+    stdout, stderr = request.getfixturevalue(runner)(["generate", "w10 w11", *map(str, flags)])
+    assert stdout == f" {words(reference.greedy(target, [4, 10, 11, 5], 12, adapter))}\n"
+    assert "12 tokens" in stderr and "tokens/s; acceptance" in stderr
 
 
 @pytest.mark.parametrize(
