@@ -30,7 +30,8 @@ def as_a_program(tmp_path):
 
     def run(arguments):
         command = [sys.executable, "-m", "outrider", *arguments]
-        result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
+        result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
         return result.stdout, result.stderr
 
     return run

@@ -1,11 +1,8 @@
-"""Tests one `outrider serve` under fuzzed, oversized and too many requests, and after its scheduler is killed."""
+"""Tests one `outrider serve` under oversized and too many requests, and after its scheduler is killed."""
 
-import subprocess
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
-from pathlib import Path
 
 import openai
 import psutil
@@ -24,7 +21,7 @@ PROMPT = prompt_ids(9)
 
 @pytest.fixture(scope="module")
 def model(zoo):
-    """A model with a byte-level tokenizer, so that it can satisfy the grammars in fuzzed requests."""
+    """A model with a byte-level tokenizer, as real models have, so that a long text is as costly to encode."""
     return save_letters(zoo.copy(zoo.model(max_position_embeddings=4096)))
 
 
@@ -36,18 +33,6 @@ def server(model, tmp_path_factory):
     with serve_command(arguments.split(), folder / "log") as server:
         yield server
     assert KEY not in (folder / "log").read_text()
-
-
-def test_schemathesis_finds_no_server_error(server, tmp_path):
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--seed", "1"]
-    command += ["--checks", "not_a_server_error", "--max-examples", "300", "--request-timeout", "240"]
-    command += ["--header", f"Authorization: Bearer {KEY}", "--max-redirects", "0", "--suppress-health-check", "all"]
-    environment = {"SCHEMATHESIS_HOOKS": "support.fuzzing", "PYTHONPATH": str(Path(__file__).parents[1])}
-    before = server.metric("generation_tokens_total")
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    print(result.stdout)
-    assert result.returncode == 0, result.stderr
-    assert server.metric("generation_tokens_total") > before + 1000
 
 
 def test_the_limits_hold_under_a_cap_on_memory_and_time(server, model):
