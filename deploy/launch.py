@@ -31,7 +31,7 @@ def _check_port(host: str, port: int) -> None:
 
 def _drain_and_delete(app_name: str, timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
-    with suppress(TimeoutError):  # Serve stops waiting after a minute, but the deletion goes on
+    with suppress(TimeoutError):  # Serve stops waiting after a minute, but the deletion goes on.
         serve.delete(app_name)
     while app_name in serve.status().applications and time.monotonic() < deadline:
         time.sleep(0.2)
@@ -45,8 +45,10 @@ def run_server(options: ServeCommandOptions) -> None:
     name = f"outrider-{uuid.uuid4().hex[:8]}"
     with ExitStack() as stack:
         if is_private := stack.enter_context(connected()):
-            for model in filter(None, (config.target, config.draft)):
-                fetch_weights(model.source)  # in this process, where the user sees the progress bars
+            # The weights are downloaded in this process, where the user sees the progress bars.
+            fetch_weights(config.target.source)
+            if config.draft is not None:
+                fetch_weights(config.draft.source)
         elif serve.status().proxies:
             raise ConfigError(
                 "Serve is already running on this cluster; add outrider.deploy.serve:build_app to its config instead"
