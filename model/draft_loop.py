@@ -29,13 +29,14 @@ def fits(message: DraftBatch, graphs: Graphs) -> bool:
     return graphs.holds(num_rows) and bool(metadata) and not any(map(sampler.has_edits, metadata))
 
 
-def _stage(model: DraftModel, depth: int) -> int:
+def stage_of(model: DraftModel, depth: int) -> int:
+    """Returns the depth that the drafter is told. Passes beyond its last stage repeat that stage."""
     return min(depth, model.num_stages - 1)
 
 
 def forward(model: DraftModel, graphs: Graphs, depth: int, batch: Batch, *states: Tensor) -> Tensor:
     """Runs the layers of one pass. The result lasts until the next graph is replayed."""
-    stage = _stage(model, depth)
+    stage = stage_of(model, depth)
 
     def layers(batch: Batch, states: Tensor | None = None) -> list[Tensor]:
         return [model.forward(batch, states, stage)]
@@ -94,7 +95,7 @@ def run(
             hidden = hidden[last_rows]
         if states:
             states = [hidden.clone()]
-        stage = _stage(model, depth)
+        stage = stage_of(model, depth)
         sample = partial(_sample, model, kernels, stage, with_cuts)
         choice, token_ids = graphs.run(("sampler", stage, with_cuts), sample, hidden, schedule[:, 1:], shaping)
         choices.append(choice.clone())

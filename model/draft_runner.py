@@ -89,7 +89,8 @@ class DraftRunner:
         if not sampling:
             self._kernels.wait()
             return [], None
-        logits = self.model.logits(hidden[self._kernels.upload([row for _, _, row in sampling])], depth)
+        last_rows = self._kernels.upload([row for _, _, row in sampling])
+        logits = self.model.logits(hidden[last_rows], draft_loop.stage_of(self.model, depth))
         if (missing := max(chain.item.vocab_size for chain, _, _ in sampling) - logits.shape[1]) > 0:
             logits = F.pad(logits, (0, missing), value=-torch.inf)  # The settings may name an adapter's tokens.
         # A confidence includes the noise, since it is the winner's margin there that the target must overturn.

@@ -4,8 +4,8 @@ What a drafter needs follows from two traits of its DraftSpec:
 
 - With a cache alone, it is a language model. It can catch up from its cursor at any time.
 - With states alone, it keeps nothing, and needs only the state that chose the newest token.
-- With both, slot t of its cache is made from the target's states at t and the token at t + 1. It needs the states of
-  every position, so a sequence that it has once left out goes on without it.
+- With both, position t of its cache is made from the target's states at t and the token at t + 1. It needs the states
+  of every position, so a sequence that it has once left out goes on without it.
 """
 
 from collections.abc import Iterable
@@ -94,7 +94,7 @@ class DraftCache:
             sequence.states = [states] if states else []
             return
         if read is not None and self._spec.reads_states:
-            # The slots of its guesses came from its own states, so they are dropped even where the guess was right.
+            # The KV of its guesses came from its own states, so it is dropped even where a guess was right.
             table.advance(scheduled.start)
             sequence.states = []
         elif read is not None:

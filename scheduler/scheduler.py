@@ -50,7 +50,7 @@ class Scheduler:
         self._running: list[Sequence] = []
         # A request's other samples wait here for its first one to read the prompt, whose blocks they then share.
         self._unforked: dict[Sequence, list[Sequence]] = {}
-        # Blocks and slots that a step in flight still names are released when that step is committed.
+        # Blocks and adapter slots that a step in flight still names are released when that step is committed.
         self._deferred_releases: dict[int, list[Callable[[], None]]] = {}
         self.epoch = 0
         self._num_plans = 0
@@ -188,7 +188,7 @@ class Scheduler:
         return len(plan.scheduled)
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Allocates a slot for the sequence's newest token, preempting from the end of the order if needed.
+        """Allocates KV space for the sequence's newest token, preempting from the end of the order if needed.
 
         If the last in the order is in flight, this sequence sits the step out, so that no earlier one is preempted.
         """

@@ -15,10 +15,13 @@ from .context import DraftContext
 class DraftModel(ABC):
     """A drafter. Its class methods run in the caller's process before Ray starts, and an instance in the draft actor.
 
-    To draft k tokens, the runner calls `forward` and `logits` k times, with `depth` counting from 0, and samples a
-    token after each. A drafter that reads states can guess a whole block in one pass. It does that work at depth 0,
-    returns the block as its state, and declares `tokens_per_pass`. At later depths it only picks the next slot, or
-    links that slot to the token just sampled.
+    To draft k tokens, the runner calls `forward` and `logits` k times, and samples a token after each. `depth` counts
+    those rounds from 0, and stays at `num_stages - 1` once it gets there.
+
+    A drafter that reads states can guess a block of b tokens in one pass. It declares `tokens_per_pass=b` and has b
+    stages. At depth 0, `forward` computes the whole block and returns it as its state, [num_rows, b * width]. At later
+    depths it returns that state again, and `logits` reads the block's part number `depth`.
+    tests/api/test_new_drafter.py has such a drafter.
     """
 
     method: ClassVar[str]  # This is its name in speculative_config and in the metrics.

@@ -67,7 +67,7 @@ class DraftContext:
         return self.options.speculation.num_speculative_tokens or recommended or DEFAULT_SPECULATIVE_TOKENS
 
     def max_tokens_within(self, limit: int, limit_name: str) -> int:
-        """Returns the length of the longest proposal, for a drafter with a fixed number of stages or slots."""
+        """Returns the length of the longest proposal, for a drafter whose stages or block size limit it."""
         given = self.options.speculation.num_speculative_tokens
         return within_limits("num_speculative_tokens", given, {f"{limit_name} of {self.name}": limit})
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...core.messages import DraftItem, EarlyExit
 from ..sequence import Sequence
 from .acceptance import MovingAverage
-from .drafter import Drafter
+from .draft_items import DraftItemBuilder
 from .guesses import DraftRequest, Guesses
 from .merge import ChainToken
 from .policy import FixedPolicy
@@ -32,7 +32,7 @@ def _row_costs(costs: StepCosts, count: int, acceptance: float, num_drafted: int
         num_others *= acceptance
 
 
-def _saved_s(drafter: Drafter, guesses: Guesses, count: int, costs: StepCosts, num_drafted: int) -> float:
+def _saved_s(builder: DraftItemBuilder, guesses: Guesses, count: int, costs: StepCosts, num_drafted: int) -> float:
     """Returns what guessing up to `count` tokens saves in a step, beyond what the lookups already do.
 
     That is net of the sequence's share of a call for `num_drafted`. What the draft has yet to read, such as the prompt,
@@ -53,21 +53,21 @@ def _saved_s(drafter: Drafter, guesses: Guesses, count: int, costs: StepCosts, n
                 miss_rate *= 1 - _INDEPENDENCE * found[depth].scored.probability
                 without_draft_s = found[depth].survival * costs.token_value
             survival *= 1 - miss_rate
-            draft_s = costs.draft_row + (pass_s if depth % drafter.spec.tokens_per_pass == 0 else 0.0)
+            draft_s = costs.draft_row + (pass_s if depth % builder.spec.tokens_per_pass == 0 else 0.0)
             gain_s = max(0.0, survival * costs.token_value - without_draft_s) - draft_s
             if gain_s <= 0 and depth:
                 break
             saved_s += gain_s / 2
             tokens_per_step += survival / 2
     num_steps = max(1, min(sequence.num_tokens_left, _HORIZON) * costs.speedup / tokens_per_step)
-    return saved_s - costs.drafting(num_rows=drafter.backlog(sequence)) / num_steps
+    return saved_s - costs.drafting(num_rows=builder.backlog(sequence)) / num_steps
 
 
-def _is_predicted(drafter: Drafter, guesses: Guesses) -> bool:
+def _is_predicted(builder: DraftItemBuilder, guesses: Guesses) -> bool:
     """True if the request's prediction may cover the answer, so that the draft need never read the prompt."""
     prediction = guesses.sources.prediction
     is_promising = prediction is not None and prediction.is_promising(guesses.sources.text)
-    return is_promising and not drafter.spec.reads_states and not guesses.sequence.num_draft_computed
+    return is_promising and not builder.spec.reads_states and not guesses.sequence.num_draft_computed
 
 
 def _probe_order(guesses: Guesses) -> tuple[int, int]:
@@ -87,14 +87,14 @@ class AdaptivePolicy(FixedPolicy):
         self._time_per_step = MovingAverage(0.95, 1)
 
     def wants_draft_prefill(
-        self, drafter: Drafter, sequence: Sequence, sources: SequenceSources, costs: StepCosts
+        self, builder: DraftItemBuilder, sequence: Sequence, sources: SequenceSources, costs: StepCosts
     ) -> bool:
-        guesses = Guesses(sequence, sources, min(drafter.spec.max_tokens, sequence.max_proposal))
-        if _is_predicted(drafter, guesses):
+        guesses = Guesses(sequence, sources, min(builder.spec.max_tokens, sequence.max_proposal))
+        if _is_predicted(builder, guesses):
             return False
-        if _saved_s(drafter, guesses, guesses.limit, costs, costs.num_sequences) > 0:
+        if _saved_s(builder, guesses, guesses.limit, costs, costs.num_sequences) > 0:
             return True
-        return not drafter.can_join_later and self._pay_for_probe(drafter, guesses, costs)
+        return not builder.can_join_later and self._pay_for_probe(builder, guesses, costs)
 
     def wants_lookups(self, costs: StepCosts) -> bool:
         return costs.pays(1.0, 0)
@@ -103,13 +103,15 @@ class AdaptivePolicy(FixedPolicy):
         # The target's own token comes free, so a token that ends the answer is never worth a row.
         return costs.pays(token.survival, index) and token.scored.token_id not in sequence.request.stopping.ending_ids
 
-    def draft_requests(self, drafter: Drafter, batch: list[Guesses], costs: StepCosts) -> dict[Guesses, DraftRequest]:
+    def draft_requests(
+        self, builder: DraftItemBuilder, batch: list[Guesses], costs: StepCosts
+    ) -> dict[Guesses, DraftRequest]:
         """Drops the sequences that cost more than they save, and asks for the rest if they then pay for the call."""
         if not self.wants_lookups(costs):
             return {}
-        wanted = super().draft_requests(drafter, [g for g in batch if not _is_predicted(drafter, g)], costs)
+        wanted = super().draft_requests(builder, [g for g in batch if not _is_predicted(builder, g)], costs)
         counts = {guesses: request.num_tokens for guesses, request in wanted.items()}
-        saved_s = {guesses: _saved_s(drafter, guesses, count, costs, len(counts)) for guesses, count in counts.items()}
+        saved_s = {guesses: _saved_s(builder, guesses, count, costs, len(counts)) for guesses, count in counts.items()}
         # Leaving a sequence out spares its rows, but the others then bear its share of the call and the first pass.
         share_s = costs.drafting(1, 1) / max(1, len(counts))
         chosen = [guesses for guesses in counts if saved_s[guesses] > -share_s]
@@ -117,16 +119,16 @@ class AdaptivePolicy(FixedPolicy):
             return {}
         return {g: DraftRequest(counts[g], self.early_exit(g, counts[g], costs, len(chosen))) for g in chosen}
 
-    def probe(self, drafter: Drafter, undrafted: list[Guesses], costs: StepCosts) -> Guesses | None:
+    def probe(self, builder: DraftItemBuilder, undrafted: list[Guesses], costs: StepCosts) -> Guesses | None:
         self._probe_credit_s += PROBE_SHARE * costs.plain_step * len(undrafted) / costs.num_sequences
-        able = [guesses for guesses in undrafted if drafter.max_guesses(guesses.sequence) > 0]
+        able = [guesses for guesses in undrafted if builder.max_guesses(guesses.sequence) > 0]
         chosen = min(able, key=_probe_order, default=None)
-        return chosen if chosen and self._pay_for_probe(drafter, chosen, costs) else None
+        return chosen if chosen and self._pay_for_probe(builder, chosen, costs) else None
 
-    def _pay_for_probe(self, drafter: Drafter, guesses: Guesses, costs: StepCosts) -> bool:
+    def _pay_for_probe(self, builder: DraftItemBuilder, guesses: Guesses, costs: StepCosts) -> bool:
         """Spends the credit on one guess and the reading before it, and returns True, if there is enough."""
         guess_s = costs.drafting(1, 1, 1)
-        reading_s = costs.drafting(num_rows=drafter.backlog(guesses.sequence))
+        reading_s = costs.drafting(num_rows=builder.backlog(guesses.sequence))
         spare_s = _PROBES_AFTER_READING * guess_s
         if self._probe_credit_s < reading_s + guess_s + (spare_s if reading_s > guess_s else 0.0):
             return False

@@ -14,7 +14,7 @@ from ..workers import Draft
 from .adaptive import AdaptivePolicy
 from .candidate import Lookup, as_text
 from .cost_model import CostModel
-from .drafter import Drafter
+from .draft_items import DraftItemBuilder
 from .guesses import DraftRequest, Guesses
 from .merge import as_lookup, merge
 from .overlap import Overlap
@@ -22,6 +22,7 @@ from .policy import FixedPolicy
 from .sources import Sources
 from .step_costs import StepCosts
 
+# A probe is a single guess by a draft that does not seem to pay. It keeps the acceptance rate up to date.
 _PROBE = DraftRequest(num_tokens=1, is_probe=True)
 
 
@@ -39,17 +40,19 @@ class CombinedProposer:
     """It implements the `Proposer` protocol, which describes the methods."""
 
     def __init__(self, config: SchedulerConfig, cost_model: CostModel, draft: Draft) -> None:
+        """The engine passes its `Recovery` as the draft, so that a lost draft costs a step only its guesses."""
         spec = config.draft_spec
         self._max_proposal = config.max_proposal
         self._cost_model = cost_model
         self._draft = draft
-        self._drafter = Drafter(spec, config) if spec else None
+        self._builder = DraftItemBuilder(spec, config) if spec else None
         self._sources = Sources(config.speculation, spec.method if spec else None)
         self._policy = AdaptivePolicy() if config.speculation.adaptive else FixedPolicy()
         self._overlap = Overlap(config, cost_model)
         self._steps: dict[Plan, _Step] = {}
 
     def _costs(self, batch_size: int, num_rows: int, context: int, exposure: float = 1.0) -> StepCosts:
+        """`exposure` is the share of the draft's time that holds up the target. Overlap brings it below 1."""
         return StepCosts(self._cost_model, batch_size, num_rows, context, self._policy.speedup, exposure)
 
     def _plan_costs(self, plan: Plan, num_rows: int) -> StepCosts:
@@ -57,15 +60,15 @@ class CombinedProposer:
         return self._costs(plan.batch_size, num_rows, context, self._overlap.exposure if plan.is_microbatch else 1.0)
 
     def wants_draft_prefill(self, sequence: Sequence, batch_size: int) -> bool:
-        if self._drafter is None or not can_draft(self._drafter.spec, sequence):
+        if self._builder is None or not can_draft(self._builder.spec, sequence):
             return False
         costs = self._costs(batch_size, batch_size, batch_size * len(sequence.token_ids))
-        return self._policy.wants_draft_prefill(self._drafter, sequence, self._sources.of(sequence), costs)
+        return self._policy.wants_draft_prefill(self._builder, sequence, self._sources.of(sequence), costs)
 
     def wants_microbatches(self, running: Iterable[Sequence]) -> bool:
-        if self._drafter is None or not self._overlap.is_allowed:
+        if self._builder is None or not self._overlap.is_allowed:
             return False
-        return self._overlap.wants_microbatches(self._drafter, running, self._sources.draft_acceptance)
+        return self._overlap.wants_microbatches(self._builder, running, self._sources.draft_acceptance)
 
     def reserve(self, plan: Plan) -> dict[ScheduledSequence, Reservation]:
         """Lookups are so cheap that they run now, and so take room in the step only for what they have found."""
@@ -77,11 +80,11 @@ class CombinedProposer:
                 guesses = step.guesses[scheduled] = Guesses(sequence, self._sources.of(sequence), limit)
                 if wants_lookups:
                     self._merge(guesses, step.costs, guesses.sources.async_draft)
-        if self._drafter is not None and plan.has_draft:
+        if self._builder is not None and plan.has_draft:
             batch = [guesses for guesses in step.guesses.values() if guesses.sources.async_draft is None]
-            self._request_drafts(self._drafter, batch, step.costs)
+            self._request_drafts(self._builder, batch, step.costs)
             undrafted = [guesses for guesses in batch if guesses.request is None]
-            if probed := self._policy.probe(self._drafter, undrafted, step.costs):
+            if probed := self._policy.probe(self._builder, undrafted, step.costs):
                 probed.request = _PROBE
         return {scheduled: self._reservation(plan, guesses) for scheduled, guesses in step.guesses.items()}
 
@@ -98,22 +101,22 @@ class CombinedProposer:
                 break
             guesses.num_worth_verifying += 1
 
-    def _request_drafts(self, drafter: Drafter, batch: list[Guesses], costs: StepCosts) -> None:
-        requests = self._policy.draft_requests(drafter, batch, costs)
+    def _request_drafts(self, builder: DraftItemBuilder, batch: list[Guesses], costs: StepCosts) -> None:
+        requests = self._policy.draft_requests(builder, batch, costs)
         for guesses in batch:
             guesses.request = requests.get(guesses)
 
     def _reservation(self, plan: Plan, guesses: Guesses) -> Reservation:
         request = guesses.request
         num_tokens = guesses.limit if request and not request.is_probe else guesses.num_worth_verifying
-        if self._drafter is not None and self._may_draft_async(plan, guesses):
-            return Reservation(num_tokens, self._drafter.max_async_tokens(guesses.sequence, num_tokens))
+        if self._builder is not None and self._may_draft_async(plan, guesses):
+            return Reservation(num_tokens, self._builder.max_async_tokens(guesses.sequence, num_tokens))
         return Reservation(num_tokens, request.num_tokens if request else 0)
 
     async def propose(self, plan: Plan) -> Proposals:
         live = plan.live()
         step = self._reprice(plan, live)
-        draft_s = await self._run_draft(self._drafter, plan, step) if self._drafter and plan.has_draft else 0.0
+        draft_s = await self._run_draft(self._builder, plan, step) if self._builder and plan.has_draft else 0.0
         batch = {scheduled: guesses for scheduled, guesses in step.guesses.items() if scheduled.is_live}
         lengths = self._policy.proposal_lengths(list(batch.values()), step.costs)
         if live and all(scheduled.sequence.is_decoding for scheduled in live):
@@ -138,14 +141,14 @@ class CombinedProposer:
                 drafted.append(guesses)
                 has_changed = has_changed or scheduled.max_proposal < guesses.limit
             guesses.limit = scheduled.max_proposal
-        if has_changed and drafted and self._drafter:
-            self._request_drafts(self._drafter, drafted, step.costs)
+        if has_changed and drafted and self._builder:
+            self._request_drafts(self._builder, drafted, step.costs)
         return step
 
-    async def _run_draft(self, drafter: Drafter, plan: Plan, step: _Step) -> float:
+    async def _run_draft(self, builder: DraftItemBuilder, plan: Plan, step: _Step) -> float:
         """Merges the draft's guesses into the chains, and returns what guessing them should have cost."""
         requests = {scheduled: guesses.request for scheduled, guesses in step.guesses.items() if guesses.request}
-        items = drafter.items(plan.live(), requests)
+        items = builder.items(plan.live(), requests)
         if not plan.is_microbatch and self._overlap.hides_prefill:
             step.prefill_items = {scheduled: item for scheduled, item in items.items() if not item.max_tokens}
             items = {scheduled: item for scheduled, item in items.items() if item.max_tokens}
@@ -154,7 +157,7 @@ class CombinedProposer:
         outputs = await self._call_draft(plan, step, items, step.costs, 1.0)
         for scheduled, output in outputs.items():
             guesses = step.guesses[scheduled]
-            self._merge(guesses, step.costs, as_lookup(drafter.spec.method, guesses.sources.text, output))
+            self._merge(guesses, step.costs, as_lookup(builder.spec.method, guesses.sources.text, output))
         lengths = [len(output.token_ids) for output in outputs.values()]
         if plan.batch_size == 1 and lengths:
             self._overlap.draft_length.add(lengths[0])
@@ -181,36 +184,36 @@ class CombinedProposer:
             return False
         is_drafted = bool(guesses.sources.async_draft or (guesses.request and not guesses.request.is_probe))
         # A drafter that reads the target's states has none for the proposal until it is verified.
-        return is_drafted and self._drafter is not None and not self._drafter.spec.reads_states
+        return is_drafted and self._builder is not None and not self._builder.spec.reads_states
 
     def overlap(self, plan: Plan, proposals: Proposals) -> Awaitable[Proposals] | None:
         step = self._steps[plan]
         if step.prefill_items:
             return self._prefill_draft(plan, step, proposals)
         guesses = step.guesses.get(plan.scheduled[0])
-        if self._drafter is not None and guesses and self._may_draft_async(plan, guesses):
-            return self._draft_async(self._drafter, plan, step, proposals)
+        if self._builder is not None and guesses and self._may_draft_async(plan, guesses):
+            return self._draft_async(self._builder, plan, step, proposals)
         return None
 
     async def _prefill_draft(self, plan: Plan, step: _Step, proposals: Proposals) -> Proposals:
         await self._call_draft(plan, step, step.prefill_items, step.costs, 1.0)
         return _with_draft_read(proposals, step)
 
-    async def _draft_async(self, drafter: Drafter, plan: Plan, step: _Step, proposals: Proposals) -> Proposals:
+    async def _draft_async(self, builder: DraftItemBuilder, plan: Plan, step: _Step, proposals: Proposals) -> Proposals:
         """Guesses the bonus token and those after it, as if the whole proposal had been accepted."""
         [(scheduled, guesses)] = step.guesses.items()
         if not scheduled.is_live:
             return proposals
         proposed = proposals.get(scheduled, NO_PROPOSAL).token_ids
         costs = self._costs(1, 1, scheduled.end)
-        count = self._overlap.async_draft_length(drafter, guesses, len(proposed), costs.verifying(len(proposed)))
+        count = self._overlap.async_draft_length(builder, guesses, len(proposed), costs.verifying(len(proposed)))
         early_exit = self._policy.early_exit(guesses, count, costs, 1)
         request = DraftRequest(count, early_exit and early_exit.replace(num_skipped=1))
-        if item := drafter.async_item(scheduled, request, proposed, step.draft_read.get(scheduled, ())):
+        if item := builder.async_item(scheduled, request, proposed, step.draft_read.get(scheduled, ())):
             outputs = await self._call_draft(plan, step, {scheduled: item}, costs, self._cost_model.target.contention)
             if outputs:
                 read = guesses.sources.text + as_text(proposed)
-                guesses.async_draft = as_lookup(drafter.spec.method, read, outputs[scheduled])
+                guesses.async_draft = as_lookup(builder.spec.method, read, outputs[scheduled])
         return _with_draft_read(proposals, step)
 
     def observe(self, plan: Plan, committed: Iterable[ScheduledSequence]) -> None:

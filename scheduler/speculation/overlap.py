@@ -12,7 +12,7 @@ from ...core.config import SchedulerConfig
 from ..sequence import Sequence
 from .acceptance import MovingAverage
 from .cost_model import CostModel
-from .drafter import Drafter
+from .draft_items import DraftItemBuilder
 from .guesses import Guesses
 
 _HYSTERESIS = 1.02  # Microbatches must promise to be this much faster before the batch is split.
@@ -41,17 +41,17 @@ class Overlap:
         draft_s = draft.seconds(1, draft.passes(length), num_sequences * length) if length else 0.0
         return self._costs.target.seconds(num_sequences * (1 + length), context), draft_s
 
-    def wants_microbatches(self, drafter: Drafter, running: Iterable[Sequence], acceptance: float) -> bool:
+    def wants_microbatches(self, builder: DraftItemBuilder, running: Iterable[Sequence], acceptance: float) -> bool:
         """Compares the two ways, each at its own best draft length. Microbatches read the target's weights twice."""
         decoding = [sequence for sequence in running if sequence.is_decoding]
         count = len(decoding)
-        if count < 2 or 2 * sum(drafter.max_guesses(sequence) > 0 for sequence in decoding) < count:
+        if count < 2 or 2 * sum(builder.max_guesses(sequence) > 0 for sequence in decoding) < count:
             return False
         context = sum(len(sequence.token_ids) for sequence in decoding)
         contention = self._costs.target.contention
         whole_rate = split_rate = 0.0  # Each is in tokens a second for one sequence.
         tokens_per_step = 0.0
-        for length in range(drafter.spec.max_tokens + 1):
+        for length in range(builder.spec.max_tokens + 1):
             tokens_per_step += acceptance**length
             whole_rate = max(whole_rate, tokens_per_step / sum(self._step_seconds(count, context, length)))
             target_s, draft_s = self._step_seconds(count / 2, context / 2, length)
@@ -62,13 +62,15 @@ class Overlap:
         self._is_split = self._is_forced or split_rate > whole_rate * (1 if self._is_split else _HYSTERESIS)
         return self._is_split
 
-    def async_draft_length(self, drafter: Drafter, guesses: Guesses, num_proposed: int, verify_s: float) -> int:
+    def async_draft_length(
+        self, builder: DraftItemBuilder, guesses: Guesses, num_proposed: int, verify_s: float
+    ) -> int:
         """Returns how many tokens an async draft should guess past the bonus token, or 0 if it would not pay.
 
         If the whole proposal is accepted and the bonus token is guessed right, the next step spares its draft call.
         """
         if not self._is_adaptive:
-            return drafter.spec.max_tokens
+            return builder.spec.max_tokens
         survivals = [1.0, *(token.survival for token in guesses.chain)]
         if len(guesses.chain) > num_proposed:
             hit_probability = survivals[num_proposed + 1]
@@ -82,4 +84,4 @@ class Overlap:
         if not self._is_forced and hit_probability * (draft_s - pass_s) <= lost_s:
             return 0
         hidden_length = int((verify_s - call_s) / pass_s) - 1
-        return min(drafter.spec.max_tokens, max(hidden_length, ceil(usual_length)))
+        return min(builder.spec.max_tokens, max(hidden_length, ceil(usual_length)))

@@ -2,7 +2,7 @@
 
 from ...core.messages import DraftItem, EarlyExit
 from ..sequence import Sequence
-from .drafter import Drafter
+from .draft_items import DraftItemBuilder
 from .guesses import DraftRequest, Guesses
 from .merge import ChainToken
 from .sources import SequenceSources
@@ -18,7 +18,7 @@ class FixedPolicy:
     speedup = 1.0  # Speculation has lately made decoding this many times faster.
 
     def wants_draft_prefill(
-        self, drafter: Drafter, sequence: Sequence, sources: SequenceSources, costs: StepCosts
+        self, builder: DraftItemBuilder, sequence: Sequence, sources: SequenceSources, costs: StepCosts
     ) -> bool:
         """True if the draft should read the prompt of a sequence that is being admitted."""
         return True
@@ -31,12 +31,14 @@ class FixedPolicy:
         """True if the token at this index of a sequence's chain may be proposed."""
         return True
 
-    def draft_requests(self, drafter: Drafter, batch: list[Guesses], costs: StepCosts) -> dict[Guesses, DraftRequest]:
+    def draft_requests(
+        self, builder: DraftItemBuilder, batch: list[Guesses], costs: StepCosts
+    ) -> dict[Guesses, DraftRequest]:
         """Chooses for which of these sequences the draft guesses, and how far."""
-        counts = {guesses: min(guesses.limit, drafter.max_guesses(guesses.sequence)) for guesses in batch}
+        counts = {guesses: min(guesses.limit, builder.max_guesses(guesses.sequence)) for guesses in batch}
         return {guesses: DraftRequest(count) for guesses, count in counts.items() if count > 0}
 
-    def probe(self, drafter: Drafter, undrafted: list[Guesses], costs: StepCosts) -> Guesses | None:
+    def probe(self, builder: DraftItemBuilder, undrafted: list[Guesses], costs: StepCosts) -> Guesses | None:
         """Chooses at most one of the other sequences, for which the draft guesses a token to show how well it does."""
         return None
 

@@ -48,11 +48,11 @@ class SuffixMemory:
         return self._count - self._max_entries
 
     def _store(self, key: int, follower: int) -> None:
-        bucket, slot = key % len(self._latest), self._count % self._max_entries
-        if slot == len(self._keys):
+        bucket, index = key % len(self._latest), self._count % self._max_entries
+        if index == len(self._keys):
             for column in (self._keys, self._followers, self._links):
                 column.append(0)
-        self._keys[slot], self._followers[slot], self._links[slot] = key, follower, self._latest[bucket]
+        self._keys[index], self._followers[index], self._links[index] = key, follower, self._latest[bucket]
         self._latest[bucket] = self._count
         self._count += 1
 
@@ -63,10 +63,10 @@ class SuffixMemory:
         for _ in range(_MAX_HOPS):
             if number < self._floor or len(followers) == _VOTERS:
                 break
-            slot = number % self._max_entries
-            if self._keys[slot] == key:
-                followers.append(self._followers[slot])
-            number = self._links[slot]
+            index = number % self._max_entries
+            if self._keys[index] == key:
+                followers.append(self._followers[index])
+            number = self._links[index]
         return followers
 
     def look_up(self, owner: Hashable, text: str) -> Iterator[Candidate]:

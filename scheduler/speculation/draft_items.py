@@ -1,4 +1,4 @@
-"""Builds the calls to the draft actor. They follow from the drafter's traits, which `draft_cache.py` explains."""
+"""Builds the items of a call to the draft. They follow from the drafter's traits, which `draft_cache.py` explains."""
 
 from ...core.config import SchedulerConfig
 from ...core.draft_spec import DraftSpec
@@ -11,8 +11,8 @@ from .guesses import DraftRequest
 _NO_REQUEST = DraftRequest()
 
 
-class Drafter:
-    """The scheduler's view of the model on the draft actor. It uses only the blocks that the scheduler has granted."""
+class DraftItemBuilder:
+    """It knows how far the draft can go for a sequence, and uses only the blocks that the scheduler has granted."""
 
     def __init__(self, spec: DraftSpec, config: SchedulerConfig) -> None:
         self.spec = spec
