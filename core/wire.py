@@ -74,7 +74,7 @@ def encode(message: object) -> bytes:
     try:
         return _ENCODER.encode(message)
     except UnicodeEncodeError:
-        plain = msgspec.to_builtins(message, builtin_types=(bytes,), enc_hook=_encode_extra)
+        plain = msgspec.to_builtins(message, builtin_types=(bytes, Ext), enc_hook=_encode_extra)
         return _ENCODER.encode(_escape_surrogates(plain))
 
 

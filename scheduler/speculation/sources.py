@@ -93,5 +93,6 @@ class Sources:
         sources.async_draft = async_draft if async_draft and any(async_draft(sources.text)) else None
         if sources.prediction is not None:
             sources.prediction.follow(sources.text)
-        if sequence.stop_checker.finish and self._memory is not None:
+        finish = sequence.stop_checker.finish
+        if self._memory is not None and finish is not None and finish.reason in ("stop", "length"):
             self._memory.add(sequence.request.owner, sources.text, sequence.num_output)

@@ -81,6 +81,15 @@ def test_the_memory_is_kept_apart_by_salt_and_by_adapter_weights(engine, zoo, ta
     assert llm.stats().speculation_by_adapter.keys() == {"", "first", "renamed"}
 
 
+def test_a_failed_request_does_not_take_an_answers_place_in_the_memory(engine, target):
+    llm = engine(target, speculative_config=SUFFIX | {"suffix_decoding_max_cached_requests": 1})
+    answer(llm, 31)
+    with pytest.raises(RequestError, match="no token can be chosen"):
+        llm.generate([PROMPT], greedy(4, allowed_token_ids=[7], bad_words=["w7"]))
+    assert llm.stats().num_prompt_tokens == 2 * len(PROMPT)  # It did reach the target.
+    assert answer(llm, 31)[1].of_source("suffix").num_accepted_tokens == 24
+
+
 @pytest.mark.parametrize(
     ("config", "sources"),
     [

@@ -146,6 +146,9 @@ def test_an_error_that_quotes_a_lone_surrogate_arrives_with_it_escaped():
     assert failed.finish == Finish("error", error="bad \\ud800")
     assert other == updates[1]
 
+    reply = VerifyReply(StepTag(0, 0), (Verdict(error="bad \ud800"),), states=np.ones((2, 3), np.float32))
+    assert wire.decode(wire.encode(reply), VerifyReply).states.tolist() == [[1, 1, 1]] * 2
+
 
 def test_counts_too_large_for_messagepack_arrive_as_the_largest_that_it_has():
     def item(count):
