@@ -11,7 +11,7 @@ from outrider.api.openai.protocol import CompletionBody
 from outrider.api.openai.service import Service
 from outrider.core.service_options import ServerOptions
 from outrider.deploy.admission import Admission
-from support.local import inside
+from support.local import RecordingEngine, inside
 
 
 @pytest.fixture
@@ -107,21 +107,23 @@ def test_a_finished_prompt_leaves_the_queue_before_its_request_ends(replica):
     asyncio.run(main())
 
 
-def test_the_deadline_spares_a_request_whose_answer_is_on_its_way(replica):
-    llm, ask = replica(queue_timeout_s=0.5)
-    workers = inside(llm)
-    has_begun = workers.has_begun
-    publish = workers.engine._publish
-    held = []
+def test_the_deadline_spares_a_request_whose_answer_is_on_its_way(replica, monkeypatch):
+    """The engine's updates are held back until the deadline has passed and the engine has been asked about it."""
+    has_begun = RecordingEngine.has_begun
+    next_updates = RecordingEngine.next_updates
+    released = asyncio.Event()
 
-    async def deliver_after_the_question(request_ids):
-        answer = await has_begun(request_ids)
-        workers.engine._publish = publish
-        asyncio.get_running_loop().call_later(0.05, publish, held)
-        return answer
+    async def held_updates(self):
+        await released.wait()
+        return await next_updates(self)
 
-    workers.engine._publish = held.extend
-    workers.has_begun = deliver_after_the_question
+    async def answer_then_release(self, request_ids):
+        asyncio.get_running_loop().call_later(0.05, released.set)
+        return await has_begun(self, request_ids)
+
+    monkeypatch.setattr(RecordingEngine, "next_updates", held_updates)
+    monkeypatch.setattr(RecordingEngine, "has_begun", answer_then_release)
+    _, ask = replica(queue_timeout_s=0.5)
     assert asyncio.run(ask()) == (200, None)
 
 
