@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...core.requests import AdapterRef
 from ..inputs.tokenizer_info import TokenizerInfo
@@ -13,7 +13,7 @@ class CachedAdapter:
     ref: AdapterRef
     tokenizer_info: TokenizerInfo
     num_pins: int = 0  # Each request that is with the scheduler holds one.
-    is_retired: bool = False  # True if no name stands for it any more, so that it leaves with its last pin.
+    names: set[str] = field(default_factory=set)  # It was read for these. Without any, it leaves with its last pin.
 
 
 class HostCache:
@@ -26,7 +26,7 @@ class HostCache:
         self._pin_order = asyncio.Lock()
         self._was_unpinned = asyncio.Event()
 
-    def add(self, adapter: CachedAdapter) -> CachedAdapter | None:
+    def add(self, name: str, adapter: CachedAdapter) -> CachedAdapter | None:
         """Returns the cache's entry for the adapter, or None if the cache is full of pinned adapters."""
         digest = adapter.ref.digest
         if digest not in self.adapters and len(self.adapters) == self._capacity:
@@ -35,7 +35,7 @@ class HostCache:
                 return None
             del self.adapters[unpinned]
         cached = self.adapters.setdefault(digest, adapter)
-        cached.is_retired = False
+        cached.names.add(name)
         return cached
 
     async def pin(self, digest: str) -> CachedAdapter | None:
@@ -45,10 +45,10 @@ class HostCache:
                 cached.num_pins += 1
             return cached
 
-    async def add_and_pin(self, adapter: CachedAdapter) -> CachedAdapter:
+    async def add_and_pin(self, name: str, adapter: CachedAdapter) -> CachedAdapter:
         """Waits until there is room for the adapter, and pins it."""
         async with self._pin_order:
-            while (cached := self.add(adapter)) is None:
+            while (cached := self.add(name, adapter)) is None:
                 self._was_unpinned.clear()
                 await self._was_unpinned.wait()
             cached.num_pins += 1
@@ -58,13 +58,16 @@ class HostCache:
         cached = self.adapters[digest]
         cached.num_pins -= 1
         self.adapters.move_to_end(digest)
-        if cached.is_retired:
-            self.retire(digest)
+        self._drop_if_unused(cached)
         self._was_unpinned.set()
 
-    def retire(self, digest: str) -> None:
-        """Drops the adapter as soon as it is not pinned."""
-        if (cached := self.adapters.get(digest)) is not None:
-            cached.is_retired = True
-            if not cached.num_pins:
-                del self.adapters[digest]
+    def remove_name(self, name: str, except_digest: str | None = None) -> None:
+        """Takes the name from the adapters that have it, and drops each that has no name or pin left."""
+        for digest, cached in list(self.adapters.items()):
+            if digest != except_digest:
+                cached.names.discard(name)
+                self._drop_if_unused(cached)
+
+    def _drop_if_unused(self, cached: CachedAdapter) -> None:
+        if not cached.names and not cached.num_pins:
+            del self.adapters[cached.ref.digest]

@@ -26,11 +26,15 @@ class Registration:
 
 
 class AdapterRegistry:
-    """Maps names to registrations. Only the frontend's event loop changes it, but any thread may read it."""
+    """Maps names to registrations. Any thread may use it. Once it is shared, each call may block on the network."""
 
     def __init__(self) -> None:
         self._local: dict[str, Registration] = {}
         self._shared: MutableMapping[str, str] | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        return self._shared is not None
 
     def share_changes(self, shared: MutableMapping[str, str]) -> None:
         """Keeps all later changes in a mapping that other engines use too, so that they serve the same adapters."""

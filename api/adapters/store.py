@@ -3,7 +3,9 @@
 import asyncio
 import os
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from ...core.errors import AdapterError, ConfigError, OutriderError, first_line
@@ -18,6 +20,8 @@ from .cache import CachedAdapter, HostCache
 from .lease import AdapterLease
 from .registry import AdapterRegistry, Registration, TokenizerKey
 
+T = TypeVar("T")
+
 _DEFAULT_HOST_CACHE = 8
 _MAX_READING = 4  # Each read holds an adapter in memory that the cache does not count yet.
 
@@ -25,7 +29,8 @@ _MAX_READING = 4  # Each read holds an adapter in memory that the cache does not
 class AdapterStore:
     """Leases adapters to requests. A request never waits for a read if its own adapter is cached.
 
-    `find` may be called from any thread. All other methods run on the frontend's event loop.
+    `find` runs on the caller's thread. All other methods run on the frontend's event loop, which carries every
+    request's tokens, so they reach the registry only through `_off_loop`.
     """
 
     def __init__(self, resolved: Resolved, model_tokenizer: TokenizerInfo, engine: Engine) -> None:
@@ -56,22 +61,26 @@ class AdapterStore:
         asked_at = time.monotonic()
         if not self._options.enable_lora:
             raise AdapterError(f"adapter {name!r} cannot be used: the engine was started without enable_lora")
-        if lease := self.find(request, verify):
+        on_arrival = None if request.load_inplace else await self._off_loop(self._registered, request)
+        if on_arrival and (lease := self._lease_from_memory(request, on_arrival, verify)):
             return lease
         async with self._name_lock(name):
-            registration = self._registered(request)
+            # The name may have been unloaded while the request waited for the lock. It is served all the same.
+            registration = await self._off_loop(self._registered, request) or on_arrival
             if registration is None and not request.lora_path:
                 raise AdapterError(f"adapter {name!r} is not loaded, and the request gives no lora_path")
             if registration is None or (request.load_inplace and registration.read_at <= asked_at):
                 path = registration.path if registration else source.locate(os.fspath(request.lora_path))
                 registration, adapter = await self._read(name, path)
                 registration = replace(registration, on_first_use=on_first_use)
-                self._register(name, registration)
+                await self._off_loop(self.registry.add, name, registration)
+                self.cache.remove_name(name, except_digest=registration.digest)
             elif lease := self._lease_from_memory(request, registration, verify):
                 return lease
             else:
                 _, adapter = await self._read(name, registration.path, registration)
-            self.cache.add(adapter)
+            self.cache.add(name, adapter)
+            await self._remove_name_if_stale(name)
             return AdapterLease(request, registration, adapter.tokenizer_info)
 
     async def pin(self, lease: AdapterLease) -> AdapterRef:
@@ -88,14 +97,19 @@ class AdapterStore:
 
     async def unload(self, name: str) -> None:
         """Removes the name from the registry. Requests that hold a lease on the adapter still run."""
-        if (registration := self.registry.get(name)) is None:
+        if await self._off_loop(self.registry.get, name) is None:
             raise AdapterError(f"adapter {name!r} is not loaded")
-        self.registry.remove(name)
-        self._retire_if_unnamed(registration.digest)
+        await self._off_loop(self.registry.remove, name)
+        self.cache.remove_name(name)
 
     async def paths(self) -> dict[str, str]:
         """Returns the path of each registered adapter, by name."""
-        return {name: registration.path for name, registration in self.registry.all().items()}
+        registrations = await self._off_loop(self.registry.all)
+        return {name: registration.path for name, registration in registrations.items()}
+
+    async def _off_loop(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls a function that uses the registry. It takes a thread if the registry is shared, and so may block."""
+        return await asyncio.to_thread(function, *arguments) if self.registry.is_shared else function(*arguments)
 
     def _name_lock(self, name: str) -> asyncio.Lock:
         """Returns the lock that is held during a read, so that requests which arrive together cause only one."""
@@ -116,27 +130,28 @@ class AdapterStore:
         tokenizer_info = self.tokenizers.get(registration.tokenizer_key)
         return AdapterLease(request, registration, tokenizer_info) if tokenizer_info else None
 
-    def _register(self, name: str, registration: Registration) -> None:
-        replaced = self.registry.get(name)
-        self.registry.add(name, registration)
-        if replaced is not None and replaced.digest != registration.digest:
-            self._retire_if_unnamed(replaced.digest)
-
-    def _retire_if_unnamed(self, digest: str) -> None:
-        if digest in self.cache.adapters and all(other.digest != digest for other in self.registry.all().values()):
-            self.cache.retire(digest)
+    async def _remove_name_if_stale(self, name: str) -> None:
+        """Takes the name from weights that were just cached, if it was unloaded or replaced before that."""
+        latest = await self._off_loop(self.registry.get, name)
+        self.cache.remove_name(name, except_digest=latest.digest if latest else None)
 
     async def _pin_uncached(self, lease: AdapterLease) -> CachedAdapter:
         name = lease.lora_request.lora_name
         async with self._name_lock(name):
             # After load_inplace the leased files may be gone, so the request gets those that replaced them.
-            latest = self.registry.get(name)
+            latest = await self._off_loop(self.registry.get, name)
             registration = latest if latest and latest.path == lease.registration.path else lease.registration
             if cached := await self.cache.pin(registration.digest):
                 return cached
             async with self._waiting_for_room:
                 _, adapter = await self._read(name, registration.path, registration)
-                return await self.cache.add_and_pin(adapter)
+                cached = await self.cache.add_and_pin(name, adapter)
+            try:
+                await self._remove_name_if_stale(name)
+            except BaseException:  # An abort cancels this task, and then nobody else knows of the pin.
+                self.unpin(cached.ref)
+                raise
+            return cached
 
     async def _read(
         self, name: str, path: str, expected: Registration | None = None

@@ -85,6 +85,8 @@ class ServedModels:
         try:
             return await self._frontend.builder_for(request, verify=True)
         except AdapterError:
+            if self._store.registry.get(name) is None:  # It was unloaded before the request got its lease.
+                return None
             if not registration.on_first_use:
                 raise
         await self._forget(name)  # Its files have changed or gone, so the request is a first use again.

@@ -2,7 +2,8 @@
 
 import asyncio
 import shutil
-from collections import Counter
+import threading
+from collections import Counter, UserDict
 
 import pytest
 
@@ -33,6 +34,19 @@ def reads(monkeypatch):
 
     monkeypatch.setattr(store, "read_adapter", read)
     return folders
+
+
+class WatchedChanges(UserDict):
+    """Stands in for Ray's key-value store, and lists the thread of every read and write."""
+
+    def __init__(self):
+        self.threads = []
+        self._entries = {}
+
+    @property
+    def data(self):
+        self.threads.append(threading.current_thread())
+        return self._entries
 
 
 def count_calls(monkeypatch, owner, name, counts):
@@ -105,6 +119,66 @@ def test_a_lease_outlasts_its_name_and_does_not_bring_the_name_back(engine, zoo,
         return await run_prepared(llm, builder), await llm.list_loras()
 
     assert asyncio.run(main()) == (reference.greedy(target, PROMPT, 8, zoo.adapter(target)), {})
+    assert not frontend_of(llm).adapters.cache.adapters
+
+
+def test_requests_that_wait_for_a_read_are_served_after_an_unload(engine, zoo, target, monkeypatch):
+    llm = engine(target, AsyncLLM, enable_lora=True, max_loras=1, max_cpu_loras=1)
+    adapters = frontend_of(llm).adapters
+    arrivals = threading.Semaphore(0)
+    was_unloaded = threading.Event()
+    name_lock = adapters._name_lock
+    read_adapter = store.read_adapter
+
+    def announce(name):
+        arrivals.release()
+        return name_lock(name)
+
+    def read_after_the_unload(*arguments):
+        assert was_unloaded.wait(60)
+        return read_adapter(*arguments)
+
+    async def main():
+        service = await serve(llm, {}, lora_modules=[f"a={zoo.adapter(target, 0)}", f"b={zoo.adapter(target, 1)}"])
+        monkeypatch.setattr(adapters, "_name_lock", announce)
+        monkeypatch.setattr(store, "read_adapter", read_after_the_unload)
+        waiting = [asyncio.create_task(service.served_models.builder_for("a")) for _ in range(2)]
+        for _ in waiting:
+            assert await asyncio.to_thread(arrivals.acquire, timeout=60)
+        await service.served_models.unload("a")
+        was_unloaded.set()
+        builders = await asyncio.gather(*waiting)
+        assert not adapters.cache.adapters
+        return [await run_prepared(llm, builder) for builder in builders], list(await llm.list_loras())
+
+    assert asyncio.run(main()) == ([reference.greedy(target, PROMPT, 8, zoo.adapter(target, 0))] * 2, ["b"])
+    assert not adapters.cache.adapters
+
+
+def test_the_shared_changes_are_used_off_the_token_loop_and_never_once_per_name(engine, zoo, target, tmp_path):
+    llm = engine(target, AsyncLLM, enable_lora=True, max_loras=1, max_cpu_loras=1)
+    for seed, name in enumerate("ab"):
+        shutil.copytree(zoo.adapter(target, seed), tmp_path / name)
+    changes = WatchedChanges()
+
+    async def current_thread():
+        return threading.current_thread()
+
+    async def main():
+        service = await serve(llm, changes, lora_root=str(tmp_path))
+        for number in range(1000):
+            frontend_of(llm).adapters.registry.add(str(number), store.Registration("path", str(number)))
+        changes.threads.clear()
+        builder = await service.served_models.builder_for("a")
+        await complete(service, "b")
+        await run_prepared(llm, builder)
+        await service.served_models.load("a", "b", in_place=True)
+        await service.served_models.unload("a")
+        assert 0 < len(changes.threads) < 100
+        await llm.list_loras()
+        assert await frontend_of(llm).ask(current_thread()) not in changes.threads
+
+    asyncio.run(main())
 
 
 def test_a_lease_follows_files_that_are_replaced_in_place_unless_their_tokens_differ(engine, zoo, target):
