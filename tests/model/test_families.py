@@ -12,10 +12,11 @@ from outrider.core.messages import Chunk
 from outrider.core.options import EngineOptions
 from outrider.model.batch import flatten
 from outrider.model.families import registry
+from outrider.train.job import _tables
 from support.local import Ranks
 from support.logprobs import PROMPT, assert_matches_reference, generate
 from support.tuned import save_adapter
-from support.zoo import ALL_LINEAR, ATTENTION, FAMILIES, edit_json, load
+from support.zoo import ALL_LINEAR, ATTENTION, FAMILIES, VOCAB, edit_json, load
 
 
 def test_every_registered_family_has_a_tiny_model():
@@ -33,6 +34,37 @@ def test_the_base_model_and_an_adapter_match_the_reference(engine, zoo, tmp_path
     assert_matches_reference(base, model, None)
     assert_matches_reference(adapted, model, adapter)
     assert adapted.logprobs != base.logprobs
+
+
+EVERY_MODULE = [*ALL_LINEAR, "embed_tokens", "lm_head"]
+PEFT_FEATURES = {
+    "dora": {"target_modules": EVERY_MODULE, "use_dora": True},
+    "replaced-modules": {"target_modules": ATTENTION, "modules_to_save": ["embed_tokens", "lm_head", "norm"]},
+    "added-tokens": {"target_modules": EVERY_MODULE, "seed": 1, "vocab_size": VOCAB + 4},
+}
+
+
+@pytest.mark.parametrize(
+    ("feature", "is_tied"),
+    [
+        pytest.param(feature, is_tied, marks=() if is_tied and feature == "replaced-modules" else pytest.mark.slow)
+        for feature in PEFT_FEATURES
+        for is_tied in (False, True)
+    ],
+)
+def test_granites_multipliers_apply_to_what_an_adapter_changes(engine, zoo, tmp_path, feature, is_tied):
+    model = zoo.model("granite", tie_word_embeddings=is_tied)
+    adapter = save_adapter(model, tmp_path, **PEFT_FEATURES[feature])
+    draft = {"model": str(zoo.blurred(model)), "quantization": "int8"}
+    [completion] = generate(engine(model, enable_lora=True, speculative_config=draft), [adapter])
+    assert_matches_reference(completion, model, adapter)
+
+
+def test_training_gets_the_true_logits_of_a_model_that_scales_them(zoo):
+    model = zoo.model("granite")
+    _, head = _tables(resolve(EngineOptions(model=model, dtype="float32")).config.target)
+    expected = load(model)(torch.tensor([PROMPT]), output_hidden_states=True)
+    torch.testing.assert_close(expected.hidden_states[-1] @ head.T, expected.logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
