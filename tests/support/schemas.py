@@ -16,7 +16,7 @@ SCHEMAS = {
         sentiment={"enum": ["positive", "negative", "neutral"]},
         confidence={"type": "number", "minimum": 0, "maximum": 1},
     ),
-    "List three cities in {}.": {"type": "array", "items": _TEXT, "minItems": 1},
+    "List three cities in {}.": {"type": "array", "items": _TEXT, "minItems": 1, "maxItems": 5},
     "Invent a person who lives in {}.": _record(name=_TEXT, age=_COUNT, address=_record(city=_TEXT, country=_TEXT)),
     "Give the two-letter code and the dialling code of {}.": _record(
         code={"type": "string", "pattern": "^[A-Z]{2}$"}, dialling={"type": "string", "pattern": r"^\+[0-9]{1,3}$"}
