@@ -1,5 +1,6 @@
 """The in-process engine as tests use it, with a record of its steps, and shorthands for common settings."""
 
+import threading
 from unittest import mock
 
 import torch
@@ -15,6 +16,7 @@ from outrider.model.kernels.probe import find_fault
 from .clock import Clock
 
 _faults = {}
+_loading = threading.Lock()  # A batch job starts engines from threads, and overlapping patches are never undone.
 
 
 def _find_fault_once(kernels, *settings):
@@ -47,7 +49,7 @@ class RecordingEngine(InProcessEngine):
     """
 
     def __init__(self, config):
-        with mock.patch("outrider.model.kernels.select.find_fault", _find_fault_once):
+        with _loading, mock.patch("outrider.model.kernels.select.find_fault", _find_fault_once):
             scheduler_config, self.workers = load_on_cpu(config)
         self.ranks = self.workers.ranks
         self.target = self.workers.target
