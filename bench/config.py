@@ -20,12 +20,14 @@ class BenchConfig:
     """The parsed flags of `outrider bench`. A field without a comment has the name and meaning of its flag."""
 
     suite: Literal["speed", "scaling", "start"]
-    engine_options: dict[str, Any]  # the options of the engine under test, from which the other engines derive
-    variants: list[tuple[str, dict[str, Any]]]  # --engine: a name, and the options that differ
-    draft_limits: list[tuple[str, tuple[str, int]]]  # --limit: a name, and an engine with its num_speculative_tokens
-    urls: list[tuple[str, str]]  # --url: a name, and a server's address
+    # These options configure the engine under test, and the other engines derive from it.
+    engine_options: dict[str, Any]
+    variants: list[tuple[str, dict[str, Any]]]  # Each --engine gives a name, and the options that differ.
+    # Each --limit gives a name, and an engine with its num_speculative_tokens.
+    draft_limits: list[tuple[str, tuple[str, int]]]
+    urls: list[tuple[str, str]]  # Each --url gives a name, and a server's address.
     url_model: str | None
-    cases: list[Case]  # the prompts that --prompts, --tasks and --per-task select
+    cases: list[Case]  # The flags --prompts, --tasks and --per-task select these prompts.
     max_tokens: int
     ignore_eos: bool
     rounds: int

@@ -24,7 +24,7 @@ class TimedAnswer:
     text: str
     num_tokens: int
     first_token_s: float
-    decode_s: float  # from the first token to the last
+    decode_s: float  # Decoding lasts from the first token to the last.
     num_prompt_tokens: int
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
     adapter: str = ""

@@ -27,7 +27,7 @@ class EngineContender(Contender):
     ) -> None:
         self._llm = llm
         self._threads = ThreadPoolExecutor(concurrency)
-        self._max_proposal = max_proposal  # each request's num_speculative_tokens
+        self._max_proposal = max_proposal  # Each request gets this as its num_speculative_tokens.
         self._adapters = [LoRARequest(f"bench-{number}", number, path) for number, path in enumerate(lora_paths, 1)]
         for adapter in self._adapters:
             llm.add_lora(adapter)

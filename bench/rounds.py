@@ -16,7 +16,7 @@ from .workload import Case, Limits
 class Round:
     """One contender's results for one pass over the prompts. The field names are keys of the JSON file."""
 
-    answers: list[TimedAnswer] = field(default_factory=list)  # in the order of the cases
+    answers: list[TimedAnswer] = field(default_factory=list)  # The answers are in the order of the cases.
     wall_s: float = 0.0
     step_times: StepTimes = field(default_factory=StepTimes)
 

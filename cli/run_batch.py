@@ -7,7 +7,7 @@ import time
 from ..core.service_options import BatchOptions
 from .flags import add_option_flags, given_options
 
-_TOO_MANY_FAILURES = 3  # the exit status
+_TOO_MANY_FAILURES = 3  # The command exits with this status.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -77,7 +77,7 @@ class InProcessWorkers:
         self.draft = draft
         draft_spec = draft.config.spec if draft else None
         self.rank_runners = [TargetRunner(decoder, draft_spec) for decoder in ranks.decoders]
-        self.num_blocks = 0  # in each KV pool
+        self.num_blocks = 0  # Each KV pool has this many blocks.
 
     @property
     def target(self) -> TargetRunner:
@@ -154,7 +154,7 @@ class InProcessEngine:
         if workers.ranks.is_blocking:
             asyncio.run(executor.calibrate(config))
         else:
-            with ThreadPoolExecutor(1) as thread:  # the calling thread may already run an event loop
+            with ThreadPoolExecutor(1) as thread:  # The calling thread may already run an event loop.
                 thread.submit(asyncio.run, executor.calibrate(config)).result()
         self.core = EngineCore(config, executor, tokenizer_json)
 

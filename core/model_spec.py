@@ -12,7 +12,7 @@ from .errors import ConfigError
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
-Shapes = dict[str, tuple[int, ...]]  # the shape of each tensor, by its name
+Shapes = dict[str, tuple[int, ...]]  # A Shapes maps each tensor's name to its shape.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class HubAccess:
 class ModelSource:
     """Where a model's files are."""
 
-    name: str  # a hub name, or an absolute folder
+    name: str  # The name is a hub name, or the absolute path of a folder.
     hub: HubAccess | None = None
     is_dummy: bool = False  # True if random weights replace the model's own, which are then never fetched
 
@@ -104,7 +104,7 @@ class RopeSpec:
     """Rotary position embeddings over a whole head."""
 
     theta: float
-    factor: float = 1.0  # divides every frequency, or only the low ones if `llama3` is set
+    factor: float = 1.0  # The factor divides every frequency, or only the low ones if `llama3` is set.
     llama3: Llama3Scaling | None = None
 
 
@@ -116,11 +116,11 @@ class AttentionSpec:
     num_kv_heads: int
     head_dim: int
     rope: RopeSpec | None  # None if the layer has no position embeddings
-    window: int = 0  # the number of positions that a token attends to, or 0 for all of them
+    window: int = 0  # A token attends to this many positions, or to all of them if the window is 0.
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm: NormSpec | None = None  # applies to each query head and each key head
-    scale: float | None = None  # multiplies the attention scores; None stands for 1 / sqrt(head_dim)
+    qk_norm: NormSpec | None = None  # This norm applies to each query head and each key head.
+    scale: float | None = None  # The scale multiplies the attention scores. None stands for 1 / sqrt(head_dim).
 
     def modules(self, hidden_size: int, layer: int) -> Iterator[ModuleSpec]:
         q_size = self.num_heads * self.head_dim
@@ -170,7 +170,7 @@ class GatedMlpSpec:
 class MoeSpec:
     """A mixture of gated MLPs. Each token's experts are weighted by a softmax over its top router scores."""
 
-    intermediate_size: int  # of one expert
+    intermediate_size: int  # Each expert has this size.
     num_experts: int
     experts_per_token: int
 
@@ -212,15 +212,15 @@ class LayerSpec:
 class QuantizationSpec:
     """The `quantization_config` of a quantized checkpoint."""
 
-    method: str  # its `quant_method`, which is the key in the registry of weight formats
-    config_json: str  # the whole of it, as text so that a spec stays hashable
+    method: str  # The method is the config's `quant_method`, which is the key in the registry of weight formats.
+    config_json: str  # The whole config is kept as text, so that a spec stays hashable.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSpec:
     """A decoder-only language model. Its layers may all differ from each other, and its scales are positive."""
 
-    family: str  # the key in the registry of families, which is only for looking up tensor names
+    family: str  # The family is a key in the registry of families. It is used only to look up tensor names.
     layers: tuple[LayerSpec, ...]
     vocab_size: int
     hidden_size: int
@@ -228,9 +228,9 @@ class ModelSpec:
     final_norm: NormSpec
     tied_head: bool
     stored_dtype: str
-    embedding_scale: float = 1.0  # multiplies the embedding's output
-    residual_scale: float = 1.0  # multiplies each block's output before it is added to the residual stream
-    logit_scale: float = 1.0  # multiplies the head's output
+    embedding_scale: float = 1.0  # This scale multiplies the embedding's output.
+    residual_scale: float = 1.0  # This scale multiplies each block's output before it joins the residual stream.
+    logit_scale: float = 1.0  # This scale multiplies the head's output.
     quantization: QuantizationSpec | None = None
 
     @property

@@ -18,7 +18,7 @@ from ..core.service_options import ServeCommandOptions
 from ..model.hub import fetch_weights
 from .serve import bind, shared_state
 
-_CLOSING_S = 30  # for a replica to close its engine, once its requests have drained
+_CLOSING_S = 30  # A replica has this long to close its engine, once its requests have drained.
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 

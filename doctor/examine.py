@@ -15,7 +15,7 @@ from .speed import kernel_speeds
 from .timing import bandwidth
 
 _SPEED_BYTES = 2**29
-_REFERENCE_SPEED_BYTES = 2**24  # the reference kernels are bound by compute, so small operands do
+_REFERENCE_SPEED_BYTES = 2**24  # The reference kernels are bound by compute, so small operands are enough.
 
 
 class Examination:
@@ -58,7 +58,7 @@ class Examination:
             self._log_check("generation", fault, summary)
             if with_speed:
                 self._measure(kernels)
-        except Exception as error:  # a kernel that does not compile or launch is a failed check too
+        except Exception as error:  # A kernel that does not compile or launch is a failed check too.
             self._log_check("the next check", f"{type(error).__name__}: {first_line(error)}")
 
     def _measure(self, kernels: Kernels) -> None:

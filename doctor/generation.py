@@ -22,8 +22,8 @@ from .models import TINY, random_adapter
 _OUTPUT_LENGTH = 16
 _DRAFT_LENGTH = 3
 _LORA_RANK = 4
-_PROMPT_LENGTH = 23  # three prompts together have more rows than a GPU's tile
-_MAX_LOGPROB_ERROR = 0.1  # this mean error allows a back end to round to bf16, while a wrong index causes about 1
+_PROMPT_LENGTH = 23  # Three prompts together have more rows than a GPU's tile.
+_MAX_LOGPROB_ERROR = 0.1  # This mean error allows a back end to round to bf16, while a wrong index causes about 1.
 
 
 def _save_models(folder: Path, dtype: str, generator: torch.Generator) -> list[RunnerConfig]:

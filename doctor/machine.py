@@ -26,7 +26,7 @@ def versions() -> dict[str, str]:
 def devices(kind: str) -> list[str]:
     """Returns the names of the devices that `--device` selects."""
     if kind == "cuda":
-        host.use_device(kind)  # this raises ConfigError if there is no GPU
+        host.use_device(kind)  # The call raises ConfigError if there is no GPU.
     if kind == "cpu" or not torch.cuda.is_available():
         return ["cpu"]
     return [f"cuda:{index}" for index in range(torch.cuda.device_count())]

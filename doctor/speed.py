@@ -53,7 +53,7 @@ def kernel_speeds(kernels: Kernels, dtype: torch.dtype, num_bytes: int) -> Itera
     rope = torch.full((_CONTEXT, 2, _HEAD_DIM // 2), 0.5**0.5, device=device)
     yield "attention", cache.nbytes / seconds(lambda: kernels.attention(qkv, cache, rope, metadata, 0))
 
-    count = max(1, num_bytes // 4 // (2 * _LORA_RANK * _WIDTH * dtype.itemsize))  # each row has its own adapter
+    count = max(1, num_bytes // 4 // (2 * _LORA_RANK * _WIDTH * dtype.itemsize))  # Each row has its own adapter.
     slots = torch.arange(count, device=device)
     a, b = (random_operand(count, _LORA_RANK, _WIDTH) for _ in range(2))
     stack = LoraStack(a, b, slots * 0 + _LORA_RANK, slots * 0.0)

@@ -33,7 +33,7 @@ class Batch:
     token_ids: Tensor  # [num_rows] int64
     rows: Rows
     adapters: RowAdapters
-    ends: list[int]  # for each chunk, the row after its last
+    ends: list[int]  # A chunk's end is the row after its last.
 
 
 def flatten(

@@ -47,7 +47,7 @@ class Checkpoint:
         It is meant for files that are read often, because safetensors leaks two integers at each read of a mapping.
         """
         self._error_type = error_type
-        self.model_name = "the checkpoint"  # for error messages
+        self.model_name = "the checkpoint"  # Error messages use this name.
         self.shapes: Shapes = {}
         self._mapped: dict[str, Any] = {}  # Slicing one of these values gives a tensor.
         for path in paths:

@@ -14,7 +14,7 @@ from ..core.config import STEP_TIMEOUT_S
 
 _TIMEOUT = timedelta(seconds=STEP_TIMEOUT_S)
 
-Address = str | tuple[str, int]  # a file, or a host and port
+Address = str | tuple[str, int]  # An address is a file, or a host and port.
 
 
 class Rendezvous:

@@ -45,10 +45,10 @@ class Decoder:
         self._adaptables = list(loader.adaptables)  # The head is left out, because it runs outside `forward`.
         is_tied = weights.stored_as(layout.head) == layout.embedding
         self.head = Head(loader, self.embedding.weight if is_tied else None)
-        self.caches: list[Tensor] = []  # one for each layer
+        self.caches: list[Tensor] = []  # Each layer has one cache.
 
-        self._slot_ops: dict[int, int] = {}  # for each slot, one byte of `AdapterOps` for each adaptable
-        self._eager_slots: set[int] = set()  # the slots whose steps can be neither recorded nor captured
+        self._slot_ops: dict[int, int] = {}  # A slot's integer holds one byte of `AdapterOps` for each adaptable.
+        self._eager_slots: set[int] = set()  # The steps of these slots can be neither recorded nor captured.
         self._covering_key = 0
         self._load_lock = threading.Lock()  # Two concurrent loads could both allocate what a module's slots share.
         # A process group's all-reduce is torch code, which `Kernels.run_or_replay` would not record.

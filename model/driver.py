@@ -7,7 +7,7 @@ import torch
 from ..core.errors import first_line
 
 _LIBRARY = "libcuda.so.1"
-_OLDEST_DRIVERS = {12: 525, 13: 580}  # by the major version of CUDA
+_OLDEST_DRIVERS = {12: 525, 13: 580}  # The key is the major version of CUDA.
 
 
 def driver_cuda_version() -> tuple[int, int] | None:

@@ -31,7 +31,7 @@ class DummyTensor:
             if axis < len(slices):
                 factors = factors[slices[axis]]
             products = products[..., None] * torch.tensor(factors).to(self.device)
-        uniform = products.float().mul_(2.0**-31)  # from -1 to 1
+        uniform = products.float().mul_(2.0**-31)  # The values range from -1 to 1.
         if len(self.shape) > 1:  # A matrix preserves the variance of its inputs, so that a deep model cannot overflow.
             return uniform.mul_((3 / self.shape[-1]) ** 0.5)
         is_norm_weight = self.name.endswith(".weight")

@@ -23,7 +23,7 @@ class DeviceFacts:
     name: str
     cores: int
     available_bytes: int
-    capability: tuple[int, int] | None = None  # a GPU's compute capability, or None for a CPU
+    capability: tuple[int, int] | None = None  # A GPU has a compute capability, and a CPU has None.
 
     @property
     def has_bfloat16(self) -> bool:

@@ -18,7 +18,7 @@ class StackedExperts:
     """A parameter in which transformers holds the same projections of all the experts in a layer."""
 
     shape: tuple[int, int, int]  # [num_experts, out_features, in_features]
-    modules: list[list[str]]  # for each expert, the modules whose outputs are concatenated
+    modules: list[list[str]]  # Each expert has a list of the modules whose outputs are concatenated.
 
 
 class Layout:

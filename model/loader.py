@@ -18,7 +18,7 @@ from .quantization.base import WeightFormat
 from .quantization.plain import PLAIN
 from .quantization.registry import runtime_format
 
-FormatOf = Callable[[str], WeightFormat]  # gives the format in which a module is stored
+FormatOf = Callable[[str], WeightFormat]  # A FormatOf returns the format in which a module is stored.
 
 
 def _all_plain(module: str) -> WeightFormat:
@@ -75,7 +75,7 @@ class Loader(WeightReader):
         self.spec = config.spec
         self.layout = Layout(config.spec)
         self.group = group
-        self.adaptables: list[Adaptable] = []  # everything built so far that an adapter can change
+        self.adaptables: list[Adaptable] = []  # The list holds everything built so far that an adapter can change.
         self._rope_tables: dict[object, Tensor] = {}
 
     def rope_table(self, attention: AttentionSpec) -> Tensor:

@@ -15,9 +15,9 @@ from .kernels.native import NativeKernels
 from .kernels.operands import dense
 from .kernels.reference import Kernels
 
-_HEADER_BYTES = 64  # struct SharedReduce in kernels/csrc/all_reduce.h
+_HEADER_BYTES = 64  # The header holds struct SharedReduce, from kernels/csrc/all_reduce.h.
 _SLOT_FLOATS = 2**16  # A longer message is sent in several rounds.
-_LOCATION = struct.Struct("qq32s")  # rank 0's process id, its file descriptor, and the memory's name
+_LOCATION = struct.Struct("qq32s")  # A location is rank 0's process id, its file descriptor, and the memory's name.
 
 
 class SharedMemoryAllReduce:

@@ -31,7 +31,7 @@ codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\udcff", cast(UnicodeDe
 class Line:
     """One input line: either its parsed JSON in `fields`, or in `error` the reason why it cannot be used."""
 
-    number: int  # in the file, from 1, with blank lines counted
+    number: int  # The file's lines are numbered from 1, and blank lines count.
     custom_id: str | None = None
     fields: dict[str, Any] | None = None
     error: str | None = None

@@ -24,8 +24,9 @@ class Progress:
     """The content of `state.json`. The field names are its keys, so they are part of the stored format."""
 
     identity: dict[str, Any]
-    adapters: dict[str, str] = field(default_factory=dict)  # the digest of each adapter that has been loaded
-    engine: dict[str, Any] = field(default_factory=dict)  # the identity that is known only once an engine has started
+    adapters: dict[str, str] = field(default_factory=dict)  # Each adapter that has been loaded has its digest here.
+    # This part of the identity is known only once an engine has started.
+    engine: dict[str, Any] = field(default_factory=dict)
     num_parts: int = 0
     num_lines: int = 0
     num_failed: int = 0

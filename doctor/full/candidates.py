@@ -6,14 +6,14 @@ from typing import Any
 from ...model.kernels.gpu.tiles import AttentionTile, MatmulTile, Tiles
 
 _MATMUL_TILES = [
-    # rows, columns, depth, warps, stages
+    # Each tile is (rows, columns, depth, warps, stages).
     (16, 64, 128, 4, 4), (16, 128, 64, 4, 4), (32, 128, 64, 4, 4),
     (64, 64, 64, 4, 4), (64, 64, 128, 4, 4), (64, 128, 64, 4, 3), (64, 128, 64, 4, 4), (64, 128, 64, 4, 5),
     (64, 128, 128, 4, 3), (64, 128, 64, 8, 4), (64, 256, 64, 8, 4),
     (128, 64, 64, 4, 4), (128, 128, 64, 8, 3), (128, 128, 64, 8, 4), (128, 128, 128, 8, 3), (128, 256, 64, 8, 3),
 ]  # fmt: skip
 _ATTENTION_TILES = [
-    # queries, warps, stages
+    # Each tile is (queries, warps, stages).
     (16, 4, 2), (16, 4, 5), (32, 2, 2), (32, 2, 5), (32, 4, 2), (32, 4, 5), (32, 8, 2), (64, 4, 5), (128, 8, 2),
 ]  # fmt: skip
 _OTHER_LANES = (16, 32)
@@ -23,8 +23,8 @@ _OTHER_LANES = (16, 32)
 class Candidate:
     """One tile to try, for the matmul or for attention."""
 
-    tiles: Tiles  # the card's table entry, in which this tile replaces all of that kernel's
-    fields: dict[str, Any]  # the tile as tiles.toml would spell it
+    tiles: Tiles  # The tiles are the card's table entry, with the candidate as its kernel's only tile.
+    fields: dict[str, Any]  # The fields describe the tile as tiles.toml would.
 
     @property
     def is_split(self) -> bool:

@@ -37,7 +37,7 @@ def _check_calls(stage: Stage, group: Collectives) -> None:
     for name, call in in_layers.items():
         with stage.check(f"{library}'s {name}"):
             check_equal(_on_copy(call, x), x, "one rank's result and its input")
-    with stage.check(f"{library}'s gather"):  # only the LM head gathers, and it runs outside the graphs
+    with stage.check(f"{library}'s gather"):  # Only the LM head gathers, and it runs outside the graphs.
         check_equal(torch.cat(group.gather(x)), x, "one rank's result and its input")
     for name, call in in_layers.items():
         with stage.check(f"NCCL's {name} in a graph"):

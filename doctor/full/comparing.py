@@ -7,14 +7,14 @@ from torch import Tensor
 
 from .stage import Failure, Stage
 
-_FLOAT32_TOLERANCE = 1e-4  # the relative error of a float32 sum over thousands of terms
+_FLOAT32_TOLERANCE = 1e-4  # The tolerance covers the relative error of a float32 sum over thousands of terms.
 
 
 def check_close(actual: Tensor, exact: Tensor, dtype: torch.dtype) -> float:
     """Returns the largest relative error of any row, or raises Failure if it exceeds a few roundings to the dtype."""
     error = float(((actual.double() - exact).norm(dim=1) / exact.norm(dim=1)).max())
     limit = max(2 * torch.finfo(dtype).eps, _FLOAT32_TOLERANCE)
-    if not error <= limit:  # a NaN fails too
+    if not error <= limit:  # A NaN fails too.
         raise Failure(f"a row's relative error is {error:.2g}, above the limit of {limit:.2g}")
     return error
 
@@ -27,7 +27,7 @@ def check_equal(actual: Tensor, expected: Tensor, what: str) -> None:
 def in_graph(stage: Stage, function: Callable[[], Tensor]) -> Tensor:
     """Captures the function in a CUDA graph, and returns the result of a replay."""
     recorder = stage.require_graphs()
-    function()  # kernels compile at their first launch, which a capture does not allow
+    function()  # Kernels compile at their first launch, which a capture does not allow.
     replay, [output] = recorder.capture(lambda: [function()])
     output.fill_(torch.nan)
     replay()

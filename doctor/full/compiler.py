@@ -15,7 +15,7 @@ from .process import CONTEXT
 # A job launches kernels on CPU tensors. The launches only compile, so the tensors' values are never read.
 Job = Callable[[], object]
 
-_MAX_COMPILERS = 32  # each takes several hundred MB
+_MAX_COMPILERS = 32  # Each compiler takes several hundred MB.
 
 
 class _StubDriver:

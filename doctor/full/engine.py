@@ -23,7 +23,7 @@ from .timed_engine import ACCEPTED_TOKENS, DRAFT_TOKENS, ForwardPass, Step, Time
 _GREEDY = Sampling()
 _TOP_P = Sampling(temperature=0.6, top_p=0.9)
 _LISTED_KERNELS = 12
-_TIMING_S = 0.2  # a step is repeated on cuBLAS for this long
+_TIMING_S = 0.2  # A step is repeated on cuBLAS for this long.
 
 
 def _floor_s(forward: ForwardPass, dtype: str, roofline: Roofline) -> float:
@@ -75,7 +75,7 @@ class _StepBenchmark:
 
     def __init__(self, stage: Stage, target: ModelSpec, draft: ModelSpec | None = None) -> None:
         self._stage = stage
-        self._roofline = stage.roofline  # it is measured before the KV pools take the memory
+        self._roofline = stage.roofline  # The roofline is measured before the KV pools take the memory.
         self._engine = TimedEngine(stage, target, draft)
         self._cases: list[_TimedCase] = []
         self._captures_at_start = self._engine.num_captures
@@ -101,7 +101,7 @@ class _StepBenchmark:
     def prefill(self, length: int) -> None:
         name = f"a prompt of {length} tokens"
         with self._stage.attempt(name):
-            self._engine.prefill(min(length, self._stage.scale.step_tokens))  # this is a warm-up
+            self._engine.prefill(min(length, self._stage.scale.step_tokens))  # The first prefill is a warm-up.
             started = time.perf_counter()
             steps = self._engine.prefill(length)
             self._add(name, time.perf_counter() - started, sum(step.workers_s for step in steps), steps)

@@ -31,7 +31,7 @@ def run(stage: Stage) -> None:
         runner.decoder.load_adapter(slot, cast(Adapter, adapter.weights))
 
     def step(slot: int) -> Verdict:
-        runner.graphs.clear()  # this makes every step capture a graph
+        runner.graphs.clear()  # Clearing the graphs makes every step capture one.
         item = VerifyItem(
             Chunk((3, 4, 5), 0, (0,)), metadata=SamplingMetadata(Sampling(logprobs=1), 0, 0), adapter_slot=slot
         )
@@ -50,7 +50,7 @@ def run(stage: Stage) -> None:
                     raise Failure("a load into one slot changed the result of another")
                 is_loaded = future.done()
             future.result()
-        if step(1) != expected:  # the last load had seed 0
+        if step(1) != expected:  # The last load had seed 0.
             raise Failure("an adapter that was loaded during steps gives another result")
     with stage.check("each of those steps captured a graph") as details:
         stage.require_graphs()

@@ -16,7 +16,7 @@ from .comparing import check_close, check_equal, in_graph
 from .scale import BLOCK_SIZE
 from .stage import Stage
 
-_VERIFIED_ROWS = 9  # a verification step has the last token and eight draft tokens
+_VERIFIED_ROWS = 9  # A verification step has the last token and eight draft tokens.
 
 
 class _Sequence:
@@ -31,7 +31,7 @@ class _Sequence:
         first = -(-min_pool_elements // block.numel())
         count = -(-len(qkv) // BLOCK_SIZE)
         self._cache = stage.kernels.empty((first + count, *block), stage.dtype)
-        self._cache[first:].fill_(torch.nan)  # reading a slot before it is written then gives NaN
+        self._cache[first:].fill_(torch.nan)  # Reading a slot before it is written then gives NaN.
         order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
         self._table = (first + order[None]).to(stage.device)
 

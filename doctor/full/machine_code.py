@@ -9,7 +9,8 @@ MAX_SPILL_BYTES = 128
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([^;]+);")
 _BRANCH = re.compile(r"BRA\b.*\b0x([0-9a-f]+)")
-_WGMMA = re.compile(r"\wGMMA\S*\s+R\d+, (R\d+)?")  # the second operand is a register, or a place in shared memory
+# A wgmma's second operand is a register, or a place in shared memory.
+_WGMMA = re.compile(r"\wGMMA\S*\s+R\d+, (R\d+)?")
 _WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x([0-9a-f]+)")
 
 
@@ -20,7 +21,7 @@ class CompiledKernel:
     name: str
     key: str  # Triton's hash of this variant
     registers: int
-    spill_bytes: int  # the size of each thread's stack
+    spill_bytes: int  # The spill is measured as the size of each thread's stack.
     shared_bytes: int
     uses_tensor_cores: bool
     has_wgmma_race: bool
@@ -36,15 +37,15 @@ class CompiledKernel:
 
 def _leaves_register_wgmma(instructions: list[str]) -> bool:
     """Returns True if these instructions end with a wgmma in flight that takes an operand from registers."""
-    groups: list[bool] = []  # for each committed group in flight, whether it reads registers
-    reads_registers = False  # the same, for the group that has not been committed yet
+    groups: list[bool] = []  # Each committed group in flight has an entry, which is True if the group reads registers.
+    reads_registers = False  # This flag says the same of the group that has not been committed yet.
     for instruction in instructions:
         if product := _WGMMA.match(instruction):
             reads_registers |= product[1] is not None
-            if "gsb0" in instruction:  # this marks the last instruction of a group
+            if "gsb0" in instruction:  # "gsb0" marks the last instruction of a group.
                 groups.append(reads_registers)
                 reads_registers = False
-        elif wait := _WAIT.match(instruction):  # it leaves at most that many of the newest groups in flight
+        elif wait := _WAIT.match(instruction):  # A wait leaves at most the given number of the newest groups in flight.
             groups = groups[max(0, len(groups) - int(wait[1], 16)) :]
     return reads_registers or any(groups)
 

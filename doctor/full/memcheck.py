@@ -43,7 +43,7 @@ def run_sanitizer(device_name: str, dtype_name: str) -> None:
     if result.returncode or _FINISHED not in output:
         lines = output.splitlines()
         findings = [line.strip("= ") for line in lines if line.startswith("=====")]
-        raise Failure(" | ".join([*findings[1:7], *lines[-3:]]))  # the first of the findings is the tool's banner
+        raise Failure(" | ".join([*findings[1:7], *lines[-3:]]))  # The first finding is the tool's banner.
 
 
 def run(stage: Stage) -> None:

@@ -23,11 +23,11 @@ class ProcessError(Exception):
 
 
 def _child(function: Callable[[Send], None], sender: Connection, limit_s: float) -> None:
-    os.setsid()  # a new process group lets the parent kill this process's compilers and other children with it
+    os.setsid()  # A new process group lets the parent kill this process's compilers and other children with it.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(int(limit_s + 2 * _EXIT_WAIT_S))  # this ends the child even if the parent has been killed
-    torch.set_num_threads(1)  # a pool of threads does not survive a fork
+    signal.alarm(int(limit_s + 2 * _EXIT_WAIT_S))  # The alarm ends the child even if the parent has been killed.
+    torch.set_num_threads(1)  # A pool of threads does not survive a fork.
     function(sender.send)
     sender.send(None)
 
@@ -57,6 +57,6 @@ def messages_from(function: Callable[[Send], None], limit_s: float) -> Iterator[
         process.kill()
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.join(_EXIT_WAIT_S)  # a process that is stuck in the driver may never exit
+        process.join(_EXIT_WAIT_S)  # A process that is stuck in the driver may never exit.
         receiver.close()
         sender.close()

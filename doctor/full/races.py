@@ -23,7 +23,7 @@ def _count_wrong(stage: Stage, matrix: Tensor, num_rows: int) -> int:
     exact = (x.double() @ matrix.double().T).float()
     num_wrong = torch.zeros((), dtype=torch.int64, device=stage.device)
     replay = timing.replayed(lambda: num_wrong.add_((stage.kernels.linear(x, weight) != exact).sum()), stage.kernels)
-    num_wrong.zero_()  # only the replays count
+    num_wrong.zero_()  # Only the replays count.
     for _ in range(stage.scale.num_replays):
         replay()
     return int(num_wrong)

@@ -83,7 +83,7 @@ class Report:
         """Replaces the file atomically, so that it is valid whenever the run is stopped."""
         text = json.dumps({"version": VERSION, **self._machine, "stages": self.stages}, indent=1)
         target = self.path.resolve()
-        if target.exists() and not target.is_file():  # replacing would destroy a device such as /dev/null
+        if target.exists() and not target.is_file():  # A rename would destroy a device such as /dev/null.
             raise ConfigError(f"cannot write {self.path}: it is not a regular file")
         partial = Path(f"{target}.partial")
         try:

@@ -16,9 +16,9 @@ from .report import FAILED, Fields, Report
 from .scale import REAL, TINY
 from .stage import Setup, Stage
 
-_TOTAL_S = 520  # with the imports before it and the exits between the stages, a run stays within nine minutes
+_TOTAL_S = 520  # With the imports before the stages and the exits between them, a run stays within nine minutes.
 _INSPECTION_S = 60
-_DRY_RUN_LIMIT_S = 30  # this limits each stage of a dry run, which takes about a second
+_DRY_RUN_LIMIT_S = 30  # Each stage of a dry run has this limit, and takes about a second.
 
 # Each stage has a function and some reserved seconds. One more minute of the total goes to any stage that needs it.
 # `tiles` comes last, because it can use all the time that is left, and stops itself when that runs out.

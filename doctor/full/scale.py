@@ -16,20 +16,20 @@ class Scale:
     target: ModelSpec
     draft: ModelSpec
     experts: ModelSpec
-    rank_counts: tuple[int, ...]  # one rank's shapes are tried for each of these tensor-parallel sizes
-    row_counts: tuple[int, ...]  # the bits are compared between batches of these sizes; the last is the largest step
-    timed_row_counts: tuple[int, ...]  # the stage `tiles` times the matmuls at these sizes
-    batch_sizes: tuple[int, ...]  # the numbers of sequences that decode together with the short context
-    long_batch_sizes: tuple[int, ...]  # the same, with the long context
+    rank_counts: tuple[int, ...]  # One rank's shapes are tried for each of these tensor-parallel sizes.
+    row_counts: tuple[int, ...]  # The bits are compared between batches of these sizes. The last is the largest step.
+    timed_row_counts: tuple[int, ...]  # The stage `tiles` times the matmuls at these sizes.
+    batch_sizes: tuple[int, ...]  # These numbers of sequences decode together with the short context.
+    long_batch_sizes: tuple[int, ...]  # These numbers of sequences decode together with the long context.
     short_context: int
     long_context: int
-    pool_elements: int  # attention is checked on blocks that lie beyond this many elements of a KV pool
-    uncached_bytes: int  # timed operands add up to this, so that no cache holds them
-    square_size: int  # the side of the matrices that measure the device's arithmetic rate
-    num_replays: int  # the runs of each matmul in the stage `races`
-    num_loads: int  # the adapter loads in the stage `loading`
-    num_steps: int  # the decoding steps of each timed case
-    rounds: int  # the timed rounds of each kernel
+    pool_elements: int  # Attention is checked on blocks that lie beyond this many elements of a KV pool.
+    uncached_bytes: int  # The timed operands add up to this size, so that no cache holds them.
+    square_size: int  # Square matrices of this size measure the device's arithmetic rate.
+    num_replays: int  # The stage `races` runs each matmul this many times.
+    num_loads: int  # The stage `loading` loads an adapter this many times.
+    num_steps: int  # Each timed case decodes for this many steps.
+    rounds: int  # Each kernel is timed for this many rounds.
 
     @property
     def step_tokens(self) -> int:

@@ -16,7 +16,7 @@ from .long_context import check_long_context
 from .scale import LORA_RANK
 from .stage import Stage
 
-_COMPARED_ROWS = 64  # float64 is slow on most cards, so only this many rows are compared with it
+_COMPARED_ROWS = 64  # Only this many rows are compared with float64, which is slow on most cards.
 
 # A case has two functions: the kernel's result for a slice of rows, and the float64 answer for a tensor of row indices.
 _Case = tuple[Callable[[slice], Tensor], Callable[[Tensor], Tensor]]
@@ -121,7 +121,7 @@ def _check_sampling(stage: Stage, spec: ModelSpec) -> None:
         keys = [noise.noise_key(0, 0, row) for row in range(_COMPARED_ROWS)]
         gumbel = noise.gumbel(stage.kernels.upload(keys), spec.vocab_size)
         scores = 3 * stage.normal(len(keys), spec.vocab_size).float()
-        scores[::2] = scores[::2] * 1e-6 - gumbel[::2]  # every token of these rows is within rounding of the winner
+        scores[::2] = scores[::2] * 1e-6 - gumbel[::2]  # Every token of these rows is within rounding of the winner.
         chosen = [choice.token_id for choice in stage.kernels.choose(scores.clone(), keys)]
         check_equal(stage.kernels.upload(chosen), (scores + gumbel).argmax(dim=1), "the tokens")
 

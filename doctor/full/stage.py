@@ -131,7 +131,7 @@ class Stage:
             self.record(name, SKIPPED, str(reason))
         except Failure as fault:
             self.record(name, FAILED, str(fault))
-        except Exception as error:  # a kernel that does not compile or launch is a failed check too
+        except Exception as error:  # A kernel that does not compile or launch is a failed check too.
             self.record(name, FAILED, f"{type(error).__name__}: {first_line(error)}", traceback=traceback.format_exc())
 
     @contextmanager

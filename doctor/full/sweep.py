@@ -21,9 +21,9 @@ from .scale import Scale
 from .stage import Skip, Stage
 from .workloads import Workload
 
-_MAX_SPLIT_ROWS = 512  # a larger step fills the card anyway, and its pieces would take a lot of memory
+_MAX_SPLIT_ROWS = 512  # A larger step fills the card anyway, and its pieces would take a lot of memory.
 _VERIFIED_ROWS = 9
-_SPARE_S = 5  # the stage stops this long before its time limit
+_SPARE_S = 5  # The stage stops this long before its time limit.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ def _trials(stage: Stage, table: Tiles, specs: list[ModelSpec]) -> dict[tuple[st
             job = partial(launch_matmul, candidate.tiles, dtype, spec.hidden_size, 1)
             wanted.append(("matmul", spec, candidate, job))
     jobs = [job for *_, job in wanted]
-    results = compile_jobs(capability, jobs) if capability else [[] for _ in jobs]  # the interpreter compiles nothing
+    results = compile_jobs(capability, jobs) if capability else [[] for _ in jobs]  # The interpreter compiles nothing.
     trials: dict[tuple[str, ModelSpec], list[_Trial]] = {}
     for (kernel, spec, candidate, _), result in zip(wanted, results, strict=True):
         fault = result if isinstance(result, str) else next(filter(None, (variant.fault for variant in result)), None)
@@ -75,7 +75,7 @@ def _time_trial(stage: Stage, workload: Workload, trial: _Trial, expected: list[
     try:
         result["same_bits"] = all(map(torch.equal, workload.run(kernels, 0), expected))
     except Exception as error:  # Triton refuses a tile that needs more shared memory than the card has
-        timing.synchronize(stage.device)  # a fault on the device, unlike that refusal, is raised again here
+        timing.synchronize(stage.device)  # A fault on the device, unlike that refusal, is raised again here.
         return {**result, "fault": f"{type(error).__name__}: {first_line(error)}"}
     return {**result, "ms": _milliseconds(stage, workload, partial(workload.run, kernels))}
 

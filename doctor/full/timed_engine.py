@@ -22,7 +22,7 @@ from .scale import BLOCK_SIZE, LORA_RANK
 from .stage import Skip, Stage
 
 DRAFT_TOKENS = 4
-ACCEPTED_TOKENS = 3  # random weights give no realistic acceptance, so this many draft tokens are accepted by force
+ACCEPTED_TOKENS = 3  # Random weights give no realistic acceptance, so this many draft tokens are accepted by force.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +38,9 @@ class Step:
     """The record of one engine step: the draft's call, if there was one, and the target's."""
 
     ended_at: float = 0.0
-    workers_s: float = 0.0  # the time spent in the workers, without the scheduler
+    workers_s: float = 0.0  # This time is spent in the workers, and leaves out the scheduler's.
     passes: list[ForwardPass] = field(default_factory=list)
-    calls: list[Callable[[], object]] = field(default_factory=list)  # each can be repeated, with the same result
+    calls: list[Callable[[], object]] = field(default_factory=list)  # Each call can be repeated, with the same result.
 
 
 def _is_prompt(chunk: Chunk) -> bool:
@@ -124,7 +124,7 @@ class TimedEngine(LocalWorkers):
             capturing_s=time.perf_counter() - started,
         )
         for cache in (*self.target.decoder.caches, *(self.draft.model.caches if self.draft else ())):
-            cache.normal_()  # random values stand in for the keys and values of the prompts that `decode` skips
+            cache.normal_()  # Random values stand in for the keys and values of the prompts that `decode` skips.
 
     def spare_bytes(self) -> int:
         """Returns the unused part of `gpu_memory_utilization`, while torch still holds the steps' memory."""

@@ -15,7 +15,7 @@ from .. import models
 from .scale import BLOCK_SIZE
 from .stage import Stage
 
-_MAX_COPIES = 32  # launching more from Python would take longer than timing them
+_MAX_COPIES = 32  # Launching more copies from Python would take longer than timing them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +25,8 @@ class Workload:
     num_rows: int
     num_copies: int
     floor_s: float
-    run: Callable[[Kernels, int], list[Tensor]]  # it takes the index of a copy
-    library: str  # the name of what `run_library` calls on a GPU
+    run: Callable[[Kernels, int], list[Tensor]]  # Both `run` and `run_library` take the index of a copy.
+    library: str  # The library is what `run_library` calls on a GPU.
     run_library: Callable[[int], object]
 
 
@@ -85,7 +85,7 @@ def attention(stage: Stage, spec: ModelSpec, num_sequences: int, rows_per_sequen
         keys, values = caches[copy].view(2, num_sequences, kv_heads, -1, head_dim)[..., :context, :]
         return F.scaled_dot_product_attention(queries, keys, values, is_causal=is_whole, enable_gqa=is_whole)
 
-    num_pairs = num_rows * (context - (rows_per_sequence - 1) / 2)  # each is a query with a key that it sees
+    num_pairs = num_rows * (context - (rows_per_sequence - 1) / 2)  # A pair is a query and a key that it sees.
     return Workload(
         num_rows,
         len(caches),

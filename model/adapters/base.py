@@ -11,8 +11,8 @@ from ...core.config import RunnerConfig
 from ..stored_weights import StoredWeights
 from .weights import Adapter, Floats, from_bits
 
-DIGEST_ROWS = 64  # the rows of a table that share one digest
-_MERGED_ROWS = 256  # the rows of a merged weight that are in memory at once
+DIGEST_ROWS = 64  # This many rows of a table share one digest.
+_MERGED_ROWS = 256  # Only this many rows of a merged weight are in memory at once.
 
 
 class Base(Protocol):

@@ -57,10 +57,12 @@ class AdapterFiles:
         self.shapes = layout.tensor_shapes() | {name: stacked.shape for name, stacked in layout.stacked_experts.items()}
         self.shapes[f"{layout.head}.weight"] = layout.modules[layout.head].shape
 
-        self.loras: defaultdict[str, dict[str, str]] = defaultdict(dict)  # keys by module, then by part
-        self.token_rows: dict[str, str] = {}  # the keys of trainable tokens, by table
-        self.overwritten: dict[str, str] = {}  # the keys that replace a base tensor, and so any tensor tied to it
-        self.copies: dict[str, str] = {}  # the keys of `modules_to_save`, which are untied from the base model
+        # A LoRA's keys are filed by module, then by part.
+        self.loras: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        self.token_rows: dict[str, str] = {}  # The keys of trainable tokens are filed by table.
+        self.overwritten: dict[str, str] = {}  # These keys replace a base tensor, and so any tensor tied to it.
+        # These keys belong to `modules_to_save`, which are untied from the base model.
+        self.copies: dict[str, str] = {}
         keys = self.checkpoint.shapes.keys() - (self.new_row_keys.values() if new_rows else ())
         if unknown := [key for key in sorted(keys) if not self._classify(key)]:
             raise AdapterError(f"these tensors belong to no layer of the model: {name_some(unknown)}")

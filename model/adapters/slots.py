@@ -23,7 +23,7 @@ class AdapterOps(IntFlag):
 
     NONE = 0
     LORA = 1
-    RESCALING = 2  # a gain and a shift for each output, from DoRA or from biases
+    RESCALING = 2  # DoRA or a bias gives each output a gain and a shift.
     REPLACED_WEIGHTS = 4  # The host selects the rows for these, so the step can be neither recorded nor captured.
 
 
@@ -56,8 +56,9 @@ class ModuleSlots:
         self._adds_bias = adds_bias
         self._lora_slots: set[int] = set()
         self._rescaled_slots: set[int] = set()
-        self._factors: Tensor | None = None  # the operand of `Kernels.rescale`
-        self._replacements: dict[int, tuple[Weight, Tensor]] = {}  # by slot: a weight, and the columns that it computes
+        self._factors: Tensor | None = None  # The factors are the operand of `Kernels.rescale`.
+        # A slot's replacement is a weight, and the columns that it computes.
+        self._replacements: dict[int, tuple[Weight, Tensor]] = {}
 
     def _shard_outputs(self, values: Floats) -> Tensor:
         """Returns this shard's part of per-output values, padded with zeros for a head with a smaller vocabulary."""

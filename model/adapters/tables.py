@@ -11,7 +11,7 @@ from .files import AdapterFiles
 from .loras import spanned_vocab_sizes
 from .weights import TableRows, to_bits
 
-_Patch = tuple[Tensor, Tensor]  # token ids, and their rows
+_Patch = tuple[Tensor, Tensor]  # A patch holds token ids, and their rows.
 
 
 def _whole_tables(files: AdapterFiles) -> dict[str, str]:

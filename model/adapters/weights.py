@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Floats = NDArray[np.float32]
-Bits = NDArray[Any]  # values in the model's dtype, viewed as integers because numpy has no bfloat16
+Bits = NDArray[Any]  # Bits are values in the model's dtype, viewed as integers because numpy has no bfloat16.
 
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
@@ -39,7 +39,7 @@ class LoraMatrices:
 class TableRows:
     """The rows of the embedding or the head that an adapter replaces or adds."""
 
-    token_ids: NDArray[np.int64]  # ascending
+    token_ids: NDArray[np.int64]  # The ids are in ascending order.
     values: Bits
 
     def between(self, start: int, stop: int) -> "TableRows":
@@ -54,8 +54,8 @@ class Adapter:
 
     modules: dict[str, LoraMatrices]
     digest: str
-    vocab_size: int = 0  # 0 unless it differs from the model's
-    gains: dict[str, Floats] = field(default_factory=dict)  # DoRA's magnitude over the merged weight's norm
-    shifts: dict[str, Floats] = field(default_factory=dict)  # B's bias, multiplied by the LoRA's scale
-    tensors: dict[str, Bits] = field(default_factory=dict)  # replacements for tensors other than the two tables
-    tables: dict[str, TableRows] = field(default_factory=dict)  # for the embedding and the head
+    vocab_size: int = 0  # The size is 0 unless it differs from the model's.
+    gains: dict[str, Floats] = field(default_factory=dict)  # A gain is DoRA's magnitude over the merged weight's norm.
+    shifts: dict[str, Floats] = field(default_factory=dict)  # A shift is B's bias, multiplied by the LoRA's scale.
+    tensors: dict[str, Bits] = field(default_factory=dict)  # These replace tensors other than the two tables.
+    tables: dict[str, TableRows] = field(default_factory=dict)  # The two tables are the embedding and the head.

@@ -32,9 +32,9 @@ class Family:
     """Everything that is particular to one `model_type` of transformers."""
 
     model_type: str
-    architecture: str  # the class that `architectures` in config.json must list
+    architecture: str  # The `architectures` in config.json must list this class.
     read_spec: Callable[[Any], ModelSpec]
-    names: Mapping[Role, str]  # each module's name in a checkpoint, with {layer} and {expert} to fill in
+    names: Mapping[Role, str]  # A checkpoint gives the modules these names, with {layer} and {expert} filled in.
     # PEFT names a module as transformers does in memory. These replacements turn such a name into the checkpoint's.
     adapter_renames: Mapping[str, str] = field(default_factory=dict)
 

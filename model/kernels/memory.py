@@ -28,11 +28,11 @@ class Arena:
         size = prod(shape) * dtype.itemsize
         if size > len(self._free):
             region = mmap.mmap(-1, max(size, self._REGION_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with suppress(OSError):  # a system without huge pages is only slower
+            with suppress(OSError):  # A system without huge pages is only slower.
                 region.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(region, dtype=torch.uint8)
         allocated = self._free[:size]
-        self._free = self._free[size + -size % 64 :]  # the next allocation starts on a cache line
+        self._free = self._free[size + -size % 64 :]  # The next allocation starts on a cache line.
         return allocated.view(dtype).view(shape)
 
 
@@ -45,12 +45,13 @@ class Scratch:
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._free: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)  # keyed by a power of two
+        # Free buffers are listed by their size, which is a power of two.
+        self._free: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
 
     def allocate(self, num_rows: int, width: int) -> Tensor:
         size = 1 << (num_rows * width - 1).bit_length()
         free = self._free[size]
         buffer = free.pop() if free else self._arena.allocate((size,), torch.float32).numpy()
         rows = buffer[: num_rows * width].reshape(num_rows, width)
-        weakref.finalize(rows, free.append, buffer)  # the tensor and all its views hold this array
+        weakref.finalize(rows, free.append, buffer)  # The tensor and all its views hold this array.
         return torch.from_numpy(rows)

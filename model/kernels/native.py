@@ -16,7 +16,8 @@ from .operands import NO_NOISE, Choice, LoraStack, Rows, Weight, dense
 from .reference import Kernels
 
 _MAX_RECORDINGS = 128
-_CHOICE_DTYPE = np.dtype([("token_id", np.int64), ("probability", np.float64)])  # struct Choice in choose.h
+# This dtype mirrors struct Choice in choose.h.
+_CHOICE_DTYPE = np.dtype([("token_id", np.int64), ("probability", np.float64)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ class NativeKernels(Kernels):
         self._scratch = Scratch(self._arena)
         # A replay overwrites the buffers of the recorded run, so recordings draw from a pool that no caller sees.
         self._replay_scratch = Scratch(self._arena)
-        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()  # least recently used first
+        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()  # The least recently used one is first.
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._arena.allocate(shape, dtype)

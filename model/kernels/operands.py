@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-NO_TOKEN = -1  # the token id of a row from which nothing can be sampled
-PADDING = -1  # the position of a row that only pads a batch to a CUDA graph's size
-NO_NOISE = (-1, -1)  # the noise key of a greedy row
+NO_TOKEN = -1  # A row from which nothing can be sampled gets this token id.
+PADDING = -1  # A row that only pads a batch to a CUDA graph's size has this position.
+NO_NOISE = (-1, -1)  # A greedy row has this noise key.
 
 
 def dense(x: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ class Int8Matrix:
 
     values: Tensor  # [out_features, in_features] int8
     scales: Tensor  # [out_features] float32
-    dtype: torch.dtype  # the dtype of the model that it belongs to
+    dtype: torch.dtype  # The matrix belongs to a model of this dtype.
 
 
 Matrix = Tensor | Int8Matrix  # A weight format produces one of these, and `Kernels.pack` turns it into a `Weight`.
@@ -37,7 +37,8 @@ class Weight:
     out_features: int
     in_features: int
     scales: Tensor | None = None  # [out_features] float32, for int8 data
-    input_dtype: torch.dtype | None = None  # Triton's matmul casts its inputs to this; other back ends leave it None
+    # Triton's matmul casts its inputs to this dtype. Other back ends leave it None.
+    input_dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,5 +73,5 @@ class Routing:
 class Choice(NamedTuple):
     """The token that was sampled for one row."""
 
-    token_id: int  # NO_TOKEN if the row has a NaN, has overflowed, or allows no token
-    probability: float  # the token's approximate probability under the softmax of the scores plus the noise
+    token_id: int  # The id is NO_TOKEN if the row has a NaN, has overflowed, or allows no token.
+    probability: float  # The probability is approximate, and comes from the softmax of the scores plus the noise.

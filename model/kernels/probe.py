@@ -13,7 +13,7 @@ from .reference import Kernels
 _CPU_ROWS = 29
 # These ranges of rows cover each tile height up to 6, and a batch of several tiles.
 _CPU_SUBSETS = [(0, 1), (28, 29), (3, 5), (5, 8), (8, 12), (12, 17), (0, 6), (4, 28)]
-_TILE_ROWS = 64  # a GPU's batch has more rows than this, so that it spans several tiles of rows and of keys
+_TILE_ROWS = 64  # A GPU's batch has more rows than this, so that it spans several tiles of rows and of keys.
 
 # A case runs one kernel of the given back end on a slice of the batch's rows.
 _Case = Callable[[Kernels, slice], Tensor]
@@ -73,7 +73,7 @@ def cases(tested: Kernels, dtype: torch.dtype, int8: bool) -> Iterator[tuple[str
 
     def attention(kernels: Kernels, rows: slice) -> Tensor:
         cache = torch.zeros(table.shape[1], 2, 2, 8, head_dim, dtype=dtype, device=device)
-        for part in (slice(0, rows.start + 1), rows):  # the first call fills the cache with the earlier positions
+        for part in (slice(0, rows.start + 1), rows):  # The first call fills the cache with the earlier positions.
             y = kernels.attention(qkv[part].clone(), cache, rope, metadata(part), 0)
         return y
 

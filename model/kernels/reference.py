@@ -22,8 +22,8 @@ from .operands import NO_NOISE, NO_TOKEN, Choice, Int8Matrix, LoraStack, Matrix,
 
 _CPU_TILE_ROWS = 16
 _GPU_TILE_ROWS = 64
-_CPU_PANEL_ELEMENTS = 2**18  # a panel of this many weights still fits the cache when widened to float32
-_SCRATCH_ELEMENTS = 2**23  # LoRA and attention split a batch so that their temporaries stay near this size
+_CPU_PANEL_ELEMENTS = 2**18  # A panel of this many weights still fits the cache when widened to float32.
+_SCRATCH_ELEMENTS = 2**23  # LoRA and attention split a batch so that their temporaries stay near this size.
 
 
 def tree_sum(x: Tensor, dim: int = -1) -> Tensor:
@@ -44,7 +44,7 @@ class Kernels:
     prefers_int8 = False  # True if int8 weights run faster than 16-bit ones
     is_capturable = False  # True if a CUDA graph can hold the kernels: they never synchronize, and skip padding rows
     is_batch_invariant = True
-    row_limits: tuple[int, ...] = ()  # the numbers of rows above which some kernel switches to another tile
+    row_limits: tuple[int, ...] = ()  # Above each of these numbers of rows, some kernel switches to another tile.
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
@@ -69,7 +69,7 @@ class Kernels:
         tensor = torch.from_numpy(np.asarray(values, dtype))
         if self.device.type == "cpu":
             return tensor
-        return tensor.pin_memory().to(self.device, non_blocking=True)  # an unpinned copy would synchronize
+        return tensor.pin_memory().to(self.device, non_blocking=True)  # An unpinned copy would synchronize.
 
     def wait(self) -> None:
         """Waits for the device. A step that reads no result calls it, or its time would be charged to the next step."""
@@ -128,7 +128,7 @@ class Kernels:
 
         def multiply(panel: Tensor) -> Tensor:
             width = len(panel)
-            if width % 16:  # given very few outputs, a BLAS sums each row in an order that depends on its alignment
+            if width % 16:  # Given very few outputs, a BLAS sums each row in an order that depends on its alignment.
                 panel = F.pad(panel, (0, 0, 0, -width % 16))
             panel = panel.to(dtype)
             return torch.cat([F.linear(tile, panel) for tile in tiles])[: len(x), :width].contiguous()
@@ -226,7 +226,7 @@ class Kernels:
         noisy = (keys[:, 0] >= 0).nonzero()[:, 0]
         if len(noisy):
             scores = scores.clone()
-            for part in noisy.split(8):  # a few rows at a time, since the noise passes through float64
+            for part in noisy.split(8):  # The noise passes through float64, so only a few rows get it at a time.
                 scores[part] += noise.gumbel(keys[part], scores.shape[1])
         best, token_ids = scores.max(dim=1)
         return token_ids.masked_fill(~best.isfinite(), NO_TOKEN), 1 / (scores - best[:, None]).exp_().sum(dim=1)

@@ -17,9 +17,9 @@ from .reference import Kernels
 
 _AVX2_FLAGS = {"avx2", "fma", "f16c"}
 _NATIVE_FLAGS = {"avx512": _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512vl", "avx512_bf16"}, "avx2": _AVX2_FLAGS}
-BACK_ENDS = ("triton", *_NATIVE_FLAGS, "reference")  # fastest first
+BACK_ENDS = ("triton", *_NATIVE_FLAGS, "reference")  # The fastest back end comes first.
 _FASTEST_NATIVE = BACK_ENDS[1]
-INTERPRETED_CAPABILITY = (9, 0)  # on CPU, Triton's interpreter runs the tiles of this kind of card
+INTERPRETED_CAPABILITY = (9, 0)  # On CPU, Triton's interpreter runs the tiles of this kind of card.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class Selection:
     """The chosen back end, with the reasons why any faster one was not used."""
 
     kernels: Kernels
-    warnings: tuple[str, ...]  # the driver logs these, since a worker's own log is easily missed
+    warnings: tuple[str, ...]  # The driver logs the warnings, since a worker's own log is easily missed.
 
 
 def requested_back_end() -> str:
@@ -123,7 +123,7 @@ def select_kernels(
         try:
             kernels = open_kernels()
             fault = find_fault(kernels, dtype, kernels.uses_int8(quantization, dtype))
-        except Exception as error:  # Triton compiles here, and its failures have many types
+        except Exception as error:  # Triton compiles here, and its failures have many types.
             failure = f"The {name} kernels are not used: {first_line(error)}"
         else:
             if fault is None:

@@ -49,8 +49,8 @@ class Embedding:
         self._share = loader.group.share(self._vocab_size)
         self.weight = loader.weight(Shard(self._name, self._share))
         self._adapted_slots: set[int] = set()
-        self._replaced: dict[int, _ReplacedRows] = {}  # by slot
-        self._loras: dict[int, _EmbeddingLora] = {}  # by slot
+        self._replaced: dict[int, _ReplacedRows] = {}  # The key is a slot.
+        self._loras: dict[int, _EmbeddingLora] = {}  # The key is a slot.
 
     def load(self, slot: int, adapter: Adapter, kernels: Kernels) -> None:
         self._adapted_slots.discard(slot)
@@ -120,8 +120,8 @@ class Head:
         self._vocab_size = loader.spec.vocab_size
         self._scale = loader.spec.logit_scale
         self._linear = Linear(loader, Shard(self._name, loader.group.share(self._vocab_size)), tied_weight=tied_weight)
-        self._vocab_sizes: dict[int | None, int] = {}  # by slot
-        self._added: dict[int, tuple[Weight, Tensor]] = {}  # the weight and bias of each slot's added tokens
+        self._vocab_sizes: dict[int | None, int] = {}  # The key is a slot.
+        self._added: dict[int, tuple[Weight, Tensor]] = {}  # Each slot's added tokens have a weight and a bias.
 
     def load(self, slot: int, adapter: Adapter, kernels: Kernels) -> None:
         for module in self._linear.modules:

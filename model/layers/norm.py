@@ -22,7 +22,7 @@ class _NormWeights:
         self._eps = eps
         self._names = [f"{module}.weight" for module in modules]
         self._weights = torch.stack([loader.vector(name) for name in self._names])
-        self._replacements: dict[int, Tensor] = {}  # by slot
+        self._replacements: dict[int, Tensor] = {}  # The key is a slot.
         loader.adaptables.append(self)
 
     def load(self, slot: int, adapter: Adapter, kernels: Kernels) -> AdapterOps:

@@ -63,7 +63,7 @@ def test_random_faults_change_no_text(engine, zoo, target, tmp_path, method):
         async def maybe(_):
             calm_steps[0] -= 1
             if calm_steps[0] < 0 and rng.random() < chance:
-                calm_steps[0] = 25  # three faults at one place would be taken for the request's doing
+                calm_steps[0] = 25  # Three faults at one place would be blamed on the request.
                 raise EngineError("lost")
 
         return maybe

@@ -165,7 +165,7 @@ def test_bad_flags_are_refused_before_any_stage(tmp_path, monkeypatch, capsys, f
 
 def test_on_a_gpu_the_stages_end_within_nine_minutes_even_if_each_one_hangs():
     names = list(STAGES)
-    seconds_left = _TOTAL_S - 20  # finding the device takes some of the time
+    seconds_left = _TOTAL_S - 20  # Finding the device takes some of the time.
     for index, name in enumerate(names):
         limit_s = time_limit(names[index:], seconds_left, is_gpu=True)
         assert limit_s >= STAGES[name][1]

@@ -40,7 +40,7 @@ capability = divmod(int(sys.argv[1]), 10)
 dtype = getattr(torch, sys.argv[2])
 what = sys.argv[3]  # "decoding", "model", "all", or the path of another matmul.py
 tiles = read_tiles(capability, dtype)
-if what == "decoding":  # this keeps only the first tiles, which still launch every kernel
+if what == "decoding":  # Only the first tiles are kept, and they still launch every kernel.
     matmul, attention = (replace(listed[0], max_rows=None) for listed in (tiles.matmul, tiles.attention))
     first_tiles = replace(tiles, matmul=(matmul,), attention=(attention,))
     jobs = list(compile_ahead.model_jobs(first_tiles, dtype, models.LLAMA_8B))

@@ -19,7 +19,7 @@ from support.zoo import ALL_LINEAR, prompt_ids
 MAX_SEQUENCES = 64
 STEP_TOKENS = 192
 DRAFT_TOKENS = 3
-NUM_SIZES = 6  # the number of graph sizes up to STEP_TOKENS
+NUM_SIZES = 6  # There are this many graph sizes up to STEP_TOKENS.
 SAMPLINGS = [Sampling(), Sampling(0.8), Sampling(0.8, top_p=0.9), Sampling(1.0, top_k=20)]
 
 
@@ -33,7 +33,7 @@ def random_batches(adapters, counts):
     rng = random.Random(0)
     for count in counts:
         samplings = rng.sample(SAMPLINGS, rng.randint(1, 3))
-        if count == 5:  # a penalty makes the draft synchronize at each token
+        if count == 5:  # A penalty makes the draft synchronize at each token.
             samplings = [Sampling(0.8, repetition_penalty=1.2)]
         yield [
             Request(
@@ -76,14 +76,15 @@ def test_varied_requests_capture_only_for_new_sets_of_modules(capturable, zoo, t
     )
     adapters = [setup.adapter(zoo.adapter(model, seed, 4, targets)) for seed, targets in enumerate(modules)]
     target_graphs, draft_graphs = setup.workers.target.graphs, setup.workers.draft.graphs
-    assert target_graphs.num_captures == 2 * NUM_SIZES  # the base model and the usual adapter have a set each
+    assert target_graphs.num_captures == 2 * NUM_SIZES  # The base model and the usual adapter have a set each.
     draft_captures = draft_graphs.num_captures
     lengths = set()
 
     def serve(batches):
         for requests in batches:
             answers = setup.workers.generate(setup.planned, requests)
-            assert answers == eager.workers.generate(eager.planned, requests)  # this compares the draft statistics too
+            # The comparison includes the draft statistics.
+            assert answers == eager.workers.generate(eager.planned, requests)
             lengths.update(len(answer.speculation.num_accepted_tokens_per_pos) for answer in answers)
 
     serve(random_batches([], [1, 64, 3]))

@@ -41,4 +41,4 @@ def test_speculation_and_batching_keep_the_bits_and_transformers_agrees(device, 
     for (prompt, _, folder), answer in zip(cases, answers, strict=True):
         logprobs = reference.logits(model, prompt + answer.token_ids, folder)[len(prompt) - 1 : -1].log_softmax(1)
         errors = logprobs[range(LENGTH), answer.token_ids] - torch.tensor([entry.logprob for entry in answer.logprobs])
-        assert errors.abs().mean() < 0.05  # bf16's roundings cost about 0.01, and a wrong index about 1
+        assert errors.abs().mean() < 0.05  # Rounding to bf16 costs about 0.01, and a wrong index about 1.

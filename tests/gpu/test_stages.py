@@ -112,7 +112,7 @@ def test_the_best_tile_has_the_tables_bits(run, monkeypatch):
     monkeypatch.setattr(candidates, "_ATTENTION_TILES", [(16, 4, 2)])
     monkeypatch.setattr(candidates, "_OTHER_LANES", (1,))
     monkeypatch.setattr("outrider.doctor.full.sweep._attention_steps", lambda sizes: [(1, 1, 200)])
-    times = iter(range(10**6, 0, -1))  # each candidate is faster than those before it
+    times = iter(range(10**6, 0, -1))  # Each candidate is faster than those before it.
     monkeypatch.setattr("outrider.doctor.full.sweep._milliseconds", lambda *_: float(next(times)))
     _, measurements = run(STAGES["tiles"][0])
     matmul, attention = measurements.values()

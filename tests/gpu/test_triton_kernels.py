@@ -110,7 +110,7 @@ def test_without_batch_invariance_the_matmul_is_torchs(device, monkeypatch):
 def test_lora_matches_the_reference_in_any_batch(kernels, dtype):
     a, b = (normal(3, 20, 700) * 700**-0.5).to(dtype), (normal(3, 20, 150) / 4).to(dtype)
     a[0, 3:] = b[0, 3:] = 0
-    a[1] = b[1] = torch.nan  # a slot whose adapter does not target this module may hold anything
+    a[1] = b[1] = torch.nan  # A slot whose adapter does not target this module may hold anything.
     parts = (a, b, torch.tensor([3, 0, 20]), torch.tensor([0.5, 1.0, 2.0]))
     x = normal(19, 700)
     before = normal(19, 161)
@@ -181,7 +181,7 @@ def test_attention_matches_the_reference_in_prefill_and_decoding(
     y = attend(range(70))
     assert_close(y, REFERENCE.attention(qkv.clone(), cache, rope, Rows(positions, sequences, tables), window), dtype)
     assert torch.equal(device_cache.isnan().cpu(), cache.isnan())
-    for rows in ([59], [30, 31, 32, 33, 60, 65]):  # decoding and verification give the prefill's bits
+    for rows in ([59], [30, 31, 32, 33, 60, 65]):  # Decoding and verification give the prefill's bits.
         assert torch.equal(attend(rows, padding=1), y[rows])
 
 
@@ -209,7 +209,7 @@ def test_a_later_row_that_is_not_finite_corrupts_no_earlier_one(kernels, columns
 def test_experts_match_the_reference_in_any_batch(kernels, dtype):
     matrices = (normal(4, 140, 90) * 90**-0.5).to(dtype)
     scores = normal(70, 4)
-    scores[:, 0], scores[:, 2] = 9, -9  # one expert gets more than a tile of rows, and one gets none
+    scores[:, 0], scores[:, 2] = 9, -9  # One expert gets more than a tile of rows, and one gets none.
     x = normal(140, 90)
     index = torch.arange(70)
 
@@ -277,7 +277,7 @@ def test_the_batched_sampler_keeps_the_same_tokens_as_the_one_for_a_row(kernels)
     settings = [{}, {"top_k": 5}, {"top_k": -1}, {"top_k": 10**6}, {"top_p": 0.6}, {"min_p": 0.1}, {"top_p": 1e-9}]
     settings += [{"top_k": 40, "top_p": 0.9, "min_p": 0.01}, {"logit_bias": ((3, 9.0),), "frequency_penalty": 1.0}]
     metadata = [SamplingMetadata(Sampling(t, 7, **cut), 0, 2, (), (3, 3)) for cut in settings for t in (0.0, 0.5)]
-    logits = (normal(len(metadata), 500) * 8).round() / 4  # the rounding makes ties
+    logits = (normal(len(metadata), 500) * 8).round() / 4  # The rounding makes ties.
     [device_logits] = on_device(logits)
     choices, expected = sampler.choose(device_logits, metadata, kernels), sampler.choose(logits, metadata, REFERENCE)
     assert torch.equal(device_logits.cpu(), logits) and len(logits.isfinite().sum(dim=1).unique()) > 4

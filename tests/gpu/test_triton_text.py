@@ -51,10 +51,11 @@ def test_graphs_with_a_draft_and_adapters_give_the_reference_text_and_the_eager_
     adapters = [None, zoo.adapter(model, modules=(*ATTENTION, "lm_head"))]
     cases = [(prompt, Sampling(logprobs=2), adapter) for prompt, adapter in zip(PROMPTS, adapters, strict=True)]
     graphed, eager = (Setup(capturable, model, zoo.blurred(model), enforce_eager=e) for e in (False, True))
-    length = LENGTH + 3  # so that some graph must be used twice
+    length = LENGTH + 3  # At this length, some graph must be used twice.
     answers = graphed.generate(*cases, length=length)
     assert texts(answers) == [reference.greedy(model, prompt, length, adapter) for prompt, _, adapter in cases]
-    assert answers == eager.generate(*cases, length=length)  # this compares log-probabilities and draft statistics too
+    # The comparison includes the log-probabilities and the draft statistics.
+    assert answers == eager.generate(*cases, length=length)
     assert answers[0].speculation.num_accepted_tokens > 0
     for runner in (graphed.workers.target, graphed.workers.draft):
         assert 0 < runner.graphs.num_captures < max(answer.speculation.num_drafts for answer in answers)
@@ -148,11 +149,11 @@ def test_a_step_waits_for_the_device_only_to_read_its_result(kernels, zoo):
     setup.generate((PROMPTS[1], Sampling(0.9, top_p=0.9), None), length=3)
     propose = next(pair for pair in reversed(calls) if hasattr(pair[1], "planned_tokens"))
     for call, batch in (verify, propose):
-        call(batch)  # so that its graph exists
+        call(batch)  # The first call captures the graph.
         assert count_synchronizations(lambda call=call, batch=batch: call(batch)) == 1
     setup.generate((PROMPTS[1], Sampling(logprobs=3), None), length=1)
     call, batch = calls[-1]
-    assert count_synchronizations(lambda: call(batch)) == 2  # for the token, and for its log-probabilities
+    assert count_synchronizations(lambda: call(batch)) == 2  # The token and its logprobs take one each.
 
 
 def count_synchronizations(work):
@@ -179,7 +180,7 @@ def test_the_profiling_pass_measures_the_largest_step(kernels, zoo, tmp_path, mo
     sizes = []
     flatten = graphs.flatten
     monkeypatch.setattr(graphs, "flatten", lambda *given: sizes.append((batch := flatten(*given)).ends[-1]) or batch)
-    monkeypatch.setattr(profiling, "OTHER_GRAPHS_BYTES", 0)  # this allowance would hide a measurement of nothing
+    monkeypatch.setattr(profiling, "OTHER_GRAPHS_BYTES", 0)  # This allowance would hide a measurement of nothing.
 
     def profile(working_bytes, runner, num_tokens):
         """Returns the number of rows in the largest pass, and the memory that was measured."""

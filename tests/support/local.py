@@ -63,7 +63,7 @@ class RecordingEngine(InProcessEngine):
         self.is_started = False
         super().__init__(scheduler_config, self, config.tokenizer_json, self.clock)
         self.is_started = True
-        self.steps.clear()  # these were the calibration's
+        self.steps.clear()  # The steps so far were the calibration's.
         self.drafts.clear()
 
     @property

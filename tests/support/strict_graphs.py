@@ -93,7 +93,7 @@ class StrictRecorder:
         self._outputs += outputs
 
         def replay():
-            for output in self._outputs:  # real graphs share their memory, so a replay overwrites the others' outputs
+            for output in self._outputs:  # Real graphs share their memory, so a replay overwrites the others' outputs.
                 output.fill_(torch.nan if output.is_floating_point() else -1)
             for step in tracer.steps:
                 step()

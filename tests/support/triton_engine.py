@@ -9,7 +9,7 @@ from outrider.model.adapters.reader import read_adapter
 
 from .environment import DEVICE
 
-LENGTH = 7 if DEVICE == "cpu" else 40  # the interpreter takes a second for a step
+LENGTH = 7 if DEVICE == "cpu" else 40  # The interpreter takes a second for a step.
 
 
 class Setup:

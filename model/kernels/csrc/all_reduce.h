@@ -13,7 +13,7 @@
 
 // This header starts the shared memory, which is zeroed at first. Two sets of slots follow it, with one for each rank.
 struct alignas(64) SharedReduce {
-  std::atomic<uint32_t> timed_out;  // it comes first, where shared_memory_reduce.py reads it
+  std::atomic<uint32_t> timed_out;  // This flag comes first, where shared_memory_reduce.py reads it.
   std::atomic<uint32_t> round, arrived, sleeping;
 
   void futex(int operation, uint32_t value, const timespec* timeout) {

@@ -5,8 +5,8 @@
 #include "numbers.h"
 
 struct Choice {
-  int64_t token_id;    // -1 if the row has a NaN, has overflowed, or allows no token
-  double probability;  // the token's probability under the softmax of the scores plus the noise
+  int64_t token_id;    // The id is -1 if the row has a NaN, has overflowed, or allows no token.
+  double probability;  // The probability comes from the softmax of the scores plus the noise.
 };
 
 inline uint32_t mix32(uint32_t word) {
@@ -38,7 +38,7 @@ inline Choice choose_in_row(const float* scores, int64_t n, const int64_t* key) 
 
   static thread_local std::vector<float> candidates;
   candidates.clear();
-  const float floor = max_score - kMaxDeficit;  // the noise is above -3.2, so the winner's score is above this
+  const float floor = max_score - kMaxDeficit;  // The noise is above -3.2, so the winner's score is above this.
   float best = -INFINITY;
   int64_t winner = -1;
   for (int64_t i = 0; i < n; i += 8) {

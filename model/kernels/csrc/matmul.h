@@ -11,7 +11,7 @@
 #include "pool.h"
 
 constexpr int kPanel = 2 * kLanes;
-constexpr int kStripe = 64;  // a stripe is the columns of one task; W is padded to whole stripes
+constexpr int kStripe = 64;  // A stripe is the columns of one task. W is padded to whole stripes.
 
 template <class W>
 constexpr int kGroup = std::is_same_v<W, bf16> ? 2 : 1;
@@ -22,7 +22,7 @@ constexpr int kGroup = std::is_same_v<W, bf16> ? 2 : 1;
 struct Prefetcher {
   const char* next;
   int64_t panel_bytes;
-  int64_t step;  // the bytes to advance in each panel, for each cache line of weights that a tile uses
+  int64_t step;  // Each panel advances this many bytes for each cache line of weights that a tile uses.
   int64_t offset = 0;
 
   void fetch() {
@@ -36,7 +36,7 @@ struct Prefetcher {
 template <class W, int kRows, int kPanels>
 inline void tile(const Input<W>* x, const W* w, int64_t panel_size, int64_t depth, float* sums, Prefetcher& shared) {
   constexpr int kVecs = 2 * kPanels, kBytes = kPanels * kPanel * kGroup<W> * sizeof(W), kFetches = ceil_div(kBytes, 64);
-  Prefetcher prefetcher = shared;  // a copy can stay in registers
+  Prefetcher prefetcher = shared;  // A copy can stay in registers.
   prefetcher.step = shared.step * kBytes / (kFetches * 64);
   const auto sum_at = [&](int i) { return sums + i / kVecs * kStripe + i % kVecs * kLanes; };
   Vec acc[kRows][kVecs];

@@ -11,7 +11,7 @@
 struct bf16 { uint16_t bits; };
 struct f16 { uint16_t bits; };
 
-enum Dtype : int64_t { kFloat32, kBfloat16, kFloat16, kInt8 };  // as in library.py
+enum Dtype : int64_t { kFloat32, kBfloat16, kFloat16, kInt8 };  // The values must match library.py.
 
 // Calls body with a null pointer of the type that dtype names.
 template <class Body>
@@ -32,7 +32,8 @@ inline void narrow(float v, float* out) { *out = v; }
 inline void narrow(float v, f16* out) { out->bits = _cvtss_sh(v, _MM_FROUND_TO_NEAREST_INT); }
 inline void narrow(float v, bf16* out) {
   const uint32_t bits = std::bit_cast<uint32_t>(v);
-  out->bits = v != v ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;  // to nearest, ties to even
+  // The value is rounded to nearest, with ties to even.
+  out->bits = v != v ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
 }
 
 inline __m128i load_bytes16(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
@@ -84,7 +85,7 @@ struct Strided {
   T* operator[](int64_t row) const { return data + row * stride; }
 };
 
-// out[r][0..n) += the sum over j < count of weights[r][j] * rows[j][0..n), taken in the order of j.
+// Adds to out[r][0..n) the sum over j < count of weights[r][j] * rows[j][0..n), taken in the order of j.
 // Meanwhile it prefetches the same range of `next_rows`, which the caller will pass as the rows next time.
 template <int kRows, class T>
 inline void add_weighted_rows(Strided<float> out, Strided<const float> weights, Strided<T> rows, int64_t count,

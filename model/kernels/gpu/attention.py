@@ -13,7 +13,7 @@ from ..operands import Rows
 from .launch import launch
 from .tiles import Tiles, tile_for
 
-_NO_SCORE = tl.constexpr(-1e30)  # it is finite, so that subtracting it from itself gives 0 and not NaN
+_NO_SCORE = tl.constexpr(-1e30)  # This score is finite, so that subtracting it from itself gives 0 and not NaN.
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def _rope_and_cache_kernel(
     queries = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM + dims
     is_query = (heads < HEADS) & (dims < half)
     first, second = tl.load(queries, is_query, 0.0), tl.load(queries + half, is_query, 0.0)
-    tl.debug_barrier()  # in a small tile, several threads hold each element, and all must read it before one writes
+    tl.debug_barrier()  # In a small tile, several threads hold each element, and all must read it before one writes.
     tl.store(queries, first * cos - second * sin, is_query)
     tl.store(queries + half, second * cos + first * sin, is_query)
 

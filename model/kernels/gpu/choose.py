@@ -14,8 +14,9 @@ from .launch import launch
 
 _CHUNK = 2048
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
-_NOISE_MARGIN = tl.constexpr(1e-3)  # the estimate is off by less than a tenth of this
-_ROUNDING_MARGIN = tl.constexpr(2.0**-21)  # relative; it covers the rounding of two sums of a score and its noise
+_NOISE_MARGIN = tl.constexpr(1e-3)  # The noise's estimate is off by less than a tenth of this margin.
+# This relative margin covers the rounding of two sums of a score and its noise.
+_ROUNDING_MARGIN = tl.constexpr(2.0**-21)
 
 
 @triton.jit
@@ -56,7 +57,7 @@ def _chunk_argmax_kernel(scores, keys, maxima, runners_up, winners, exp_sums, wi
     values = tl.load(scores + row * width + token_ids, token_ids < width, -float("inf"))
     if tl.load(keys + 2 * row) >= 0:
         values += _estimate_noise(_noise_words(keys, row, token_ids))
-    values = tl.where(values == values, values, float("inf"))  # a NaN makes the row's result NO_TOKEN
+    values = tl.where(values == values, values, float("inf"))  # A NaN makes the row's result NO_TOKEN.
     best, winner, exp_sum = _reduce(values, token_ids, 1.0)
     index = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(maxima + index, best)

@@ -12,8 +12,9 @@ from ..operands import Routing, Weight
 from .launch import launch
 from .tiles import MatmulTile, Tiles, tile_for
 
-DEPTH_MULTIPLE = 16  # at any other depth Triton loses its wide loads and spills, so weights are padded with zeros
-_PIECE_COLUMNS = 128  # pieces are counted as if tiles were this wide, so that the tile cannot change them
+# Weights are padded with zeros to a multiple of this depth. At any other, Triton loses its wide loads and spills.
+DEPTH_MULTIPLE = 16
+_PIECE_COLUMNS = 128  # Pieces are counted as if tiles were this wide, so that the tile cannot change them.
 _MIN_PIECE = 256
 _MAX_TILE_DEPTH = 128
 
@@ -47,7 +48,7 @@ def _matmul_kernel(
     else:
         expert = tl.program_id(2)
         start, stop = tl.load(starts + expert), tl.load(starts + expert + 1)
-        if start + tl.program_id(0) * ROWS >= stop:  # the weights of an expert without rows are never read
+        if start + tl.program_id(0) * ROWS >= stop:  # The weights of an expert without rows are never read.
             return
         first_piece = expert * 0
         weight_rows = expert.to(tl.int64) * width + columns

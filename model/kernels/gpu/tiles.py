@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-TENSOR_CORE_CAPABILITY = (8, 0)  # Triton uses no tensor cores on older cards
+TENSOR_CORE_CAPABILITY = (8, 0)  # Triton uses no tensor cores on older cards.
 NO_TENSOR_CORES = "no_tensor_cores"
 _DEFAULT_KIND = "sm_89"
 
@@ -17,32 +17,32 @@ _DEFAULT_KIND = "sm_89"
 class SumOrder:
     """The settings that fix the order of each sum. Changing one changes the results' bits."""
 
-    matmul_programs: int  # a matrix's depth is cut into enough pieces to give a decoding step about this many programs
-    attention_lanes: int  # the number of online softmaxes among which a context is split
-    attention_keys: int  # the keys in a tile, for heads of up to 128 features; wider heads get half as many
-    lora_piece_depth: int  # the input features in one piece of the product with an adapter's A
+    matmul_programs: int  # A matrix's depth is cut into enough pieces to give a decoding step about this many programs.
+    attention_lanes: int  # A context is split among this many online softmaxes.
+    attention_keys: int  # A tile has this many keys for heads of up to 128 features. Wider heads get half as many.
+    lora_piece_depth: int  # One piece of the product with an adapter's A covers this many input features.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tile:
     """The launch settings of a kernel for one range of batch sizes. They must not change the results' bits."""
 
-    max_rows: int | None = None  # the largest batch that uses this tile; None means no limit
+    max_rows: int | None = None  # The tile serves batches of up to this many rows. None means no limit.
     split: bool  # True if each piece of a sum gets its own program, which fills the card in a small batch
-    warps: int  # Triton's num_warps
-    stages: int  # Triton's num_stages
+    warps: int  # Triton calls this num_warps.
+    stages: int  # Triton calls this num_stages.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MatmulTile(Tile):
-    rows: int  # BLOCK_M
-    columns: int  # BLOCK_N
-    depth: int  # BLOCK_K; it must divide 128, since the depth of a piece is a multiple of that
+    rows: int  # Triton's matmuls usually call this BLOCK_M.
+    columns: int  # Triton's matmuls usually call this BLOCK_N.
+    depth: int  # The depth is BLOCK_K. It must divide 128, since the depth of a piece is a multiple of that.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AttentionTile(Tile):
-    queries: int  # the number of positions, times the query heads that share a KV head
+    queries: int  # A tile's queries are its positions, times the query heads that share a KV head.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class Tiles:
 
     kind: str
     order: SumOrder
-    lora_depth: int  # BLOCK_K of the product with an adapter's A
+    lora_depth: int  # The product with an adapter's A uses this BLOCK_K.
     matmul: tuple[MatmulTile, ...]
     attention: tuple[AttentionTile, ...]
 

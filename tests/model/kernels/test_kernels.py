@@ -90,7 +90,7 @@ def test_the_norm_and_the_activation_match_float64(kernels, rows, width):
     total = x + addend
     assert_close(kernels.rms_norm(x, gain, 1e-5, addend), F.rms_norm(total.double(), (width,), gain.double(), 1e-5))
     assert torch.equal(x, total)
-    gate = total * 40  # these are large enough to overflow a careless exponential
+    gate = total * 40  # The gates are large enough to overflow a careless exponential.
     assert_close(kernels.silu_mul(torch.cat([gate, addend], dim=1)), F.silu(gate.double()) * addend)
 
 
@@ -154,7 +154,7 @@ def test_a_replayed_function_gives_the_same_bits_and_corrupts_no_earlier_result(
 def test_lora_matches_float64(kernels, width, out, lora_rank, dtype):
     a, b = normal(3, 9, width).to(dtype), normal(3, 9, out).to(dtype)
     a[0, lora_rank:] = b[0, lora_rank:] = 0
-    a[1] = b[1] = torch.nan  # a slot whose adapter does not target this module may hold anything
+    a[1] = b[1] = torch.nan  # A slot whose adapter does not target this module may hold anything.
     stack = LoraStack(a, b, torch.tensor([lora_rank, 0, 9]), torch.tensor([0.5, 1.0, 2.0]))
     x, y = normal(5, width), normal(5, out + 7)
     slots = [2, -1, 0, 1, 0]
@@ -190,7 +190,7 @@ def test_attention_matches_float64_in_prefill_and_decoding(
     y = kernels.attention(qkv.flatten(1).clone(), cache, rope, Rows(positions, sequences, tables), window)
 
     cache.fill_(torch.nan)
-    for row in range(len(qkv)):  # decoding gives the prefill's bits
+    for row in range(len(qkv)):  # Decoding gives the prefill's bits.
         alone = Rows(positions[row : row + 1], sequences[row : row + 1], tables)
         assert torch.equal(kernels.attention(qkv[row].view(1, -1).clone(), cache, rope, alone, window)[0], y[row])
 

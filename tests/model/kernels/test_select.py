@@ -99,7 +99,8 @@ def test_below_capability_8_dense_layers_run_on_cublas_with_a_warning(monkeypatc
     pytest.importorskip("support.interpreter").adjust(monkeypatch)
     monkeypatch.setattr(select, "compute_capability", lambda device: (7, 5))
     monkeypatch.delattr("outrider.model.kernels.gpu.matmul.linear")
-    monkeypatch.setattr(select, "find_fault", lambda *given: next(probe.check(*given))[1])  # the matmul comes first
+    # The probe checks the matmul first.
+    monkeypatch.setattr(select, "find_fault", lambda *given: next(probe.check(*given))[1])
     selection = select.select_kernels(torch.device("cpu"), torch.float16, 1, "triton", quantization="int8")
     kernels = selection.kernels
     warnings = " ".join(selection.warnings)
