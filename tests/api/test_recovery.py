@@ -18,7 +18,9 @@ class Fresh:
     """A new handle on the same runners. The engine tells one target from the next by its handle."""
 
     def __init__(self, workers):
-        self.load_adapter, self.verify, self.propose = workers.load_adapter, workers.verify, workers.propose
+        self.load_adapter = workers.load_adapter
+        self.verify = workers.verify
+        self.propose = workers.propose
 
 
 @contextmanager

@@ -58,7 +58,9 @@ class RecordingEngine(InProcessEngine):
         if self.draft is not None:
             spoil(getattr(self.draft.model, "decoder", self.draft.model))
         self.clock = Clock()
-        self.steps, self.drafts, self.adapter_loads = [], [], []
+        self.steps = []
+        self.drafts = []
+        self.adapter_loads = []
         self.before_verify = self.after_propose = self.before_load = None
         self.is_started = False
         super().__init__(scheduler_config, self, config.tokenizer_json, self.clock)
