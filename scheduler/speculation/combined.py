@@ -107,11 +107,10 @@ class CombinedProposer:
             guesses.request = requests.get(guesses)
 
     def _reservation(self, plan: Plan, guesses: Guesses) -> Reservation:
-        request = guesses.request
-        num_tokens = guesses.limit if request and not request.is_probe else guesses.num_worth_verifying
+        num_tokens = guesses.limit if guesses.is_drafted else guesses.num_worth_verifying
         if self._builder is not None and self._may_draft_async(plan, guesses):
             return Reservation(num_tokens, self._builder.max_async_tokens(guesses.sequence, num_tokens))
-        return Reservation(num_tokens, request.num_tokens if request else 0)
+        return Reservation(num_tokens, guesses.request.num_tokens if guesses.request else 0)
 
     async def propose(self, plan: Plan) -> Proposals:
         live = plan.live()
@@ -137,7 +136,7 @@ class CombinedProposer:
             step.costs = self._plan_costs(plan, num_rows)
         drafted = []
         for scheduled, guesses in step.guesses.items():
-            if scheduled.is_live and guesses.request and not guesses.request.is_probe:
+            if scheduled.is_live and guesses.is_drafted:
                 drafted.append(guesses)
                 has_changed = has_changed or scheduled.max_proposal < guesses.limit
             guesses.limit = scheduled.max_proposal
@@ -182,9 +181,9 @@ class CombinedProposer:
     def _may_draft_async(self, plan: Plan, guesses: Guesses) -> bool:
         if not (self._overlap.is_allowed and plan.has_draft) or plan.is_microbatch or len(plan.scheduled) > 1:
             return False
-        is_drafted = bool(guesses.sources.async_draft or (guesses.request and not guesses.request.is_probe))
+        uses_draft = guesses.is_drafted or guesses.sources.async_draft is not None
         # A drafter that reads the target's states has none for the proposal until it is verified.
-        return is_drafted and self._builder is not None and not self._builder.spec.reads_states
+        return uses_draft and self._builder is not None and not self._builder.spec.reads_states
 
     def overlap(self, plan: Plan, proposals: Proposals) -> Awaitable[Proposals] | None:
         step = self._steps[plan]

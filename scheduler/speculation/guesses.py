@@ -30,5 +30,10 @@ class Guesses:
     async_draft: Lookup | None = None  # The draft guessed these for the next step, while this one was verified.
 
     @property
+    def is_drafted(self) -> bool:
+        """True if the draft is asked to guess for this step's proposal. A probe does not count."""
+        return self.request is not None and not self.request.is_probe
+
+    @property
     def worth_verifying(self) -> list[ChainToken]:
         return self.chain[: min(self.limit, self.num_worth_verifying)]
