@@ -20,6 +20,7 @@ MAX_SPECULATIVE_TOKENS = 128
 DEFAULT_SPECULATIVE_TOKENS = 8
 _LOOKUP_METHODS = ("ngram", "suffix")
 METHODS_WITHOUT_DRAFT = (*_LOOKUP_METHODS, "none")  # The other methods are in model/drafts/registry.py.
+_MTP_ALIASES = ("qwen3_next_mtp", "qwen3_5_mtp")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 # This maps vLLM's options from before speculative_config to the keys that replaced them.
@@ -88,6 +89,8 @@ class SpeculativeConfig(Settings):
         if values.get("model") in ("ngram", "[ngram]"):
             del values["model"]
             values.setdefault("method", "ngram")
+        if values.get("method") in _MTP_ALIASES:
+            values["method"] = "mtp"
         for one, other in (("prompt_lookup_min", "prompt_lookup_max"), ("prompt_lookup_max", "prompt_lookup_min")):
             if one in values:
                 values.setdefault(other, values[one])
@@ -108,9 +111,14 @@ class SpeculativeConfig(Settings):
         return self
 
     @property
+    def drafts_from_target(self) -> bool:
+        """True if the draft is the MTP head that ships in the target's own checkpoint."""
+        return self.method == "mtp" and self.model is None
+
+    @property
     def runs_draft(self) -> bool:
         """True if the engine needs a draft actor."""
-        return self.model is not None and self.method != "none"
+        return self.drafts_from_target or (self.model is not None and self.method != "none")
 
     @property
     def remembers(self) -> bool:

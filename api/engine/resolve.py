@@ -76,7 +76,7 @@ def resolve(options: EngineOptions, log_idle_options: bool = True, needs_default
 
     draft = None
     if options.speculation.runs_draft:
-        draft = _resolve_draft(options, target, tokenizer, tokenizer_folder, log_idle_options)
+        draft = _resolve_draft(options, target, folder, tokenizer, tokenizer_folder, log_idle_options)
     target = replace(target, max_proposal=longest_proposal(options.speculation, draft.spec if draft else None))
     config = EngineConfig(options, target, draft, tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id)
     return Resolved(config, tokenizer, defaults)
@@ -117,15 +117,24 @@ def _read_target(options: EngineOptions, folder: Path, logs: bool) -> tuple[Engi
 
 
 def _resolve_draft(
-    options: EngineOptions, target: RunnerConfig, tokenizer: Any, tokenizer_folder: Path, logs: bool
+    options: EngineOptions,
+    target: RunnerConfig,
+    target_folder: Path,
+    tokenizer: Any,
+    tokenizer_folder: Path,
+    logs: bool,
 ) -> AnyDraftConfig:
-    name = options.speculation.model
-    assert name is not None
-    source, folder = _locate(options, name, options.speculation.revision, is_draft=True)
+    speculation = options.speculation
+    name = speculation.model or options.model
+    if speculation.drafts_from_target and speculation.revision is None:
+        source = target.source
+        folder = target_folder
+    else:
+        source, folder = _locate(options, name, speculation.revision, is_draft=True)
     context = DraftContext(name, source, folder, read_json(folder / "config.json"), target, options)
     drafter = find_drafter(context)
     config = drafter.configure(context)
-    if logs:
+    if logs and not speculation.drafts_from_target:
         _log_if_wrapped(context.hf_config, name)
     if drafter.has_own_tokenizer:
         if not has_tokenizer(folder):
