@@ -121,6 +121,7 @@ class Decoder:
     ) -> tuple[Tensor, list[Tensor]]:
         """Runs `forward`, and also returns the residual stream at the input of each tapped layer.
 
+        The final norm counts as one more layer, and the head as the one after it.
         `embedded` is the output of `self.embedding`, if the caller has computed it already.
         """
         rows = batch.rows
@@ -132,7 +133,8 @@ class Decoder:
         key = self.replay_key(batch.adapters) if may_record else None
         taps = {}
         # A recording has one output, so the layers run in segments from one tap to the next.
-        for first, stop in pairwise(sorted({0, *tapped_layers, len(self._layers)})):
+        head = len(self._layers) + 1
+        for first, stop in pairwise(sorted({0, *tapped_layers, head})):
             if first in tapped_layers:
                 taps[first] = hidden * self.config.spec.residual_scale  # `ResidualNorm` explains this factor.
             inputs = (hidden, rows.positions, rows.sequences, rows.block_tables, batch.adapters.slots, *more)
@@ -142,6 +144,7 @@ class Decoder:
             else:
                 hidden = self.kernels.run_or_replay(run, (self._cache_version, first, stop, key), *inputs)
         self.group.check()
+        taps[head] = hidden
         return hidden, [taps[layer] for layer in tapped_layers]
 
     def _run_layers(
@@ -156,7 +159,7 @@ class Decoder:
         slots: Tensor,
         per_layer_inputs: Tensor | None = None,
     ) -> Tensor:
-        """Runs a range of layers and returns the residual stream, which is normalized if the range ends the model."""
+        """Runs a range of layers and returns the residual stream, normalized if the range includes the final norm."""
         rows = Rows(positions, sequences, block_tables)
         adapters = RowAdapters(slots, slots_in_use)
         output = None  # Each norm first adds the previous block's output to the residual stream.
@@ -165,4 +168,4 @@ class Decoder:
             output = layer.mix(residual, output, own_rows, adapters, cache)
             output = layer.transform(residual, output, rows, adapters, per_layer_inputs)
         normalized = self._final_norm(residual, adapters, output)
-        return normalized if stop == len(self._layers) else residual
+        return normalized if stop > len(self._layers) else residual

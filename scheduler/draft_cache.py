@@ -28,7 +28,7 @@ def common_prefix_length(first: Iterable[int], second: Iterable[int]) -> int:
 
 def can_draft(spec: DraftSpec, sequence: Sequence) -> bool:
     """True if the sequence allows a proposal, and has not outgrown the draft's context."""
-    return sequence.max_proposal > 0 and len(sequence.token_ids) < spec.max_model_len
+    return sequence.max_proposal > 0 and len(sequence.token_ids) + max(1, spec.num_lookahead) <= spec.max_model_len
 
 
 class DraftCache:
@@ -96,8 +96,12 @@ class DraftCache:
             if self._spec.reads_states:
                 self.drop(sequence)
             return 0
-        num_guesses = min(num_guesses, table.capacity - length + 1)  # The draft never reads its last guess.
-        table.grow(length + max(0, num_guesses - 1))
+        room = table.capacity - length
+        if num_guesses == 0 or room < self._spec.num_lookahead:
+            table.grow(length)
+            return 0
+        num_guesses = min(num_guesses, room + 1)  # The draft never reads its last guess.
+        table.grow(length + max(self._spec.num_lookahead, num_guesses - 1))
         return num_guesses
 
     def _wants_states(self, sequence: Sequence) -> bool:
