@@ -9,7 +9,7 @@ import ray
 
 from ..core import wire
 from ..core.config import SchedulerConfig
-from ..core.requests import PastAnswer, Request, Update
+from ..core.requests import DraftRef, PastAnswer, Request, Update
 from ..core.stats import EngineStats
 from ..scheduler.engine_core import EngineCore
 from ..scheduler.executor import TimedExecutor
@@ -82,6 +82,9 @@ class SchedulerActor:
 
     async def abort(self, request_ids: list[int]) -> None:
         self._engine.abort(request_ids)
+
+    async def set_draft(self, request_ids: list[int], draft: DraftRef | None) -> None:
+        self._engine.set_draft(request_ids, draft)
 
     async def has_begun(self, request_ids: list[int]) -> bool:
         return self._engine.has_begun(request_ids)

@@ -16,7 +16,7 @@ import torch
 from ..core.cache_layout import PoolSizes
 from ..core.config import EngineConfig, EngineInfo, ModelConfig, RunnerConfig, SchedulerConfig, StepLimits
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
-from ..core.requests import AdapterRef, PastAnswer, Request, Update
+from ..core.requests import AdapterRef, DraftRef, PastAnswer, Request, Update
 from ..core.stats import EngineStats
 from ..model import profiling
 from ..model.adapters.base import BaseWeights
@@ -24,6 +24,7 @@ from ..model.adapters.weights import Adapter, Floats
 from ..model.collectives import Rendezvous
 from ..model.decoder import Decoder
 from ..model.draft_runner import DraftRunner
+from ..model.drafts.own import OwnDraft
 from ..model.file_versions import WeightFiles
 from ..model.kernels.reference import Kernels
 from ..model.kernels.select import requested_back_end, select_kernels
@@ -170,6 +171,9 @@ class InProcessEngine:
     async def abort(self, request_ids: list[int]) -> None:
         self.core.abort(request_ids)
 
+    async def set_draft(self, request_ids: list[int], draft: DraftRef | None) -> None:
+        self.core.set_draft(request_ids, draft)
+
     async def has_begun(self, request_ids: list[int]) -> bool:
         return self.core.has_begun(request_ids)
 
@@ -191,8 +195,8 @@ class InProcessEngine:
     def merged_norms(self, adapter: Adapter) -> dict[str, Floats]:
         return self._base_weights.merged_norms(adapter)
 
-    def share(self, adapter: Adapter) -> object:
-        return adapter
+    def share(self, weights: Adapter | OwnDraft) -> object:
+        return weights
 
     def close(self) -> None:
         """Lets go of the step loop and its workers. Their memory and threads end with the last reference to them."""

@@ -6,9 +6,10 @@ import ray
 
 from ..core.config import EngineConfig, EngineInfo
 from ..core.errors import ConfigError, EngineError
-from ..core.requests import PastAnswer, Request, Update
+from ..core.requests import DraftRef, PastAnswer, Request, Update
 from ..core.stats import EngineStats
 from ..model.adapters.weights import Adapter, Floats
+from ..model.drafts.own import OwnDraft
 from ..model.driver import explain_missing_gpu
 from ..model.kernels.select import requested_back_end
 from .base_weights import RemoteBaseWeights
@@ -81,6 +82,9 @@ class RayEngine:
     async def abort(self, request_ids: list[int]) -> None:
         await self._scheduler.abort(request_ids)
 
+    async def set_draft(self, request_ids: list[int], draft: DraftRef | None) -> None:
+        await self._scheduler.set_draft(request_ids, draft)
+
     async def has_begun(self, request_ids: list[int]) -> bool:
         return await self._scheduler.has_begun(request_ids)
 
@@ -102,9 +106,9 @@ class RayEngine:
     def merged_norms(self, adapter: Adapter) -> dict[str, Floats]:
         return self._base.merged_norms(adapter)
 
-    def share(self, adapter: Adapter) -> object:
-        """Puts an adapter into Ray's object store, where every rank can read it while the returned reference lives."""
-        return ray.put(adapter)
+    def share(self, weights: Adapter | OwnDraft) -> object:
+        """Puts weights into Ray's object store, where every worker can read them while the returned reference lives."""
+        return ray.put(weights)
 
     def close(self) -> None:
         self._teardown.close()

@@ -13,7 +13,7 @@ from ..actors.remote import root_cause
 from ..core import wire
 from ..core.config import SchedulerConfig
 from ..core.errors import EngineError, OutriderError, first_line
-from ..core.requests import PastAnswer, Request, Update
+from ..core.requests import DraftRef, PastAnswer, Request, Update
 from ..core.stats import EngineStats
 
 logger = logging.getLogger(__name__)
@@ -59,6 +59,9 @@ class SchedulerClient:
 
     async def abort(self, request_ids: list[int]) -> None:
         await _result(self._actor.abort.remote(request_ids))
+
+    async def set_draft(self, request_ids: list[int], draft: DraftRef | None) -> None:
+        await _result(self._actor.set_draft.remote(request_ids, draft))
 
     async def has_begun(self, request_ids: list[int]) -> bool:
         return bool(await _result(self._actor.has_begun.remote(request_ids)))

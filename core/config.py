@@ -158,6 +158,11 @@ class EngineConfig:
     def max_proposal(self) -> int:
         return longest_proposal(self.options.speculation, self.draft_spec)
 
+    @property
+    def max_drafts(self) -> int:
+        """The most drafts of fine-tunes that are resident beside the shared one. With 0, such drafts are off."""
+        return self.options.speculation.num_own_drafts
+
 
 @dataclass(frozen=True, slots=True)
 class SchedulerConfig:

@@ -18,12 +18,13 @@ logger = logging.getLogger(__name__)
 
 MAX_SPECULATIVE_TOKENS = 128
 DEFAULT_SPECULATIVE_TOKENS = 8
+DEFAULT_MAX_DRAFTS = 4
 _LOOKUP_METHODS = ("ngram", "suffix")
 METHODS_WITHOUT_DRAFT = (*_LOOKUP_METHODS, "none")  # The other methods are in model/drafts/registry.py.
 _MTP_ALIASES = ("qwen3_next_mtp", "qwen3_5_mtp")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
-# This maps vLLM's options from before speculative_config to the keys that replaced them.
+# These options are short for keys of speculative_config. All but the last are vLLM's, from before it had that.
 FLAT_SPECULATIVE_OPTIONS = {
     "speculative_model": "model",
     "num_speculative_tokens": "num_speculative_tokens",
@@ -32,6 +33,7 @@ FLAT_SPECULATIVE_OPTIONS = {
     "speculative_disable_by_batch_size": "disable_by_batch_size",
     "ngram_prompt_lookup_min": "prompt_lookup_min",
     "ngram_prompt_lookup_max": "prompt_lookup_max",
+    "max_drafts": "max_drafts",
 }
 _WITHOUT_EFFECT = ("swap_space", "disable_custom_all_reduce", "use_v2_block_manager", "trust_remote_code")
 
@@ -72,6 +74,7 @@ class SpeculativeConfig(Settings):
     suffix_memory: bool = False
     suffix_decoding_max_tree_depth: int = Field(default=24, ge=1, le=1024)
     suffix_decoding_max_cached_requests: int = Field(default=10000, ge=0)
+    max_drafts: int | None = Field(default=None, ge=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -102,6 +105,8 @@ class SpeculativeConfig(Settings):
             raise ValueError(
                 f"the {self.method} method runs no draft, but speculative_config names the model {self.model!r}"
             )
+        if self.method in _LOOKUP_METHODS and self.max_drafts:
+            raise ValueError(f"the {self.method} method runs no draft, but max_drafts is {self.max_drafts}")
         if self.method == "suffix" and "suffix_memory" in self.model_fields_set and not self.suffix_memory:
             raise ValueError("the suffix method is the memory, so suffix_memory cannot be false")
         if (self.prompt_lookup_min or 0) > (self.prompt_lookup_max or 0):
@@ -118,6 +123,18 @@ class SpeculativeConfig(Settings):
     @property
     def runs_draft(self) -> bool:
         """True if the engine needs a draft actor."""
+        return self.has_shared_draft or self.num_own_drafts > 0
+
+    @property
+    def num_own_drafts(self) -> int:
+        """The most drafts of fine-tunes that are resident at once, which is `max_drafts` or its default."""
+        if self.max_drafts is None:
+            return DEFAULT_MAX_DRAFTS if self.has_shared_draft else 0
+        return 0 if self.method == "none" else self.max_drafts
+
+    @property
+    def has_shared_draft(self) -> bool:
+        """True if a draft is loaded at start, for all requests that have none of their own."""
         return self.drafts_from_target or (self.model is not None and self.method != "none")
 
     @property
@@ -138,7 +155,9 @@ class SpeculativeConfig(Settings):
     def unused_keys(self) -> list[str]:
         """Returns the keys that were given, but have no effect with these settings."""
         groups = [
-            (self.runs_draft, ("model", "revision", "max_model_len", "quantization", "draft_sample_method")),
+            (self.has_shared_draft, ("model", "revision")),
+            (self.runs_draft, ("max_model_len", "quantization", "draft_sample_method")),
+            (self.runs_draft or not self.max_drafts, ("max_drafts",)),
             (self.runs_draft, ("enforce_eager", "accelerator_type", "overlap")),
             (self.lookup_lengths is not None, ("prompt_lookup_min", "prompt_lookup_max")),
             (self.remembers, ("suffix_decoding_max_tree_depth", "suffix_decoding_max_cached_requests")),
@@ -242,6 +261,8 @@ class EngineOptions(Settings):
     """Short for speculative_config's prompt_lookup_min."""
     ngram_prompt_lookup_max: int | None = None
     """Short for speculative_config's prompt_lookup_max."""
+    max_drafts: int | None = None
+    """The most fine-tunes' own drafts that are loaded at once (default: 4 beside a shared draft, and otherwise 0)."""
 
     swap_space: float = Field(default=0, ge=0)
     """Ignored, for compatibility with vLLM: a preempted request is recomputed, never swapped."""

@@ -23,6 +23,14 @@ class AdapterRef:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftRef:
+    """A fine-tune's own draft, as the scheduler knows it."""
+
+    digest: str  # This hash of the checkpoint identifies the draft on the draft actor and in its prefix keys.
+    weights: object = field(compare=False)  # This is a reference, which only the draft actor resolves.
+
+
+@dataclass(frozen=True, slots=True)
 class Stopping:
     """The part of a request's settings that decides where its output ends."""
 
@@ -98,6 +106,7 @@ class Request:
     max_proposal: int | None = None  # This is the request's own limit on the tokens proposed in one step.
     returns_states: bool = False  # True if the caller wants the hidden states, to train a speculator.
     grammar: Grammar | None = None
+    draft: DraftRef | None = None  # With None, and until this one is loaded, the request uses the shared draft.
 
     @property
     def owner(self) -> tuple[str | None, str | None]:
@@ -132,3 +141,4 @@ class Update(Message, frozen=True):
     running_s: float = 0.0  # This many seconds have passed since the sample's first step was planned.
     finish: Finish | None = None
     speculation: SpeculationStats | None = None  # The sample's totals come with its finish.
+    draft_error: str | None = None  # One update says why the request's own draft has been given up, if it has.

@@ -35,6 +35,9 @@ class SpeculationStats:
     num_emitted_tokens: int = 0  # These are the accepted, recovered and bonus tokens, less any that a stop cut off.
     num_accepted_tokens_per_pos: tuple[int, ...] = ()
     by_source: dict[str, SourceStats] = field(default_factory=dict, compare=False)
+    # These are the tokens that fine-tunes' own drafts proposed. `by_source` counts them too, under their method.
+    own_draft: SourceStats = field(default=SourceStats(), compare=False)
+    own_draft_digest: str | None = field(default=None, compare=False)  # This own draft was the last to propose.
 
     @staticmethod
     def of_proposal(sources: tuple[str, ...], num_accepted: int, num_emitted: int) -> "SpeculationStats":
@@ -52,6 +55,8 @@ class SpeculationStats:
             self.num_emitted_tokens + other.num_emitted_tokens,
             tuple(map(sum, by_position)),
             self.by_source | {name: own + self.of_source(name) for name, own in other.by_source.items()},
+            self.own_draft + other.own_draft,
+            other.own_draft_digest or self.own_draft_digest,
         )
 
     def of_source(self, source: str) -> SourceStats:
@@ -113,3 +118,10 @@ class EngineStats:
     num_waiting: int = 0
     kv_cache_usage: float = 0.0  # Sequences hold this share of the target's fullest pool.
     speculation_by_adapter: dict[str, SpeculationStats] = field(default_factory=dict)  # "" names the base model.
+
+    # The rest is about fine-tunes' own drafts.
+    num_draft_loads: int = 0
+    num_draft_evictions: int = 0
+    num_draft_failures: int = 0  # A failure is a load that the draft actor refused, or a draft that kept crashing it.
+    resident_drafts: tuple[str, ...] = ()  # These are digests, with the least recently used one first.
+    draft_errors: dict[str, str] = field(default_factory=dict)  # Each draft that is given up has its cause here.

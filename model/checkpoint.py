@@ -70,7 +70,10 @@ class Checkpoint:
     @classmethod
     def of_model(cls, source: ModelSource, shapes: Shapes, device: torch.device = CPU) -> "Checkpoint":
         """Opens a model's weight files. A dummy model has none, and gets random tensors of `shapes` on `device`."""
-        checkpoint = cls(fetch_weights(source))
+        checkpoint = cls(fetch_weights(source) if source.tensors is None else ())
+        for name, tensor in (source.tensors or {}).items():
+            checkpoint._mapped[name] = tensor
+            checkpoint.shapes[name] = tensor.shape
         checkpoint.model_name = source.name
         checkpoint.rename(lambda name: None if is_derived(name) else unwrapped(name))
         if source.is_dummy:

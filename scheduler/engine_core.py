@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from ..core.config import SchedulerConfig
 from ..core.errors import EngineError, RequestError
 from ..core.messages import Verdict, VerifyBatch
-from ..core.requests import Finish, PastAnswer, Request, Update
+from ..core.requests import DraftRef, Finish, PastAnswer, Request, Update
 from ..core.stats import EngineStats, StepTimes
 from .adapter_loader import AdapterLoader
 from .background import BackgroundTasks
@@ -158,8 +158,8 @@ class EngineCore:
         except RequestError as error:
             self._end(request.request_id, Finish("error", error=str(error), param=error.param))
         else:
-            if self._compiling.pop(request.request_id, None):
-                self.scheduler.add(request, compiled)
+            if current := self._compiling.pop(request.request_id, None):  # Its draft may have changed meanwhile.
+                self.scheduler.add(current, compiled)
 
     def _end(self, request_id: int, finish: Finish) -> None:
         if request := self._compiling.pop(request_id, None):
@@ -179,6 +179,14 @@ class EngineCore:
     def abort(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
             self._end(request_id, Finish("abort"))
+        self._wake()
+
+    def set_draft(self, request_ids: Iterable[int], draft: DraftRef | None) -> None:
+        for request_id in request_ids:
+            if request := self._compiling.get(request_id):
+                self._compiling[request_id] = replace(request, draft=draft)
+            else:
+                self.scheduler.set_draft(request_id, draft)
         self._wake()
 
     def has_begun(self, request_ids: Iterable[int]) -> bool:

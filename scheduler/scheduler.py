@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from ..core.config import SchedulerConfig
 from ..core.messages import StateRows, StepTag, Verdict
-from ..core.requests import Finish, Request, Update
+from ..core.requests import DraftRef, Finish, Request, Update
 from ..core.stats import EngineStats
 from .detokenizer import Detokenizer, Vocabulary
 from .draft_cache import DraftCache
@@ -83,7 +83,13 @@ class Scheduler:
             target=self._target_pools.new_table(token_ids, request.owner),
             draft=self._draft_cache.new_table(request, token_ids) if self._draft_cache else None,
             grammar=GrammarMatcher(grammar, request) if grammar else None,
+            own_draft=request.draft,
         )
+
+    def set_draft(self, request_id: int, draft: DraftRef | None) -> None:
+        """Changes a request's own draft, at any moment. Its sequences switch between two of their steps."""
+        for sequence in self._samples.get(request_id, ()):
+            sequence.own_draft = draft
 
     def _enqueue(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from ..core.messages import Chunk, PromptScoring, SamplingMetadata, StateRows, Verdict
-from ..core.requests import Request, Update
+from ..core.requests import DraftRef, Request, Update
 from ..core.stats import SpeculationStats
 from .grammar_matcher import GrammarMatcher
 from .kv import BlockTable
@@ -24,6 +24,7 @@ class Sequence:
     target: BlockTable
     draft: BlockTable | None  # This is None unless the engine has a draft with a KV cache.
     grammar: GrammarMatcher | None = None
+    own_draft: DraftRef | None = None  # This starts as the request's, and changes if the fine-tune gets a new one.
 
     adapter_slot: int | None = None
     in_flight: int | None = None  # This is the id of the uncommitted step that holds the sequence, if there is one.

@@ -3,10 +3,11 @@
 from typing import Protocol
 
 from ...core.config import EngineInfo
-from ...core.requests import PastAnswer, Request, Update
+from ...core.requests import DraftRef, PastAnswer, Request, Update
 from ...core.stats import EngineStats
 from ...model.adapters.base import Base
 from ...model.adapters.weights import Adapter
+from ...model.drafts.own import OwnDraft
 from ...model.file_versions import WeightFiles
 from ...scheduler.workers import WorkerKind
 
@@ -27,6 +28,9 @@ class Engine(Base, Protocol):
     async def abort(self, request_ids: list[int]) -> None:
         """Ends these requests. Each that was still open confirms it with a last update."""
 
+    async def set_draft(self, request_ids: list[int], draft: DraftRef | None) -> None:
+        """Gives these requests another draft of their own, or none. Those that have ended are passed over."""
+
     async def has_begun(self, request_ids: list[int]) -> bool:
         """Returns True if any of these requests has left the queue."""
 
@@ -42,8 +46,8 @@ class Engine(Base, Protocol):
     async def watch(self) -> None:
         """Replaces lost workers until it is cancelled. It may return at once if no worker can be lost."""
 
-    def share(self, adapter: Adapter) -> object:
-        """Returns a reference through which every rank can load the adapter, for as long as the reference lives."""
+    def share(self, weights: Adapter | OwnDraft) -> object:
+        """Returns a reference through which the workers can load an adapter or a draft, for as long as it lives."""
 
     def close(self) -> None:
         """Frees the workers and all that they hold."""

@@ -75,7 +75,7 @@ def resolve(options: EngineOptions, log_idle_options: bool = True, needs_default
         defaults.check_served()
 
     draft = None
-    if options.speculation.runs_draft:
+    if options.speculation.has_shared_draft:
         draft = _resolve_draft(options, target, folder, tokenizer, tokenizer_folder, log_idle_options)
     target = replace(target, max_proposal=longest_proposal(options.speculation, draft.spec if draft else None))
     config = EngineConfig(options, target, draft, tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id)

@@ -1,6 +1,8 @@
 """The location of a model's files."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,3 +23,5 @@ class ModelSource:
     name: str  # The name is a hub name, or the absolute path of a folder.
     hub: HubAccess | None = None
     is_dummy: bool = False  # True if random weights replace the model's own, which are then never fetched
+    # A fine-tune's draft has no files on the worker's node. It brings its tensors, and `name` is only for messages.
+    tensors: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)

@@ -25,7 +25,7 @@ def check_method(speculation: SpeculativeConfig) -> None:
     if method not in methods:
         choices = ", ".join([*methods, *METHODS_WITHOUT_DRAFT])
         raise ConfigError(f"speculative method {method!r} is not supported; choose from {choices}")
-    if speculation.model is None and not speculation.drafts_from_target:
+    if not speculation.runs_draft:
         raise ConfigError(f'the {method} method needs a draft "model" in speculative_config')
 
 
