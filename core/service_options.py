@@ -118,6 +118,10 @@ class ServerOptions(ServiceOptions):
     """Do not log a line for each request."""
     log_prompts: bool = False
     """Include the prompt in that line."""
+    record_answers: str | None = Field(default=None, min_length=1)
+    """Store a sample of users' prompts and answers in this folder or S3 prefix, to train drafts on (default: off)."""
+    max_recorded_answers: int = Field(default=4096, ge=1)
+    """How many of the newest answers record_answers keeps for each adapter, and for the base model."""
 
     num_replicas: int = Field(default=1, ge=1)
     """How many engines serve, or the fewest when max_replicas is set."""
@@ -145,6 +149,8 @@ class ServerOptions(ServiceOptions):
             self.allow_runtime_lora_updating = True
         if self.allow_runtime_lora_updating and self.lora_root is None:
             raise ValueError("loading adapters at run time needs lora_root, the only place they may be read from")
+        if "max_recorded_answers" in self.model_fields_set and self.record_answers is None:
+            raise ValueError("max_recorded_answers needs record_answers, the place where the answers are stored")
         self.api_key = self.api_keys()
         if self.max_replicas is not None and self.max_replicas < self.num_replicas:
             raise ValueError(f"max_replicas={self.max_replicas} is below num_replicas={self.num_replicas}")

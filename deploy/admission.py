@@ -12,6 +12,7 @@ from ..api.openai.errors import ApiError, to_api_error
 from ..api.openai.protocol import ChatBody, CompletionBody
 from ..api.openai.response import ResponseBuilder
 from ..api.openai.service import Service
+from ..api.recording.recorder import Recorder
 from ..api.timed_calls import TimedCalls
 from ..core.errors import EngineError, StorageError
 from ..core.heaps import trim_heaps
@@ -27,7 +28,7 @@ _STALE_AFTER_S = 30.0  # Published metrics expire, because a killed replica cann
 
 
 class Admission:
-    """Limits a replica's open requests, logs each of them, and publishes the replica's metrics.
+    """Limits a replica's open requests, logs and records each of them, and publishes the replica's metrics.
 
     Serve routes a scrape of /metrics to any one replica. So each replica writes its metrics to `published`, a mapping
     that all replicas share, under the name `engine`.
@@ -40,7 +41,9 @@ class Admission:
         engine: str,
         published: MutableMapping[str, str],
         log: RequestLog | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
+        self._recorder = recorder
         self._request_log = log or RequestLog()
         self._service = service
         self._options = options
@@ -87,6 +90,9 @@ class Admission:
             self._needs_trim = True
             if response is not None:
                 self._open_responses.remove(response)
+                if self._recorder is not None:
+                    for number, output in response.outputs.items():
+                        self._recorder.add(response.prepared[number], output)
                 if status == _CLIENT_GONE:
                     self.metrics.count_finish("abort", (len(response.prepared) - response.num_finished) * body.n)
             if not self._options.disable_log_requests:
@@ -124,6 +130,8 @@ class Admission:
             running = [response.model for response in adapted if response.outputs]
             waiting = [response.model for response in adapted if not response.outputs]
             self.metrics.update(stats, running, waiting)
+            if self._recorder is not None:
+                self.metrics.update_recording(self._recorder.num_recorded, self._recorder.num_failures)
         entry = json.dumps({"time": time.time(), "text": self.metrics.text()})
         with suppress(StorageError):  # It has been logged, and Ray's head may come back.
             await self._calls.optional(self._published.__setitem__, self._engine, entry)

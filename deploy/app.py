@@ -11,6 +11,7 @@ from ..api.engine.launch import launch
 from ..api.engine.resolve import resolve
 from ..api.engine.versions import ModelVersion
 from ..api.openai.service import Service
+from ..api.recording.recorder import Recorder
 from ..core.service_options import ServerOptions
 from .admission import Admission
 from .first_model import FirstModel
@@ -40,13 +41,19 @@ async def running_app(
     first_model = FirstModel(shared_state(f"first-model/{origin}{deployment}"))
     first = await first_model.get()
     resolved = await asyncio.to_thread(resolve, first.pin(options) if first else options)
+    recorder = None
+    if (location := options.record_answers) is not None:
+        recorder = await asyncio.to_thread(Recorder, location, options.max_recorded_answers, resolved.config)
+        await asyncio.to_thread(recorder.check_location, joins=first is not None)
     frontend = await asyncio.to_thread(launch, resolved)
     try:
         service = Service(frontend, options, shared_state(f"adapters/{origin}"))
         first_adapters = shared_state(f"first-adapters/{origin}{deployment}")
         await service.served_models.load_initial(first_adapters, joins=first is not None)
         await first_model.record_or_check(ModelVersion.of(resolved, frontend.engine))
-        admission = Admission(service, options, engine_name, shared_state("metrics"), log)
+        admission = Admission(service, options, engine_name, shared_state("metrics"), log, recorder)
+        if recorder is not None:
+            recorder.start()
         background_task = asyncio.gather(
             admission.run_background_loop(), service.served_models.follow_changes(), return_exceptions=True
         )
@@ -56,5 +63,7 @@ async def running_app(
             background_task.cancel()
             with suppress(asyncio.CancelledError):
                 await background_task
+            if recorder is not None:
+                await asyncio.to_thread(recorder.close)
     finally:
         await asyncio.to_thread(frontend.close)

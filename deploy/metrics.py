@@ -40,6 +40,8 @@ _COUNTERS = {
     "generation_tokens": "Tokens generated.",
     "request_success": "Samples that ended without an error.",
     "request_storage_failures": "Requests that got a 503 because their adapter's version could not be read.",
+    "recorded_answers": "Answers that record_answers has written to storage.",
+    "answer_recording_failures": "Attempts of record_answers to write to storage that failed.",
     "num_preemptions": "Times that a sequence gave up its KV blocks.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
@@ -105,6 +107,7 @@ class Metrics:
         for reason in ("stop", "length", "abort"):
             self.count_finish(reason, 0)
         self._previous_stats = EngineStats()
+        self._previous_recording: Counter[str] = Counter()
 
     def _declare(
         self, kind: str, name: str, description: str, for_prometheus: dict[str, Any], for_ray: dict[str, Any]
@@ -129,6 +132,13 @@ class Metrics:
 
     def count_storage_failure(self) -> None:
         self._record("inc", "request_storage_failures", 1)
+
+    def update_recording(self, num_recorded: int, num_failures: int) -> None:
+        """Brings the recorder's counters up to its running totals."""
+        totals = Counter(recorded_answers=num_recorded, answer_recording_failures=num_failures)
+        for name, count in (totals - self._previous_recording).items():
+            self._record("inc", name, count)
+        self._previous_recording = totals
 
     def count_finish(self, reason: str, count: int = 1) -> None:
         self._record("inc", "request_success", count, finished_reason=reason)
