@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -181,6 +182,24 @@ def _auto_gptq_files(source: ModelSource) -> Iterator[str]:
         yield from (f"{stem}.safetensors", f"{stem}.bin")
 
 
+def read_weight_map(index: Path) -> dict[str, str]:
+    """Returns the name of the shard that holds each tensor."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise ModelError(f"{index} has no weight_map from tensors to files")
+    return weight_map
+
+
+def _find_shards(source: ModelSource, weight_map: dict[str, str], where: str) -> list[Path]:
+    wanted = re.compile(source.tensor_pattern or "")
+    paths = []
+    for shard in sorted({shard for tensor, shard in weight_map.items() if wanted.search(tensor)}):
+        if (path := _find_file(source, shard)) is None:
+            raise ModelError(f"{where} lacks {shard}, which its index names")
+        paths.append(path)
+    return paths
+
+
 def _find_weights(source: ModelSource) -> list[Path]:
     if source.hub is None and not is_folder(Path(source.name)):
         raise ModelError(f"the model folder {source.name} does not exist here; every worker's node needs it")
@@ -193,15 +212,10 @@ def _find_weights(source: ModelSource) -> list[Path]:
     for filename in chain(candidates, _auto_gptq_files(source)):
         if (path := _find_file(source, filename)) is None:
             continue
-        if not filename.endswith(".index.json"):
-            return [path]
-        weight_map = read_json(path).get("weight_map")
-        if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
-            raise ModelError(f"{path} has no weight_map from tensors to files")
-        paths = []
-        for shard in sorted(set(weight_map.values())):
-            if (path := _find_file(source, shard)) is None:
-                raise ModelError(f"{where} lacks {shard}, which its index names")
-            paths.append(path)
-        return paths
+        if filename.endswith(".index.json"):
+            return _find_shards(source, read_weight_map(path), where)
+        # Tools that put an MTP head beside a single file write an index of the two, which the model itself can ignore.
+        index = _find_file(source, f"{filename}.index.json") if source.tensor_pattern else None
+        weight_map = read_weight_map(index) if index else {}
+        return _find_shards(source, weight_map, where) if filename in weight_map.values() else [path]
     raise ModelError(f"{where} has no weights: looked for {', '.join(candidates)}")

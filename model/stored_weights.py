@@ -1,5 +1,6 @@
 """A language model's checkpoint, read by its family's names and through its weight format."""
 
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
@@ -33,9 +34,17 @@ class StoredWeights:
     """The decoder loads from this. DoRA, speculators and training use it to read matrices of the target."""
 
     def __init__(
-        self, source: ModelSource, spec: ModelSpec, device: torch.device = CPU, quantizer: Quantizer | None = None
+        self,
+        source: ModelSource,
+        spec: ModelSpec,
+        device: torch.device = CPU,
+        quantizer: Quantizer | None = None,
+        select: Callable[[str], str | None] | None = None,
     ) -> None:
-        """`device` is where dummy weights are generated. Without `quantizer`, the model runs as it is stored."""
+        """`device` is where dummy weights are generated. Without `quantizer`, the model runs as it is stored.
+
+        `select` is for files that hold more than this model. It gives a tensor's name in this model, or None.
+        """
         self._quantizer = quantizer
         self._latest: tuple[str, WeightFormat] | None = None  # This is the last module of the file that was rounded.
         self.layout = Layout(spec)
@@ -46,6 +55,9 @@ class StoredWeights:
             self.checkpoint = Checkpoint.of_model(source, self._required, device)
             return
         self.checkpoint = Checkpoint.of_model(source, {})
+        if select is not None:
+            self.checkpoint.rename(select)
+            self.checkpoint.left_out.clear()  # These belong to the other model, so they are not logged as ignored.
         self._place_in_model()
         self._fused = self._stored_fused()
         self._required = self._required_tensors()
@@ -162,11 +174,21 @@ class StoredWeights:
                 shapes |= {f"{listed_expert(name, expert)}.bias": (width,) for expert in range(num_experts)}
         return shapes
 
-    def check(self) -> None:
-        """Raises ModelError unless the checkpoint has exactly the model's tensors. A tied head may be stored too."""
+    def check(self, without: Collection[str] = (), file_name: Callable[[str], str] = str) -> None:
+        """Raises ModelError unless the checkpoint has exactly the model's tensors. A tied head may be stored too.
+
+        It may lack the modules in `without`. `file_name` undoes `select`, for the name of a missing tensor.
+        """
+        found = self.checkpoint.shapes
         head = self._head_tensors
-        has_head = not head.keys().isdisjoint(self.checkpoint.shapes)
-        self.checkpoint.check_fits(self._required | (head if has_head else {}), {}, self.checkpoint.model_name)
+        shapes = self._required | ({} if head.keys().isdisjoint(found) else head)
+        elsewhere = tuple(f"{module}." for module in without)
+        required = {
+            name if name in found else file_name(name): shape
+            for name, shape in shapes.items()
+            if not name.startswith(elsewhere)
+        }
+        self.checkpoint.check_fits(required, shapes, self.checkpoint.model_name)
 
     def stored_as(self, module: str) -> str:
         """Returns the module whose tensors hold this one's matrix, which is the embedding for a head without any."""

@@ -71,6 +71,11 @@ class Role(Enum):
     SHARED_DOWN_PROJ = auto()
     SHARED_EXPERT_GATE = auto()  # The sigmoid of this projection's one output multiplies the shared expert's result.
 
+    # An MTP head normalizes a token's embedding and a hidden state, and projects the two to its layer's input.
+    MTP_TOKEN_NORM = auto()
+    MTP_STATE_NORM = auto()
+    MTP_PROJ = auto()
+
 
 # These projections have few outputs, each of which decides much, so rounding them would cost more than it saves.
 _GATES = (Role.ROUTER, Role.SHARED_EXPERT_GATE, Role.DELTA_B_PROJ, Role.DELTA_A_PROJ)

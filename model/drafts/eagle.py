@@ -41,8 +41,14 @@ class _ProposalMethod(ConfigKeys):
     speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_SPECULATIVE_TOKENS)
 
 
-class _Recommendations(ConfigKeys):
+class Recommendations(ConfigKeys):
+    """The `speculators_config` of a checkpoint in the layout of the speculators library."""
+
     proposal_methods: list[_ProposalMethod] = Field(default_factory=list)
+
+    @property
+    def speculative_tokens(self) -> int | None:
+        return next(filter(None, (method.speculative_tokens for method in self.proposal_methods)), None)
 
 
 class _LayerIds(ConfigKeys):
@@ -51,7 +57,7 @@ class _LayerIds(ConfigKeys):
 
 class _Keys(_LayerIds):
     transformer_layer_config: dict[str, Any] | None = None
-    speculators_config: _Recommendations = Field(default_factory=_Recommendations)
+    speculators_config: Recommendations = Field(default_factory=Recommendations)
     eagle_config: _LayerIds = Field(default_factory=_LayerIds)  # Some flat configs keep the layers' ids here.
     draft_vocab_size: PositiveInt | None = None
     target_hidden_size: PositiveInt | None = None
@@ -206,11 +212,10 @@ class Eagle3(DraftModel):
             fc_norm=keys.fc_norm,
             norm_output=keys.norm_output,
         )
-        recommended = [method.speculative_tokens for method in keys.speculators_config.proposal_methods]
         spec = DraftSpec(
             cls.method,
             max_model_len=context.max_model_len(layers.max_positions),
-            max_tokens=context.max_tokens(next(filter(None, recommended), None)),
+            max_tokens=context.max_tokens(keys.speculators_config.speculative_tokens),
             reads_states=True,
             tapped_layers=tapped_layers,
         )

@@ -76,7 +76,8 @@ def read_draft(folder: Path, name: str, config: EngineConfig) -> OwnDraft:
     """Does what `check_draft` does, and reads the weights too. The result does not depend on the folder."""
     draft = check_draft(folder, name, config)
     tensors = _read_tensors(folder, name)
-    if isinstance(draft.architecture, ModelSpec):  # A speculator checks its tensors as it loads them.
+    # A speculator checks its tensors as it loads them.
+    if isinstance(draft.architecture, ModelSpec) and not draft.spec.reads_states:
         StoredWeights(replace(draft.source, tensors=tensors), draft.architecture).check()
     return OwnDraft(_digest(read_json(folder / "config.json"), tensors), draft, tensors)
 

@@ -4,7 +4,7 @@ from ...core.config import AnyDraftConfig
 from ...core.errors import ConfigError, ModelError
 from ...core.options import METHODS_WITHOUT_DRAFT, SpeculativeConfig
 from ..kernels.reference import Kernels
-from . import eagle, language_model, mlp
+from . import eagle, language_model, mlp, mtp
 from .base import DraftModel
 from .context import DraftContext
 
@@ -13,6 +13,7 @@ DRAFTERS: list[type[DraftModel]] = [
     language_model.LanguageModel,
     mlp.MlpSpeculator,
     eagle.Eagle3,
+    mtp.Mtp,
 ]
 
 

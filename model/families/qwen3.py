@@ -11,6 +11,12 @@ NAMES = llama.NAMES | {
     Role.Q_NORM: "model.layers.{layer}.self_attn.q_norm",
     Role.K_NORM: "model.layers.{layer}.self_attn.k_norm",
 }
+# A family with these names can run an MTP head. model/drafts/mtp.py maps the head's layer to the decoder's names.
+MTP_NAMES = {
+    Role.MTP_TOKEN_NORM: "mtp.pre_fc_norm_embedding",
+    Role.MTP_STATE_NORM: "mtp.pre_fc_norm_hidden",
+    Role.MTP_PROJ: "mtp.fc",
+}
 
 
 def read_spec(config: Any) -> ModelSpec:
@@ -24,4 +30,4 @@ def read_spec(config: Any) -> ModelSpec:
     return read_model(config, [read_layer(config, mixer, mlp) for mixer in mixers])
 
 
-FAMILY = Family("qwen3", "Qwen3ForCausalLM", read_spec, NAMES)
+FAMILY = Family("qwen3", "Qwen3ForCausalLM", read_spec, NAMES | MTP_NAMES)

@@ -20,6 +20,7 @@ NAMES = qwen3.NAMES | {
     Role.DELTA_A_LOG: f"{LINEAR_ATTN}.A_log",
     Role.DELTA_DT_BIAS: f"{LINEAR_ATTN}.dt_bias",
     Role.DELTA_NORM: f"{LINEAR_ATTN}.norm",
+    **qwen3.MTP_NAMES,
 }
 GATED_Q_PROJ = Fused(NAMES[Role.Q_PROJ], (Role.Q_PROJ, Role.OUTPUT_GATE_PROJ), num_groups=attrgetter("num_heads"))
 _IN_PROJ_QKV = Fused(
