@@ -23,6 +23,10 @@ spec:
           max_replicas: 2
           placement_timeout_s: 900  # This allows time to start a pod, and perhaps a node.
           drain_timeout_s: 300
+          # rayjob-train-cpu.yaml needs the next three. The last one stores users' prompts and answers.
+          # lora_root: s3://YOUR-BUCKET/adapters
+          # allow_runtime_lora_updating: true
+          # record_answers: s3://YOUR-BUCKET/answers
         deployments:
           - name: Outrider
             max_surge_percent: 1  # A rollout first starts one new replica, on the spare pod.

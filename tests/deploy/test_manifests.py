@@ -1,8 +1,10 @@
 """Checks the KubeRay manifests against the operator's own schemas and against Outrider's options."""
 
 import math
+import re
 import shlex
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import jsonschema
@@ -42,7 +44,7 @@ def validator(shared, kind):
     return jsonschema.Draft4Validator(closed(version["schema"]["openAPIV3Schema"]))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "rayjob-train-cpu", "rayjob-train-gpu"])
 def test_each_manifest_fits_its_schema(shared, name):
     manifest = load(name)
     check = validator(shared, manifest["kind"]).validate
@@ -52,7 +54,7 @@ def test_each_manifest_fits_its_schema(shared, name):
     spec = manifest["spec"]
     cluster = spec.get("rayClusterConfig") or spec.get("rayClusterSpec") or spec
     assert cluster["rayVersion"] == ray.__version__
-    cluster["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]["imag"] = "misspelt"
+    cluster["headGroupSpec"]["template"]["spec"]["containers"][0]["imag"] = "misspelt"
     with pytest.raises(jsonschema.ValidationError, match="imag"):
         check(manifest)
 
@@ -92,6 +94,26 @@ def test_the_jobs_command_is_valid_and_has_a_worker_for_each_engine(device):
     assert options.replicas == spec["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
     # KubeRay would retry after any exit status, so the command retries by itself.
     assert spec["backoffLimit"] == 0 and options.max_attempts > 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_the_training_job_fits_the_service_once_that_records(device):
+    service = load(f"rayservice-{device}")
+    config = service["spec"]["serveConfigV2"]
+    assert yaml.safe_load(config)["applications"][0]["args"].get("record_answers") is None
+    [application] = yaml.safe_load(re.sub(r"(?m)^( +)# (?=\w+: )", r"\1", config))["applications"]
+    server = ServerOptions(**application["args"])
+    spec = load(f"rayjob-train-{device}")["spec"]
+    program, command, *arguments = shlex.split(spec["entrypoint"])
+    flags = dict(pairwise(arguments))
+    assert (program, command) == ("outrider", "train") and server.allow_runtime_lora_updating
+    assert (flags["--model"], flags["--draft-model"]) == (server.model, server.speculation.model)
+    assert flags["--answers"] == server.record_answers and flags["--lora"].startswith(f"{server.lora_root}/")
+    assert flags["--server-url"] == f"http://{service['metadata']['name']}-serve-svc:8000"
+    [head] = spec["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    limits = head["resources"]["limits"]
+    assert (spec["entrypointNumCpus"], spec.get("entrypointNumGpus")) == (limits["cpu"], limits.get("nvidia.com/gpu"))
+    assert "OUTRIDER_API_KEY" in [variable["name"] for variable in head["env"]]
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.endswith("gpu")])
