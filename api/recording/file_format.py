@@ -1,6 +1,7 @@
 """The content of a file of recorded answers, which is one JSON object."""
 
 import json
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -20,7 +21,7 @@ class Answer(msgspec.Struct, frozen=True):
 
     prompt_ids: _TokenIds
     answer_ids: _TokenIds
-    temperature: Annotated[float, msgspec.Meta(ge=0)]
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
 
 
 class Origin(msgspec.Struct, frozen=True):

@@ -244,6 +244,7 @@ def test_a_file_that_is_replaced_during_a_read_loses_no_answer(tmp_path, monkeyp
         lambda text: text.replace("[1,2]", "[1,-2]"),
         lambda text: text.replace("[1,2]", "[1,10000]"),
         lambda text: text.replace("[1,2]", "[]"),
+        lambda text: text.replace("0.0", "Infinity"),
         lambda text: text.replace('"adapter_digest": null', '"adapter_digest": "other"'),
     ],
 )
