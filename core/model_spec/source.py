@@ -25,4 +25,4 @@ class ModelSource:
     is_dummy: bool = False  # True if random weights replace the model's own, which are then never fetched
     # A fine-tune's draft has no files on the worker's node. It brings its tensors, and `name` is only for messages.
     tensors: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
-    tensor_pattern: str | None = None  # If this is set, only the shards with a tensor whose name matches are fetched.
+    tensor_pattern: str | None = None  # If this is set, only the tensors that match it, and their shards, are needed.

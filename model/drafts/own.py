@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,7 @@ def check_draft(folder: Path, name: str, config: EngineConfig) -> AnyDraftConfig
 def read_draft(folder: Path, name: str, config: EngineConfig) -> OwnDraft:
     """Does what `check_draft` does, and reads the weights too. The result does not depend on the folder."""
     draft = check_draft(folder, name, config)
-    tensors = _read_tensors(folder, name)
+    tensors = _read_tensors(folder, draft.source)
     # A speculator checks its tensors as it loads them.
     if isinstance(draft.architecture, ModelSpec) and not draft.spec.reads_states:
         StoredWeights(replace(draft.source, tensors=tensors), draft.architecture).check()
@@ -98,12 +99,12 @@ def _as_first(draft: AnyDraftConfig, config: EngineConfig) -> AnyDraftConfig:
     return replace(draft, spec=spec, dtype=config.target.dtype if is_too_wide else draft.dtype)
 
 
-def _read_tensors(folder: Path, name: str) -> dict[str, HostTensor]:
-    """Returns copies of all tensors, so that the files may change or go afterwards."""
-    checkpoint = Checkpoint.of_model(ModelSource(str(folder)), {})
-    checkpoint.model_name = name
+def _read_tensors(folder: Path, source: ModelSource) -> dict[str, HostTensor]:
+    """Returns copies of the tensors that the drafter wants, so that the files may change or go afterwards."""
+    checkpoint = Checkpoint.of_model(replace(source, name=str(folder)), {})
+    checkpoint.model_name = source.name
     tensors = {}
-    for key in sorted(checkpoint.shapes):
+    for key in sorted(filter(re.compile(source.tensor_pattern or "").search, checkpoint.shapes)):
         tensor = checkpoint.read(key).clone(memory_format=torch.contiguous_format)
         if tensor.is_floating_point() and tensor.dtype.itemsize > 1 and not _is_finite(tensor):
             raise checkpoint.refusal(key, "holds a NaN or an infinity")

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,9 +11,13 @@ from safetensors.torch import load_file, save, save_file
 
 from outrider import LLM, LoRARequest, ModelError, SamplingParams
 from outrider.api.engine.resolve import resolve
+from outrider.cluster.in_process import cpu_kernels
+from outrider.core.cache_layout import PoolSizes
 from outrider.core.messages import Chunk
 from outrider.core.options import EngineOptions
 from outrider.model.checkpoint import Checkpoint
+from outrider.model.draft_runner import DraftRunner
+from outrider.model.drafts.own import read_draft
 from outrider.model.hub import fetch_weights
 from support.local import greedy, inside, tokens
 from support.mtp import Head
@@ -45,13 +50,16 @@ def model(zoo, head):
     return head.save_with_target(zoo)
 
 
-@torch.no_grad()
 def assert_same_logits(llm, head, tolerance=2e-4):
+    return assert_runner_has_same_logits(inside(llm).draft, head, tolerance)
+
+
+@torch.no_grad()
+def assert_runner_has_same_logits(runner, head, tolerance=2e-4):
     """Compares the logits after each token of a text, and returns their largest difference."""
     text = prompt_ids(20)
     states = head.target_states([text])[:, :-1]
     expected = head.logits(head(states, torch.tensor([text[1:]])))[0]
-    runner = inside(llm).draft
     batch = runner.graphs.flatten([Chunk(tuple(text[1:]), 0, (0, 1), 0)])
     with torch.inference_mode():
         logits = runner.model.logits(runner.model.forward(batch, states[0], 0), 0)
@@ -201,6 +209,18 @@ def test_a_folder_in_the_speculators_layout_gives_its_method_and_its_length(engi
     assert_same_logits(llm, head)
     llm.generate([prompt_ids(9)], greedy(6))
     assert set(llm.stats().speculation.by_source) == {"mtp"} and max(inside(llm).proposal_lengths()) == 2
+
+
+@slow
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_as_a_fine_tunes_own_draft_it_brings_only_the_heads_tensors(zoo, head, model, tmp_path, is_alone):
+    tuned = Head(head.target, seed=1)
+    own = read_draft(tuned.save_alone(tmp_path) if is_alone else tuned.save_with_target(zoo), "own", configured(model))
+    assert len(own.tensors) == len(tuned.tensors())
+    config = replace(own.config, source=replace(own.config.source, tensors=own.tensors))
+    runner = DraftRunner(config, cpu_kernels(config))
+    runner.allocate_cache(PoolSizes.uniform(2))
+    assert_runner_has_same_logits(runner, tuned)
 
 
 @slow

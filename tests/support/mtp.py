@@ -106,8 +106,8 @@ class Head(nn.Module):
         return folder
 
     def save_alone(self, folder, speculative_tokens=3):
-        """Saves the head in the layout of the speculators library."""
-        tensors = {}
+        """Saves the head in the layout of the speculators library, whose converter leaves a placeholder in the file."""
+        tensors = {"verifier_lm_head.weight": torch.full_like(self._model.lm_head.weight, torch.nan)}
         for name, tensor in self.state_dict().items():
             module, _, rest = name.removeprefix("layers.0.").partition(".")
             tensors[f"mtp_layers.0.{_SPECULATORS_MODULES.get(module, module)}.{rest}"] = tensor
