@@ -62,8 +62,8 @@ class AsyncLLM(EngineClient):
             await self._frontend.ask(self._frontend.abort(handle))
 
     async def add_lora(self, lora_request: LoRARequest) -> None:
-        """Reads and checks an adapter ahead of its first request."""
-        await self._frontend.ask(self._frontend.adapters.lease(lora_request))
+        """Reads and checks an adapter and its draft ahead of its first request."""
+        await self._frontend.ask(self._frontend.adapters.add(lora_request))
 
     async def remove_lora(self, lora_name: str) -> None:
         """Unloads an adapter. Requests that are under way keep its weights."""

@@ -100,8 +100,8 @@ class LLM(EngineClient):
         )
 
     def add_lora(self, lora_request: LoRARequest) -> None:
-        """Reads and checks an adapter ahead of its first request."""
-        self._wait(self._frontend.adapters.lease(lora_request))
+        """Reads and checks an adapter and its draft ahead of its first request."""
+        self._wait(self._frontend.adapters.add(lora_request))
 
     def remove_lora(self, lora_name: str) -> None:
         """Unloads an adapter. Requests that are under way keep its weights."""

@@ -15,6 +15,8 @@ class LoRARequest:
     lora_path: str | os.PathLike[str] = field(default="", compare=False)  # It is optional for a loaded name.
     base_model_name: str | None = field(default=None, compare=False)
     load_inplace: bool = field(default=False, compare=False)  # If True, the folder is read again and replaces the name.
+    # This names the adapter's own draft. The default is the folder `draft/` inside the adapter's, if there is one.
+    draft_path: str | os.PathLike[str] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.lora_name, str) or not self.lora_name:
@@ -23,3 +25,5 @@ class LoRARequest:
             raise AdapterError(f"lora_int_id must be a positive integer, not {self.lora_int_id!r}")
         if not isinstance(self.lora_path, str | os.PathLike):
             raise AdapterError(f"lora_path must be the path of a folder, not {self.lora_path!r}")
+        if not isinstance(self.draft_path, str | os.PathLike | None) or self.draft_path == "":
+            raise AdapterError(f"draft_path must be the path of a folder, not {self.draft_path!r}")

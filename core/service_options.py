@@ -20,6 +20,8 @@ class LoraModule(Settings):
     name: str = Field(min_length=1)
     path: str = Field(min_length=1)
     base_model_name: str | None = None
+    # A hash of the repr names the adapters that a cluster has loaded at run time, and they outlast a change of draft.
+    draft_path: str | None = Field(default=None, min_length=1, repr=False)
 
 
 def _as_list(value: Any) -> Any:

@@ -51,12 +51,19 @@ _COUNTERS = {
     "spec_decode_num_accepted_tokens_per_pos": "Proposed tokens accepted, by their position in the proposal.",
     "spec_decode_source_draft_tokens": "Proposed tokens verified, by their source and their request's adapter.",
     "spec_decode_source_accepted_tokens": "Proposed tokens accepted, by their source and their request's adapter.",
+    "spec_decode_own_draft_tokens": "Proposed tokens verified that came from their adapter's own draft.",
+    "spec_decode_own_accepted_tokens": "Proposed tokens accepted that came from their adapter's own draft.",
+    "spec_decode_draft_loads": "Times that an adapter's own draft was loaded on the draft actor.",
+    "spec_decode_draft_evictions": "Times that an adapter's own draft left the draft actor to make room.",
+    "spec_decode_draft_failures": "Adapters' own drafts that could not be read or run.",
 }
 _EXTRA_LABELS = {
     "request_success": ("finished_reason",),
     "spec_decode_num_accepted_tokens_per_pos": ("position",),
     "spec_decode_source_draft_tokens": ("source", "adapter"),
     "spec_decode_source_accepted_tokens": ("source", "adapter"),
+    "spec_decode_own_draft_tokens": ("adapter",),
+    "spec_decode_own_accepted_tokens": ("adapter",),
 }
 
 
@@ -76,6 +83,9 @@ def _totals(stats: EngineStats) -> dict[str, int]:
         "spec_decode_num_drafts": stats.speculation.num_drafts,
         "spec_decode_num_draft_tokens": stats.speculation.num_draft_tokens,
         "spec_decode_num_accepted_tokens": stats.speculation.num_accepted_tokens,
+        "spec_decode_draft_loads": stats.num_draft_loads,
+        "spec_decode_draft_evictions": stats.num_draft_evictions,
+        "spec_decode_draft_failures": stats.num_draft_failures,
     }
 
 
@@ -201,6 +211,10 @@ class Metrics:
             accepted = total.num_accepted_tokens - earlier.num_accepted_tokens
             self._record("inc", "spec_decode_source_draft_tokens", proposed, **labels)
             self._record("inc", "spec_decode_source_accepted_tokens", accepted, **labels)
+        if proposed := now.own_draft.num_draft_tokens - before.own_draft.num_draft_tokens:
+            accepted = now.own_draft.num_accepted_tokens - before.own_draft.num_accepted_tokens
+            self._record("inc", "spec_decode_own_draft_tokens", proposed, adapter=_label(adapter))
+            self._record("inc", "spec_decode_own_accepted_tokens", accepted, adapter=_label(adapter))
 
     def text(self) -> str:
         return prometheus.generate_latest(self._registry).decode()

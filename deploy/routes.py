@@ -135,7 +135,7 @@ def build_routes(service: Service, admission: Admission, options: ServerOptions,
 
         @app.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
         async def load_lora_adapter(body: protocol.LoadAdapterBody) -> str:
-            await service.served_models.load(body.lora_name, body.lora_path, body.load_inplace)
+            await service.served_models.load(body.lora_name, body.lora_path, body.load_inplace, body.draft_path)
             return f"Success: the adapter {body.lora_name!r} is loaded."
 
         @app.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)

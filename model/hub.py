@@ -20,7 +20,7 @@ from ..core.storage_faults import is_folder, readable_size
 
 logger = logging.getLogger(__name__)
 
-_WEIGHT_FILES = (
+WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -208,7 +208,7 @@ def _find_weights(source: ModelSource) -> list[Path]:
     named = read_json(config).get("transformers_weights") if config else None  # transformers then tries no other file.
     if named is not None and (os.path.isabs(named := str(named)) or ".." in Path(named).parts):
         raise ModelError(f"transformers_weights={named!r} in {config} is not a file inside the model's folder")
-    candidates = _WEIGHT_FILES if named is None else (named,)
+    candidates = WEIGHT_FILES if named is None else (named,)
     for filename in chain(candidates, _auto_gptq_files(source)):
         if (path := _find_file(source, filename)) is None:
             continue

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 
 from ...core.errors import StorageError
 from .. import storage
@@ -17,6 +18,16 @@ _UNLOADED = "null"  # This entry among the changes hides an adapter that would o
 
 
 @dataclass(frozen=True, slots=True)
+class DraftSource:
+    """Where an adapter's own draft is, and which version of it the name stands for."""
+
+    path: str  # For a draft on the hub, it names the commit.
+    given_path: str | None  # This is the `draft_path` that the user gave, or None for the adapter's `draft/` folder.
+    root: str | None = None  # A client chose the path, so no link may lead out of this folder.
+    version: str = ""  # An engine reads the files again when this changes. It is empty if they could not be seen.
+
+
+@dataclass(frozen=True, slots=True)
 class Registration:
     """The version of an adapter that a name stands for."""
 
@@ -24,6 +35,7 @@ class Registration:
     digest: str  # It covers the weights and the tokenizer files.
     pinned_path: str | None = field(default=None, compare=False)  # For a hub adapter, it names the commit.
     checksums: Mapping[str, str] = field(default_factory=dict, compare=False)  # They tell which file has changed.
+    draft: DraftSource | None = field(default=None, compare=False)
 
     # The remaining fields are not shared between engines.
     lora_int_id: int | None = field(default=None, compare=False)  # A request with another id asks for new files.
@@ -33,13 +45,19 @@ class Registration:
 
 
 def _encode(registration: Registration) -> str:
-    return json.dumps({key: getattr(registration, key) for key in _SHARED_FIELDS})
+    draft = {"draft": asdict(registration.draft)} if registration.draft else {}
+    return json.dumps({key: getattr(registration, key) for key in _SHARED_FIELDS} | draft)
 
 
+@lru_cache(4096)
 def _decode(entry: str | None) -> Registration | None:
     if entry is None or entry == _UNLOADED:
         return None
-    return Registration(**{key: value for key, value in json.loads(entry).items() if key in _SHARED_FIELDS})
+    stored = json.loads(entry)  # Replicas of two releases overlap in a rollout, so keys may be missing or unknown.
+    draft = None
+    if "draft" in stored:
+        draft = DraftSource(**{key: value for key, value in stored["draft"].items() if key in DraftSource.__slots__})
+    return Registration(**{key: value for key, value in stored.items() if key in _SHARED_FIELDS}, draft=draft)
 
 
 class LocalRegistry:
@@ -50,6 +68,10 @@ class LocalRegistry:
 
     def peek(self, name: str) -> Registration | None:
         """Returns what `get` would, or None if that has to be awaited."""
+        return self._registrations.get(name)
+
+    def last_seen(self, name: str) -> Registration | None:
+        """Returns what the name stood for when the registry last answered, without waiting."""
         return self._registrations.get(name)
 
     async def get(self, name: str) -> Registration | None:
@@ -79,20 +101,28 @@ class SharedRegistry:
     """
 
     def __init__(
-        self, changes: MutableMapping[str, str], first_versions: MutableMapping[str, str], own_paths: Mapping[str, str]
+        self,
+        changes: MutableMapping[str, str],
+        first_versions: MutableMapping[str, str],
+        own_paths: Mapping[str, str],
+        own_draft_paths: Mapping[str, str],
     ) -> None:
-        """`own_paths` says where this engine finds the adapters of `lora_modules`, since nodes may differ in that."""
+        """The own paths say where this engine finds the files of `lora_modules`, since nodes may differ in that."""
         self._changes = changes
         self._first_versions = first_versions
         # If the two mappings are one, any entry may be a change, so none is remembered as a first version.
         self._is_separate = first_versions is not changes
         self._own_paths = own_paths
+        self._own_draft_paths = own_draft_paths
         self._calls = TimedCalls("the list of adapters")
         self._known_changes: dict[str, str] = {}
         self._known_first_versions: dict[str, str] = {}
 
     def peek(self, name: str) -> Registration | None:
         return None
+
+    def last_seen(self, name: str) -> Registration | None:
+        return self._resolve(name, self._known_changes.get(name))
 
     async def get(self, name: str) -> Registration | None:
         return self._resolve(name, await self._change_of(name))
@@ -179,7 +209,11 @@ class SharedRegistry:
         if change is not None:
             return _decode(change)
         first = _decode(self._known_first_versions.get(name))
-        own_path = self._own_paths.get(name)
-        if first is None or own_path is None or storage.is_url(first.path) or storage.is_url(own_path):
+        if first is None or name not in self._own_paths:
             return first
-        return replace(first, path=own_path)
+        draft = first.draft and replace(first.draft, path=_own_if_local(first.draft.path, self._own_draft_paths[name]))
+        return replace(first, path=_own_if_local(first.path, self._own_paths[name]), draft=draft)
+
+
+def _own_if_local(first_path: str, own_path: str) -> str:
+    return first_path if storage.is_url(first_path) or storage.is_url(own_path) else own_path

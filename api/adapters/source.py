@@ -20,6 +20,7 @@ from ...model.file_versions import Stamp, stamp_of
 from .. import storage
 from ..inputs.tokenization import TEMPLATE_FOLDER
 from ..inputs.tokenizer_info import TOKENIZER_INFO_FILES, files_digest
+from .registry import DraftSource
 
 ADAPTER_FILES = (*WEIGHT_FILES, *TOKENIZER_INFO_FILES)  # No file of an adapter is read unless it matches one of these.
 # These names are tried where a prefix cannot be listed. They include the named templates that apply unasked.
@@ -29,10 +30,11 @@ _KNOWN_NAMES = (
     f"{TEMPLATE_FOLDER}/tool_use.jinja",
 )
 _DEFAULT_MAX_BYTES = 4 * 2**30
-_MAX_TEXT_BYTES = 2**27  # This limits a config or a tokenizer, which takes many times its size once it is parsed.
+MAX_TEXT_BYTES = 2**27  # This limits a config or a tokenizer, which takes many times its size once it is parsed.
 _HUB = "hf://"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(/\w[\w.=+-]*)*(@[\w./-]+)?")  # owner/name[/subfolder][@revision]
 _CONFIG = "adapter_config.json"
+_DRAFT_FOLDER = "draft"
 
 
 def locate(path: str) -> str:
@@ -41,21 +43,45 @@ def locate(path: str) -> str:
     `owner/name` means a hub repository only if there is no folder `owner` here, so that a mistyped path is not looked
     up on the hub.
     """
-    is_on_hub = _HUB_NAME.fullmatch(path) and not os.path.isdir(path) and not os.path.isdir(path.partition("/")[0])
-    return _HUB + path if is_on_hub else storage.absolute(path)
+    is_hub_name = _HUB_NAME.fullmatch(path) and not os.path.isdir(path) and not os.path.isdir(path.partition("/")[0])
+    return _HUB + path if is_hub_name else storage.absolute(path)
+
+
+def locate_draft(location: str, draft_path: str | os.PathLike[str] | None, root: str | None = None) -> DraftSource:
+    """Returns where to look for the draft of the adapter at `location`: at `draft_path`, or else in `draft/`."""
+    if draft_path is not None:
+        given = locate(os.fspath(draft_path))
+        return DraftSource(given, given, root)
+    path, at, revision = location.partition("@") if is_on_hub(location) else (location, "", "")
+    return DraftSource(f"{path}/{_DRAFT_FOLDER}{at}{revision}", None, root)
+
+
+def is_on_hub(location: str) -> bool:
+    return location.startswith(_HUB)
+
+
+def hub_parts(location: str) -> tuple[str, str | None, str]:
+    """Splits a location on the hub into its repository, revision and subfolder."""
+    path, _, revision = location.removeprefix(_HUB).partition("@")
+    parts = Path(path).parts
+    return "/".join(parts[:2]), revision or None, "/".join(parts[2:])
 
 
 def _is_on_s3(location: str) -> bool:
-    return storage.is_url(location) and not location.startswith(_HUB)
+    return storage.is_url(location) and not is_on_hub(location)
+
+
+def default_max_bytes(config: EngineConfig) -> int:
+    return max(_DEFAULT_MAX_BYTES, config.target.spec.weight_bytes("float32"))
 
 
 def _check_sizes(sizes: Mapping[str, int], config: EngineConfig) -> None:
-    limit = config.options.max_adapter_bytes or max(_DEFAULT_MAX_BYTES, config.target.spec.weight_bytes("float32"))
+    limit = config.options.max_adapter_bytes or default_max_bytes(config)
     if (total := sum(sizes.values())) > limit:
         raise AdapterError(f"its files hold {total} bytes, more than max_adapter_bytes={limit}")
     for name, size in sizes.items():
-        if size > _MAX_TEXT_BYTES and not name.endswith((".safetensors", ".bin")):
-            raise AdapterError(f"its {name} has {size} bytes; the limit is {_MAX_TEXT_BYTES}")
+        if size > MAX_TEXT_BYTES and not name.endswith((".safetensors", ".bin")):
+            raise AdapterError(f"its {name} has {size} bytes; the limit is {MAX_TEXT_BYTES}")
 
 
 @contextmanager
@@ -66,7 +92,7 @@ def adapter_folder(location: str, config: EngineConfig) -> Iterator[Path]:
             _copy(location, copy, config)
             yield Path(copy)
     else:
-        folder = _download(location.removeprefix(_HUB)) if location.startswith(_HUB) else Path(location)
+        folder = download(location) if is_on_hub(location) else Path(location)
         if not is_folder(folder, AdapterError):
             raise AdapterNotFoundError(f"there is no folder at {folder}")
         sizes = {name: readable_size(folder / name, AdapterError) or 0 for name in _KNOWN_NAMES}
@@ -106,19 +132,17 @@ def may_exist(location: str) -> bool:
 
 def pinned(location: str, folder: Path) -> str | None:
     """Returns the location of the hub commit whose files are in `folder`, or None if they are not from the hub."""
-    if not location.startswith(_HUB):
+    if not is_on_hub(location):
         return None
     path = location.partition("@")[0]
     depth = len(Path(path.removeprefix(_HUB)).parts[2:])
     return f"{path}@{folder.parts[-1 - depth]}"
 
 
-def _download(name: str) -> Path:
-    path, _, revision = name.partition("@")
-    parts = Path(path).parts
-    subfolder = "/".join(parts[2:])
+def download(location: str) -> Path:
+    repository, revision, subfolder = hub_parts(location)
     try:
-        return hub.snapshot("/".join(parts[:2]), revision or None, [*ADAPTER_FILES], "adapter", subfolder) / subfolder
+        return hub.snapshot(repository, revision, [*ADAPTER_FILES], "adapter", subfolder) / subfolder
     except StorageError as error:
         raise StorageError(str(error)) from None
     except ModelError as error:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
@@ -17,7 +18,7 @@ from ...core.errors import (
     first_line,
 )
 from ...core.lora_request import LoRARequest
-from ...core.requests import AdapterRef
+from ...core.requests import AdapterRef, DraftRef
 from ...core.storage_faults import explain
 from ...model.adapters.reader import read_adapter
 from ..engine.protocol import Engine
@@ -26,6 +27,7 @@ from ..inputs.tokenizer_info import TokenizerInfo, files_digest, read_tokenizer_
 from . import source
 from .cache import CachedAdapter, HostCache
 from .checked_files import checked_files
+from .draft_store import Draft, DraftStore
 from .lease import AdapterLease
 from .registry import LocalRegistry, Registration, SharedRegistry, TokenizerKey
 
@@ -37,6 +39,14 @@ _MAX_READING = 4  # Each read holds an adapter in memory that the cache does not
 
 def _has_path(registration: Registration, request: LoRARequest) -> bool:
     return registration.path == source.locate(os.fspath(request.lora_path))
+
+
+def _has_draft_path(registration: Registration, request: LoRARequest) -> bool:
+    """False if the request names another draft than the registered one. Without a `draft_path`, it takes any."""
+    if request.draft_path is None:
+        return True
+    given_path = registration.draft.given_path if registration.draft else None
+    return given_path == source.locate(os.fspath(request.draft_path))
 
 
 def _if_meant(registration: Registration | None, request: LoRARequest) -> Registration | None:
@@ -53,12 +63,19 @@ class AdapterStore:
     `find` and `lease_from_memory` run on the caller's thread. All other methods run on the frontend's event loop.
     """
 
-    def __init__(self, resolved: Resolved, model_tokenizer: TokenizerInfo, engine: Engine) -> None:
+    def __init__(
+        self,
+        resolved: Resolved,
+        model_tokenizer: TokenizerInfo,
+        engine: Engine,
+        set_draft: Callable[[Iterable[int], DraftRef | None], None],
+    ) -> None:
         self._resolved = resolved
         self._options = resolved.config.options
         self._engine = engine
         self.registry: LocalRegistry | SharedRegistry = LocalRegistry()
         self.cache = HostCache(self._options.max_cpu_loras or max(_DEFAULT_HOST_CACHE, self._options.max_loras))
+        self.drafts = DraftStore(resolved, engine, lambda name: self.registry.last_seen(name), set_draft)
         # Adapters with the same tokenizer files share one tokenizer, for as long as the cache or a lease holds it.
         self.tokenizers: WeakValueDictionary[TokenizerKey, TokenizerInfo] = WeakValueDictionary()
         self.tokenizers["", 0] = model_tokenizer
@@ -69,21 +86,40 @@ class AdapterStore:
     def find(self, request: LoRARequest, verify: bool = False) -> AdapterLease | None:
         """Returns what `lease` would, or None if that needs a read or a shared registry."""
         registration = None if request.load_inplace else _if_meant(self.registry.peek(request.lora_name), request)
-        return self.lease_from_memory(request, registration, verify) if registration else None
+        if registration is None or not _has_draft_path(registration, request):
+            return None
+        return self.lease_from_memory(request, registration, verify)
 
-    async def lease(self, request: LoRARequest, verify: bool = False, on_first_use: bool = False) -> AdapterLease:
+    async def add(self, request: LoRARequest, verify: bool = False, on_first_use: bool = False) -> None:
+        """Reads an adapter ahead of its first request, and its draft too if the host cache has room for that."""
+        await self.lease(request, verify, on_first_use)
+        await self.drafts.wait_for(request.lora_name)
+
+    async def load(self, name: str, path: str, draft_path: str | None, root: str, in_place: bool) -> None:
+        """Registers a client's adapter once its whole draft has been read, so a bad draft changes nothing."""
+        draft = await self.drafts.read_now(name, source.locate_draft(path, draft_path, root), in_place)
+        async with self._name_lock(name):
+            registration, adapter = await self._read(name, path)
+            await self._register(name, registration, draft)
+            await self._cache(name, adapter)
+
+    async def lease(
+        self, request: LoRARequest, verify: bool = False, on_first_use: bool = False, root: str | None = None
+    ) -> AdapterLease:
         """Returns a lease on the request's adapter, which it reads and registers if it is new or to be replaced.
 
         With `verify`, an evicted adapter is read again now and not when it is pinned, so changed files are refused
         before an answer has begun. With `on_first_use`, a version that the name has got in the meantime is kept.
-        This never waits for room in the cache.
+        With `root`, the links of a new adapter's draft must stay in that folder. This never waits for room in the
+        cache, or for a draft's weights.
         """
         name = request.lora_name
         asked_at = time.monotonic()
         if not self._options.enable_lora:
             raise AdapterError(f"adapter {name!r} cannot be used: the engine was started without enable_lora")
         on_arrival = None if request.load_inplace else await self._registered(request)
-        if on_arrival and (lease := self.lease_from_memory(request, on_arrival, verify)):
+        is_unchanged = on_arrival is not None and _has_draft_path(on_arrival, request)
+        if on_arrival and is_unchanged and (lease := self.lease_from_memory(request, on_arrival, verify)):
             return lease
         async with self._name_lock(name):
             stamp = await self._take_id_if_unchanged(request)
@@ -92,14 +128,15 @@ class AdapterStore:
             if registration is None and not request.lora_path:
                 raise AdapterError(f"adapter {name!r} is not loaded, and the request gives no lora_path")
             if registration is None or (request.load_inplace and registration.read_at <= asked_at):
-                path = registration.path if registration else source.locate(os.fspath(request.lora_path))
-                registration, adapter = await self._register(request, path, on_first_use, stamp)
-            elif lease := self.lease_from_memory(request, registration, verify):
-                return lease
+                registration, adapter = await self._read_new(request, registration, on_first_use, stamp, root)
             else:
+                if not _has_draft_path(registration, request):
+                    draft = await self._find_draft(request, registration)
+                    registration = await self._register(name, registration, draft)
+                if lease := self.lease_from_memory(request, registration, verify):
+                    return lease
                 _, adapter = await self._read(name, registration.path, registration)
-            self.cache.add(name, adapter)
-            await self._remove_name_if_stale(name)
+            await self._cache(name, adapter)
             return AdapterLease(request, registration, adapter.tokenizer_info)
 
     async def _take_id_if_unchanged(self, request: LoRARequest) -> object:
@@ -113,24 +150,50 @@ class AdapterStore:
             return None
         stamp = await asyncio.to_thread(source.stamp_at, earlier.path, self._resolved.config)
         if stamp is not None and stamp == earlier.stamp and not request.load_inplace:
-            await self.registry.add(name, replace(earlier, lora_int_id=request.lora_int_id))
+            renumbered = replace(earlier, lora_int_id=request.lora_int_id)
+            await self._register(name, renumbered, await self._find_draft(request, earlier))
         return stamp
 
-    async def _register(
-        self, request: LoRARequest, path: str, on_first_use: bool, stamp: object
+    async def _read_new(
+        self, request: LoRARequest, earlier: Registration | None, on_first_use: bool, stamp: object, root: str | None
     ) -> tuple[Registration, CachedAdapter]:
-        """Reads the files at `path`, and makes them the version of the request's name."""
+        """Reads the request's files, and makes them the version of its name. Omitted paths are the earlier ones."""
         name = request.lora_name
+        if earlier and earlier.draft and not request.lora_path and request.draft_path is None:
+            request = replace(request, draft_path=earlier.draft.given_path)
+        path = earlier.path if earlier else source.locate(os.fspath(request.lora_path))
         registration, adapter = await self._read(name, path)
         registration = replace(registration, lora_int_id=request.lora_int_id, stamp=stamp)
+        draft = await self._find_draft(request, registration, root)
+        registered = await self._register(name, registration, draft, on_first_use)
+        if registered.digest != registration.digest:  # Another engine was first, and it read other files.
+            return await self._read(name, registered.path, registered)
+        return registered, adapter
+
+    async def _find_draft(
+        self, request: LoRARequest, registration: Registration, root: str | None = None
+    ) -> Draft | None:
+        location = registration.pinned_path or registration.path
+        return await self.drafts.find(request.lora_name, source.locate_draft(location, request.draft_path, root))
+
+    async def _register(
+        self, name: str, registration: Registration, draft: Draft | None, on_first_use: bool = False
+    ) -> Registration:
+        """Makes the name stand for this adapter and draft, and returns what it stands for. See `lease` on first use."""
+        registration = replace(registration, draft=draft.source if draft else None)
         if not on_first_use:
             await self.registry.add(name, registration)
         elif (first := await self.registry.add_first(name, registration)) is None:
             raise AdapterNotFoundError(f"adapter {name!r} has been unloaded")
-        elif first.digest != registration.digest:  # Another engine was first, and it read other files.
-            registration, adapter = await self._read(name, first.path, first)
+        elif first.digest != registration.digest:
+            registration = first
         self.cache.remove_name(name, except_digest=registration.digest)
-        return registration, adapter
+        self.drafts.follow(name)
+        return registration
+
+    async def _cache(self, name: str, adapter: CachedAdapter) -> None:
+        self.cache.add(name, adapter)
+        await self._remove_name_if_stale(name)
 
     async def pin(self, lease: AdapterLease) -> AdapterRef:
         """Returns the leased weights, and keeps them in the host cache until `unpin`. It may wait for room there."""
@@ -150,6 +213,7 @@ class AdapterStore:
             raise AdapterError(f"adapter {name!r} is not loaded")
         await self.registry.remove(name, hide)
         self.cache.remove_name(name)
+        self.drafts.follow(name)
 
     async def paths(self) -> dict[str, str]:
         """Returns the path of each registered adapter, by name."""

@@ -6,7 +6,7 @@ Its state lives on an event loop in a thread of its own, so callers may come fro
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from ...core.errors import EngineError, OutriderError, QueueTimeoutError, RequestError, first_line
 from ...core.lora_request import LoRARequest
-from ...core.requests import Request
+from ...core.requests import DraftRef, Request
 from ...core.stats import EngineStats
 from ..adapters.store import AdapterStore
 from ..inputs.prompts import Prepared, RequestBuilder
@@ -41,8 +41,9 @@ class Frontend:
         self.engine = engine
         self.target = resolved.config.target
         self.max_num_seqs = resolved.config.options.max_num_seqs
+        self.max_drafts = resolved.config.max_drafts
         self.builder = RequestBuilder(resolved, model_tokenizer_info(resolved), self.engine.info.max_model_len)
-        self.adapters = AdapterStore(resolved, self.builder.tokenizer_info, self.engine)
+        self.adapters = AdapterStore(resolved, self.builder.tokenizer_info, self.engine, self._set_draft)
 
         # A request is first in `_pinning`, then in `_admitted`, and in `_streams` throughout. All keys are request ids.
         self._streams: dict[int, Stream] = {}
@@ -51,6 +52,7 @@ class Frontend:
         self._submitted: set[int] = set()  # The scheduler has confirmed that it has these.
         self._to_submit: list[Request] = []
         self._to_abort: list[int] = []
+        self._new_drafts: dict[int, DraftRef | None] = {}
         self._has_pending = asyncio.Event()
         self._failure: EngineError | None = None
         self.has_answered = False  # True once a request has finished without an error.
@@ -168,7 +170,7 @@ class Frontend:
             runner.run(self._serve())
 
     async def _serve(self) -> None:
-        loops = (self._send_pending(), self._receive_updates(), self.engine.watch())
+        loops = (self._send_pending(), self._receive_updates(), self.engine.watch(), self.adapters.drafts.run())
         self._background_tasks = [asyncio.create_task(self._fail_on_error(loop)) for loop in loops]
         await self._closing.wait()
         self._fail(EngineError("the engine is closed"))
@@ -199,17 +201,35 @@ class Frontend:
             self._to_submit = []
             aborted = self._to_abort
             self._to_abort = []
+            new_drafts = self._new_drafts
+            self._new_drafts = {}
             for start in range(0, len(requests), _MAX_SUBMITTED):
                 part = requests[start : start + _MAX_SUBMITTED]
                 await self.engine.submit(part)
                 self._submitted.update(r.request_id for r in part if r.request_id in self._admitted)
             if aborted:
                 await self.engine.abort(aborted)
+            await self._send_drafts(new_drafts)
+
+    def _set_draft(self, request_ids: Iterable[int], draft: DraftRef | None) -> None:
+        self._new_drafts |= dict.fromkeys(request_ids, draft)
+        if self._new_drafts:
+            self._has_pending.set()
+
+    async def _send_drafts(self, drafts: Mapping[int, DraftRef | None]) -> None:
+        """Makes one call for each draft."""
+        calls: dict[str | None, tuple[list[int], DraftRef | None]] = {}
+        for request_id, draft in drafts.items():
+            calls.setdefault(draft.digest if draft else None, ([], draft))[0].append(request_id)
+        for request_ids, draft in calls.values():
+            await self.engine.set_draft(request_ids, draft)
 
     async def _receive_updates(self) -> None:
         while True:
             for update in await self.engine.next_updates():
                 if (stream := self._streams.get(update.request_id)) is not None:
+                    if update.draft_error is not None:
+                        self.adapters.drafts.report(update.request_id, update.draft_error)
                     stream.apply(update)
                     if stream.output.finished:
                         self.has_answered |= stream.error is None
@@ -219,7 +239,8 @@ class Frontend:
         """Returns the scheduler's counters, or raises the error that stopped the engine."""
         if self._failure is not None:
             raise self._failure
-        return await self.engine.stats()
+        stats = await self.engine.stats()
+        return replace(stats, num_draft_failures=stats.num_draft_failures + self.adapters.drafts.num_failures)
 
     def open(self, prepared: Mapping[int, Prepared], handle: RequestHandle) -> None:
         """Adds a stream to the handle under each index, and starts the requests on their way to the scheduler."""
@@ -232,7 +253,7 @@ class Frontend:
                 self._pinning[item.request.request_id] = asyncio.create_task(self._admit(item))
 
     async def _admit(self, prepared: Prepared) -> None:
-        """Pins the request's adapter, if it has one, and queues the request for the scheduler."""
+        """Pins the request's adapter, if it has one, and queues the request with the draft that is at hand."""
         request = prepared.request
         try:
             if prepared.lease is not None:
@@ -242,6 +263,8 @@ class Frontend:
         except Exception as error:
             self._end(request.request_id, RequestError(f"the adapter could not be read: {first_line(error)}"))
         else:
+            if prepared.lease is not None and (draft := self.adapters.drafts.open(request, prepared.lease)):
+                request = replace(request, draft=draft)
             del self._pinning[request.request_id]
             self._admitted[request.request_id] = request
             self._to_submit.append(request)
@@ -265,3 +288,4 @@ class Frontend:
             pinning.cancel()
         if (request := self._admitted.pop(request_id, None)) is not None and request.adapter is not None:
             self.adapters.unpin(request.adapter)
+            self.adapters.drafts.close(request_id)

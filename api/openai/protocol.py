@@ -309,6 +309,7 @@ class LoadAdapterBody(BaseModel):
     lora_name: str = Field(max_length=256)
     lora_path: str = Field(max_length=4096)
     load_inplace: bool = False
+    draft_path: str | None = Field(default=None, max_length=4096)
 
 
 class UnloadAdapterBody(BaseModel):

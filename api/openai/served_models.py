@@ -17,7 +17,7 @@ from ...core.storage_faults import is_folder
 from .. import storage
 from ..adapters.lease import AdapterLease
 from ..adapters.registry import Registration, SharedRegistry
-from ..adapters.source import ADAPTER_FILES, locate, may_exist
+from ..adapters.source import ADAPTER_FILES, locate, locate_draft, may_exist
 from ..engine.frontend import Frontend
 from ..inputs.prompts import RequestBuilder
 from .errors import ApiError
@@ -27,8 +27,11 @@ logger = logging.getLogger(__name__)
 _FOLLOW_EVERY_S = 1.0
 
 
-def under_root(root: str, path: str) -> str:
-    """Resolves `path` against `root`. It raises AdapterError if `..` or a link would lead out of the root."""
+def under_root(root: str, path: str, field: str = "lora_path") -> str:
+    """Resolves `path` against `root`. It raises AdapterError if `..` or a link would lead out of the root.
+
+    The links in a draft are checked whenever it is read, because a bad one must not keep its adapter from being served.
+    """
     root = storage.absolute(root)
     if "\0" not in path and storage.is_url(root):
         location = storage.absolute(path if storage.is_url(path) else f"{root}/{path}")
@@ -41,9 +44,9 @@ def under_root(root: str, path: str) -> str:
         if Path(os.path.realpath(folder)).is_relative_to(inside):
             for name in (*ADAPTER_FILES, *find_files(folder, ADAPTER_FILES)):
                 if not Path(os.path.realpath(folder / name)).is_relative_to(inside):
-                    raise AdapterError(f"the {name} of {path!r} is a link to outside lora_root", "lora_path")
+                    raise AdapterError(f"the {name} of {path!r} is a link to outside lora_root", field)
             return os.path.realpath(folder)
-    raise AdapterError(f"{path!r} is outside lora_root", "lora_path")
+    raise AdapterError(f"{path!r} is outside lora_root", field)
 
 
 def _check_root(root: str, error_type: type[OutriderError]) -> None:
@@ -86,25 +89,31 @@ class ServedModels:
         self._options = options
         self._changes = changes
         self._own_paths = {module.name: locate(module.path) for module in options.lora_modules}
-        self._registry = SharedRegistry(changes, changes, self._own_paths)
+        self._own_draft_paths = {
+            module.name: locate_draft(self._own_paths[module.name], module.draft_path).path
+            for module in options.lora_modules
+        }
+        self._registry = SharedRegistry(changes, changes, self._own_paths, self._own_draft_paths)
 
     async def load_initial(self, first_versions: MutableMapping[str, str] | None = None, joins: bool = False) -> None:
         """Checks lora_root, and loads the adapters of `lora_modules`. It is called once, before the first request.
 
         `first_versions` keeps the versions of all these adapters, and defaults to `changes`. An engine that `joins`
-        a running server only logs what it cannot read, and serves the rest.
+        a running server only logs what it cannot read, and serves the rest. Drafts are read as far as they fit.
         """
         if first_versions is not None:
-            self._registry = SharedRegistry(self._changes, first_versions, self._own_paths)
+            self._registry = SharedRegistry(self._changes, first_versions, self._own_paths, self._own_draft_paths)
         self._store.registry = self._registry
         if (root := self._options.lora_root) is not None:
             with _logged_if(joins, "The adapters under lora_root are"):
                 await asyncio.to_thread(_check_root, root, ConfigError)
         for module in self._options.lora_modules:
             if not await self._registry.has_change(module.name):
-                request = LoRARequest(module.name, 1, "" if await self._registry.get(module.name) else module.path)
+                request = LoRARequest(module.name, 1)
+                if await self._registry.get(module.name) is None:
+                    request = LoRARequest(module.name, 1, module.path, draft_path=module.draft_path)
                 with _logged_if(joins, f"The adapter {module.name!r} is"):
-                    await self._frontend.ask(self._store.lease(request, verify=True, on_first_use=True))
+                    await self._frontend.ask(self._store.add(request, verify=True, on_first_use=True))
 
     def adapters(self) -> dict[str, Registration]:
         """Returns the loaded adapters, sorted by name. It blocks if the mapping does, so the server uses `listed`."""
@@ -151,24 +160,25 @@ class ServedModels:
             return None
         try:
             request = LoRARequest(name, 1, await self._under_root(name))
-            return await self._frontend.ask(self._store.lease(request, verify=True, on_first_use=True))
+            return await self._frontend.ask(self._store.lease(request, verify=True, on_first_use=True, root=self._root))
         except AdapterNotFoundError:
             await asyncio.to_thread(_check_root, self._options.lora_root, StorageError)
             return None
 
-    async def load(self, name: str, path: str, in_place: bool) -> None:
-        """Serves /v1/load_lora_adapter. The path is relative to lora_root."""
-        for field, value in (("lora_name", name), ("lora_path", path)):
-            if not value or not _is_text(value):
+    async def load(self, name: str, path: str, in_place: bool, draft_path: str | None = None) -> None:
+        """Serves /v1/load_lora_adapter. The paths are relative to lora_root."""
+        for field, value in (("lora_name", name), ("lora_path", path), ("draft_path", draft_path)):
+            if value is not None and not (value and _is_text(value)):
                 raise ApiError(400, f"{field} must be printable text, and not empty", field, "InvalidUserInput")
         if name in self._options.base_names or (not in_place and await self._registry.get(name)):
             hint = "" if name in self._options.base_names else "; load_inplace=true replaces that adapter"
             raise ApiError(400, f"the name {name!r} is in use{hint}", "lora_name", "InvalidUserInput")
         try:
-            request = LoRARequest(name, 1, await self._under_root(path), load_inplace=True)
-            await self._frontend.ask(self._store.lease(request))
+            location = await self._under_root(path)
+            draft_location = None if draft_path is None else await self._under_root(draft_path, "draft_path")
+            await self._frontend.ask(self._store.load(name, location, draft_location, self._root, in_place))
         except AdapterError as error:
-            error.param = "lora_path"
+            error.param = "draft_path" if error.param == "draft_path" else "lora_path"
             raise
 
     async def unload(self, name: str) -> None:
@@ -187,6 +197,10 @@ class ServedModels:
                 return await asyncio.to_thread(may_exist, await self._under_root(name))
         return False
 
-    async def _under_root(self, path: str) -> str:
+    @property
+    def _root(self) -> str:
         assert self._options.lora_root is not None
-        return await asyncio.to_thread(under_root, self._options.lora_root, path)
+        return storage.absolute(self._options.lora_root)
+
+    async def _under_root(self, path: str, field: str = "lora_path") -> str:
+        return await asyncio.to_thread(under_root, self._root, path, field)

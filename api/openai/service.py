@@ -147,7 +147,9 @@ class Service:
         parents = {module.name: module.base_model_name for module in self.options.lora_modules}
         cards = [card(name, self.options.model, None) for name in base]
         adapters = await self.served_models.listed()
-        cards += [card(name, adapter.path, parents.get(name) or base[0]) for name, adapter in adapters.items()]
+        for name, adapter in adapters.items():
+            draft_path = adapter.draft.path if adapter.draft else None
+            cards.append(card(name, adapter.path, parents.get(name) or base[0]) | {"draft_path": draft_path})
         return {"object": "list", "data": cards}
 
     async def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
