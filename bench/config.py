@@ -66,7 +66,11 @@ def select_engines(config: BenchConfig) -> NamedEngines:
 
     def with_changes(changes: dict[str, Any]) -> dict[str, Any]:
         replaced = FLAT_SPECULATIVE_OPTIONS if "speculative_config" in changes else ()
-        return {name: value for name, value in given.items() if name not in replaced} | changes
+        kept = {name: value for name, value in given.items() if name not in replaced}
+        if isinstance(nested := kept.get("speculative_config"), dict):  # A short option replaces its key too.
+            keys = {key for flat, key in FLAT_SPECULATIVE_OPTIONS.items() if flat in changes}
+            kept["speculative_config"] = {key: value for key, value in nested.items() if key not in keys}
+        return kept | changes
 
     engines = [("plain", with_changes({"speculative_config": {"method": "none"}}))]
     if EngineOptions(**given).speculation.method != "none" and config.suite != "perplexity":

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import time
+import uuid
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -34,6 +35,10 @@ class Contender(Protocol):
     """A contender is one thing under measurement: an Outrider engine, another server, or transformers."""
 
     description: str
+
+    async def warm_up(self) -> None:
+        """Does what the first timed answers would otherwise pay for."""
+        await self.answer(Case("warm-up", "Say hello."), Limits(4), uuid.uuid4().hex)
 
     async def start_round(self) -> None:
         """Drops whatever the contender has kept from the previous round's answers."""

@@ -1,7 +1,9 @@
 """The speed suite's contender for an Outrider engine."""
 
 import asyncio
+import logging
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
@@ -17,6 +19,10 @@ from ..core.sampling_params import SamplingParams
 from ..core.stats import StepTimes
 from .contenders import Contender, TimedAnswer
 from .workload import Case, EarlierRequest, Limits
+
+logger = logging.getLogger(__name__)
+
+_DRAFT_LOAD_TIMEOUT_S = 120.0
 
 
 class EngineContender(Contender):
@@ -61,6 +67,29 @@ class EngineContender(Contender):
         """
         self._memory = memory
         self.description += f", memory of {len(memory)} answers"
+
+    async def warm_up(self) -> None:
+        """Also has the draft actor load the adapters' own drafts, as many as it holds."""
+        await super().warm_up()
+        frontend = frontend_of(self._llm)
+        cases: dict[str, Case] = {}  # Each draft's digest maps to a prompt that uses it.
+        for case, adapter in self._adapter_of.items():
+            if digest := await frontend.ask(frontend.adapters.drafts.wait_for(adapter.lora_name)):
+                cases.setdefault(digest, case)
+        if cases and self._max_proposal != 0:
+            for digest in list(cases)[: frontend.max_drafts]:
+                await self._load_draft(digest, cases[digest])
+            self.description += f", {len(self._llm.stats().resident_drafts)} of {len(cases)} own drafts resident"
+
+    async def _load_draft(self, digest: str, case: Case) -> None:
+        """Sends short requests until the draft is resident, since only a request makes the draft actor load one."""
+        deadline = time.monotonic() + _DRAFT_LOAD_TIMEOUT_S
+        while digest not in (stats := self._llm.stats()).resident_drafts and digest not in stats.draft_errors:
+            if time.monotonic() > deadline:
+                logger.warning("The draft of %s was not loaded in the warm-up", self._adapter_of[case].lora_path)
+                return
+            await self.answer(case, Limits(4, ignore_eos=True), uuid.uuid4().hex)
+            await asyncio.sleep(0.1)
 
     async def start_round(self) -> None:
         if self._memory is not None:

@@ -37,7 +37,7 @@ async def run_rounds(
 ) -> dict[str, list[Round]]:
     """Returns each contender's rounds. The contenders' order reverses at every turn, so that none is always first."""
     for contender in contenders.values():
-        await _run(contender, [Case("warm-up", "Say hello.")], Limits(4), 1)
+        await contender.warm_up()
     # With one request at a time, the contenders alternate after every prompt. Otherwise a turn is all the prompts.
     turns = [[case] for case in cases] if concurrency == 1 else [cases]
     results = {name: [Round() for _ in range(num_rounds)] for name in contenders}

@@ -9,7 +9,7 @@ from ..bench.config import PLOT_TYPES, BenchConfig, check_config, select_engines
 from ..bench.family_shapes import SHAPES
 from ..bench.workload import DEFAULT_PROMPTS, read_cases
 from ..core.errors import ConfigError
-from .flags import add_option_flags, given_options, json_object, positive_int, with_default_models
+from .flags import add_option_flags, given_options, json_object, positive_int, with_default_models, with_own_drafts
 
 _SPEED_FLAGS = (
     "concurrency", "lora", "with_base", "with_few", "ignore_eos", "transformers", "url", "url_model", "plot", "memory",
@@ -58,7 +58,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ignore-eos", action="store_true", help="make every answer that long")
     add("--rounds", type=positive_int, default=3, metavar="N", help="how often each prompt is run (default: 3)")
     add("--concurrency", type=positive_int, default=1, metavar="N", help="requests at once (default: 1)")
-    add("--lora", nargs="+", default=[], metavar="PATH", help="PEFT adapters, which the prompts take in turn")
+    add(
+        "--lora",
+        nargs="+",
+        default=[],
+        metavar="PATH",
+        help="PEFT adapters with any draft/, which prompts take in turn",
+    )
     add("--with-base", action="store_true", help='under --lora, also measure "base": plain, with no adapter')
     add("--with-few", type=positive_int, metavar="N", help='also measure "few": plain, with the first N adapters alone')
     add("--engine", type=_named_options, action="append", default=[], metavar="NAME=JSON",
@@ -86,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--suite {args.suite} does not use --{unused[0].replace('_', '-')}")
     config = BenchConfig(
         suite=args.suite,
-        engine_options=with_default_models(given_options(args)),
+        engine_options=with_own_drafts(with_default_models(given_options(args)), args.lora),
         variants=args.engine,
         draft_limits=args.limit,
         urls=args.url,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from ..core.errors import ConfigError
-from ..core.options import EngineOptions
+from ..core.options import DEFAULT_MAX_DRAFTS, METHODS_WITHOUT_DRAFT, EngineOptions
 from ..core.settings import unknown_name
 from .config_file import read_config
 
@@ -122,3 +122,15 @@ def with_default_models(options: dict[str, Any]) -> dict[str, Any]:
     if options["model"] == DEFAULT_TARGET and not names_proposer and speculation.get("method") in (None, "draft_model"):
         options["speculative_config"] = {**speculation, "model": DEFAULT_DRAFT}
     return options
+
+
+def with_own_drafts(options: dict[str, Any], lora_paths: list[str]) -> dict[str, Any]:
+    """Turns own drafts on if one of the adapters has one, and they are off only for want of a shared draft."""
+    if not lora_paths:
+        return options
+    speculation = EngineOptions(**options).speculation
+    if speculation.runs_draft or speculation.max_drafts == 0 or speculation.method in METHODS_WITHOUT_DRAFT:
+        return options
+    from ..api.adapters.draft_files import has_draft  # This import takes seconds.
+
+    return {**options, "max_drafts": DEFAULT_MAX_DRAFTS} if any(map(has_draft, lora_paths)) else options

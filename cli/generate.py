@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..core.lora_request import LoRARequest
 from ..core.options import EngineOptions
 from ..core.sampling_params import SamplingParams
-from .flags import DEFAULT_DRAFT, DEFAULT_TARGET, add_option_flags, given_options, with_default_models
+from .flags import DEFAULT_DRAFT, DEFAULT_TARGET, add_option_flags, given_options, with_default_models, with_own_drafts
 
 if TYPE_CHECKING:
     from ..api.async_llm import AsyncLLM
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"The default model is {DEFAULT_TARGET}, drafted by {DEFAULT_DRAFT}."
     parser.add_argument("prompt", metavar="PROMPT", help="the user's message")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
-    parser.add_argument("--lora", metavar="PATH", help="a PEFT adapter folder")
+    parser.add_argument("--lora", metavar="PATH", help="a PEFT adapter folder; a draft/ in it is used as the draft")
     group = parser.add_argument_group(
         "sampling", f"Defaults come from the model's generation config; else greedy, and {_MAX_TOKENS} tokens at most."
     )
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
     messages = [{"role": "system", "content": args.system}] if args.system else []
     messages.append({"role": "user", "content": args.prompt})
-    with AsyncLLM(**options) as llm:
+    with AsyncLLM(**with_own_drafts(options, [args.lora] if adapter else [])) as llm:
         defaults = llm.get_default_sampling_params().model_dump(exclude_unset=True)
         # top_p, top_k and min_p have no effect on greedy decoding, so setting any of them turns sampling on.
         temperature = 1.0 if {"top_p", "top_k", "min_p"} & (defaults.keys() | sampling.keys()) else 0.0
@@ -62,6 +62,8 @@ async def _stream(
     llm: "AsyncLLM", messages: list[dict[str, str]], params: SamplingParams, adapter: LoRARequest | None
 ) -> "RequestOutput":
     """Prints the answer as it grows, and returns the final output."""
+    if adapter is not None:  # A request would start without the adapter's draft, which would distort the speed.
+        await llm.add_lora(adapter)
     shown = 0
     async for output in llm.chat(messages, params, lora_request=adapter):
         text = output.outputs[0].text
