@@ -41,18 +41,25 @@ def read_json(path: Path, error_type: type[OutriderError] = ModelError) -> dict[
     return content
 
 
-def read_prompts(path: Path) -> dict[int, dict[str, Any]]:
-    """Reads a JSON Lines file of objects with a "prompt" string, and returns them by line number."""
+def read_json_lines(path: Path) -> dict[int, Any]:
+    """Reads a JSON Lines file of prompts, and returns its values by line number."""
     rows = {}
     for number, line in enumerate(read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         if not line.strip():
             continue
         try:
-            row = rows[number] = json.loads(line)
+            rows[number] = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"{path}, line {number}: not valid JSON: {error}") from None
-        if not isinstance(row, dict) or not isinstance(row.get("prompt"), str):
-            raise ConfigError(f'{path}, line {number}: needs an object with a "prompt" string')
     if not rows:
         raise ConfigError(f"{path} holds no prompts")
+    return rows
+
+
+def read_prompts(path: Path) -> dict[int, dict[str, Any]]:
+    """Reads a JSON Lines file of objects with a "prompt" string, and returns them by line number."""
+    rows = read_json_lines(path)
+    for number, row in rows.items():
+        if not isinstance(row, dict) or not isinstance(row.get("prompt"), str):
+            raise ConfigError(f'{path}, line {number}: needs an object with a "prompt" string')
     return rows

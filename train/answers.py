@@ -1,77 +1,100 @@
-"""Generates the training data: the target's greedy answers, with the hidden state behind each of their tokens."""
+"""Has the target answer the prompts, and saves the answers as they come, so that a killed run loses few of them."""
 
 import asyncio
+import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import aclosing, closing
 from dataclasses import replace
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
+from ..api.adapters.source import digest_at, locate
 from ..api.engine.frontend import Frontend
+from ..api.engine.identity import digest, identify_model
 from ..api.engine.launch import launch
 from ..api.engine.resolve import Resolved
-from ..api.engine.stream import RequestHandle
-from ..api.inputs.chat import ChatOptions
+from ..api.engine.stream import RequestHandle, Stream
 from ..api.inputs.prompts import Prepared, RequestBuilder
 from ..core.errors import ConfigError, RequestError
 from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
 from ..core.train_options import TrainOptions
-from .workspace import RecordedAnswer, Workspace
+from .prompts import TrainingPrompt, render_prompt
+
+_NUM_TOP = 20  # A draft model learns the probabilities of this many of the target's likeliest tokens.
+
+SaveAnswers = Callable[[dict[int, Stream]], None]
+"""Stores some finished answers, which are keyed by the line number of their prompt."""
 
 
-def write_answers(options: TrainOptions, resolved: Resolved, prompts: dict[int, str], workspace: Workspace) -> None:
-    """Answers the prompts that the workspace has no answer to, if there are any. They are keyed by line number."""
-    if not (missing := prompts.keys() - workspace.read_answers().keys()):
+def adapter_digest(options: TrainOptions, resolved: Resolved) -> str | None:
+    return None if options.lora is None else digest_at(locate(options.lora), resolved.config)
+
+
+def identify_answers(options: TrainOptions, resolved: Resolved, prompts: dict[int, TrainingPrompt]) -> dict[str, Any]:
+    """Returns all that decides the answers, so that a resumed run can tell whether the stored ones still hold."""
+    lengths = options.model_dump(include={"max_tokens", "max_model_len"})
+    adapter = adapter_digest(options, resolved)
+    return {"prompts": digest(json.dumps(prompts)), **identify_model(resolved), "lora": adapter, **lengths}
+
+
+def write_answers(
+    options: TrainOptions,
+    resolved: Resolved,
+    prompts: dict[int, TrainingPrompt],
+    answered: Collection[int],
+    save: SaveAnswers,
+) -> None:
+    """Answers the prompts whose line numbers are not yet `answered`, if there are any."""
+    if not (missing := sorted(prompts.keys() - answered)):
         return
     with closing(launch(resolved)) as frontend:
         builder = frontend.call(
             frontend.builder_for(LoRARequest("train", 1, options.lora) if options.lora else None)
         ).result()
-        if builder.tokenizer_info.vocab_size > frontend.builder.tokenizer_info.vocab_size:
+        adds_tokens = builder.tokenizer_info.vocab_size > frontend.builder.tokenizer_info.vocab_size
+        if adds_tokens and options.method == "mlp_speculator":
             raise ConfigError(f"{options.lora} adds tokens, which a speculator for the model's vocabulary cannot learn")
-        # Alphabetical order puts prompts with a common start together, so they hit the prefix cache.
-        order = sorted(missing, key=prompts.__getitem__)
-        prepared = {number: _prepare(builder, options, number, prompts[number]) for number in order}
+        prepared = {number: _prepare(builder, options, number, prompts[number]) for number in missing}
+        # This order puts prompts with a common start together, so they hit the prefix cache.
+        prepared = dict(sorted(prepared.items(), key=lambda item: item[1].request.prompt_ids))
         with tqdm(desc="Answering", unit="prompt", total=len(prompts), initial=len(prompts) - len(missing)) as bar:
-            asyncio.run(_answer_all(frontend, options, prepared, workspace, bar))
+            asyncio.run(_answer_all(frontend, options, prepared, save, bar))
 
 
-def _prepare(builder: RequestBuilder, options: TrainOptions, number: int, prompt: str) -> Prepared:
-    params = SamplingParams(temperature=0, max_tokens=options.max_tokens, detokenize=False)
+def _prepare(builder: RequestBuilder, options: TrainOptions, number: int, prompt: TrainingPrompt) -> Prepared:
+    """Returns a greedy request. A speculator learns from its hidden states, and a draft from its top tokens."""
+    returns_states = options.method == "mlp_speculator"
+    num_top = None if returns_states else min(_NUM_TOP, builder.tokenizer_info.vocab_size)
+    params = SamplingParams(temperature=0, max_tokens=options.max_tokens, detokenize=False, logprobs=num_top)
     try:
-        tokens = builder.chat_prompt([{"role": "user", "content": prompt}], ChatOptions())
-        prepared = builder.prepare(tokens, params)
+        prepared = builder.prepare(render_prompt(builder, prompt), params)
     except RequestError as error:
         raise ConfigError(f"{options.prompts}, line {number}: {error}") from None
-    return replace(prepared, request=replace(prepared.request, returns_states=True))
+    return replace(prepared, request=replace(prepared.request, returns_states=returns_states))
 
 
-async def _answer(frontend: Frontend, prepared: Prepared) -> RecordedAnswer:
+async def _answer(frontend: Frontend, prepared: Prepared) -> Stream:
     handle = RequestHandle()
     async with aclosing(frontend.outputs([prepared], handle)) as outputs:
         async for _ in outputs:
             pass
-    stream = handle.streams[0]
-    token_ids = stream.output.outputs[0].token_ids
-    states = torch.frombuffer(bytearray().join(stream.states[0]), dtype=torch.float32)
-    return RecordedAnswer(torch.tensor(token_ids), states.view(len(token_ids), -1).bfloat16())
+    return handle.streams[0]
 
 
 async def _answer_all(
-    frontend: Frontend, options: TrainOptions, prepared: dict[int, Prepared], workspace: Workspace, bar: "tqdm[Any]"
+    frontend: Frontend, options: TrainOptions, prepared: dict[int, Prepared], save: SaveAnswers, bar: "tqdm[Any]"
 ) -> None:
     """Keeps max_num_seqs requests running, and saves the finished answers at each interval and on the way out."""
-    unsaved: dict[int, RecordedAnswer] = {}
+    unsaved: dict[int, Stream] = {}
     saved_at = time.monotonic()
 
-    def save() -> None:
+    def save_finished() -> None:
         nonlocal saved_at
         if unsaved:
-            workspace.add_answers(unsaved)
+            save(unsaved)
         unsaved.clear()
         saved_at = time.monotonic()
 
@@ -80,10 +103,10 @@ async def _answer_all(
             unsaved[number] = await _answer(frontend, prepared[number])
             bar.update()
             if time.monotonic() - saved_at >= options.checkpoint_interval_s:
-                save()
+                save_finished()
 
     numbers = iter(prepared)
     try:
         await asyncio.gather(*(answer_in_turn(numbers) for _ in range(options.max_num_seqs)))
     finally:
-        save()
+        save_finished()

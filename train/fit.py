@@ -10,9 +10,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..core.train_options import TrainOptions
+from .checkpoints import restore_checkpoint, save_checkpoint
 from .corpus import Corpus
 from .network import Network
-from .workspace import read_tensors, write_tensors
 
 _BATCH_SIZE = 128
 _WARM_UP_STEPS = 20
@@ -54,29 +54,11 @@ def _optimizer(network: Network, learning_rate: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, learning_rate, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
 
-def _save(path: Path, network: Network, optimizer: torch.optim.Optimizer, num_steps: int) -> None:
-    tensors = {"num_steps": torch.tensor([num_steps])}
-    for name, parameter in network.named_parameters():
-        moments = optimizer.state[parameter]
-        tensors |= {name: parameter, f"{name}.mean": moments["exp_avg"], f"{name}.square": moments["exp_avg_sq"]}
-    write_tensors(path, tensors)
-
-
-@torch.no_grad()
-def _restore(path: Path, network: Network, optimizer: torch.optim.Optimizer) -> int:
-    """Loads the weights and the optimizer's state, and returns the number of steps that had been taken."""
-    saved = {name: tensor.to(network.gain.device, copy=True) for name, tensor in read_tensors(path).items()}
-    for name, parameter in network.named_parameters():
-        parameter.copy_(saved[name])
-        moments = {"exp_avg": saved[f"{name}.mean"], "exp_avg_sq": saved[f"{name}.square"]}
-        optimizer.state[parameter] = {"step": saved["num_steps"][0].float(), **moments}
-    return int(saved["num_steps"])
-
-
 def fit(network: Network, corpus: Corpus, options: TrainOptions, seed: int, checkpoint: Path) -> None:
     """Trains the network in place. It resumes from `checkpoint` if that exists, and saves its progress there."""
     optimizer = _optimizer(network, options.learning_rate)
-    first_step = _restore(checkpoint, network, optimizer) if checkpoint.exists() else 0
+    parameters = dict(network.named_parameters())
+    first_step = restore_checkpoint(checkpoint, parameters, optimizer)
     starts = corpus.num_left.nonzero()[:, 0]
     steps_per_epoch = -(-len(starts) // _BATCH_SIZE)
     num_steps = options.epochs * steps_per_epoch
@@ -99,5 +81,5 @@ def fit(network: Network, corpus: Corpus, options: TrainOptions, seed: int, chec
             optimizer.step()
             bar.set_postfix_str(f"loss {loss.item():.2f}", refresh=False)
             if step + 1 == num_steps or time.monotonic() - saved_at >= options.checkpoint_interval_s:
-                _save(checkpoint, network, optimizer, step + 1)
+                save_checkpoint(checkpoint, parameters, optimizer, step + 1)
                 saved_at = time.monotonic()

@@ -1,50 +1,43 @@
-"""One run of `outrider train`. It generates the answers, fits the speculator, saves it and evaluates it."""
+"""One run of `outrider train` for an MLP speculator. It generates the answers, and fits, saves and evaluates it."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..api.adapters.source import digest_at, locate
-from ..api.engine.identity import digest, identify_model
-from ..api.engine.resolve import Resolved, resolve
+from ..api.engine.identity import digest
+from ..api.engine.resolve import resolve
+from ..api.engine.stream import Stream
 from ..core.config import RunnerConfig
 from ..core.errors import ConfigError, OutriderError
-from ..core.files import read_prompts
 from ..core.train_options import TrainOptions
 from ..model.drafts.mlp import PREFIX, MlpSpec
 from ..model.stored_weights import StoredWeights
-from .answers import write_answers
+from .answers import identify_answers, write_answers
 from .corpus import Corpus
 from .evaluate import Report, evaluate
 from .fit import fit
 from .network import Network
-from .workspace import FORMAT_VERSION, RecordedAnswer, open_workspace, replacing, write_json, write_tensors
+from .prompts import TrainingPrompt, read_distinct_prompts
+from .workspace import FORMAT_VERSION, RecordedAnswer, open_workspace, write_json, write_tensors
 
 # These options decide the fit, but not the answers.
 _FIT_OPTIONS = {"held_out", "num_stages", "inner_size", "epochs", "learning_rate", "seed"}
 
 
-def _distinct_prompts(path: Path) -> dict[int, str]:
-    """Returns the prompts by line number. Repeats are dropped, or one could be both trained on and held out."""
-    first_line_of = {row["prompt"]: number for number, row in reversed(read_prompts(path).items())}
-    if len(first_line_of) < 2:
-        raise ConfigError(f"{path} needs at least two different prompts: one to train on, and one to hold out")
-    return dict(sorted((number, prompt) for prompt, number in first_line_of.items()))
+def _recorded(stream: Stream) -> RecordedAnswer:
+    token_ids = stream.output.outputs[0].token_ids
+    states = torch.frombuffer(bytearray().join(stream.states[0]), dtype=torch.float32)
+    return RecordedAnswer(torch.tensor(token_ids), states.view(len(token_ids), -1).bfloat16())
 
 
-def _identify(options: TrainOptions, resolved: Resolved, prompts: dict[int, str]) -> dict[str, Any]:
-    """Returns all that decides the answers, so that a resumed run can tell whether the stored ones still hold."""
-    adapter = None if options.lora is None else digest_at(locate(options.lora), resolved.config)
-    lengths = options.model_dump(include={"max_tokens", "max_model_len"})
-    return {"prompts": digest(json.dumps(prompts)), **identify_model(resolved), "lora": adapter, **lengths}
-
-
-def _split(prompts: dict[int, str], answers: dict[int, RecordedAnswer], held_out: float) -> tuple[Corpus, Corpus]:
+def _split(
+    prompts: dict[int, TrainingPrompt], answers: dict[int, RecordedAnswer], held_out: float
+) -> tuple[Corpus, Corpus]:
     """Returns the training and the held-out corpus. A prompt's digest decides its place, so every run agrees."""
-    shuffled = [answers[number] for number in sorted(prompts, key=lambda number: digest(prompts[number]))]
+    texts = {number: prompt if isinstance(prompt, str) else json.dumps(prompt) for number, prompt in prompts.items()}
+    shuffled = [answers[number] for number in sorted(texts, key=lambda number: digest(texts[number]))]
     usable = [answer for answer in shuffled if len(answer.token_ids) > 2]
     if len(usable) < 2:
         raise ConfigError(f"only {len(usable)} of the answers have more than two tokens, so there is nothing to learn")
@@ -86,17 +79,20 @@ def _save(network: Network, output: Path, dtype: str) -> None:
 
 def train(options: TrainOptions) -> Report:
     """Trains a speculator into `options.output`, going on from whatever an earlier run saved there."""
-    prompts = _distinct_prompts(options.prompts)
+    assert options.prompts is not None
+    prompts = read_distinct_prompts(options.prompts)
     resolved = resolve(options, needs_defaults=False)
     target = resolved.config.target
     output = options.output.expanduser().absolute()
-    identity = _identify(options, resolved, prompts)
+    identity = identify_answers(options, resolved, prompts)
     with open_workspace(output, identity) as workspace:
-        write_answers(options, resolved, prompts, workspace)
+
+        def save(streams: dict[int, Stream]) -> None:
+            workspace.add_answers({number: _recorded(stream) for number, stream in streams.items()})
+
+        write_answers(options, resolved, prompts, workspace.read_answers().keys(), save)
         answers = workspace.read_answers()
-        with replacing(workspace.folder / "answers.jsonl") as partial:
-            rows = ({"prompt": prompts[n], "answer_ids": answers[n].token_ids.tolist()} for n in prompts)
-            partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        workspace.list_answers(prompts, {number: answer.token_ids.tolist() for number, answer in answers.items()})
         training, held_out = _split(prompts, answers, options.held_out)
 
         spec = MlpSpec(
@@ -113,6 +109,6 @@ def train(options: TrainOptions) -> Report:
         network.to("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
         # The file's name depends on the settings, so that other settings start a new fit on the same answers.
         settings = digest(json.dumps(workspace.identity) + options.model_dump_json(include=_FIT_OPTIONS))[:12]
-        fit(network, training, options, seed, workspace.folder / f"fit-{settings}.safetensors")
+        fit(network, training, options, seed, workspace.checkpoint(settings))
         _save(network, output, target.dtype)
         return evaluate(output, spec, target, held_out)

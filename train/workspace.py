@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,16 +60,35 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 class Workspace:
-    """The `training/` folder. It stores the answers in shards, one for each call of `add_answers`."""
+    """The `training/` folder. It stores the answers in shards, each with those that finished between two saves."""
 
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
         self.folder = folder
         self.identity = identity
+        self.report = folder / "report.json"  # A draft model's scores are written here once it has been saved.
+
+    def shard(self, first_number: int) -> Path:
+        return self.folder / f"answers-{first_number:06}.safetensors"
+
+    def shards(self) -> list[Path]:
+        return sorted(self.folder.glob("answers-*.safetensors"))
+
+    def checkpoint(self, settings_digest: str) -> Path:
+        return self.folder / f"fit-{settings_digest}.safetensors"
+
+    def checkpoints(self) -> list[Path]:
+        return sorted(self.folder.glob("fit-*.safetensors"))
+
+    def list_answers(self, prompts: Mapping[int, object], answer_ids: Mapping[int, Sequence[int]]) -> None:
+        """Writes answers.jsonl for `outrider bench --memory`. That takes no chats, so they are left out."""
+        rows = ({"prompt": p, "answer_ids": answer_ids[n]} for n, p in prompts.items() if isinstance(p, str))
+        with replacing(self.folder / "answers.jsonl") as partial:
+            partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def read_answers(self) -> dict[int, RecordedAnswer]:
-        """Returns the stored answers, keyed by the line number of their prompt."""
+        """Returns the answers that are stored for an MLP speculator, keyed by the line number of their prompt."""
         answers: dict[int, RecordedAnswer] = {}
-        for path in self.folder.glob("answers-*.safetensors"):
+        for path in self.shards():
             shard = read_tensors(path)
             lengths = shard["lengths"].tolist()
             parts = map(RecordedAnswer, shard["token_ids"].split(lengths), shard["states"].split(lengths))
@@ -83,7 +102,7 @@ class Workspace:
             "token_ids": torch.cat([answer.token_ids for answer in answers.values()]),
             "states": torch.cat([answer.states for answer in answers.values()]),
         }
-        write_tensors(self.folder / f"answers-{min(answers):06}.safetensors", shard)
+        write_tensors(self.shard(min(answers)), shard)
 
 
 @contextmanager
@@ -117,6 +136,8 @@ def _check_identity(state: dict[str, Any], identity: dict[str, Any], output: Pat
     stored = state.get("identity", {})
     if is_same_digest(stored.get("lora"), identity["lora"]):
         identity = identity | {"lora": stored.get("lora")}
+    if stored.get("method") != identity.get("method"):  # A speculator's state names no method.
+        raise ConfigError(f"the answers in {output} were written for another method; name a new folder")
     if changed := [name for name, value in identity.items() if stored.get(name) != value]:
         raise ConfigError(
             f"the answers in {output} were written with another value of: {', '.join(changed)}; name a new folder"

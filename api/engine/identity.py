@@ -15,7 +15,8 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
-def _weights(source: ModelSource) -> str:
+def identify_weights(source: ModelSource) -> str:
+    """Returns a string that changes whenever the model's weights or its config do."""
     if source.hub is not None:
         return f"{source.name}@{source.hub.commit}"
     # A folder is identified by its content, because its path and times change whenever it is copied into a container.
@@ -32,7 +33,7 @@ def identify_model(resolved: Resolved) -> dict[str, Any]:
     defaults = resolved.defaults
     stored = target.spec.quantization
     return {
-        "model weights": ("dummy " if target.source.is_dummy else "") + _weights(target.source),
+        "model weights": ("dummy " if target.source.is_dummy else "") + identify_weights(target.source),
         "tokenizer": digest(resolved.config.tokenizer_json),
         "chat_template": digest(str(resolved.tokenizer.chat_template)),
         "generation_config": {**defaults.sampling, "end_token_ids": sorted(defaults.end_token_ids)},
