@@ -72,7 +72,7 @@ def test_recomputing_a_long_packs_activations_keeps_the_gradients(zoo):
         [pack] = student.packs(examples(6))
         with mock.patch.object(student_module, "PACK_TOKENS", limit):
             distillation_loss(student.answer_logits(pack), pack.examples).backward()
-        return student.model.is_gradient_checkpointing, [p.grad for p in student.trained_parameters().values()]
+        return student.model.is_activation_checkpointing, [p.grad for p in student.trained_parameters().values()]
 
     is_kept_recomputed, kept = gradients(PACK_TOKENS)
     is_recomputed, recomputed = gradients(1)

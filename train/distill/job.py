@@ -17,7 +17,7 @@ from ...core.files import read_json
 from ...core.options import DEFAULT_SPECULATIVE_TOKENS
 from ...core.train_options import TrainOptions
 from ...model import hub
-from ...model.host import usable_cores, use_device
+from ...model.host import use_device
 from ..install import check_installable, install, installed_draft, swap
 from ..workspace import FORMAT_VERSION, Workspace, open_workspace, write_json
 from .data import GeneratedAnswers, RecordedAnswers, digest_of
@@ -125,7 +125,6 @@ def distill(options: TrainOptions) -> DistillReport:
         training, held_out = split(examples, options.held_out)
         # The engine has been closed by now, so its GPU is free.
         device = use_device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
-        torch.set_num_threads(usable_cores())  # Ray starts a job with one thread.
         fit_options = options.model_dump_json(include=_FIT_OPTIONS)
         settings = digest(json.dumps([digest_of(examples), draft.weights, fit_options, max_proposal]))[:12]
 

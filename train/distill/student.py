@@ -77,9 +77,9 @@ class Student:
             tree["attention_mask"] = pack.attention_mask()[None, None].to(self.device)
         if self.model.training:  # A long pack's activations are computed twice, since keeping them takes gigabytes.
             if len(pack.token_ids) > PACK_TOKENS:
-                self.model.gradient_checkpointing_enable({"use_reentrant": False})
-            elif self.model.is_gradient_checkpointing:
-                self.model.gradient_checkpointing_disable()
+                self.model.activation_checkpointing_enable()
+            elif self.model.is_activation_checkpointing:
+                self.model.activation_checkpointing_disable()
         rows = torch.tensor(pack.answer_nodes, device=self.device)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._uses_bfloat16):
             logits: Tensor = self.model(input_ids=token_ids, logits_to_keep=rows, use_cache=False, **tree).logits[0]
