@@ -1,19 +1,20 @@
-"""The scheduler's clients for the worker actors: the `Target` and `Draft` protocols of scheduler/workers.py.
+"""The scheduler's clients for the worker actors: `Target` and `DraftWorker` of scheduler/workers.py.
 
 A step goes over the workers' channels. It goes through Ray if they could not be opened, or if it moves many states.
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from typing import Any, TypeVar
 
 from ray import ObjectRef
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
 from ..core import wire
-from ..core.errors import AdapterError, EngineError, first_line
+from ..core.draft_pool import DraftPool
+from ..core.errors import AdapterError, EngineError, ModelError, first_line
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
-from ..core.requests import AdapterRef
+from ..core.requests import AdapterRef, DraftRef
 from .channel import Channel, connect
 
 T = TypeVar("T")
@@ -102,6 +103,15 @@ class RemoteDraft(_RemoteWorkers):
     def __init__(self, actor: Any, max_sequences: int) -> None:
         super().__init__({"the draft": actor}, max_sequences)
         self._actor = actor
+
+    async def load_draft(self, draft: DraftRef, kept: Collection[str]) -> DraftPool:
+        try:  # Ray resolves the reference on the actor, so the weights never pass through this process.
+            pool: DraftPool = await self._actor.load_draft.remote(draft.digest, draft.weights, kept)
+        except (RayTaskError, ObjectLostError) as error:
+            raise ModelError(f"the draft could not be loaded: {first_line(root_cause(error))}") from error
+        except RayError as error:
+            raise EngineError(f"the draft failed: {first_line(error)}") from error
+        return pool
 
     async def propose(self, batch: DraftBatch) -> DraftReply:
         # Each value is the states of one target step: an array, or a Ray object that holds one.

@@ -47,11 +47,15 @@ class SchedulerActor:
     async def losses(self, timeout_s: float, known: list[WorkerKind]) -> dict[WorkerKind, str]:
         return await self._engine.recovery.losses(timeout_s, known)
 
-    async def lose(self, worker: WorkerKind, reason: str) -> None:
-        """Marks a worker as lost and closes its connection, which would stay open if the worker is only frozen."""
+    async def lose(self, worker: WorkerKind, reason: str) -> bool:
+        """Marks a worker as lost and closes its connection, which would stay open if the worker is only frozen.
+
+        Returns True if a fine-tune's own draft may have caused the loss.
+        """
         self._engine.recovery.lose(worker, reason)
         if remote := self._target if worker == "target" else self._draft:
             remote.shutdown()
+        return worker == "draft" and self._engine.recovery.take_own_drafts_fault()
 
     async def replace(self, worker: WorkerKind, actors: list[Any]) -> list[str]:
         """Connects to the new actors of a lost worker, and returns any warnings."""

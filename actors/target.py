@@ -13,21 +13,20 @@ from ..core.heaps import trim_heaps
 from ..core.messages import VerifyBatch, VerifyReply
 from ..model.file_versions import WeightFiles
 from .channel import Endpoint
-from .worker import KernelReport, KernelRequest, Worker
+from .worker import LOADING, KernelReport, KernelRequest, Worker
 
 if TYPE_CHECKING:
     from ..model.adapters.base import BaseWeights
     from ..model.adapters.weights import Adapter, Floats
     from ..model.collectives import Address
 
-# These concurrency groups have a thread each. So a step never waits while an adapter is copied into its slot, and
-# that copy never waits while the base weights are read for another adapter.
-LOADING = "loading"
+# This concurrency group has a thread of its own, so that an adapter's copy into its slot never waits while the base
+# weights are read for another adapter.
 READING = "reading"
 
 
 class TargetActor(Worker):
-    concurrency_groups: ClassVar[dict[str, int]] = {**Worker.concurrency_groups, LOADING: 1, READING: 1}
+    concurrency_groups: ClassVar[dict[str, int]] = {**Worker.concurrency_groups, READING: 1}
     _base: "BaseWeights | None" = None
 
     def open_rendezvous(self) -> "Address":

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ..model.host import DeviceFacts
     from ..model.kernels.reference import Kernels
 
+LOADING = "loading"  # This concurrency group has its own thread, so that no step waits for an adapter or a draft.
+
 
 @dataclass(frozen=True, slots=True)
 class Location:
@@ -47,7 +49,7 @@ class KernelReport:
 class Worker:
     """The base class of both worker actors. cluster/worker_group.py calls the start-up methods in order."""
 
-    concurrency_groups: ClassVar[dict[str, int]] = {"heartbeats": 1}
+    concurrency_groups: ClassVar[dict[str, int]] = {"heartbeats": 1, LOADING: 1}
 
     def __init__(self, device_type: str) -> None:
         self._device = device_type

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..core.cache_layout import CacheLayout, PoolSizes
 from ..core.config import EngineConfig, SchedulerConfig, StepLimits
+from ..core.draft_pool import DraftRoom
 from ..core.errors import ConfigError
 from .pool_sizes import MAX_BLOCKS, TYPICAL_TOKENS, UNLIMITED, PoolSizer
 
@@ -15,6 +16,8 @@ _DEFAULT_CPU_KV_BYTES = 4 * 2**30
 _DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 _DEFAULT_CPU_STATES_PER_SEQUENCE = 8  # The default budget keeps no more snapshots than that.
 _STATES_PER_KEPT_SLOT = 8  # One state slot in this many is kept for snapshots.
+_UNKNOWN_DRAFT_SHARE = 4  # A draft that is not known at start is taken to cache this many times less than the target.
+_DRAFT_STATES_PER_SEQUENCE = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +51,38 @@ def pool_bytes(layouts: Sequence[CacheLayout], sizes: PoolSizes, block_size: int
 def _layouts(config: EngineConfig, num_ranks: int) -> list[CacheLayout]:
     """Returns the layouts of that many target ranks and of the draft."""
     ranks = [config.target.cache_layout(config.options.tensor_parallel_size)] * num_ranks
-    return [*ranks, config.draft.cache_layout()] if config.draft else ranks
+    return [*ranks, draft_layout(config)] if config.draft or config.max_drafts else ranks
+
+
+def draft_layout(config: EngineConfig) -> CacheLayout:
+    """Returns the shared draft's layout, or else one that sets memory aside for the pool of the own drafts."""
+    if config.draft is not None:
+        return config.draft.cache_layout()
+    target = config.target.cache_layout()
+    return CacheLayout(full_bytes=(target.full_bytes + target.window_bytes) // _UNKNOWN_DRAFT_SHARE)
+
+
+def reserved_draft_bytes(config: EngineConfig) -> int:
+    """Returns what a GPU's pools leave for own drafts. They leave nothing unless the user has set max_drafts."""
+    if config.draft is None or config.options.speculation.max_drafts is None:
+        return 0
+    return config.max_drafts * config.draft.model_bytes(1)
+
+
+def draft_room(config: EngineConfig, sizes: PoolSizes, device: str, working_bytes: int = 0) -> DraftRoom:
+    """Returns the room for own drafts beside the target's pools, which have these sizes."""
+    options = config.options
+    if config.draft is not None:
+        return DraftRoom(sizes, working_bytes=working_bytes)
+    num_states = min(sizes.num_blocks, _DRAFT_STATES_PER_SEQUENCE * options.max_num_seqs)
+    most = PoolSizes(sizes.num_blocks, sizes.num_blocks, num_states)
+    if options.num_gpu_blocks_override is not None:
+        return DraftRoom(most, working_bytes=working_bytes)
+    set_aside = draft_layout(config).pool_bytes(sizes, options.block_size)
+    if device == "cpu":  # The target's pools may have left more of the budget than that.
+        budget = options.kv_cache_memory_bytes or _DEFAULT_CPU_KV_BYTES
+        set_aside += budget - pool_bytes(_layouts(config, options.tensor_parallel_size), sizes, options.block_size)
+    return DraftRoom(most, set_aside, working_bytes)
 
 
 def _requested_sizes(config: EngineConfig, sizer: PoolSizer, layouts: Sequence[CacheLayout]) -> PoolSizes | None:

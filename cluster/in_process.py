@@ -7,7 +7,7 @@ machines that have neither Ray nor transformers, so it must not import them.
 import asyncio
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
@@ -15,6 +15,8 @@ import torch
 
 from ..core.cache_layout import PoolSizes
 from ..core.config import EngineConfig, EngineInfo, ModelConfig, RunnerConfig, SchedulerConfig, StepLimits
+from ..core.draft_pool import DraftPool, DraftRoom
+from ..core.errors import ModelError, first_line
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef, DraftRef, PastAnswer, Request, Update
 from ..core.stats import EngineStats
@@ -29,6 +31,7 @@ from ..model.file_versions import WeightFiles
 from ..model.kernels.reference import Kernels
 from ..model.kernels.select import requested_back_end, select_kernels
 from ..model.parallel import Group
+from ..model.resident_drafts import ResidentDrafts
 from ..model.target_runner import TargetRunner
 from ..scheduler.engine_core import EngineCore
 from ..scheduler.executor import TimedExecutor
@@ -74,7 +77,7 @@ class RankThreads:
 
 
 class InProcessWorkers:
-    """The target's ranks and the draft, behind the `Target` and `Draft` protocols that the step loop calls."""
+    """The target's ranks and the drafts, behind the `Target` and `DraftWorker` protocols that the step loop calls."""
 
     def __init__(self, ranks: RankThreads, draft: DraftRunner | None) -> None:
         self.ranks = ranks
@@ -82,6 +85,11 @@ class InProcessWorkers:
         draft_spec = draft.config.spec if draft else None
         self.rank_runners = [TargetRunner(decoder, draft_spec) for decoder in ranks.decoders]
         self.pool_sizes = PoolSizes.uniform(0)
+        self.open_for_own_drafts(DraftRoom(self.pool_sizes))
+
+    def open_for_own_drafts(self, room: DraftRoom) -> None:
+        """Starts the drafts afresh, with the shared one alone."""
+        self.drafts = ResidentDrafts(self.draft, room, cpu_kernels)
 
     @property
     def target(self) -> TargetRunner:
@@ -94,6 +102,7 @@ class InProcessWorkers:
         self.ranks.run(lambda runner: runner.allocate_cache(sizes), self.rank_runners)
         if self.draft is not None:
             self.draft.allocate_cache(sizes)
+            self.open_for_own_drafts(DraftRoom(sizes))
         if limits is not None:
             self.ranks.run(lambda runner: profiling.capture_target_graphs(runner, limits), self.rank_runners)
             if self.draft is not None:
@@ -114,9 +123,14 @@ class InProcessWorkers:
         assert reply is not None and not any(other_replies), "rank 0 alone replies"
         return reply
 
+    async def load_draft(self, draft: DraftRef, kept: Collection[str]) -> DraftPool:
+        try:
+            return await asyncio.to_thread(self.drafts.load, draft.digest, cast(OwnDraft, draft.weights), kept)
+        except Exception as error:  # As on Ray, any error in a load is the draft's alone.
+            raise ModelError(f"the draft could not be loaded: {first_line(error)}") from error
+
     async def propose(self, batch: DraftBatch) -> DraftReply:
-        assert self.draft is not None
-        return self.draft.propose(batch)
+        return self.drafts.propose(batch)
 
 
 def cpu_kernels(config: ModelConfig, threads: int = 1, back_end: str | None = None) -> Kernels:
@@ -134,6 +148,7 @@ def load_on_cpu(config: EngineConfig) -> tuple[SchedulerConfig, InProcessWorkers
         draft = DraftRunner(config.draft, cpu_kernels(config.draft))
     workers = InProcessWorkers(ranks, draft)
     workers.allocate_caches(scheduler_config.pool_sizes)
+    workers.open_for_own_drafts(capacity.draft_room(config, scheduler_config.pool_sizes, "cpu"))
     return scheduler_config, workers
 
 
@@ -157,7 +172,7 @@ class InProcessEngine:
         if workers.draft is not None:
             self.weight_files["draft"] = WeightFiles.read(workers.draft.config.source)
         self._base_weights = BaseWeights(decoder.config, self.weight_files["target"])
-        executor = TimedExecutor(workers, workers if workers.draft else None, clock)
+        executor = TimedExecutor(workers, workers if workers.draft or config.max_drafts else None, clock)
         if workers.ranks.is_blocking:
             asyncio.run(executor.calibrate(config))
         else:

@@ -31,7 +31,7 @@ def _plan_placement(config: EngineConfig, is_private_ray: bool) -> tuple[str, La
     if is_private_ray and device == "cuda" and not any(node.get("GPU") for node in nodes):
         raise ConfigError(f"cannot place the engine, since Ray found no GPU. {explain_missing_gpu()}")
     free_gpus = ray.available_resources().get("GPU", 0)
-    return device, lay_out(config.options, config.draft is not None, device, nodes, free_gpus)
+    return device, lay_out(config.options, config.options.speculation.runs_draft, device, nodes, free_gpus)
 
 
 class RayEngine:
@@ -64,7 +64,7 @@ class RayEngine:
             self._watchdog = Watchdog(options, scheduler, self.worker_group, self._actors, self._restart_budget)
             self._base = RemoteBaseWeights(self.worker_group.ranks[0], options.max_restarts, self._actors.stopped)
             self.info = EngineInfo(device, config.target.dtype, kernels, scheduler_config.max_model_len)
-            self.weight_files = {worker.kind: worker.files for worker in self.worker_group.workers}
+            self.weight_files = {worker.kind: worker.files for worker in self.worker_group.with_models()}
             self._teardown = stack.pop_all()
 
     async def watch(self) -> None:

@@ -30,12 +30,15 @@ class RestartBudget:
         if self._clock() - self._recovered_at > _STABLE_S:
             self._counts.clear()
 
-    def take(self, kind: WorkerKind) -> int | None:
-        """Counts one more restart and returns its number, from 1. Returns None if the budget is used up."""
+    def take(self, kind: WorkerKind, is_own_drafts_fault: bool = False) -> int | None:
+        """Counts one more restart and returns its number, from 1. Returns None if the budget is used up.
+
+        A loss that a fine-tune's own draft may have caused uses none of it. The scheduler gives that draft up.
+        """
         count = self._counts.get(kind, 0)
         if count >= self._max_restarts:
             return None
-        self._counts[kind] = count + 1
+        self._counts[kind] = count if is_own_drafts_fault else count + 1
         return count + 1
 
     def on_recovery(self, kind: WorkerKind) -> None:
@@ -64,6 +67,8 @@ class RestartBudget:
 
     def _was_drafted(self, update: Update) -> bool:
         """True if the draft actor, and not only a lookup, proposed tokens for this finished request."""
-        if self._draft_spec is None or update.speculation is None:
+        if update.speculation is None:
             return False
+        if self._draft_spec is None:
+            return update.speculation.own_draft_digest is not None
         return self._draft_spec.method in update.speculation.by_source

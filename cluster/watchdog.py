@@ -84,10 +84,10 @@ class Watchdog:
         while True:
             for worker in self._group.of_kind(kind):
                 worker.is_placed = False
-            await self._result("the scheduler", self._scheduler.lose.remote(kind, reason))
+            is_own_drafts_fault = await self._result("the scheduler", self._scheduler.lose.remote(kind, reason))
             for worker in self._group.of_kind(kind):
                 await asyncio.to_thread(self._actors.kill, worker.actor)
-            if (number := self._budget.take(kind)) is None:
+            if (number := self._budget.take(kind, is_own_drafts_fault)) is None:
                 if kind == "target":
                     raise EngineError(f"{reason}, and max_restarts={limit} is used up")
                 logger.error("%s, and max_restarts=%d is used up. The engine goes on without its draft", reason, limit)

@@ -35,16 +35,12 @@ class WorkerHandle:
     kind: WorkerKind
     name: str
     actor: Any
-    model: ModelConfig
+    model: ModelConfig | None  # This is None for a draft actor without a shared draft.
     world_size: int
     is_placed: bool = False  # True while the actor's process is known to be up, so that it gets heartbeats.
     location: Location = field(init=False)
     facts: DeviceFacts = field(init=False)
     files: WeightFiles = field(init=False)  # These are the versions of the weights on the worker's node.
-
-    @property
-    def layout(self) -> CacheLayout:
-        return self.model.cache_layout(self.world_size)
 
     @property
     def label(self) -> str:
@@ -78,6 +74,10 @@ def _call_each(workers: Sequence[WorkerHandle], method: str, *arguments: object)
     return _gather(workers, [getattr(worker.actor, method).remote(*arguments) for worker in workers])
 
 
+def _models(workers: Sequence[WorkerHandle]) -> dict[WorkerHandle, ModelConfig]:
+    return {worker: worker.model for worker in workers if worker.model is not None}
+
+
 class WorkerGroup:
     """The workers of one engine. Its methods block until the workers have done what is asked."""
 
@@ -85,15 +85,24 @@ class WorkerGroup:
         self._config = config
         self._options = config.options
         self._device = device
+        self._draft_working_bytes = 0  # On a GPU, the steps of all workers on the draft's card need this much.
         self.ranks = [
             WorkerHandle("target", f"target rank {i}", actor, config.target, len(ranks))
             for i, actor in enumerate(ranks)
         ]
-        self.draft = WorkerHandle("draft", "the draft", draft, config.draft, 1) if config.draft else None
+        has_draft = config.options.speculation.runs_draft
+        self.draft = WorkerHandle("draft", "the draft", draft, config.draft, 1) if has_draft else None
         self.workers = [*self.ranks, *([self.draft] if self.draft else [])]
 
     def of_kind(self, kind: WorkerKind) -> list[WorkerHandle]:
         return [worker for worker in self.workers if worker.kind == kind]
+
+    def with_models(self, workers: list[WorkerHandle] | None = None) -> list[WorkerHandle]:
+        """Returns those of these workers, or of all, that load a model as they start."""
+        return list(_models(workers or self.workers))
+
+    def _layout(self, worker: WorkerHandle) -> CacheLayout:
+        return worker.model.cache_layout(worker.world_size) if worker.model else capacity.draft_layout(self._config)
 
     def start(self, fastest_kernels: str, download_here: bool, draft_has_bundle: bool) -> tuple[SchedulerConfig, str]:
         """Checks the devices, loads the models and allocates the KV pools.
@@ -111,13 +120,13 @@ class WorkerGroup:
             scheduler_config = capacity.scheduler_config(config, capacity.size_cpu_pools(config), device, has_device)
         self._check_memory(scheduler_config.pool_sizes if scheduler_config else PoolSizes.uniform(0))
         if download_here:  # In this process, the user sees the download's progress bars.
-            for model in {worker.model.source for worker in self.workers}:
-                fetch_weights(model)
+            for source in {model.source for model in _models(self.workers).values()}:
+                fetch_weights(source)
         self._identify_weights()
         self._kernels = self._load(self.workers)
         scheduler_config = scheduler_config or capacity.scheduler_config(config, self._profile(), device, has_device)
         self._pools = scheduler_config.pool_sizes, capacity.step_limits(config, device)
-        _call_each(self.workers, "allocate_cache", *self._pools)
+        self._allocate_caches(self.workers)
         return scheduler_config, self._kernels
 
     def restart(self, kind: WorkerKind) -> None:
@@ -134,11 +143,18 @@ class WorkerGroup:
             raise ConfigError(
                 f"the new ranks run the {kernels} kernels and not {self._kernels}, so their text would differ"
             )
-        _call_each(workers, "allocate_cache", *self._pools)
+        self._allocate_caches(workers)
+
+    def _allocate_caches(self, workers: list[WorkerHandle]) -> None:
+        _call_each(self.with_models(workers), "allocate_cache", *self._pools)
+        if self.draft is not None and self.draft in workers:
+            room = capacity.draft_room(self._config, self._pools[0], self._device, self._draft_working_bytes)
+            _call_each([self.draft], "open_for_own_drafts", room, self._kernel_request(self.draft))
 
     def _identify_weights(self) -> None:
         """Records the versions of the weight files, and checks that all ranks' nodes have the same."""
-        self._set_files(self.workers, lambda worker: worker.actor.read_weight_files.remote(worker.model.source))
+        models = _models(self.workers)
+        self._set_files(self.workers, lambda worker: worker.actor.read_weight_files.remote(models[worker].source))
         first = self.ranks[0]
         for rank in (rank for rank in self.ranks if rank.location.node_id != first.location.node_id):
             if changed := changed_names(first.files.checksums, rank.files.checksums):
@@ -146,6 +162,7 @@ class WorkerGroup:
 
     def _set_files(self, workers: list[WorkerHandle], call: Callable[[WorkerHandle], Any]) -> None:
         """Sets the workers' `files` by a Ray call. It reads whole files, so one worker makes it for all on its node."""
+        workers = self.with_models(workers)
         readers = {(worker.location.node_id, worker.kind): worker for worker in workers}
         results = _gather([*readers.values()], [call(reader) for reader in readers.values()])
         found = dict(zip(readers, results, strict=True))
@@ -177,17 +194,17 @@ class WorkerGroup:
             worker.facts = facts
 
     def _check_dtypes(self, workers: list[WorkerHandle]) -> None:
-        for worker in workers:
-            if worker.model.dtype == "bfloat16" and not worker.facts.has_bfloat16:
+        for worker, model in _models(workers).items():
+            if model.dtype == "bfloat16" and not worker.facts.has_bfloat16:
                 found, needed = (".".join(map(str, c or ())) for c in (worker.facts.capability, BFLOAT16_CAPABILITY))
                 lack = (
                     f"{worker.label} has a {worker.facts.name} of compute capability {found}; bfloat16 needs {needed}"
                 )
-                dtype = "float32" if worker.model.overflows_float16 else "float16"
+                dtype = "float32" if model.overflows_float16 else "float16"
                 if worker is not self.draft:
                     raise ConfigError(f"{lack}. Set dtype={dtype!r}")
                 logger.warning("%s. It runs in %s, which cannot change the text", lack, dtype)
-                worker.model = replace(worker.model, dtype=dtype)
+                worker.model = replace(model, dtype=dtype)
 
     def _draft_has_own_compute(self) -> bool:
         """False on CPU if the draft shares a node with a rank, unless `cpus_per_rank` gives each its own cores."""
@@ -210,8 +227,8 @@ class WorkerGroup:
         for where, group in self._by_device():
             capacity.check_fits(
                 where,
-                weights=sum(w.model.model_bytes(w.world_size) for w in group),
-                kv=capacity.pool_bytes([w.layout for w in group], sizes, self._options.block_size),
+                weights=sum(model.model_bytes(w.world_size) for w, model in _models(group).items()),
+                kv=capacity.pool_bytes([self._layout(w) for w in group if w.model], sizes, self._options.block_size),
                 available=min(w.facts.available_bytes for w in group),
             )
 
@@ -230,12 +247,14 @@ class WorkerGroup:
         has_old_card = any((w.facts.capability or TENSOR_CORE_CAPABILITY) < TENSOR_CORE_CAPABILITY for w in group)
         return self._options.batch_invariant and not has_old_card
 
+    def _kernel_request(self, worker: WorkerHandle) -> KernelRequest:
+        return KernelRequest(self._threads(worker), self._fastest_kernels, self._is_batch_invariant(worker))
+
     def _load(self, workers: list[WorkerHandle]) -> str:
         """Loads these workers' models, the draft's at the same time as the target's. Returns the kernels' name."""
-
-        def request(worker: WorkerHandle) -> KernelRequest:
-            return KernelRequest(self._threads(worker), self._fastest_kernels, self._is_batch_invariant(worker))
-
+        if not (workers := self.with_models(workers)):
+            return self._kernels
+        request = self._kernel_request
         target = self._config.target
         draft = self.draft if self.draft in workers else None
         ranks = [worker for worker in workers if worker is not draft]
@@ -271,7 +290,14 @@ class WorkerGroup:
     def _profile(self) -> PoolSizes:
         """Runs the largest step on every GPU, and sizes the pools from what is left."""
         limits = capacity.step_limits(self._config, self._device)
-        working = dict(zip(self.workers, _call_each(self.workers, "profile", limits), strict=True))
+        profiled = self.with_models()
+        working = dict(zip(profiled, _call_each(profiled, "profile", limits), strict=True))
+        if self.draft is not None:
+            # A draft that is not known yet is taken to need no more for a step than rank 0.
+            working.setdefault(self.draft, working[self.ranks[0]])
+            [beside] = [group for _, group in self._by_device() if self.draft in group]
+            self._draft_working_bytes = sum(working[worker] for worker in beside)
+            working[self.draft] += capacity.reserved_draft_bytes(self._config)
         for _ in range(2):  # The first reading makes each worker give back its spare memory, and the second sees that.
             self._read_devices(self.workers)
         gpus = [
@@ -279,7 +305,7 @@ class WorkerGroup:
                 where,
                 available_bytes=min(w.facts.available_bytes for w in group),
                 working_bytes=sum(working[w] for w in group),
-                layouts=[w.layout for w in group],
+                layouts=[self._layout(w) for w in group],
             )
             for where, group in self._by_device()
         ]

@@ -4,10 +4,11 @@ The scheduler actor receives only a `SchedulerConfig`, which holds nothing from 
 a class from its drafter's file, so unpickling one imports torch.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 from .cache_layout import CacheLayout, PoolSizes, read_layout
+from .draft_pool import DraftPool
 from .draft_spec import DraftSpec
 from .model_spec import DTYPE_BYTES, ModelSource, ModelSpec
 from .options import DEFAULT_SPECULATIVE_TOKENS, EngineOptions, SpeculativeConfig
@@ -190,6 +191,14 @@ class SchedulerConfig:
     @property
     def max_proposal(self) -> int:
         return longest_proposal(self.speculation, self.draft_spec)
+
+    @property
+    def max_drafts(self) -> int:
+        return self.speculation.num_own_drafts
+
+    def for_draft_pool(self, pool: DraftPool) -> "SchedulerConfig":
+        """Returns the settings for the parts that serve a pool which was set up after the start, with its sizes."""
+        return replace(self, draft_spec=pool.spec, draft_layout=pool.layout, **pool.sizes._asdict())
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,10 @@ from typing import Any, Self
 
 import msgspec
 
+from .draft_spec import DraftSpec
+
+SHARED_DRAFT = ""  # This is the shared draft's id. A fine-tune's own draft has its digest as its id.
+
 
 class Message(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The base class of everything that a channel carries. core/wire.py encodes it by its annotations.
@@ -152,6 +156,7 @@ class DraftItem(Message, frozen=True):
     early_exit: EarlyExit | None = None  # Without one, the draft guesses all max_tokens.
     stop_token_ids: frozenset[int] = frozenset()  # These end the answer, so the draft guesses nothing after them.
     vocab_size: int = 0  # This is the request's vocabulary size, or 0 if that is the target's.
+    draft_id: str = SHARED_DRAFT
 
     def is_known(self, token_id: int) -> bool:
         """True if the draft's choice is in the request's vocabulary, which may be smaller than the target's."""
@@ -165,7 +170,7 @@ class DraftItem(Message, frozen=True):
 
 
 class DraftBatch(Message, frozen=True):
-    """One call to the draft."""
+    """One call to the draft actor. Its items may be for different drafts."""
 
     tag: StepTag
     items: tuple[DraftItem, ...]
@@ -173,6 +178,21 @@ class DraftBatch(Message, frozen=True):
     # A draft that replays GPU graphs cannot look at its tokens between passes, so it cannot exit early. It guesses
     # this many tokens for each item instead, within the item's max_tokens. With 0, it guesses all max_tokens.
     planned_tokens: int = 0
+    # The two limits above are the shared draft's. Each own draft that guesses has its id and its two limits here.
+    own_limits: tuple[tuple[str, float, int], ...] = ()
+
+    def indices_by_draft(self) -> dict[str, list[int]]:
+        """Returns the positions of each draft's items."""
+        indices: dict[str, list[int]] = {}
+        for index, item in enumerate(self.items):
+            indices.setdefault(item.draft_id, []).append(index)
+        return indices
+
+    def for_draft(self, draft_id: str, indices: Sequence[int]) -> "DraftBatch":
+        """Returns one draft's part of the call, with that draft's limits in the place of the shared one's."""
+        limits = ((SHARED_DRAFT, self.min_margin, self.planned_tokens), *self.own_limits, (draft_id, 0.0, 0))
+        _, min_margin, planned_tokens = next(entry for entry in limits if entry[0] == draft_id)
+        return DraftBatch(self.tag, tuple(self.items[index] for index in indices), min_margin, planned_tokens)
 
     def _with_parts(self, swap: Callable[[Any], StateRows]) -> "DraftBatch":
         items = (item.replace(states=tuple(map(swap, item.states))) if item.states else item for item in self.items)
@@ -224,11 +244,23 @@ class VerifyItem(Message, frozen=True):
     masks: tuple[bytes, ...] = ()  # A grammar gives one mask for each proposed token, and one for the bonus token.
 
 
+class StateSharing(Message, frozen=True):
+    """Which hidden states the target shares for an item that has `shares_states`."""
+
+    tapped_layers: tuple[int, ...] = ()
+    every_token: bool = False  # A drafter with a cache needs the state of every token, and any other only the newest.
+
+    @staticmethod
+    def of(spec: DraftSpec | None) -> "StateSharing":
+        return StateSharing(spec.tapped_layers, spec.has_cache) if spec else StateSharing()
+
+
 class VerifyBatch(Message, frozen=True):
     """One step of the target. Every rank gets the same message."""
 
     tag: StepTag
     items: tuple[VerifyItem, ...]
+    sharing: StateSharing | None = None  # Without a shared draft, the target cannot know this when it starts.
 
 
 class TokenLogprobs(Message, frozen=True):

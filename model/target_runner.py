@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.cache_layout import PoolSizes
 from ..core.draft_spec import DraftSpec
-from ..core.messages import SamplingMetadata, TokenLogprobs, Verdict, VerifyBatch, VerifyItem, VerifyReply
+from ..core.messages import SamplingMetadata, StateSharing, TokenLogprobs, Verdict, VerifyBatch, VerifyItem, VerifyReply
 from . import sampler
 from .batch import Batch
 from .decoder import Decoder
@@ -94,9 +94,7 @@ class TargetRunner:
 
     def __init__(self, decoder: Decoder, draft_spec: DraftSpec | None = None) -> None:
         self.decoder = decoder
-        self._tapped_layers = draft_spec.tapped_layers if draft_spec else ()
-        # A drafter with a cache needs the state of every token. One without needs only the newest.
-        self._shares_every_state = draft_spec is not None and draft_spec.has_cache
+        self._sharing = StateSharing.of(draft_spec)  # A message may name another.
         self.graphs = Graphs(decoder.kernels, decoder.config)
 
     def allocate_cache(self, sizes: PoolSizes) -> None:
@@ -114,9 +112,10 @@ class TargetRunner:
         upload = self.decoder.kernels.upload
         num_captures = self.graphs.num_captures
         batch = self.graphs.flatten([item.chunk for item in items], [item.adapter_slot for item in items])
+        sharing = message.sharing or self._sharing
         # A graph always has the taps, so that one serves the steps that share states and those that do not.
         is_tapped = self.graphs.holds(len(batch.token_ids)) or any(item.shares_states for item in items)
-        hidden, *taps = self._forward(batch, self._tapped_layers if is_tapped else ())
+        hidden, *taps = self._forward(batch, sharing.tapped_layers if is_tapped else ())
 
         builders = [_VerdictBuilder() for _ in items]
         logit_rows = [row for parts in zip(items, batch.ends, builders, strict=True) for row in _logit_rows(*parts)]
@@ -130,7 +129,7 @@ class TargetRunner:
             return None
         if not logit_rows:
             self.decoder.kernels.wait()
-        shared = self._collect_states(items, batch.ends, builders, hidden)
+        shared = self._collect_states(items, batch.ends, builders, hidden, sharing)
         states = torch.cat([layer[upload(shared)] for layer in taps or [hidden]], 1).cpu().numpy() if shared else None
         verdicts = tuple(builder.build() for builder in builders)
         has_captured = self.graphs.num_captures > num_captures
@@ -143,14 +142,20 @@ class TargetRunner:
             hidden, taps = decoder.forward_tapped(batch, tapped_layers, embedded)
             return [hidden, *taps]
 
-        if (key := decoder.graph_key(batch.adapters)) is None:
+        if (adapters_key := decoder.graph_key(batch.adapters)) is None:
             return run(batch)
+        key = (adapters_key, tapped_layers)
         if decoder.embedding.is_adapted(batch.adapters):  # A graph cannot hold an adapted embedding.
             return self.graphs.run_batch(key, run, batch, *decoder.embedding(batch.token_ids, batch.adapters))
         return self.graphs.run_batch(key, run, batch)
 
     def _collect_states(
-        self, items: Sequence[VerifyItem], ends: list[int], builders: list[_VerdictBuilder], hidden: Tensor
+        self,
+        items: Sequence[VerifyItem],
+        ends: list[int],
+        builders: list[_VerdictBuilder],
+        hidden: Tensor,
+        sharing: StateSharing,
     ) -> list[int]:
         """Gives each verdict the hidden states that its item asked for, and returns the rows to share."""
         shared: list[int] = []
@@ -161,7 +166,7 @@ class TargetRunner:
                 builder.states = tuple(row.tobytes() for row in rows.cpu().numpy())
             if item.shares_states:
                 stop = last_row + max(1, len(builder.token_ids))  # This is the row after the accepted tokens.
-                start = end - len(item.chunk.token_ids) if self._shares_every_state else stop - 1
+                start = end - len(item.chunk.token_ids) if sharing.every_token else stop - 1
                 builder.shared_rows = range(len(shared), len(shared) + stop - start)
                 shared += range(start, stop)
         return shared

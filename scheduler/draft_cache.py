@@ -6,6 +6,8 @@ What a drafter needs follows from two traits of its DraftSpec:
 - With states alone, it keeps nothing, and needs only the state that chose the newest token.
 - With both, position t of its cache is made from the target's states at t and the token at t + 1. It needs the states
   of every position, so a sequence that it has once left out goes on without it.
+
+All drafts have the same traits and share the pool. A block belongs to one draft, whose id is part of its prefix key.
 """
 
 from collections.abc import Iterable
@@ -15,7 +17,6 @@ from operator import eq
 from ..core.config import SchedulerConfig
 from ..core.draft_spec import DraftSpec
 from ..core.messages import StateRows
-from ..core.requests import Request
 from .kv import BlockTable
 from .plan import ScheduledSequence
 from .pools import Pools
@@ -27,7 +28,9 @@ def common_prefix_length(first: Iterable[int], second: Iterable[int]) -> int:
 
 
 def can_draft(spec: DraftSpec, sequence: Sequence) -> bool:
-    """True if the sequence allows a proposal, and has not outgrown the draft's context."""
+    """True if the sequence has a draft, allows a proposal, and has not outgrown the draft's context."""
+    if sequence.draft_id is None:
+        return False
     return sequence.max_proposal > 0 and len(sequence.token_ids) + max(1, spec.num_lookahead) <= spec.max_model_len
 
 
@@ -35,17 +38,47 @@ class DraftCache:
     """The part of the scheduler that does for the draft what the rest does for the target."""
 
     def __init__(self, spec: DraftSpec, config: SchedulerConfig) -> None:
-        self._spec = spec
+        self.spec = spec
         self._step_tokens = config.max_num_batched_tokens
         self.pools = Pools("draft", config.draft_layout, config) if spec.has_cache else None
 
-    def new_table(self, request: Request, token_ids: list[int]) -> BlockTable | None:
+    def _new_table(self, sequence: Sequence, draft_id: str | None) -> BlockTable | None:
         """Returns an empty table. Its prefix keys include the adapter only if the target's states go into the cache."""
-        if self.pools is None:
+        if self.pools is None or draft_id is None:
             return None
-        if self._spec.reads_states:
-            return self.pools.new_table(token_ids, request.owner, lookahead=1)
-        return self.pools.new_table(token_ids, (request.cache_salt,))
+        request = sequence.request
+        if self.spec.reads_states:
+            return self.pools.new_table(sequence.token_ids, (draft_id, *request.owner), lookahead=1)
+        return self.pools.new_table(sequence.token_ids, (draft_id, request.cache_salt))
+
+    def switch(self, sequence: Sequence, draft_id: str | None) -> bool:
+        """Moves a sequence that is in no plan to another draft, or to none. Returns False if it cannot move.
+
+        A cache that is made from states can take a running sequence over only if it has all that the old one has read.
+        """
+        old = sequence.draft
+        new = self._new_table(sequence, draft_id)
+        was_open = old is not None and bool(old.blocks)
+        num_read = sequence.num_draft_computed
+        needs_all_states = new is not None and self.spec.reads_states and bool(sequence.target.blocks)
+        if new is not None and needs_all_states:
+            is_cached = num_read % new.pool.block_size == 0 and new.count_cached() >= num_read
+            if not (was_open and is_cached):
+                return False
+        states = sequence.states
+        self.drop(sequence)
+        sequence.draft = new
+        sequence.draft_id = draft_id
+        sequence.states = [] if draft_id is None else states
+        if new is not None and was_open:
+            is_open = new.open(num_read if needs_all_states else None)
+            if needs_all_states and not (is_open and new.num_computed == num_read):
+                self.drop(sequence)
+        return True
+
+    def can_wait(self, sequence: Sequence) -> bool:
+        """False once the states that wait for a draft to be loaded would be too many for it to read in one call."""
+        return sum(len(part.rows) for part in sequence.states) <= self._step_tokens
 
     def open(self, sequence: Sequence) -> bool:
         """Allocates a new sequence's blocks in both pools. Returns False, with none taken, if the target's do not fit.
@@ -55,7 +88,7 @@ class DraftCache:
         table = sequence.draft
         if table is None:
             return sequence.target.open(sequence.max_cached)
-        reads_states = self._spec.reads_states
+        reads_states = self.spec.reads_states
         max_cached = min(sequence.max_cached, table.count_cached()) if reads_states else sequence.max_cached
         if not sequence.target.open(max_cached):
             return False
@@ -81,34 +114,34 @@ class DraftCache:
         table = sequence.draft
         if table is None:
             return num_guesses
-        if self._spec.reads_states:
+        if self.spec.reads_states:
             needs_blocks = bool(sequence.states)
         else:
             needs_blocks = num_guesses > 0 or (bool(table.blocks) and not sequence.is_decoding)
         if not needs_blocks or not (table.blocks or table.open()):
             return 0
         length = len(sequence.token_ids)
-        if not self._spec.reads_states and (end := min(scheduled.end, table.num_computed + self._step_tokens)) < length:
+        if not self.spec.reads_states and (end := min(scheduled.end, table.num_computed + self._step_tokens)) < length:
             # It cannot reach the newest token in this step. A request for one guess makes it read on.
             table.grow(min(end, table.capacity))
             return min(num_guesses, 1)
         if table.capacity < length:
-            if self._spec.reads_states:
+            if self.spec.reads_states:
                 self.drop(sequence)
             return 0
         room = table.capacity - length
-        if num_guesses == 0 or room < self._spec.num_lookahead:
+        if num_guesses == 0 or room < self.spec.num_lookahead:
             table.grow(length)
             return 0
         num_guesses = min(num_guesses, room + 1)  # The draft never reads its last guess.
-        table.grow(length + max(self._spec.num_lookahead, num_guesses - 1))
+        table.grow(length + max(self.spec.num_lookahead, num_guesses - 1))
         return num_guesses
 
     def _wants_states(self, sequence: Sequence) -> bool:
         """True if the target should share this step's hidden states of the sequence."""
-        if not self._spec.reads_states:
+        if not self.spec.reads_states:
             return False
-        return can_draft(self._spec, sequence) if sequence.draft is None else bool(sequence.draft.blocks)
+        return can_draft(self.spec, sequence) if sequence.draft is None else bool(sequence.draft.blocks)
 
     def commit(self, scheduled: ScheduledSequence, read: tuple[int, ...] | None, states: StateRows | None) -> None:
         """Moves the draft's cursor over what it has read, once the step's tokens are in the sequence."""
@@ -117,7 +150,7 @@ class DraftCache:
         if table is None:
             sequence.states = [states] if states else []
             return
-        if read is not None and self._spec.reads_states:
+        if read is not None and self.spec.reads_states:
             # The KV of its guesses came from its own states, so it is dropped even where a guess was right.
             table.advance(scheduled.start)
             sequence.states = []
@@ -125,7 +158,7 @@ class DraftCache:
             table.advance(table.num_computed + common_prefix_length(read, sequence.token_ids[table.num_computed :]))
         elif table.state is not None:
             table.state.end_step()
-        if not can_draft(self._spec, sequence) or (self._spec.reads_states and states is None):
+        if not can_draft(self.spec, sequence) or (self.spec.reads_states and states is None):
             self.drop(sequence)
         elif states is not None:
             sequence.states.append(states)

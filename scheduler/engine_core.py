@@ -6,14 +6,17 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer
 
-from ..core.config import SchedulerConfig
+from ..core.config import STEP_TIMEOUT_S, SchedulerConfig
+from ..core.draft_pool import DraftPool
 from ..core.errors import EngineError, RequestError
-from ..core.messages import Verdict, VerifyBatch
+from ..core.messages import SHARED_DRAFT, DraftBatch, StateSharing, Verdict, VerifyBatch
 from ..core.requests import DraftRef, Finish, PastAnswer, Request, Update
 from ..core.stats import EngineStats, StepTimes
 from .adapter_loader import AdapterLoader
 from .background import BackgroundTasks
 from .detokenizer import Vocabulary
+from .draft_loader import DraftLoader
+from .draft_slots import DraftLoad
 from .executor import TimedExecutor
 from .grammars import Grammars
 from .outputs import OutputQueue
@@ -21,6 +24,7 @@ from .plan import NO_PROPOSAL, Plan, Proposals, ScheduledSequence
 from .recovery import Recovery
 from .scheduler import Scheduler
 from .slots import AdapterLoad
+from .speculation.calibration import calibrate_first_draft
 from .speculation.combined import CombinedProposer
 from .speculation.proposer import NoProposer, Proposer
 from .workers import Target
@@ -39,8 +43,9 @@ class EngineCore:
         tokenizer_json: str | None,
         grammars: Grammars | None = None,
     ) -> None:
+        self._config = config
         self._executor = executor
-        self.recovery = Recovery(executor, self._on_target_lost, self._wake)
+        self.recovery = Recovery(executor, self._on_target_lost, self._on_draft_lost, self._wake)
         self._proposer: Proposer = NoProposer()
         if config.speculation.method != "none":
             self._proposer = CombinedProposer(config, executor.costs, self.recovery)
@@ -48,6 +53,10 @@ class EngineCore:
         self.scheduler = Scheduler(config, self._proposer, vocabulary)
         self._outputs = OutputQueue()
         self._loader = AdapterLoader(self.scheduler, self._outputs)
+        self._draft_loader = DraftLoader(self.scheduler.drafts, executor, self.recovery)
+        # Without a shared draft, the first own draft sets up the pool. It waits here until no plan is in flight.
+        self._first_draft: tuple[str, DraftPool] | None = None
+        self._sharing: StateSharing | None = None  # This is set while such a pool is in use.
         self._grammars = grammars or Grammars(tokenizer_json or "")
         self._compiling: dict[int, Request] = {}  # These requests reach the scheduler once their grammar is compiled.
         self._background = BackgroundTasks(self._on_task_done)
@@ -73,7 +82,7 @@ class EngineCore:
         items = tuple(scheduled.verify_item(proposals.get(scheduled, NO_PROPOSAL).token_ids) for scheduled in live)
         self._verifying[plan] = proposals
         try:
-            reply = await self._executor.verify(VerifyBatch(plan.tag, items))
+            reply = await self._executor.verify(VerifyBatch(plan.tag, items, self._sharing))
         except EngineError as error:
             if plan.tag.epoch == self.scheduler.epoch:
                 self.recovery.lose("target", str(error))
@@ -87,6 +96,8 @@ class EngineCore:
             return None
         for load in self._loader.new_loads():
             self._background.start(self._load(load, self._executor.target))
+        for draft_load in () if self.recovery.has_draft_change else self.scheduler.start_draft_loads():
+            self._background.start(self._load_draft(draft_load))
         return None if self._loader.is_quarantined else self.scheduler.plan(is_microbatch)
 
     async def _timed_step(self, plan: Plan) -> None:
@@ -119,8 +130,12 @@ class EngineCore:
             self._executor.timer.restart()
             while True:
                 await self._run_microbatches()
+                if self._first_draft is not None and not self.recovery.has_draft_change:
+                    await self._use_draft_pool(*self._first_draft)
                 if self.recovery.has_draft_change:
                     self.scheduler.reset_draft(self.recovery.apply_draft_change())
+                    self._first_draft = None
+                    self._sharing = None
                 if (plan := self._plan()) is None:
                     break
                 await self._timed_step(plan)
@@ -150,6 +165,34 @@ class EngineCore:
     async def _load(self, load: AdapterLoad, target: Target) -> None:
         if (reason := await self._loader.run(load, target)) is not None:
             self.recovery.lose("target", reason)
+
+    def _on_draft_lost(self, reason: str, call: DraftBatch | None) -> bool:
+        digests = {item.draft_id for item in call.items} - {SHARED_DRAFT} if call else set()
+        digests.update(filter(None, [self._draft_loader.loading, self._first_draft[0] if self._first_draft else None]))
+        self.scheduler.drafts.slots.record_crash(digests, reason)
+        return bool(digests)
+
+    async def _load_draft(self, load: DraftLoad) -> None:
+        pool = await self._draft_loader.run(load)
+        if pool is not None and self._config.draft_spec is None and self._sharing is None:
+            self._first_draft = self._first_draft or (load.draft.digest, pool)
+
+    async def _use_draft_pool(self, digest: str, pool: DraftPool) -> None:
+        """Sets the engine up for the first draft's kind. It is timed between steps, since a step would slow it."""
+        executor = self._executor
+        config = self._config.for_draft_pool(pool)
+        assert executor.draft is not None
+        timing = calibrate_first_draft(executor.costs, config, executor.draft, digest, pool.state_width, executor.clock)
+        try:
+            await asyncio.wait_for(timing, STEP_TIMEOUT_S)
+        except (EngineError, TimeoutError) as error:
+            self.recovery.fail_draft(str(error) or f"the draft did not finish a step within {STEP_TIMEOUT_S:g} s")
+            return
+        self.scheduler.set_draft_pool(config)
+        self._proposer.set_draft_pool(config)
+        self._sharing = StateSharing.of(pool.spec)
+        self._first_draft = None
+        executor.timer.restart()
 
     async def _compile(self, request: Request) -> None:
         assert request.grammar is not None

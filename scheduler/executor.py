@@ -11,7 +11,7 @@ from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
 from .speculation.calibration import calibrate
 from .speculation.cost_model import CostModel
 from .step_timer import StepTimer
-from .workers import Draft, Target, WorkerKind
+from .workers import DraftWorker, Target, WorkerKind
 
 _Reply = TypeVar("_Reply", DraftReply, VerifyReply)
 
@@ -19,18 +19,20 @@ _Reply = TypeVar("_Reply", DraftReply, VerifyReply)
 class TimedExecutor:
     """Each worker gets one call at a time, so that no call's time includes a wait in a queue."""
 
-    def __init__(self, target: Target, draft: Draft | None, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self, target: Target, draft: DraftWorker | None, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
         self.target = target
         self.draft = draft
         self.costs = CostModel()
         self.timer = StepTimer(clock)
         self.called_at: dict[WorkerKind, float] = {}  # A worker is here while it has a call to answer.
-        self._clock = clock
+        self.clock = clock
         self._locks = {"target": asyncio.Lock(), "draft": asyncio.Lock()}
 
     async def calibrate(self, config: SchedulerConfig) -> None:
         """Gives the cost model its first measurements. This must come before any request."""
-        await calibrate(self.costs, config, self.target, self.draft, self._clock)
+        await calibrate(self.costs, config, self.target, self.draft, self.clock)
 
     async def _call(self, worker: WorkerKind, call: Callable[[], Awaitable[_Reply]]) -> tuple[_Reply, float, float]:
         """Returns the reply, the call's seconds, and for how many of them the other worker had a call too."""

@@ -13,16 +13,24 @@ from ..core.config import STEP_TIMEOUT_S
 from ..core.errors import EngineError
 from ..core.messages import DraftBatch, DraftReply, StepTag
 from .executor import TimedExecutor
-from .workers import Draft, Target, WorkerKind
+from .workers import DraftWorker, Target, WorkerKind
 
 _STALE_REPLY = DraftReply(StepTag(-1, -1), ())
 
 
 class Recovery:
     def __init__(
-        self, executor: TimedExecutor, on_target_lost: Callable[[str], None], wake: Callable[[], None]
+        self,
+        executor: TimedExecutor,
+        on_target_lost: Callable[[str], None],
+        on_draft_lost: Callable[[str, DraftBatch | None], bool],
+        wake: Callable[[], None],
     ) -> None:
-        """`on_target_lost` gets the reason. `wake` starts the step loop, if it has stopped."""
+        """`on_target_lost` gets the reason. `wake` starts the step loop, if it has stopped.
+
+        `on_draft_lost` also gets any call that the actor was running, and returns True if an own draft may be at fault.
+        """
+        self._on_draft_lost = on_draft_lost
         self._executor = executor
         self._on_target_lost = on_target_lost
         self._wake = wake
@@ -30,16 +38,38 @@ class Recovery:
         self._newly_lost = asyncio.Event()
         # The draft changes only between steps, so these two wait for `apply_draft_change`.
         self._draft_error: str | None = None
-        self._next_draft: Draft | None = None
+        self._next_draft: DraftWorker | None = None
         self._has_draft = True
+        self._draft_calls: list[DraftBatch] = []  # The actor takes these in order, so a crash is the first one's.
+        self._is_loss_counted = False  # True once `on_draft_lost` has been called for the current actor
+        self._is_own_drafts_fault = False
 
     async def propose(self, batch: DraftBatch) -> DraftReply:
         """Calls the draft for the proposer. A lost draft's reply is stale, so that the step goes on without it."""
+        self._draft_calls.append(batch)
         try:
             return await self._executor.propose(batch)
         except EngineError as error:
-            self._draft_error = str(error)
+            self.fail_draft(str(error))
             return _STALE_REPLY
+        finally:
+            self._draft_calls = [call for call in self._draft_calls if call is not batch]
+
+    def fail_draft(self, reason: str) -> None:
+        """Notes that a call to the draft actor has failed. The actor counts as lost once no plan is in flight."""
+        self._draft_error = reason
+        self._count_draft_loss(reason)
+
+    def _count_draft_loss(self, reason: str) -> None:
+        if not self._is_loss_counted:
+            self._is_loss_counted = True
+            self._is_own_drafts_fault = self._on_draft_lost(reason, next(iter(self._draft_calls), None))
+
+    def take_own_drafts_fault(self) -> bool:
+        """Returns True, once, if the draft actor was lost while it ran or loaded a fine-tune's own draft."""
+        is_fault = self._is_own_drafts_fault
+        self._is_own_drafts_fault = False
+        return is_fault
 
     def lose(self, worker: WorkerKind, reason: str) -> None:
         if worker not in self.lost:
@@ -47,6 +77,8 @@ class Recovery:
             self._newly_lost.set()
             if worker == "target":
                 self._on_target_lost(reason)
+            else:
+                self._count_draft_loss(reason)
 
     async def losses(self, timeout_s: float, known: Collection[WorkerKind]) -> dict[WorkerKind, str]:
         """Waits up to that long for a loss that is not yet known. A worker that never ends a step is lost too."""
@@ -65,7 +97,7 @@ class Recovery:
         self._executor.target = target
         self._wake()
 
-    def replace_draft(self, draft: Draft) -> None:
+    def replace_draft(self, draft: DraftWorker) -> None:
         self.lost.pop("draft", None)
         self._next_draft = draft
         self._wake()
@@ -81,6 +113,7 @@ class Recovery:
         if self._next_draft is not None:
             self._executor.draft = self._next_draft
             self._next_draft = None
+            self._is_loss_counted = False
         elif self._draft_error is not None:
             self.lose("draft", self._draft_error)
         self._draft_error = None

@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import count, islice
+from itertools import chain, count, islice
 from math import inf
 from operator import attrgetter
 
@@ -13,7 +13,9 @@ from ..core.messages import StateRows, StepTag, Verdict
 from ..core.requests import DraftRef, Finish, Request, Update
 from ..core.stats import EngineStats
 from .detokenizer import Detokenizer, Vocabulary
+from .draft_assigner import DraftAssigner
 from .draft_cache import DraftCache
+from .draft_slots import DraftLoad
 from .grammar_matcher import CompiledGrammar, GrammarMatcher
 from .kv import BlockPool
 from .plan import NO_PROPOSAL, Plan, Proposal, Proposals, ScheduledSequence
@@ -41,7 +43,8 @@ class Scheduler:
         self._vocabulary = vocabulary
         self._target_pools = Pools("target", config.layout, config)
         self._draft_cache = DraftCache(config.draft_spec, config) if config.draft_spec else None
-        self._has_draft = config.draft_spec is not None
+        self._is_draft_up = True  # False while the draft actor is lost
+        self.drafts = DraftAssigner(config, proposer)
         self._slots = AdapterSlots(config.max_loras)
         self._quarantine = Quarantine()
         self._stats = SchedulerStats(config.enable_prefix_caching)
@@ -58,10 +61,15 @@ class Scheduler:
         self._arrivals = count()
         self._sequence_ids = count(1)
 
+    @property
+    def _has_draft(self) -> bool:
+        return self._is_draft_up and self._draft_cache is not None
+
     def add(self, request: Request, grammar: CompiledGrammar | None = None) -> None:
         arrival = next(self._arrivals)
         samples = [self._new_sequence(request, arrival, index, grammar) for index in range(request.n)]
         first, *others = self._samples[request.request_id] = samples
+        self.set_draft(request.request_id, request.draft)
         if others and self._config.enable_prefix_caching:
             self._unforked[first] = others
             others = []
@@ -73,7 +81,7 @@ class Scheduler:
         if request.text is not None:
             assert self._vocabulary is not None
             detokenizer = Detokenizer(self._vocabulary, token_ids, request.text)
-        return Sequence(
+        sequence = Sequence(
             next(self._sequence_ids),
             request,
             index,
@@ -81,15 +89,18 @@ class Scheduler:
             token_ids=token_ids,
             stop_checker=StopChecker(request.stopping, detokenizer),
             target=self._target_pools.new_table(token_ids, request.owner),
-            draft=self._draft_cache.new_table(request, token_ids) if self._draft_cache else None,
+            draft=None,
             grammar=GrammarMatcher(grammar, request) if grammar else None,
-            own_draft=request.draft,
         )
+        if self._draft_cache is not None and self.drafts.fallback is not None:
+            sequence.is_draft_loaded = self._draft_cache.switch(sequence, self.drafts.fallback)
+        return sequence
 
     def set_draft(self, request_id: int, draft: DraftRef | None) -> None:
         """Changes a request's own draft, at any moment. Its sequences switch between two of their steps."""
-        for sequence in self._samples.get(request_id, ()):
+        for sequence in self._samples.get(request_id, ()) if self._config.max_drafts else ():
             sequence.own_draft = draft
+            self.drafts.is_active |= draft is not None
 
     def _enqueue(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
@@ -127,6 +138,12 @@ class Scheduler:
         failed = dict.fromkeys(s.request.request_id for s in self._waiting if s.request.adapter == load.adapter)
         return [update for request_id in failed for update in self.end(request_id, Finish("error", error=error))]
 
+    def start_draft_loads(self) -> list[DraftLoad]:
+        """Gives slots to the own drafts of the running sequences and the next in line, and returns the loads."""
+        if not (self.drafts.is_active and self._is_draft_up and self._may_speculate()):
+            return []
+        return self.drafts.start_loads(self._running, self._waiting[: self._config.max_num_seqs - len(self._running)])
+
     def wants_microbatches(self) -> bool:
         """True if two plans should be in flight, so that one is drafted while the other is verified."""
         may_split = self._has_draft and not self._quarantine.running and self._may_speculate()
@@ -138,6 +155,9 @@ class Scheduler:
     def plan(self, is_microbatch: bool = False) -> Plan | None:
         """Plans the next step, if anything can run. Sequences that are in flight in another plan are left out."""
         plan = Plan(StepTag(self.epoch, self._num_plans), is_microbatch, self._has_draft)
+        for sequence in self._running if self.drafts.is_active else ():
+            if sequence.in_flight is None:
+                self.drafts.assign(sequence, self._draft_cache)
         if had_quarantine := bool(self._quarantine.running):
             self._plan_alone(plan, self._quarantine.running[0])
         else:
@@ -153,6 +173,8 @@ class Scheduler:
         if self._draft_cache is not None and plan.has_draft:
             for scheduled in plan.scheduled:
                 self._draft_cache.prepare(scheduled)
+        if self.drafts.is_active:
+            self.drafts.pin(plan)
         self._num_plans += 1
         return plan
 
@@ -267,6 +289,8 @@ class Scheduler:
                 budget -= self._schedule_chunk(plan, sequence, budget)
 
     def _open_tables(self, sequence: Sequence, batch_size: int) -> bool:
+        if self.drafts.is_active:
+            self.drafts.assign(sequence, self._draft_cache)
         if self._draft_cache and self._has_draft and self._proposer.wants_draft_prefill(sequence, batch_size):
             return self._draft_cache.open(sequence)
         return sequence.target.open(sequence.max_cached)
@@ -307,10 +331,11 @@ class Scheduler:
                 if scheduled in verdicts:
                     proposal = proposals.get(scheduled, NO_PROPOSAL)
                     updates += self._commit_sequence(scheduled, proposal, verdicts[scheduled], states)
-                elif self._config.layout.state_bytes or self._config.draft_layout.state_bytes:
+                elif any(table and table.state for table in (scheduled.sequence.target, scheduled.sequence.draft)):
                     self.preempt(scheduled.sequence)
         for release in self._deferred_releases.pop(plan.tag.step_id, ()):
             release()
+        self.drafts.unpin(plan)
         self._stats.record_step(sum(s.end - s.start + len(proposals.get(s, NO_PROPOSAL).token_ids) for s in verdicts))
         return updates
 
@@ -326,7 +351,8 @@ class Scheduler:
             rows = StateRows(states, verdict.shared_rows) if verdict.shared_rows else None
             self._draft_cache.commit(scheduled, proposal.draft_read, rows)
         self._quarantine.record_progress(sequence, scheduled.end + num_accepted)
-        self._stats.record_verdict(sequence, proposal, num_accepted, num_emitted)
+        draft_source = self._draft_cache.spec.method if self._draft_cache else ""
+        self._stats.record_verdict(sequence, proposal, num_accepted, num_emitted, draft_source)
 
         # A draft that caches states reads the prompt a step after the target. The other samples share its blocks too.
         finish = sequence.stop_checker.finish
@@ -335,6 +361,8 @@ class Scheduler:
             self._enqueue(self._unforked.pop(sequence, ()))
         updates = [sequence.update(verdict, num_emitted)] if num_emitted or verdict.prompt_logprobs else []
         if finish:
+            if digest := sequence.speculation.own_draft_digest:
+                self.drafts.slots.record_success(digest)
             self._stop_running(sequence)
             self._samples[request_id].remove(sequence)
             if not self._samples[request_id]:
@@ -355,14 +383,24 @@ class Scheduler:
                 updates += self.end(sequence.request.request_id, Finish("error", error=error))
         return updates
 
+    def set_draft_pool(self, config: SchedulerConfig) -> None:
+        """Takes in the pool that the first own draft has set up, in an engine without a shared draft."""
+        assert self._draft_cache is None and config.draft_spec is not None
+        self._draft_cache = DraftCache(config.draft_spec, config)
+
     def reset_draft(self, has_draft: bool) -> None:
-        """Forgets the cache of a draft that was lost or replaced. No plan may be in flight."""
-        assert self._draft_cache is not None
-        self._has_draft = has_draft
+        """Forgets all that a lost or replaced draft actor held. No plan may be in flight."""
+        self._is_draft_up = has_draft
+        self.drafts.slots.forget_weights()
+        if self._draft_cache is None:
+            return
         for sequence in self._running:
             self._draft_cache.drop(sequence)
         for pool in self._draft_cache.pools or ():
             pool.forget_prefixes()
+        if self._config.draft_spec is None:  # The new actor starts without a pool.
+            self.drafts.forget_pool(chain.from_iterable(self._samples.values()))
+            self._draft_cache = None
 
     def new_epoch(self) -> None:
         """Forgets all that a lost target held. Running sequences go back to the queue, and plans in flight are void."""
@@ -387,6 +425,8 @@ class Scheduler:
         for pool in self._pools():
             pool.check_idle()
         self._slots.check_idle()
+        self.drafts.check_idle()
 
     def stats(self) -> EngineStats:
-        return self._stats.snapshot(len(self._running), len(self._waiting), self._target_pools.usage)
+        stats = self._stats.snapshot(len(self._running), len(self._waiting), self._target_pools.usage)
+        return self.drafts.slots.with_counters(stats)

@@ -22,9 +22,14 @@ class Sequence:
     token_ids: list[int]  # These are committed tokens only: a proposal never enters this list.
     stop_checker: StopChecker
     target: BlockTable
-    draft: BlockTable | None  # This is None unless the engine has a draft with a KV cache.
+    draft: BlockTable | None  # This is None unless the sequence has a draft with a KV cache.
     grammar: GrammarMatcher | None = None
     own_draft: DraftRef | None = None  # This starts as the request's, and changes if the fine-tune gets a new one.
+    draft_id: str | None = None  # The sequence uses this draft now, and `draft` is its table. None stands for no draft.
+    is_draft_loaded: bool = False  # True if that draft is on the draft actor
+    prefers_own_draft: bool = True  # False while the policy expects more of the shared draft
+    awaits_own_draft: bool = False  # True while its own draft is being loaded, so that no other need read the prompt
+    draft_error: str | None = None  # The next update tells the caller that its own draft is given up, for this cause.
 
     adapter_slot: int | None = None
     in_flight: int | None = None  # This is the id of the uncommitted step that holds the sequence, if there is one.
@@ -115,6 +120,8 @@ class Sequence:
     def update(self, verdict: Verdict, num_emitted: int) -> Update:
         """Returns the message that gives the caller the first `num_emitted` tokens of the verdict."""
         finish = self.stop_checker.finish
+        draft_error = self.draft_error
+        self.draft_error = None
         return Update(
             self.request.request_id,
             self.sample_index,
@@ -127,4 +134,5 @@ class Sequence:
             running_s=time.monotonic() - self.admitted_at,
             finish=finish,
             speculation=self.speculation if finish else None,
+            draft_error=draft_error,
         )

@@ -30,11 +30,16 @@ class SchedulerStats:
     def record_step(self, num_tokens: int) -> None:
         self._stats.steps_by_size[num_tokens] += 1
 
-    def record_verdict(self, sequence: Sequence, proposal: Proposal, num_accepted: int, num_emitted: int) -> None:
+    def record_verdict(
+        self, sequence: Sequence, proposal: Proposal, num_accepted: int, num_emitted: int, draft_source: str
+    ) -> None:
+        """`draft_source` is the name under which the proposal credits a draft's tokens."""
         self._stats.num_generation_tokens += num_emitted
         if not proposal.token_ids:
             return
         step = SpeculationStats.of_proposal(proposal.sources, num_accepted, num_emitted)
+        if sequence.draft_id and draft_source in step.by_source:
+            step = replace(step, own_draft=step.by_source[draft_source], own_draft_digest=sequence.draft_id)
         sequence.speculation += step
         self._stats.speculation += step
         by_adapter = self._stats.speculation_by_adapter

@@ -4,10 +4,12 @@ Ray actors implement them, and so do objects in the same process. An EngineError
 is lost.
 """
 
+from collections.abc import Collection
 from typing import Literal, Protocol
 
+from ..core.draft_pool import DraftPool
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
-from ..core.requests import AdapterRef
+from ..core.requests import AdapterRef, DraftRef
 
 WorkerKind = Literal["target", "draft"]
 
@@ -21,3 +23,11 @@ class Target(Protocol):
 
 class Draft(Protocol):
     async def propose(self, batch: DraftBatch) -> DraftReply: ...
+
+
+class DraftWorker(Draft, Protocol):
+    async def load_draft(self, draft: DraftRef, kept: Collection[str]) -> DraftPool:
+        """Frees the own drafts whose digests are not `kept`, and loads this one while steps go on.
+
+        ModelError means that the draft alone is at fault.
+        """

@@ -16,6 +16,8 @@ _LEARNING_RATE = 0.1
 _MAX_LOG_ODDS = 8.0
 _DISAGREEMENT = 2.0  # A lookup loses these log-odds where the draft, which has read the same text, guesses otherwise.
 FIRST_ACCEPTANCE = 0.7  # This is assumed of a draft that has not run yet.
+FIRST_OWN_ACCEPTANCE = 0.87  # This is assumed of a fine-tune's own draft, which has learnt from its answers.
+_FADING = 0.8
 
 
 @dataclass(slots=True)
@@ -49,13 +51,14 @@ class ScoredToken(NamedTuple):
 
 
 class AcceptanceModel:
-    """One adapter's logistic model over the guessed tokens and "none of them", fitted by online gradient descent.
+    """A logistic model over the guessed tokens and "none of them", fitted by online gradient descent.
 
+    There is one for each adapter and draft.
     A guess's log-odds are its source's own estimate, plus a learnt bias for the source and one for the kind of guess.
     """
 
-    def __init__(self, draft_source: str | None, overall: MovingAverage) -> None:
-        """`overall` follows the draft's acceptance under all adapters, which is the prior for this one."""
+    def __init__(self, draft_source: str | None, overall: MovingAverage | None) -> None:
+        """`overall` follows the shared draft's acceptance under all adapters, as a prior. An own draft has None."""
         self._draft_source = draft_source
         self._overall = overall
         self._draft_hits = MovingAverage(0.98, 4)
@@ -64,7 +67,12 @@ class AcceptanceModel:
     @property
     def draft_acceptance(self) -> float:
         """The share of the draft's recent guesses that were right."""
-        return self._draft_hits.given(self._overall.given(FIRST_ACCEPTANCE))
+        return self._draft_hits.given(self._overall.given(FIRST_ACCEPTANCE) if self._overall else FIRST_OWN_ACCEPTANCE)
+
+    def fade(self) -> None:
+        """Moves the draft's acceptance towards its prior, so that a draft which is passed over gets another try."""
+        self._draft_hits.total *= _FADING
+        self._draft_hits.weight *= _FADING
 
     def score(self, candidates: Sequence[Candidate]) -> ScoredToken:
         """Returns the likeliest token among the sources' guesses for one position."""
@@ -89,4 +97,5 @@ class AcceptanceModel:
             self._biases[source, bucket] += change
             if source == self._draft_source:
                 self._draft_hits.add(is_right)
-                self._overall.add(is_right)
+                if self._overall is not None:
+                    self._overall.add(is_right)

@@ -1,8 +1,9 @@
 """The default policy. It drafts and verifies a token only if that should save more time than it costs."""
 
-from collections import Counter
+from collections import Counter, abc, defaultdict
 from collections.abc import Iterator
 
+from ...core.draft_spec import DraftSpec
 from ...core.messages import DraftItem, EarlyExit
 from ..sequence import Sequence
 from .acceptance import MovingAverage
@@ -17,50 +18,82 @@ PROBE_SHARE = 0.01  # A draft that does not seem to pay gets this share of the d
 _PROBES_AFTER_READING = 3  # Once the draft has read a sequence, a few probes cost little more than one.
 _INDEPENDENCE = 0.75  # The draft's mistakes are taken to be this independent of a lookup's.
 _HORIZON = 128  # An answer is taken to go on for this many tokens, unless max_tokens ends it sooner.
+_LOADING_HORIZON = 8  # An own draft that is being loaded is taken to be there after this many tokens.
 
 
-def _row_costs(costs: StepCosts, count: int, acceptance: float, num_drafted: int) -> Iterator[tuple[float, float]]:
+def _row_costs(
+    costs: StepCosts, count: int, acceptance: float, num_drafted: int, num_sharing: int
+) -> Iterator[tuple[float, float]]:
     """Yields, for each token that the draft may guess, the cost of verifying it and its share of a draft pass.
 
-    The other drafted sequences fill the step and share the passes, but fewer of them at each depth.
+    The `num_drafted` sequences fill the step, and the `num_sharing` of them that use this draft share its passes.
+    Fewer of the others are left at each depth.
     """
-    num_others = num_drafted - 1.0
+    share_left = 1.0
     their_rows = 0.0
     for depth in range(count):
-        their_rows += num_others * acceptance
-        yield costs.row(depth + int(their_rows)), costs.draft_pass / (1 + num_others)
-        num_others *= acceptance
+        their_rows += (num_drafted - 1) * share_left * acceptance
+        yield costs.row(depth + int(their_rows)), costs.draft_pass / (1 + (num_sharing - 1) * share_left)
+        share_left *= acceptance
 
 
-def _saved_s(builder: DraftItemBuilder, guesses: Guesses, count: int, costs: StepCosts, num_drafted: int) -> float:
-    """Returns what guessing up to `count` tokens saves in a step, beyond what the lookups already do.
+def step_savings(
+    spec: DraftSpec,
+    acceptance: float,
+    count: int,
+    costs: StepCosts,
+    num_drafted: int,
+    num_sharing: int,
+    found: abc.Sequence[ChainToken] = (),
+) -> tuple[float, float]:
+    """Returns the seconds that guessing up to `count` tokens saves a sequence in a step, and the step's tokens.
 
-    That is net of the sequence's share of a call for `num_drafted`. What the draft has yet to read, such as the prompt,
-    must be earned back before the answer ends.
+    That is beyond what the lookups have `found`, and net of the sequence's share of the call and of its draft's passes.
     """
-    sequence = guesses.sequence
-    acceptance = guesses.sources.adapter.acceptance.draft_acceptance
-    found = guesses.worth_verifying
     saved_s = -costs.drafting(num_calls=1 / num_drafted)
     tokens_per_step = 1.0
     # The draft reports its confidence before a row is spent. Half of the time it is above its mean, and half below.
     for first_acceptance in (acceptance * (2 - acceptance), acceptance**2):
         survival = 1.0
-        for depth, (row_s, pass_s) in enumerate(_row_costs(costs, count, acceptance, num_drafted)):
+        for depth, (row_s, pass_s) in enumerate(_row_costs(costs, count, acceptance, num_drafted, num_sharing)):
             miss_rate = 1 - (acceptance if depth else first_acceptance)
             without_draft_s = row_s
             if depth < len(found):
                 miss_rate *= 1 - _INDEPENDENCE * found[depth].scored.probability
                 without_draft_s = found[depth].survival * costs.token_value
             survival *= 1 - miss_rate
-            draft_s = costs.draft_row + (pass_s if depth % builder.spec.tokens_per_pass == 0 else 0.0)
+            draft_s = costs.draft_row + (pass_s if depth % spec.tokens_per_pass == 0 else 0.0)
             gain_s = max(0.0, survival * costs.token_value - without_draft_s) - draft_s
             if gain_s <= 0 and depth:
                 break
             saved_s += gain_s / 2
             tokens_per_step += survival / 2
-    num_steps = max(1, min(sequence.num_tokens_left, _HORIZON) * costs.speedup / tokens_per_step)
+    return saved_s, tokens_per_step
+
+
+def _saved_s(
+    builder: DraftItemBuilder, guesses: Guesses, count: int, costs: StepCosts, num_drafted: int, num_sharing: int
+) -> float:
+    """Returns a sequence's `step_savings`, less its share of what the draft has yet to read, such as the prompt.
+
+    That must be earned back before the answer ends, or before an own draft that is being loaded takes over.
+    """
+    sequence = guesses.sequence
+    acceptance = guesses.sources.adapter.acceptance.draft_acceptance
+    found = guesses.worth_verifying
+    saved_s, tokens_per_step = step_savings(builder.spec, acceptance, count, costs, num_drafted, num_sharing, found)
+    horizon = _LOADING_HORIZON if sequence.awaits_own_draft and sequence.is_decoding else _HORIZON
+    num_steps = max(1, min(sequence.num_tokens_left, horizon) * costs.speedup / tokens_per_step)
     return saved_s - costs.drafting(num_rows=builder.backlog(sequence)) / num_steps
+
+
+def _paying(builder: DraftItemBuilder, counts: dict[Guesses, int], costs: StepCosts, num_drafted: int) -> list[Guesses]:
+    """Returns those of one draft's sequences for which it should guess, or none if they do not pay for its passes."""
+    saved_s = {g: _saved_s(builder, g, count, costs, num_drafted, len(counts)) for g, count in counts.items()}
+    # Leaving a sequence out spares its rows, but the others then bear its share of the call and the first pass.
+    share_s = costs.drafting(1 / num_drafted, 1 / len(counts))
+    chosen = [guesses for guesses in counts if saved_s[guesses] > -share_s]
+    return chosen if sum(saved_s[guesses] for guesses in chosen) > share_s * (len(counts) - len(chosen)) else []
 
 
 def _is_predicted(builder: DraftItemBuilder, guesses: Guesses) -> bool:
@@ -92,7 +125,8 @@ class AdaptivePolicy(FixedPolicy):
         guesses = Guesses(sequence, sources, min(builder.spec.max_tokens, sequence.max_proposal))
         if _is_predicted(builder, guesses):
             return False
-        if _saved_s(builder, guesses, guesses.limit, costs, costs.num_sequences) > 0:
+        num_sharing = 1 if sequence.draft_id else costs.num_sequences  # An own draft may have no other sequence.
+        if _saved_s(builder, guesses, guesses.limit, costs, costs.num_sequences, num_sharing) > 0:
             return True
         return not builder.can_join_later and self._pay_for_probe(builder, guesses, costs)
 
@@ -106,18 +140,17 @@ class AdaptivePolicy(FixedPolicy):
     def draft_requests(
         self, builder: DraftItemBuilder, batch: list[Guesses], costs: StepCosts
     ) -> dict[Guesses, DraftRequest]:
-        """Drops the sequences that cost more than they save, and asks for the rest if they then pay for the call."""
+        """Drops the sequences that cost more than they save, and asks for the rest of each draft's if they then pay."""
         if not self.wants_lookups(costs):
             return {}
         wanted = super().draft_requests(builder, [g for g in batch if not _is_predicted(builder, g)], costs)
-        counts = {guesses: request.num_tokens for guesses, request in wanted.items()}
-        saved_s = {guesses: _saved_s(builder, guesses, count, costs, len(counts)) for guesses, count in counts.items()}
-        # Leaving a sequence out spares its rows, but the others then bear its share of the call and the first pass.
-        share_s = costs.drafting(1, 1) / max(1, len(counts))
-        chosen = [guesses for guesses in counts if saved_s[guesses] > -share_s]
-        if sum(saved_s[guesses] for guesses in chosen) <= share_s * (len(counts) - len(chosen)):
-            return {}
-        return {g: DraftRequest(counts[g], self.early_exit(g, counts[g], costs, len(chosen))) for g in chosen}
+        by_draft: defaultdict[str | None, dict[Guesses, int]] = defaultdict(dict)
+        for guesses, request in wanted.items():
+            by_draft[guesses.sequence.draft_id][guesses] = request.num_tokens
+        chosen: dict[Guesses, int] = {}
+        for counts in by_draft.values():
+            chosen |= {guesses: counts[guesses] for guesses in _paying(builder, counts, costs, len(wanted))}
+        return {g: DraftRequest(count, self.early_exit(g, count, costs, len(chosen))) for g, count in chosen.items()}
 
     def probe(self, builder: DraftItemBuilder, undrafted: list[Guesses], costs: StepCosts) -> Guesses | None:
         self._probe_credit_s += PROBE_SHARE * costs.plain_step * len(undrafted) / costs.num_sequences
@@ -139,7 +172,7 @@ class AdaptivePolicy(FixedPolicy):
 
     def early_exit(self, guesses: Guesses, count: int, costs: StepCosts, num_drafted: int) -> EarlyExit:
         acceptance = guesses.sources.adapter.acceptance.draft_acceptance
-        rows = _row_costs(costs, count, acceptance, num_drafted)
+        rows = _row_costs(costs, count, acceptance, num_drafted, 1)
         return EarlyExit(tuple((row_s + costs.draft_row) / (acceptance * costs.token_value) for row_s, _ in rows)[1:])
 
     def call_limits(self, items: dict[Guesses, DraftItem], costs: StepCosts, exposure: float) -> tuple[float, int]:

@@ -8,8 +8,11 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
+
 from ...core.config import SchedulerConfig
 from ...core.messages import (
+    SHARED_DRAFT,
     Chunk,
     DraftBatch,
     DraftItem,
@@ -48,7 +51,7 @@ async def calibrate(
     if config.speculation.method == "none" or not config.speculation.adaptive:
         return
     drafter = config.draft_spec
-    num_blocks = min(config.num_blocks, config.pool_sizes.num_window_blocks, -(-max(_ROW_COUNTS) // config.block_size))
+    num_blocks = _num_blocks(config)
     table = tuple(range(num_blocks))
     longest = min(config.max_model_len, config.max_num_batched_tokens, num_blocks * config.block_size)
     shares_states = drafter is not None and drafter.reads_states
@@ -62,16 +65,37 @@ async def calibrate(
         if len(samples) > 2 and samples[-1][1] > _CLEARLY_SLOWER * samples[1][1]:
             break
     costs.target.start_from(samples[1:])
-    if draft is None or drafter is None:
-        return
+    if draft is not None and drafter is not None:
+        await _calibrate_draft(costs, config, draft, SHARED_DRAFT, verified.states, clock)
 
+
+async def calibrate_first_draft(
+    costs: CostModel, config: SchedulerConfig, draft: Draft, digest: str, state_width: int, clock: Callable[[], float]
+) -> None:
+    """Times the own draft that has set up the draft's pool, before any sequence has blocks in that."""
+    if config.speculation.adaptive:
+        await _calibrate_draft(costs, config, draft, digest, np.zeros((1, state_width), np.float32), clock)
+
+
+def _num_blocks(config: SchedulerConfig) -> int:
+    return min(config.num_blocks, config.pool_sizes.num_window_blocks, -(-max(_ROW_COUNTS) // config.block_size))
+
+
+async def _calibrate_draft(
+    costs: CostModel, config: SchedulerConfig, draft: Draft, draft_id: str, states: object, clock: Callable[[], float]
+) -> None:
+    drafter = config.draft_spec
+    assert drafter is not None
+    num_blocks = _num_blocks(config)
+    table = tuple(range(num_blocks))
     costs.draft.tokens_per_pass = drafter.tokens_per_pass
-    samples = []
-    rows = (StateRows(verified.states, range(1)),) if shares_states else ()
+    samples: list[tuple[Size, float]] = []
+    rows = (StateRows(states, range(1)),) if drafter.reads_states else ()
     longest_draft = min(drafter.max_model_len, config.max_model_len, num_blocks * config.block_size)
     for num_sequences, num_passes in _DRAFT_CALLS:
         count = min(num_passes * drafter.tokens_per_pass, drafter.max_tokens, longest_draft)
-        call = DraftBatch(_TAG, (DraftItem(Chunk((0,), 0, table), count, rows, _GREEDY),) * num_sequences)
+        item = DraftItem(Chunk((0,), 0, table), count, rows, _GREEDY, draft_id=draft_id)
+        call = DraftBatch(_TAG, (item,) * num_sequences)
         drafted, seconds = await _time(partial(draft.propose, call), clock)
         samples.append((costs.draft.size(call, drafted), seconds))
     costs.draft.start_from(samples[1:])

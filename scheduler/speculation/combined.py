@@ -1,17 +1,19 @@
 """The proposer behind every method but "none". It merges the lookups' guesses with the draft's, under a policy."""
 
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import islice
 
 from ...core.config import SchedulerConfig
-from ...core.messages import DraftBatch, DraftItem, DraftOutput
+from ...core.messages import SHARED_DRAFT, DraftBatch, DraftItem, DraftOutput
 from ...core.requests import PastAnswer
 from ..draft_cache import can_draft
 from ..plan import NO_PROPOSAL, Plan, Proposal, Proposals, Reservation, ScheduledSequence
 from ..sequence import Sequence
 from ..workers import Draft
-from .adaptive import AdaptivePolicy
+from .adaptive import AdaptivePolicy, step_savings
 from .candidate import Lookup, as_text
 from .cost_model import CostModel
 from .draft_items import DraftItemBuilder
@@ -19,6 +21,7 @@ from .guesses import DraftRequest, Guesses
 from .merge import as_lookup, merge
 from .overlap import Overlap
 from .policy import FixedPolicy
+from .proposer import DraftGains
 from .sources import Sources
 from .step_costs import StepCosts
 
@@ -43,6 +46,7 @@ class CombinedProposer:
         """The engine passes its `Recovery` as the draft, so that a lost draft costs a step only its guesses."""
         spec = config.draft_spec
         self._max_proposal = config.max_proposal
+        self._has_shared_draft = spec is not None
         self._cost_model = cost_model
         self._draft = draft
         self._builder = DraftItemBuilder(spec, config) if spec else None
@@ -50,6 +54,11 @@ class CombinedProposer:
         self._policy = AdaptivePolicy() if config.speculation.adaptive else FixedPolicy()
         self._overlap = Overlap(config, cost_model)
         self._steps: dict[Plan, _Step] = {}
+
+    def set_draft_pool(self, config: SchedulerConfig) -> None:
+        assert config.draft_spec is not None
+        self._builder = DraftItemBuilder(config.draft_spec, config)
+        self._sources.set_draft_source(config.draft_spec.method)
 
     def _costs(self, batch_size: int, num_rows: int, context: float, exposure: float = 1.0) -> StepCosts:
         """`exposure` is the share of the draft's time that holds up the target. Overlap brings it below 1."""
@@ -66,10 +75,39 @@ class CombinedProposer:
         costs = self._costs(batch_size, batch_size, context)
         return self._policy.wants_draft_prefill(self._builder, sequence, self._sources.of(sequence), costs)
 
+    def draft_gains(self, sequences: list[Sequence]) -> DraftGains:
+        """The shared draft is priced as if every sequence used it, since all that are alike then make one choice."""
+        size = max(1, len(sequences))
+        costs = self._costs(size, size, self._cost_model.target.context(len(s.token_ids) for s in sequences))
+        builder = self._builder
+        could_pay = self._policy.wants_lookups(costs)
+
+        @cache
+        def saved_s(acceptance: float, num_sharing: int) -> float:
+            if builder is None or not could_pay:
+                return could_pay * acceptance * costs.token_value
+            count = min(builder.spec.max_tokens, self._max_proposal)
+            return max(0.0, step_savings(builder.spec, acceptance, count, costs, size, num_sharing)[0])
+
+        def saved_by(draft_id: str, sequence: Sequence, num_sharing: int) -> float:
+            return saved_s(self._sources.stats(sequence, draft_id).acceptance.draft_acceptance, num_sharing)
+
+        digests = {s: s.own_draft.digest for s in sequences if s.own_draft and s.max_proposal > 0}
+        users = Counter(digests.values())
+        by_sequence = {
+            s: (saved_by(SHARED_DRAFT, s, size) if self._has_shared_draft else 0.0, saved_by(digest, s, users[digest]))
+            for s, digest in digests.items()
+        }
+        prices = (costs.plain_step, costs.draft_pass, costs.draft_row)
+        return DraftGains(by_sequence, *prices, costs.speedup, is_measured=builder is not None)
+
     def wants_microbatches(self, running: Iterable[Sequence]) -> bool:
         if self._builder is None or not self._overlap.is_allowed:
             return False
-        return self._overlap.wants_microbatches(self._builder, running, self._sources.draft_acceptance)
+        running = list(running)
+        shared = self._sources.draft_acceptance
+        rates = [self._sources.of(s).adapter.acceptance.draft_acceptance if s.draft_id else shared for s in running]
+        return bool(rates) and self._overlap.wants_microbatches(self._builder, running, sum(rates) / len(rates))
 
     def reserve(self, plan: Plan) -> dict[ScheduledSequence, Reservation]:
         """Lookups are so cheap that they run now, and so take room in the step only for what they have found."""
@@ -155,21 +193,27 @@ class CombinedProposer:
         if not items:
             return 0.0
         outputs = await self._call_draft(plan, step, items, step.costs, 1.0)
+        lengths: defaultdict[str, list[int]] = defaultdict(list)  # The key is the draft's id.
         for scheduled, output in outputs.items():
+            lengths[items[scheduled].draft_id].append(len(output.token_ids))
             guesses = step.guesses[scheduled]
             self._merge(guesses, step.costs, as_lookup(builder.spec.method, guesses.sources.text, output))
-        lengths = [len(output.token_ids) for output in outputs.values()]
-        if plan.batch_size == 1 and lengths:
-            self._overlap.draft_length.add(lengths[0])
-        return step.costs.draft_call(lengths)
+        if plan.batch_size == 1 and outputs:
+            self._overlap.draft_length.add(len(next(iter(outputs.values())).token_ids))
+        return step.costs.draft_call(lengths.values())
 
     async def _call_draft(
         self, plan: Plan, step: _Step, items: dict[ScheduledSequence, DraftItem], costs: StepCosts, exposure: float
     ) -> dict[ScheduledSequence, DraftOutput]:
         """Notes what the draft has read, and returns its guesses for the sequences that are still live."""
-        guessing = {step.guesses[scheduled]: item for scheduled, item in items.items() if item.max_tokens}
-        limits = self._policy.call_limits(guessing, costs, exposure) if guessing else (0.0, 0)
-        reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values()), *limits))
+        guessing: defaultdict[str, dict[Guesses, DraftItem]] = defaultdict(dict)  # The key is the draft's id.
+        for scheduled, item in items.items():
+            if item.max_tokens:
+                guessing[item.draft_id][step.guesses[scheduled]] = item
+        limits = {draft_id: self._policy.call_limits(own, costs, exposure) for draft_id, own in guessing.items()}
+        shared_limits = limits.pop(SHARED_DRAFT, (0.0, 0))
+        own_limits = tuple((draft_id, *pair) for draft_id, pair in limits.items())
+        reply = await self._draft.propose(DraftBatch(plan.tag, tuple(items.values()), *shared_limits, own_limits))
         if reply.tag != plan.tag:
             return {}
         outputs = dict(zip(items, reply.drafts, strict=True))

@@ -107,7 +107,10 @@ class TargetCost(_Fit):
 
 
 class DraftCost(_Fit):
-    """The time of a draft call: a fixed part, a part for each pass over the weights, and a part for each row."""
+    """The time of a draft call: a fixed part, a part for each pass over the weights, and a part for each row.
+
+    All drafts have one shape, and so one set of prices. Each draft in a call makes its own passes.
+    """
 
     def __init__(self) -> None:
         super().__init__(0.003, 0.005, 0.001)
@@ -127,7 +130,8 @@ class DraftCost(_Fit):
     def size(self, batch: DraftBatch, reply: DraftReply) -> Size:
         lengths = [max(1, len(output.token_ids)) for output in reply.drafts]
         num_rows = sum(len(item.chunk.token_ids) for item in batch.items) + sum(lengths) - len(lengths)
-        return 1, self.passes(max(lengths)), num_rows
+        longest = (max(lengths[index] for index in indices) for indices in batch.indices_by_draft().values())
+        return 1, sum(map(self.passes, longest)), num_rows
 
 
 class CostModel:

@@ -11,6 +11,10 @@ from .guesses import DraftRequest
 _NO_REQUEST = DraftRequest()
 
 
+def _for_its_draft(item: DraftItem, sequence: Sequence) -> DraftItem:
+    return item.replace(draft_id=sequence.draft_id) if sequence.draft_id else item
+
+
 class DraftItemBuilder:
     """It knows how far the draft can go for a sequence, and uses only the blocks that the scheduler has granted."""
 
@@ -23,7 +27,7 @@ class DraftItemBuilder:
 
     def max_guesses(self, sequence: Sequence) -> int:
         """Returns how many tokens past the committed ones the draft could guess now."""
-        if self.spec.reads_states and not sequence.states:
+        if not sequence.is_draft_loaded or (self.spec.reads_states and not sequence.states):
             return 0
         return min(self.spec.max_tokens, self.spec.max_model_len - len(sequence.token_ids), sequence.max_proposal)
 
@@ -42,12 +46,15 @@ class DraftItemBuilder:
         for scheduled in live:
             request = requests.get(scheduled, _NO_REQUEST)
             count = min(request.num_tokens, scheduled.max_draft_tokens)
+            if scheduled.sequence.awaits_own_draft and not count:  # Its own draft would have to read it all again.
+                continue
             if self.spec.reads_states:
                 item = self._item_from_states(scheduled.sequence, count)
             else:
                 item = self._item_from_tokens(scheduled, count, budget)
             if item is not None:
                 budget -= len(item.chunk.token_ids)
+                item = _for_its_draft(item, scheduled.sequence)
                 items[scheduled] = self._with_sampling(item, scheduled.sequence, request) if item.max_tokens else item
         return items
 
@@ -102,7 +109,7 @@ class DraftItemBuilder:
             return None
         earlier_end = table.num_computed + len(already_read) if already_read else 0
         chunk = table.chunk(text[known:], table.num_computed + known, sequence.sequence_id, earlier_end)
-        return self._with_sampling(DraftItem(chunk, count + 1), sequence, request, proposed)
+        return self._with_sampling(_for_its_draft(DraftItem(chunk, count + 1), sequence), sequence, request, proposed)
 
     def _with_sampling(
         self, item: DraftItem, sequence: Sequence, request: DraftRequest, proposed: tuple[int, ...] = ()
@@ -115,4 +122,6 @@ class DraftItemBuilder:
             metadata = metadata.replace(sampling=metadata.sampling.replace(temperature=0.0))
         stop_ids = sequence.request.stopping.ending_ids if self._speculation.adaptive else frozenset()
         vocab_size = adapter.vocab_size if (adapter := sequence.request.adapter) else 0
-        return DraftItem(item.chunk, item.max_tokens, item.states, metadata, request.early_exit, stop_ids, vocab_size)
+        return item.replace(
+            metadata=metadata, early_exit=request.early_exit, stop_token_ids=stop_ids, vocab_size=vocab_size
+        )

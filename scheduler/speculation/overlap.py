@@ -25,7 +25,7 @@ class Overlap:
         self._is_forced = speculation.overlap is True
         self._is_adaptive = speculation.adaptive
         is_automatic = speculation.overlap == "auto" and speculation.adaptive and config.draft_has_device
-        self.is_allowed = config.draft_spec is not None and (self._is_forced or is_automatic)
+        self.is_allowed = (config.draft_spec is not None or config.max_drafts > 0) and (self._is_forced or is_automatic)
         self._is_split = False
         self.exposure = 1.0  # This share of the draft's time holds up a microbatch's step.
         self.draft_length = MovingAverage(0.9, 1)  # This follows the draft's calls for a lone request.
@@ -35,10 +35,11 @@ class Overlap:
         """True if the draft should read a prompt while the target does, and not before."""
         return self._is_forced or (self.is_allowed and self._costs.target.contention < 1)
 
-    def _step_seconds(self, num_sequences: float, context: float, length: int) -> tuple[float, float]:
+    def _step_seconds(self, num_sequences: float, num_drafts: int, context: float, length: int) -> tuple[float, float]:
         """Returns the target's time and the draft's, for proposals of that length."""
         draft = self._costs.draft
-        draft_s = draft.seconds(1, draft.passes(length), num_sequences * length) if length else 0.0
+        num_passes = min(num_drafts, num_sequences) * draft.passes(length)
+        draft_s = draft.seconds(1, num_passes, num_sequences * length) if length else 0.0
         return self._costs.target.seconds(num_sequences * (1 + length), context), draft_s
 
     def wants_microbatches(self, builder: DraftItemBuilder, running: Iterable[Sequence], acceptance: float) -> bool:
@@ -48,13 +49,15 @@ class Overlap:
         if count < 2 or 2 * sum(builder.max_guesses(sequence) > 0 for sequence in decoding) < count:
             return False
         context = self._costs.target.context(len(sequence.token_ids) for sequence in decoding)
+        num_drafts = len({sequence.draft_id for sequence in decoding if sequence.is_draft_loaded})
         contention = self._costs.target.contention
         whole_rate = split_rate = 0.0  # Each is in tokens a second for one sequence.
         tokens_per_step = 0.0
         for length in range(builder.spec.max_tokens + 1):
             tokens_per_step += acceptance**length
-            whole_rate = max(whole_rate, tokens_per_step / sum(self._step_seconds(count, context, length)))
-            target_s, draft_s = self._step_seconds(count / 2, context / 2, length)
+            whole_s = sum(self._step_seconds(count, num_drafts, context, length))
+            whole_rate = max(whole_rate, tokens_per_step / whole_s)
+            target_s, draft_s = self._step_seconds(count / 2, num_drafts, context / 2, length)
             rate = tokens_per_step / (2 * max(target_s + contention * draft_s, draft_s))
             if length and rate > split_rate:
                 split_rate = rate

@@ -47,7 +47,7 @@ class FixedPolicy:
         return None
 
     def call_limits(self, items: dict[Guesses, DraftItem], costs: StepCosts, exposure: float) -> tuple[float, int]:
-        """Returns `min_margin` and `planned_tokens` for a DraftBatch in which these items guess."""
+        """Returns `min_margin` and `planned_tokens` for a draft that guesses for these items."""
         return 0.0, 0
 
     def proposal_lengths(self, batch: list[Guesses], costs: StepCosts) -> dict[Guesses, int]:

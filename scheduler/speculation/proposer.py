@@ -1,11 +1,24 @@
 """The interface between the step loop and the sources of guesses."""
 
 from collections.abc import Awaitable, Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from ...core.config import SchedulerConfig
 from ...core.requests import PastAnswer
 from ..plan import Plan, Proposals, Reservation, ScheduledSequence
 from ..sequence import Sequence
+
+
+class DraftGains(NamedTuple):
+    """What the drafts should save in a decoding step of some sequences. All amounts are in seconds."""
+
+    # Each sequence that has an own draft has two savings here: the shared draft's for it, and then its own draft's.
+    by_sequence: dict[Sequence, tuple[float, float]]
+    step_s: float  # The step takes this long without speculation.
+    pass_s: float  # This and the next are what a draft's pass and row cost.
+    row_s: float
+    speedup: float
+    is_measured: bool  # False while the draft actor has no draft, so that the draft's costs are only first guesses
 
 
 class Proposer(Protocol):
@@ -28,6 +41,12 @@ class Proposer(Protocol):
 
     def overlap(self, plan: Plan, proposals: Proposals) -> Awaitable[Proposals] | None:
         """Returns any work for the draft to do while the target verifies. Its result differs only in `draft_read`."""
+
+    def draft_gains(self, sequences: list[Sequence]) -> DraftGains:
+        """Returns what the drafts should save, were these sequences to decode together."""
+
+    def set_draft_pool(self, config: SchedulerConfig) -> None:
+        """Takes in the traits of the first own draft, in an engine without a shared draft."""
 
     def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
         """Makes any memory across requests hold these answers alone."""
@@ -53,6 +72,12 @@ class NoProposer:
 
     def overlap(self, plan: Plan, proposals: Proposals) -> None:
         return None
+
+    def draft_gains(self, sequences: list[Sequence]) -> DraftGains:
+        return DraftGains({}, 0.0, 0.0, 0.0, 1.0, is_measured=False)
+
+    def set_draft_pool(self, config: SchedulerConfig) -> None:
+        pass
 
     def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
         pass

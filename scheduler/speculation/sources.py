@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
 
+from ...core.messages import SHARED_DRAFT
 from ...core.options import SpeculativeConfig
 from ...core.requests import PastAnswer
 from ..sequence import Sequence
@@ -20,7 +21,7 @@ _MAX_ADAPTERS = 2048  # Beyond this many, the statistics of the least recently u
 
 @dataclass(slots=True)
 class AdapterStats:
-    """What speculation has learnt from the requests of one adapter, or of the base model."""
+    """What speculation has learnt from the requests of one adapter, or of the base model, with one draft."""
 
     acceptance: AcceptanceModel
     last_probe: int = 0  # Probes are numbered from 1, across all adapters.
@@ -34,6 +35,7 @@ class SequenceSources:
     lookups: list[Lookup]
     prediction: Prediction | None
     adapter: AdapterStats
+    draft_id: str | None  # `adapter` and `async_draft` belong to this draft.
     async_draft: Lookup | None = None  # The draft guessed these during the last verification, and they still apply.
 
 
@@ -46,12 +48,13 @@ class Sources:
         self._memory: SuffixMemory | None = None
         self.reset_memory(())
         self._draft_hits = MovingAverage(0.99, 16)
-        self._by_adapter: OrderedDict[str | None, AdapterStats] = OrderedDict()  # The key is the adapter's digest.
+        # The key is the adapter's digest and the draft's id.
+        self._by_adapter: OrderedDict[tuple[str | None, str], AdapterStats] = OrderedDict()
         self._by_sequence: WeakKeyDictionary[Sequence, SequenceSources] = WeakKeyDictionary()
 
     @property
     def draft_acceptance(self) -> float:
-        """The share of the draft's recent guesses that were right, under all adapters."""
+        """The share of the shared draft's recent guesses that were right, under all adapters."""
         return self._draft_hits.given(FIRST_ACCEPTANCE)
 
     def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
@@ -64,7 +67,30 @@ class Sources:
                 self._memory.add(request.owner, as_text(request.prompt_ids + output_ids), len(output_ids))
 
     def of(self, sequence: Sequence) -> SequenceSources:
-        return self._by_sequence.get(sequence) or self._by_sequence.setdefault(sequence, self._start(sequence))
+        sources = self._by_sequence.get(sequence) or self._by_sequence.setdefault(sequence, self._start(sequence))
+        if sources.draft_id != sequence.draft_id:
+            sources.draft_id = sequence.draft_id
+            sources.adapter = self.stats(sequence, sequence.draft_id or SHARED_DRAFT)
+            sources.async_draft = None
+        return sources
+
+    def stats(self, sequence: Sequence, draft_id: str) -> AdapterStats:
+        """Returns what has been learnt under the sequence's adapter with this draft."""
+        adapter = sequence.request.adapter
+        key = (adapter.digest if adapter else None, draft_id)
+        if key not in self._by_adapter:
+            overall = self._draft_hits if draft_id == SHARED_DRAFT else None
+            self._by_adapter[key] = AdapterStats(AcceptanceModel(self._draft_source, overall))
+        self._by_adapter.move_to_end(key)
+        if len(self._by_adapter) > _MAX_ADAPTERS:
+            self._by_adapter.popitem(last=False)
+        return self._by_adapter[key]
+
+    def set_draft_source(self, draft_source: str) -> None:
+        """Names the source of the drafts' guesses. What was learnt of own drafts under another name is dropped."""
+        if draft_source != self._draft_source:
+            self._draft_source = draft_source
+            self._by_adapter = OrderedDict(item for item in self._by_adapter.items() if item[0][1] == SHARED_DRAFT)
 
     def _start(self, sequence: Sequence) -> SequenceSources:
         request = sequence.request
@@ -79,12 +105,10 @@ class Sources:
         if (lengths := self._config.lookup_lengths) is not None:
             lookups.append(partial(ngram.look_up, shortest=lengths[0], longest=lengths[1]))
 
-        digest = request.adapter.digest if request.adapter else None
-        stats = self._by_adapter.setdefault(digest, AdapterStats(AcceptanceModel(self._draft_source, self._draft_hits)))
-        self._by_adapter.move_to_end(digest)
-        if len(self._by_adapter) > _MAX_ADAPTERS:
-            self._by_adapter.popitem(last=False)
-        return SequenceSources(as_text(sequence.token_ids), lookups, prediction, stats)
+        if sequence.own_draft is not None and not sequence.prefers_own_draft:
+            self.stats(sequence, sequence.own_draft.digest).acceptance.fade()
+        stats = self.stats(sequence, sequence.draft_id or SHARED_DRAFT)
+        return SequenceSources(as_text(sequence.token_ids), lookups, prediction, stats, sequence.draft_id)
 
     def advance(self, sequence: Sequence, async_draft: Lookup | None) -> None:
         """Takes in the tokens that a step has added to the sequence."""

@@ -1,5 +1,7 @@
 """Prices one step's choices from the cost model. All amounts are in seconds."""
 
+from collections.abc import Collection
+
 from .cost_model import CostModel
 
 
@@ -34,9 +36,9 @@ class StepCosts:
     def drafting(self, num_calls: float = 0, num_passes: float = 0, num_rows: float = 0) -> float:
         return self._exposure * self._draft.seconds(num_calls, num_passes, num_rows)
 
-    def draft_call(self, lengths: list[int]) -> float:
-        """Returns the time of a call that guesses these many tokens for its sequences."""
-        return self.drafting(1, self._draft.passes(max(lengths, default=0)), sum(lengths))
+    def draft_call(self, lengths: Collection[list[int]]) -> float:
+        """Returns the time of a call in which each draft guesses these many tokens for its sequences."""
+        return self.drafting(1, sum(self._draft.passes(max(own)) for own in lengths), sum(map(sum, lengths)))
 
     def row(self, index: int) -> float:
         """Returns the cost of verifying one more proposed token in a step that has `index` of them."""

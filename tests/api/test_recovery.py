@@ -19,6 +19,7 @@ class Fresh:
 
     def __init__(self, workers):
         self.load_adapter = workers.load_adapter
+        self.load_draft = workers.load_draft
         self.verify = workers.verify
         self.propose = workers.propose
 

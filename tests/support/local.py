@@ -46,7 +46,7 @@ class RecordingEngine(InProcessEngine):
     """The in-process engine on a simulated clock. It stands between the step loop and the workers.
 
     `steps`, `drafts` and `adapter_loads` record the workers' calls. A test acts in the middle of a step by setting
-    `before_verify`, `after_propose` or `before_load` to a coroutine function.
+    `before_verify`, `after_propose`, `before_load` or `before_draft_load` to a coroutine function.
     """
 
     def __init__(self, config):
@@ -62,7 +62,7 @@ class RecordingEngine(InProcessEngine):
         self.steps = []
         self.drafts = []
         self.adapter_loads = []
-        self.before_verify = self.after_propose = self.before_load = None
+        self.before_verify = self.after_propose = self.before_load = self.before_draft_load = None
         self.is_started = False
         super().__init__(scheduler_config, self, config.tokenizer_json, self.clock)
         self.is_started = True
@@ -79,6 +79,11 @@ class RecordingEngine(InProcessEngine):
         if self.before_load:
             await self.before_load(adapter)
         await self.workers.load_adapter(slot, adapter)
+
+    async def load_draft(self, draft, kept):
+        if self.before_draft_load:
+            await self.before_draft_load(draft)
+        return await self.workers.load_draft(draft, kept)
 
     async def verify(self, batch):
         if self.before_verify:

@@ -73,7 +73,7 @@ class Machine:
         config = SpeculativeConfig(**speculation)
         limits = (
             DraftSpec(drafter, 512, config.num_speculative_tokens or 8, **TRAITS[drafter])
-            if config.runs_draft
+            if config.has_shared_draft
             else None
         )
         planned = SchedulerConfig(2048, 16, 512, 64, 512, True, 2, config, limits, contention is not None)
@@ -111,7 +111,7 @@ class Machine:
     def _draft_pass_by_pass(self, batch):
         drafts = [DraftOutput()] * len(batch.items)
         growing = {index: item for index, item in enumerate(batch.items) if item.metadata}
-        for count in range(1, 9):
+        for count in range(1, 17):
             margins = {}
             for index, item in growing.items():
                 drafts[index] = drafted = self._draft(item, count)
@@ -128,7 +128,11 @@ class Machine:
 
     async def propose(self, batch):
         self.draft_calls.append(batch.items)
-        drafts = self._draft_from_graphs(batch) if self.clock.replays_graphs else self._draft_pass_by_pass(batch)
+        run = self._draft_from_graphs if self.clock.replays_graphs else self._draft_pass_by_pass
+        outputs = {}
+        for draft_id, indices in batch.indices_by_draft().items():
+            outputs.update(zip(indices, run(batch.for_draft(draft_id, indices)), strict=True))
+        drafts = [outputs[index] for index in range(len(batch.items))]
         busy_s = self.clock.propose(batch, DraftReply(batch.tag, tuple(drafts)))
         self._drafting.append((self.loop.time(), self.loop.time() + busy_s))
         await asyncio.sleep(self.clock.call_s + busy_s)

@@ -165,14 +165,14 @@ class Simulation:
             return self.draft.run(chunk, adapter)
 
         if self.method == "draft_model":
-            return self.draft.run(chunk, None), lambda text, token: read_guess(token, None)
+            return self.draft.run(chunk, item.draft_id), lambda text, token: read_guess(token, item.draft_id)
         # A state is the text up to its position and the adapter.
         states = [part.states[row] for part in item.states for row in part.rows]
         assert [len(text) for text, _ in states] == [chunk.start + 1 + i for i in range(len(chunk.token_ids))]
         (seen, adapter), newest = states[-1], chunk.token_ids[-1]
         if self.method == "mlp_speculator":
             return (*seen, newest), lambda text, token: (*text, token)
-        assert self.draft.run(chunk, (seen[0], adapter)) == (*seen[1:], newest)
+        assert self.draft.run(chunk, (seen[0], adapter, item.draft_id)) == (*seen[1:], newest)
         return (*seen, newest), lambda text, token: (seen[0], *read_guess(token, "guess"))
 
     async def propose(self, batch):

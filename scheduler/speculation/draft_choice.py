@@ -1,0 +1,88 @@
+"""The adaptive policy's choices about fine-tunes' own drafts: which sequences use theirs, and which are loaded.
+
+Both follow from what a draft should save in a step of the current batch. An own draft is right more often than the
+shared one, but fewer sequences share its passes. Under load neither saves anything, and so nothing is loaded.
+"""
+
+from collections import defaultdict
+
+from ..sequence import Sequence
+from .acceptance import MovingAverage
+from .proposer import DraftGains, Proposer
+
+EVICTING_SHARE = 0.02  # Loads that evict another draft get at most this share of the decoding time.
+_HALF_LIFE = 20  # A draft's past gain counts half after as much decoding time as this many loads take.
+_PASSES_PER_LOAD = 100  # Until one has been timed, a load is taken to last as long as this many passes of the draft.
+_REUSES = 4  # A draft that gets a free slot is taken to serve this many requests like the one that asks for it.
+_EVICTION_MARGIN = 1.5  # A draft must have gained this much more than the one that it evicts.
+_SHARED_MARGIN = 1.1  # A sequence leaves its own draft only for a shared one that saves this much more.
+_HORIZON = 64  # An answer is taken to go on for this many tokens, unless max_tokens ends it sooner.
+_NEGLIGIBLE = 0.001  # A gain below this share of a load's time is forgotten.
+
+
+class DraftChooser:
+    """It knows each draft's recent gain: the seconds that it has saved over the shared one, or would have saved."""
+
+    def __init__(self, proposer: Proposer) -> None:
+        self._proposer = proposer
+        self._load_times = MovingAverage(0.8, 0.01)
+        self._load_s = 0.0
+        self._gain_s: dict[str, float] = {}
+        self._expected_s: dict[str, float] = {}  # Each draft should gain this on the requests that have yet to decode.
+        self._debt_s = 0.0  # Decoding has yet to pay off this much of the time that evicting loads took.
+        self._gain_per_step_s: dict[str, float] = {}  # This and the next are as the last review found them.
+        self._step_s = 0.0
+
+    def review(self, sequences: list[Sequence], num_steps: int) -> dict[Sequence, bool]:
+        """Books the steps since the last review, and returns whether each sequence should use its own draft."""
+        self._book(num_steps)
+        gains = self._proposer.draft_gains(sequences)
+        self._load_s = self._load_times.given(_PASSES_PER_LOAD * gains.pass_s)
+        self._step_s = gains.step_s
+        self._gain_per_step_s = defaultdict(float)
+        self._expected_s = defaultdict(float)
+        choices = {}
+        for sequence, (shared_s, own_s) in gains.by_sequence.items():
+            assert sequence.own_draft is not None
+            digest = sequence.own_draft.digest
+            gain_s = max(0.0, own_s - shared_s)
+            steps_left = min(sequence.num_tokens_left, _HORIZON) / gains.speedup
+            self._gain_per_step_s[digest] += gain_s
+            if not sequence.num_output:
+                # For a lone request, a load holds up nobody else, and shows how good the draft is.
+                is_free = len(sequences) == 1 or (gain_s > 0 and not gains.is_measured)
+                self._expected_s[digest] += self._load_s if is_free else _REUSES * gain_s * steps_left
+            choices[sequence] = _prefers_own(sequence, (own_s - shared_s / _SHARED_MARGIN) * steps_left, gains)
+        return choices
+
+    def _book(self, num_steps: int) -> None:
+        if not (decoded_s := num_steps * self._step_s):
+            return
+        decay = 0.5 ** (decoded_s / (_HALF_LIFE * self._load_s))
+        gain_s = {digest: decay * old_s for digest, old_s in self._gain_s.items()}
+        for digest, step_s in self._gain_per_step_s.items():
+            gain_s[digest] = gain_s.get(digest, 0.0) + num_steps * step_s
+        self._gain_s = {digest: new_s for digest, new_s in gain_s.items() if new_s > _NEGLIGIBLE * self._load_s}
+        self._debt_s = max(0.0, self._debt_s - EVICTING_SHARE * decoded_s)
+
+    def takes_load(self, digest: str, evicted: str | None) -> bool:
+        """True if loading this draft, in place of any other, should pay. The caller must then load it."""
+        gain_s = self._gain_s.get(digest, 0.0)
+        if evicted is None:
+            return gain_s + self._expected_s.get(digest, 0.0) >= self._load_s
+        if self._debt_s > self._load_s or gain_s < _EVICTION_MARGIN * self._gain_s.get(evicted, 0.0) + self._load_s:
+            return False
+        self._debt_s += self._load_s
+        return True
+
+    def record_load(self, seconds: float) -> None:
+        self._load_times.add(seconds)
+
+
+def _prefers_own(sequence: Sequence, advantage_s: float, gains: DraftGains) -> bool:
+    """A sequence changes its draft only if that earns back what the other draft must read again."""
+    assert sequence.own_draft is not None
+    if sequence.draft_id and sequence.draft_id != sequence.own_draft.digest:  # It must leave a replaced draft anyway.
+        return advantage_s >= 0
+    reading_s = gains.row_s * sequence.num_draft_computed
+    return advantage_s >= (-reading_s if sequence.draft_id else reading_s)
