@@ -63,7 +63,7 @@ def _schedule(item: DraftItem, num_passes: int) -> list[tuple[int, int, int]]:
     return own + [_IDLE] * (num_passes - count)
 
 
-def _cut(item: DraftItem, token_ids: Sequence[float], confidences: Sequence[float]) -> DraftOutput:
+def cut(item: DraftItem, token_ids: Sequence[float], confidences: Sequence[float]) -> DraftOutput:
     """Returns the item's guesses up to a stop token, and before any that its vocabulary lacks."""
     kept = list(takewhile(item.is_known, map(int, token_ids[: item.max_tokens])))
     count = next((index + 1 for index, token_id in enumerate(kept) if token_id in item.stop_token_ids), len(kept))
@@ -102,5 +102,5 @@ def run(
         choices.append(choice.clone())
 
     results = torch.stack(choices, dim=2).tolist()  # [num_rows, 2, num_passes]
-    drafts = {index: _cut(chains[index], *own) for index, own in zip(chains, results, strict=False)}
+    drafts = {index: cut(chains[index], *own) for index, own in zip(chains, results, strict=False)}
     return tuple(drafts.get(index, DraftOutput()) for index in range(len(message.items)))

@@ -1,7 +1,6 @@
 """Runs the draft. In one call, it catches up on each sequence, then guesses its next tokens."""
 
 import time
-from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -12,24 +11,15 @@ from torch import Tensor
 
 from ..core.cache_layout import PoolSizes
 from ..core.config import AnyDraftConfig
-from ..core.messages import Chunk, DraftBatch, DraftItem, DraftOutput, DraftReply, SamplingMetadata
-from . import draft_loop, sampler
+from ..core.messages import Chunk, DraftBatch, DraftOutput, DraftReply
+from . import draft_chain, draft_loop
 from .batch import Batch
+from .draft_blocks import BlockGuesser
+from .draft_chain import Chain
+from .drafts.block import BlockDrafter
 from .drafts.registry import load_draft
 from .graphs import Graphs
 from .kernels.reference import Kernels
-
-
-@dataclass
-class _Chain:
-    """One item's guesses so far."""
-
-    item: DraftItem
-    chunk: Chunk  # The draft reads this in its next pass.
-    metadata: SamplingMetadata | None
-    token_ids: list[int] = field(default_factory=list)
-    confidences: list[float] = field(default_factory=list)
-    margin: float = 0.0  # This is DraftItem.margin after the latest token.
 
 
 class DraftRunner:
@@ -50,7 +40,12 @@ class DraftRunner:
         started = time.perf_counter()
         num_captures = self.graphs.num_captures
         states = self._target_states(message)
-        if draft_loop.fits(message, self.graphs):
+        if isinstance(self.model, BlockDrafter):
+            batch, padded = self._flatten([item.chunk for item in message.items], states)
+            draft_loop.forward(self.model, self.graphs, 0, batch, *padded)
+            guesser = BlockGuesser(self.model, self._kernels, self.graphs, self.config.spec.max_tokens)
+            drafts = guesser.guess(message.items)
+        elif draft_loop.fits(message, self.graphs):
             batch, padded = self._flatten([item.chunk for item in message.items], states)
             drafts = draft_loop.run(message, batch, padded, self.model, self._kernels, self.graphs)
         else:
@@ -73,40 +68,28 @@ class DraftRunner:
 
     def _pass_by_pass(self, message: DraftBatch, states: Tensor | None) -> tuple[DraftOutput, ...]:
         """Reads the tokens back after each pass, so that sequences can exit early."""
-        growing = chains = [_Chain(item, item.chunk, item.metadata) for item in message.items]
+        growing = chains = [Chain(item, item.chunk, item.metadata) for item in message.items]
         for depth in count():
             growing, states = self._extend(growing, states, depth)
             if sum(chain.margin for chain in growing) <= message.min_margin:
                 break
-        return tuple(DraftOutput(tuple(chain.token_ids), tuple(chain.confidences)) for chain in chains)
+        return tuple(chain.output for chain in chains)
 
-    def _extend(self, chains: list[_Chain], states: Tensor | None, depth: int) -> tuple[list[_Chain], Tensor | None]:
+    def _extend(self, chains: list[Chain], states: Tensor | None, depth: int) -> tuple[list[Chain], Tensor | None]:
         """Adds a token to each chain that wants one. Returns those that want another, and a speculator's states."""
         batch, padded = self._flatten([chain.chunk for chain in chains], states)
         hidden = draft_loop.forward(self.model, self.graphs, depth, batch, *padded)
-        sampling = [
-            (chain, chain.metadata, end - 1) for chain, end in zip(chains, batch.ends, strict=True) if chain.metadata
-        ]
+        sampling = [(chain, end - 1) for chain, end in zip(chains, batch.ends, strict=True) if chain.metadata]
         if not sampling:
             self._kernels.wait()
             return [], None
-        last_rows = self._kernels.upload([row for _, _, row in sampling])
+        last_rows = self._kernels.upload([row for _, row in sampling])
         logits = self.model.logits(hidden[last_rows], draft_loop.stage_of(self.model, depth))
-        if (missing := max(chain.item.vocab_size for chain, _, _ in sampling) - logits.shape[1]) > 0:
-            logits = F.pad(logits, (0, missing), value=-torch.inf)  # The settings may name an adapter's tokens.
-        # A confidence includes the noise, since it is the winner's margin there that the target must overturn.
-        choices = sampler.choose(logits, [metadata for _, metadata, _ in sampling], self._kernels)
+        choices = draft_chain.choose([chain for chain, _ in sampling], logits, self._kernels)
 
         growing, rows = [], []
-        for (chain, metadata, row), (token_id, confidence) in zip(sampling, choices, strict=True):
-            if not chain.item.is_known(token_id):
-                continue
-            chain.token_ids.append(token_id)
-            chain.confidences.append(confidence)
-            chain.margin = chain.item.margin(chain.token_ids, chain.confidences)
-            if chain.margin > 0:
-                chain.chunk = chain.chunk.followed_by(token_id)
-                chain.metadata = metadata.after(token_id)
+        for (chain, row), choice in zip(sampling, choices, strict=True):
+            if chain.add(*choice):
                 growing.append(chain)
                 rows.append(row)
         return growing, None if states is None else hidden[self._kernels.upload(rows)]

@@ -76,11 +76,17 @@ def target_working_bytes(runner: TargetRunner, limits: StepLimits) -> int:
     return runner.decoder.working_bytes
 
 
+def _block_rows(config: AnyDraftConfig) -> int:
+    """Returns the positions that a block drafter fills after its chunk, or 0 for any other drafter."""
+    return config.spec.num_lookahead and config.spec.num_lookahead + 1
+
+
 def _draft_sizes(config: AnyDraftConfig, limits: StepLimits) -> tuple[int, int, int]:
     """Returns the length of the draft's longest chunk, its block size, and the tokens of its largest step."""
     if not config.spec.has_cache:  # It then reads only the newest token of each sequence.
         return 1, 1, min(limits.num_tokens, limits.num_sequences)
-    return min(config.spec.max_model_len, limits.num_tokens), config.block_size, limits.num_tokens
+    longest = config.spec.max_model_len - _block_rows(config)
+    return min(longest, limits.num_tokens), config.block_size, limits.num_tokens
 
 
 def _propose(
@@ -96,6 +102,7 @@ def _propose(
     def item(chunk: Chunk) -> DraftItem:
         length = len(chunk.token_ids)
         count = min(limits.draft_tokens, longest + 1 - length) if runner.config.spec.has_cache else limits.draft_tokens
+        chunk = chunk.replace(block_table=chunk.block_table + (0,) * _block_rows(runner.config))
         return DraftItem(chunk, count, (StateRows(states, range(length)),) if states.size else (), metadata)
 
     chunks = _chunks(num_tokens, limits.num_sequences, longest, block_size)
@@ -120,6 +127,8 @@ def capture_draft_graphs(runner: DraftRunner, pools: PoolSizes, limits: StepLimi
     longest, block_size, num_tokens = _draft_sizes(runner.config, limits)
     limits = replace(limits, draft_tokens=min(limits.draft_tokens, runner.model.num_stages))
     sizes = _graph_sizes(num_tokens)
+    if block_rows := _block_rows(runner.config):  # These numbers of sequences fill each size of graph with blocks.
+        sizes += [size // block_rows for size in reversed(SIZES) if 0 < size // block_rows <= num_tokens]
     num_blocks = pools.num_window_blocks if runner.graphs.layout.window else pools.num_blocks
     with runner.graphs.pinning(sizes[0]):
         # The sampler has one graph with top-k and top-p, and one without.

@@ -56,6 +56,15 @@ def launch_attention(tiles: Tiles, dtype: torch.dtype, heads: AttentionSpec, num
     attend(_kernels(tiles), heads, qkv, cache, rope_table(heads, 1), _rows(num_rows), options)
 
 
+def launch_block_attention(tiles: Tiles, dtype: torch.dtype, heads: AttentionSpec, num_rows: int) -> None:
+    """Launches a block drafter's attention: once to cache keys and values alone, and once with spans."""
+    cache = torch.zeros(1, heads.num_kv_heads, 2, BLOCK_SIZE, heads.head_dim, dtype=dtype)
+    rows = replace(_rows(num_rows), spans=torch.zeros(num_rows, 2, dtype=torch.int64))
+    for num_heads in (0, heads.num_heads):
+        qkv = torch.zeros(num_rows, (num_heads + 2 * heads.num_kv_heads) * heads.head_dim)
+        _kernels(tiles).attention(qkv, cache, rope_table(heads, 1), rows, 0)
+
+
 def launch_experts(tiles: Tiles, dtype: torch.dtype, moe: MoeSpec, depth: int, num_rows: int) -> None:
     kernels = _kernels(tiles)
     x = torch.zeros(num_rows, depth)
@@ -148,6 +157,7 @@ def all_jobs(tiles: Tiles, dtype: torch.dtype, scale: Scale) -> list[Job]:
         jobs += [
             partial(launch_attention, tiles, dtype, heads, num_rows, fp8=True) for heads in scale.fp8_attention.values()
         ]
+    jobs.append(partial(launch_block_attention, tiles, dtype, models.attention_of(scale.target), 1))
     rank_specs = [models.per_rank_spec(scale.target, num_ranks) for num_ranks in scale.rank_counts]
     for spec in (*rank_specs, scale.draft, scale.experts, models.TINY):
         jobs += model_jobs(tiles, dtype, spec)

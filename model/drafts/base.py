@@ -19,13 +19,14 @@ class DraftModel(ABC):
     To draft k tokens, the runner calls `forward` and `logits` k times, and samples a token after each. `depth` counts
     those rounds from 0, and stays at `num_stages - 1` once it gets there.
 
-    A drafter that reads states can guess a block of b tokens in one pass. It declares `tokens_per_pass=b` and has b
-    stages. At depth 0, `forward` computes the whole block and returns it as its state, [num_rows, b * width]. At later
-    depths it returns that state again, and `logits` reads the block's part number `depth`.
-    tests/api/test_new_drafter.py has such a drafter.
+    Drafters on DFlash's backbone extend `BlockDrafter` (block.py), and have a loop of their own. Any other drafter that
+    reads states can also guess b tokens in one pass. It declares `tokens_per_pass=b` and has b stages. At depth 0,
+    `forward` computes them all and returns them as its state, [num_rows, b * width]. At later depths it returns that
+    state again, and `logits` reads its part number `depth`. tests/api/test_new_drafter.py has such a drafter.
     """
 
     method: ClassVar[str]  # This is its name in speculative_config and in the metrics.
+    other_methods: ClassVar[tuple[str, ...]] = ()  # The user may also name it by one of these.
     speculators_model_types: ClassVar[tuple[str, ...]] = ()  # It runs these types of the speculators library's format.
     has_own_tokenizer: ClassVar[bool] = False  # True if its folder has a tokenizer, which must agree with the target's
 
@@ -44,6 +45,11 @@ class DraftModel(ABC):
     @abstractmethod
     def configure(cls, context: DraftContext) -> AnyDraftConfig:
         """Reads the checkpoint's config, checks it against the target, and declares the drafter's traits."""
+
+    @classmethod
+    def loads(cls, config: AnyDraftConfig) -> bool:
+        """True if `configure` of this drafter returned the config. Drafters that share a method override this."""
+        return config.spec.method == cls.method
 
     @abstractmethod
     def __init__(self, config: DraftConfig[Any], kernels: Kernels) -> None:

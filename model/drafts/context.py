@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from ...core.config import DraftArchitecture, DraftConfig, RunnerConfig
 from ...core.draft_spec import DraftSpec
 from ...core.errors import ConfigError, ModelError
 from ...core.model_spec import ModelSource, ModelSpec
-from ...core.options import DEFAULT_SPECULATIVE_TOKENS, EngineOptions, within_limits
+from ...core.options import DEFAULT_SPECULATIVE_TOKENS, MAX_SPECULATIVE_TOKENS, EngineOptions, within_limits
 from ...core.quantization import on_load_method
 from ...core.settings import Settings
 
@@ -20,6 +20,25 @@ class ConfigKeys(Settings):
 
     model_config = ConfigDict(extra="ignore")
     _kind: ClassVar[str] = "config key"
+
+
+class _ProposalMethod(ConfigKeys):
+    speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_SPECULATIVE_TOKENS)
+
+
+class _Recommendations(ConfigKeys):
+    proposal_methods: list[_ProposalMethod] = Field(default_factory=list)
+
+
+class SpeculatorsKeys(ConfigKeys):
+    """A base for the keys of a drafter that the speculators library may have saved."""
+
+    speculators_config: _Recommendations = Field(default_factory=_Recommendations)
+
+    @property
+    def recommended_tokens(self) -> int | None:
+        """The length of a proposal, if the config names one."""
+        return next(filter(None, (own.speculative_tokens for own in self.speculators_config.proposal_methods)), None)
 
 
 Keys = TypeVar("Keys", bound=ConfigKeys)

@@ -18,46 +18,29 @@ from ...core.config import DraftConfig
 from ...core.draft_spec import DraftSpec
 from ...core.errors import ModelError
 from ...core.model_spec import DTYPE_BYTES, ModelSpec, Shapes
-from ...core.options import MAX_SPECULATIVE_TOKENS
 from ..batch import NO_ADAPTERS, Batch
 from ..checkpoint import Checkpoint
 from ..hf_config import spec_of
-from ..kernels.operands import Weight
 from ..kernels.reference import Kernels
 from ..layers.decoder_layer import DecoderLayer
 from ..layout import Layout
-from ..loader import Loader, WeightReader
+from ..loader import Loader
 from ..parallel import Group
-from ..stored_weights import StoredWeights
 from .base import DraftModel
-from .context import ConfigKeys, DraftContext
+from .context import ConfigKeys, DraftContext, SpeculatorsKeys
+from .vocabulary import TargetTables, load_target_ids
 
 # The layers are Llama's or Qwen3's, and so are these names.
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 
 
-class _ProposalMethod(ConfigKeys):
-    speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_SPECULATIVE_TOKENS)
-
-
-class Recommendations(ConfigKeys):
-    """The `speculators_config` of a checkpoint in the layout of the speculators library."""
-
-    proposal_methods: list[_ProposalMethod] = Field(default_factory=list)
-
-    @property
-    def speculative_tokens(self) -> int | None:
-        return next(filter(None, (method.speculative_tokens for method in self.proposal_methods)), None)
-
-
 class _LayerIds(ConfigKeys):
     eagle_aux_hidden_state_layer_ids: list[int] | None = Field(default=None, min_length=1)
 
 
-class _Keys(_LayerIds):
+class _Keys(_LayerIds, SpeculatorsKeys):
     transformer_layer_config: dict[str, Any] | None = None
-    speculators_config: Recommendations = Field(default_factory=Recommendations)
     eagle_config: _LayerIds = Field(default_factory=_LayerIds)  # Some flat configs keep the layers' ids here.
     draft_vocab_size: PositiveInt | None = None
     target_hidden_size: PositiveInt | None = None
@@ -148,28 +131,6 @@ def _open_checkpoint(config: DraftConfig[EagleSpec], device: torch.device) -> Ch
     return checkpoint
 
 
-def _load_embedding(config: DraftConfig[EagleSpec], loader: Loader) -> Weight:
-    """Returns the drafter's own embedding, or the target's if it has none."""
-    if f"{EMBEDDING}.weight" in loader.checkpoint.shapes:
-        return loader.matrix(EMBEDDING)
-    target = StoredWeights(config.target.source, config.target.spec, loader.kernels.device)
-    return WeightReader(config, loader.kernels, target.checkpoint).matrix(target.layout.embedding)
-
-
-def _load_target_ids(config: DraftConfig[EagleSpec], checkpoint: Checkpoint) -> Tensor:
-    """Returns the target's id for each token of the draft's vocabulary. `d2t` holds the differences between the ids."""
-    vocab_size = config.target.spec.vocab_size
-    ids = torch.arange(config.architecture.draft_vocab_size)
-    if "d2t" in checkpoint.shapes:
-        ids += checkpoint.read("d2t").long()
-    if ids.min() < 0 or ids.max() >= vocab_size:
-        raise ModelError(
-            f"d2t of {config.source.name} leads to ids from {int(ids.min())} to {int(ids.max())}, but the target's "
-            f"vocabulary size is {vocab_size}"
-        )
-    return ids
-
-
 def _load_feature_norms(eagle: EagleSpec, loader: Loader) -> Tensor | None:
     """Returns the gains [num_parts, width] for the tapped states. Each part is normalized alone."""
     if eagle.fc_norm:
@@ -215,7 +176,7 @@ class Eagle3(DraftModel):
         spec = DraftSpec(
             cls.method,
             max_model_len=context.max_model_len(layers.max_positions),
-            max_tokens=context.max_tokens(keys.speculators_config.speculative_tokens),
+            max_tokens=context.max_tokens(keys.recommended_tokens),
             reads_states=True,
             tapped_layers=tapped_layers,
         )
@@ -227,8 +188,9 @@ class Eagle3(DraftModel):
         self.vocab_size = eagle.layers.vocab_size
         checkpoint = _open_checkpoint(config, kernels.device)
         loader = Loader(config.decoder_config(eagle.layers), kernels, Group(kernels), checkpoint)
-        self._target_ids = _load_target_ids(config, loader.checkpoint).to(kernels.device)
-        self._embedding = _load_embedding(config, loader)
+        self._target_ids = load_target_ids(config, checkpoint, eagle.draft_vocab_size).to(kernels.device)
+        has_embedding = f"{EMBEDDING}.weight" in checkpoint.shapes
+        self._embedding = loader.matrix(EMBEDDING) if has_embedding else TargetTables(config, kernels).embedding
         self._fc = loader.projection("fc")
         self._head = loader.matrix(HEAD)
         self._feature_norms = _load_feature_norms(eagle, loader)

@@ -39,13 +39,12 @@ from ..parallel import Group
 from ..quantization.registry import Quantizer
 from ..stored_weights import StoredWeights
 from .base import DraftModel
-from .context import ConfigKeys, DraftContext
-from .eagle import Recommendations
+from .context import ConfigKeys, DraftContext, SpeculatorsKeys
+from .vocabulary import TABLE_TENSOR, TargetTables
 
 logger = logging.getLogger(__name__)
 
 _OWN_TENSOR = re.compile(r"(?<![^.])(mtp|mtp_layers)\..+")  # A multimodal model may put its prefix before this.
-_TARGET_TENSOR = re.compile(r"(?<![^.])(embed_tokens|lm_head)\.")
 
 # Each pair is a prefix in the files and its replacement in a decoder's names. The first pair that fits a name applies.
 _SHIPPED_PREFIXES = (("mtp.layers.", "model.layers."), ("mtp.norm.", "model.norm."))
@@ -58,9 +57,8 @@ _SPECULATORS_PREFIXES = (
 )
 
 
-class _Keys(ConfigKeys):
+class _Keys(SpeculatorsKeys):
     transformer_layer_config: dict[str, Any] = Field(default_factory=dict)
-    speculators_config: Recommendations = Field(default_factory=Recommendations)
 
 
 class _TextKeys(ConfigKeys):
@@ -161,19 +159,9 @@ def _open_head(config: DraftConfig[MtpSpec], kernels: Kernels) -> Loader:
 
 def _load_target_ends(config: DraftConfig[MtpSpec], kernels: Kernels) -> tuple[Embeddings, Head]:
     """Returns the target's embedding and LM head, which are quantized as the draft's settings say."""
-
-    def select(name: str) -> str | None:
-        return name if _TARGET_TENSOR.search(name) else None
-
-    source = replace(config.target.source, tensor_pattern=_TARGET_TENSOR.pattern)
-    decoder = replace(config.decoder_config(replace(config.target.spec, layers=())), source=source)
-    weights = StoredWeights(source, decoder.spec, kernels.device, Quantizer(decoder, kernels), select)
-    layout = weights.layout
-    weights.check(without=(layout.name(Role.FINAL_NORM),))
-    loader = Loader(decoder, kernels, Group(kernels), weights.checkpoint, weights.running_format)
-    embedding = Embeddings(loader)
-    is_tied = weights.stored_as(layout.head) == layout.embedding
-    return embedding, Head(loader, embedding.weight if is_tied else None)
+    tables = TargetTables(config, kernels)
+    embedding = Embeddings(tables.loader)
+    return embedding, Head(tables.loader, embedding.weight if tables.is_tied else None)
 
 
 class Mtp(DraftModel):
@@ -219,11 +207,11 @@ class Mtp(DraftModel):
         spec = DraftSpec(
             cls.method,
             max_model_len=context.max_model_len(head.max_positions),
-            max_tokens=context.max_tokens(keys.speculators_config.speculative_tokens),
+            max_tokens=context.max_tokens(keys.recommended_tokens),
             reads_states=True,
         )
         # The draft's node then downloads, and takes checksums of, only the shards that it reads.
-        wanted = f"{_OWN_TENSOR.pattern}|{_TARGET_TENSOR.pattern}" if is_targets else _OWN_TENSOR.pattern
+        wanted = f"{_OWN_TENSOR.pattern}|{TABLE_TENSOR.pattern}" if is_targets else _OWN_TENSOR.pattern
         return replace(context.config(spec, head), source=replace(context.source, tensor_pattern=wanted))
 
     def __init__(self, config: DraftConfig[MtpSpec], kernels: Kernels) -> None:

@@ -4,7 +4,7 @@ from ...core.config import AnyDraftConfig
 from ...core.errors import ConfigError, ModelError
 from ...core.options import METHODS_WITHOUT_DRAFT, SpeculativeConfig
 from ..kernels.reference import Kernels
-from . import eagle, language_model, mlp, mtp
+from . import dflash, dflash2, dspark, eagle, language_model, mlp, mtp
 from .base import DraftModel
 from .context import DraftContext
 
@@ -14,6 +14,9 @@ DRAFTERS: list[type[DraftModel]] = [
     mlp.MlpSpeculator,
     eagle.Eagle3,
     mtp.Mtp,
+    dflash.DFlash,
+    dflash2.DFlash2,
+    dspark.DSpark,
 ]
 
 
@@ -22,7 +25,7 @@ def check_method(speculation: SpeculativeConfig) -> None:
     method = speculation.method
     if method is None or method in METHODS_WITHOUT_DRAFT:
         return
-    methods = [drafter.method for drafter in DRAFTERS]
+    methods = dict.fromkeys(name for drafter in DRAFTERS for name in (drafter.method, *drafter.other_methods))
     if method not in methods:
         choices = ", ".join([*methods, *METHODS_WITHOUT_DRAFT])
         raise ConfigError(f"speculative method {method!r} is not supported; choose from {choices}")
@@ -39,11 +42,11 @@ def find_drafter(context: DraftContext) -> type[DraftModel]:
         supported = " or ".join(name for drafter in DRAFTERS for name in drafter.speculators_model_types)
         raise context.refusal(f"speculators_model_type {model_type!r} is not supported; only {supported} is")
     found = matches[-1]
-    if named not in (None, found.method):
+    if named not in (None, found.method, *found.other_methods):
         raise ModelError(f"the method is {named}, but the config of {context.name} is for the method {found.method}")
     return found
 
 
 def load_draft(config: AnyDraftConfig, kernels: Kernels) -> DraftModel:
-    [drafter] = [drafter for drafter in DRAFTERS if drafter.method == config.spec.method]
+    [drafter] = [drafter for drafter in DRAFTERS if drafter.loads(config)]
     return drafter(config, kernels)

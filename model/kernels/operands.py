@@ -83,6 +83,8 @@ class Rows:
     positions: Tensor  # [num_rows]; a capturable back end skips the rows that hold PADDING
     sequences: Tensor  # [num_rows], an index into block_tables
     block_tables: Tensor  # [num_sequences, max_blocks_per_sequence]
+    # These replace the causal mask and the window. Neither end may fall from one row of a sequence to the next.
+    spans: Tensor | None = None  # [num_rows, 2], the first and the last position that each row attends to
 
 
 @dataclass(frozen=True, slots=True)

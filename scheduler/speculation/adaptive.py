@@ -50,7 +50,7 @@ def step_savings(
 
     That is beyond what the lookups have `found`, and net of the sequence's share of the call and of its draft's passes.
     """
-    saved_s = -costs.drafting(num_calls=1 / num_drafted)
+    saved_s = -costs.drafting(num_calls=1 / num_drafted) - costs.draft_block
     tokens_per_step = 1.0
     # The draft reports its confidence before a row is spent. Half of the time it is above its mean, and half below.
     for first_acceptance in (acceptance * (2 - acceptance), acceptance**2):
@@ -160,7 +160,7 @@ class AdaptivePolicy(FixedPolicy):
 
     def _pay_for_probe(self, builder: DraftItemBuilder, guesses: Guesses, costs: StepCosts) -> bool:
         """Spends the credit on one guess and the reading before it, and returns True, if there is enough."""
-        guess_s = costs.drafting(1, 1, 1)
+        guess_s = costs.draft_call([[1]])
         reading_s = costs.drafting(num_rows=builder.backlog(guesses.sequence))
         spare_s = _PROBES_AFTER_READING * guess_s
         if self._probe_credit_s < reading_s + guess_s + (spare_s if reading_s > guess_s else 0.0):

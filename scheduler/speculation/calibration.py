@@ -26,13 +26,14 @@ from ...core.messages import (
     VerifyReply,
 )
 from ..workers import Draft, Target
-from .cost_model import CostModel, Size
+from .cost_model import BlockDraftCost, CostModel, Size
 
 _TAG = StepTag(-1, 0)
 _GREEDY = SamplingMetadata(Sampling(), 0, 0)
 # In both lists, the first call only warms the worker up.
 _ROW_COUNTS = (1, 1, 8, 64, 512)
 _DRAFT_CALLS = ((1, 1), (1, 1), (1, 3), (16, 1))  # Each is (sequences, passes).
+_READ_ROWS = 32
 _CLEARLY_SLOWER = 1.3  # A step this much slower than one row shows what rows cost, so no larger one is run.
 
 _Reply = TypeVar("_Reply", DraftReply, VerifyReply)
@@ -88,14 +89,22 @@ async def _calibrate_draft(
     assert drafter is not None
     num_blocks = _num_blocks(config)
     table = tuple(range(num_blocks))
+    if drafter.num_lookahead:
+        costs.draft = BlockDraftCost()
     costs.draft.tokens_per_pass = drafter.tokens_per_pass
     samples: list[tuple[Size, float]] = []
     rows = (StateRows(states, range(1)),) if drafter.reads_states else ()
     longest_draft = min(drafter.max_model_len, config.max_model_len, num_blocks * config.block_size)
+    calls = []
     for num_sequences, num_passes in _DRAFT_CALLS:
         count = min(num_passes * drafter.tokens_per_pass, drafter.max_tokens, longest_draft)
         item = DraftItem(Chunk((0,), 0, table), count, rows, _GREEDY, draft_id=draft_id)
-        call = DraftBatch(_TAG, (item,) * num_sequences)
+        calls.append(DraftBatch(_TAG, (item,) * num_sequences))
+    if drafter.num_lookahead:  # A call that only reads tells the price of a prompt's rows from that of the blocks.
+        length = min(_READ_ROWS, longest_draft)
+        item = DraftItem(Chunk((0,) * length, 0, table), states=rows * length, draft_id=draft_id)
+        calls.append(DraftBatch(_TAG, (item,)))
+    for call in calls:
         drafted, seconds = await _time(partial(draft.propose, call), clock)
         samples.append((costs.draft.size(call, drafted), seconds))
     costs.draft.start_from(samples[1:])

@@ -112,16 +112,26 @@ class DraftCost(_Fit):
     All drafts have one shape, and so one set of prices. Each draft in a call makes its own passes.
     """
 
-    def __init__(self) -> None:
-        super().__init__(0.003, 0.005, 0.001)
+    def __init__(self, *further_prices: float) -> None:
+        super().__init__(0.003, 0.005, 0.001, *further_prices)
         self.tokens_per_pass = 1  # Calibration sets this from the drafter's traits.
 
     def _parts(self, size: Size) -> Sequence[float]:
         return [price * count for price, count in zip(self._coefficients, size, strict=True)]
 
     def seconds(self, num_calls: float = 0, num_passes: float = 0, num_rows: float = 0) -> float:
-        call, one_pass, row = self._coefficients
+        call, one_pass, row, *_ = self._coefficients
         return call * num_calls + one_pass * num_passes + row * num_rows
+
+    @property
+    def guess_seconds(self) -> float:
+        """The cost of each guessed token, apart from the passes."""
+        return self.seconds(num_rows=1)
+
+    @property
+    def block_seconds(self) -> float:
+        """The cost of guessing for one more sequence, however many tokens that gets."""
+        return 0.0
 
     def passes(self, num_tokens: int) -> int:
         """Returns how many passes guess that many tokens for a sequence."""
@@ -132,6 +142,25 @@ class DraftCost(_Fit):
         num_rows = sum(len(item.chunk.token_ids) for item in batch.items) + sum(lengths) - len(lengths)
         longest = (max(lengths[index] for index in indices) for indices in batch.indices_by_draft().values())
         return 1, sum(map(self.passes, longest)), num_rows
+
+
+class BlockDraftCost(DraftCost):
+    """The time of a block drafter's call. A row that it only reads is cheap, and a block costs the same for any k."""
+
+    def __init__(self) -> None:
+        super().__init__(0.005)
+
+    @property
+    def guess_seconds(self) -> float:
+        return 0.0
+
+    @property
+    def block_seconds(self) -> float:
+        return self.seconds(num_rows=1) + self._coefficients[-1]
+
+    def size(self, batch: DraftBatch, reply: DraftReply) -> Size:
+        draft_ids = [item.draft_id for item in batch.items if item.max_tokens]
+        return 1, len(set(draft_ids)), sum(len(item.chunk.token_ids) for item in batch.items), len(draft_ids)
 
 
 class CostModel:

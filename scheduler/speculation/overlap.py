@@ -39,7 +39,8 @@ class Overlap:
         """Returns the target's time and the draft's, for proposals of that length."""
         draft = self._costs.draft
         num_passes = min(num_drafts, num_sequences) * draft.passes(length)
-        draft_s = draft.seconds(1, num_passes, num_sequences * length) if length else 0.0
+        guessing_s = num_sequences * (length * draft.guess_seconds + draft.block_seconds)
+        draft_s = draft.seconds(1, num_passes) + guessing_s if length else 0.0
         return self._costs.target.seconds(num_sequences * (1 + length), context), draft_s
 
     def wants_microbatches(self, builder: DraftItemBuilder, running: Iterable[Sequence], acceptance: float) -> bool:

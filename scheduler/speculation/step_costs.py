@@ -27,7 +27,8 @@ class StepCosts:
         self.plain_step = model.target.seconds(num_sequences, context)
         self.token_value = self.plain_step / num_sequences / speedup  # An accepted token saves this much later.
         self.draft_pass = self.drafting(num_passes=1)
-        self.draft_row = self.drafting(num_rows=1)
+        self.draft_row = exposure * model.draft.guess_seconds
+        self.draft_block = exposure * model.draft.block_seconds
 
     def verifying(self, num_proposed: int) -> float:
         """Returns the target's time for the step with that many proposed tokens."""
@@ -38,7 +39,8 @@ class StepCosts:
 
     def draft_call(self, lengths: Collection[list[int]]) -> float:
         """Returns the time of a call in which each draft guesses these many tokens for its sequences."""
-        return self.drafting(1, sum(self._draft.passes(max(own)) for own in lengths), sum(map(sum, lengths)))
+        guessing_s = sum(sum(own) * self.draft_row + len(own) * self.draft_block for own in lengths)
+        return self.drafting(1, sum(self._draft.passes(max(own)) for own in lengths)) + guessing_s
 
     def row(self, index: int) -> float:
         """Returns the cost of verifying one more proposed token in a step that has `index` of them."""

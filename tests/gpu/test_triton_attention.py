@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from outrider.model.kernels.select import open_triton
-from support.attention_cases import CASES, check_attention, check_fp8_rounding
+from support.attention_cases import CASES, check_attention, check_block_attention, check_fp8_rounding
 
 QUICK = ("sinks-in-a-window", "proportional", "fp8")
 
@@ -16,6 +16,11 @@ QUICK = ("sinks-in-a-window", "proportional", "fp8")
 )
 def test_an_option_matches_float64_in_any_step(device, name):
     check_attention(open_triton(device, torch.float16), CASES[name], torch.float16, tolerance=6e-3)
+
+
+@pytest.mark.slow
+def test_a_block_attends_to_later_positions_within_its_spans(device):
+    check_block_attention(open_triton(device, torch.float16), torch.float16, tolerance=6e-3)
 
 
 def test_an_fp8_cache_rounds_to_nearest_and_saturates(kernels):

@@ -118,6 +118,40 @@ def check_attention(kernels, case, dtype=torch.float32, tolerance=2e-5):
     torch.testing.assert_close(cache.float(), cached.float(), atol=0, rtol=0, equal_nan=True)
 
 
+def check_block_attention(kernels, dtype=torch.float32, tolerance=2e-5):
+    """Caches a text without queries. Blocks that attend within spans must match float64, and one block alone."""
+    device = kernels.device
+    generator = torch.Generator().manual_seed(0)
+    text_length, length, head_dim = 13, 19, 16
+    qkv = torch.randn(length, 8 * head_dim, generator=generator)
+    angles = torch.randn(length, head_dim // 2, generator=generator)
+    rope = torch.stack([angles.cos(), angles.sin()], dim=1).to(device)
+    tables = torch.randperm(10, generator=generator).view(2, 5).to(device)
+    cache = torch.full((10, 2, 2, 4, head_dim), torch.nan, dtype=dtype, device=device)
+    block = torch.arange(text_length, length)
+    # The first sequence's block sees everything, and the second's sees 3 positions to either side.
+    spans = [torch.tensor([0, length - 1]).expand(len(block), 2), torch.stack([block - 3, block + 3], dim=1)]
+    spans = torch.cat(spans).clamp(max=length - 1)
+
+    def attend(positions, num_sequences, first_column=0, spans=None):
+        sequences = torch.arange(num_sequences).repeat_interleave(len(positions))
+        positions = positions.repeat(num_sequences)
+        rows = Rows(positions.to(device), sequences.to(device), tables, None if spans is None else spans.to(device))
+        return kernels.attention(qkv[positions, first_column:].to(device), cache, rope, rows, 0).cpu()
+
+    assert attend(torch.arange(text_length), 2, first_column=4 * head_dim).shape == (2 * text_length, 0)
+    y = attend(block, 2, spans=spans)
+    heads = qkv.double().view(length, 8, head_dim)
+    turned = torch.complex(*heads.chunk(2, dim=2)) * torch.exp(1j * angles.double()[:, None])
+    q, k, _ = torch.cat([turned.real, turned.imag], dim=2).split([4, 2, 2], dim=1)
+    k, v = (x.repeat_interleave(2, dim=1) for x in (k, heads[:, 6:]))
+    scores = torch.einsum("qhd,khd->hqk", q[block.repeat(2)], k) * head_dim**-0.5
+    scores[:, (torch.arange(length) < spans[:, :1]) | (torch.arange(length) > spans[:, 1:])] = -torch.inf
+    exact = torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), v).flatten(1)
+    torch.testing.assert_close(y.double(), exact, atol=tolerance, rtol=0)
+    assert torch.equal(attend(block, 1, spans=spans[: len(block)]), y[: len(block)])
+
+
 def check_fp8_rounding(kernels):
     """Checks every e4m3 number, every tie between two, their neighbours in float32, and what lies beyond the range.
 

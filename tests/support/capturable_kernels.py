@@ -39,7 +39,8 @@ class CapturableKernels(Kernels):
 
         def attend():
             if (real := rows.positions >= 0).any():
-                real_rows = Rows(rows.positions[real], rows.sequences[real], rows.block_tables)
+                spans = None if rows.spans is None else rows.spans[real]
+                real_rows = Rows(rows.positions[real], rows.sequences[real], rows.block_tables, spans)
                 y[real] = attention(qkv[real], cache, rope, real_rows, window, options)
 
         launch(attend)

@@ -1,4 +1,4 @@
-// This kernel applies RoPE, writes to the paged KV cache, and computes causal attention, for a flat batch of rows.
+// This kernel applies RoPE, writes to the paged KV cache, and computes attention, for a flat batch of rows.
 #pragma once
 #include <vector>
 
@@ -25,6 +25,7 @@ struct Attention {
   float* out;
   int64_t rows, row_stride, heads, kv_heads, d, pairs, rotary_dim, block_size, table_width, window;
   float scale;
+  const int64_t* spans;  // This is [row][first, last], or null for a causal mask.
 
   static constexpr int kMaxQueries = 6;
   static constexpr int64_t kRowsInTask = 4 * kMaxQueries;
@@ -38,7 +39,12 @@ struct Attention {
     return {cache + kv_head * size, block_tables + sequences[row] * table_width, kv_heads * size};
   }
 
-  int64_t first_seen_by(int64_t row) const { return window ? std::max<int64_t>(0, positions[row] + 1 - window) : 0; }
+  int64_t first_seen_by(int64_t row) const {
+    if (spans) return spans[2 * row];
+    return window ? std::max<int64_t>(0, positions[row] + 1 - window) : 0;
+  }
+
+  int64_t last_seen_by(int64_t row) const { return spans ? spans[2 * row + 1] : positions[row]; }
 
   void rotate(float* v, int64_t position) const {
     const int64_t half = rotary_dim / 2;
@@ -105,7 +111,7 @@ struct Attention {
     const auto head_at = [&](int q) { return kv_head * group + (first + q) % group; };
     int64_t begins[kCount], ends[kCount];
     for (int q = 0; q < kCount; ++q) {
-      ends[q] = positions[(first + q) / group] + 1;
+      ends[q] = last_seen_by((first + q) / group) + 1;
       begins[q] = first_seen_by((first + q) / group);
     }
     const int64_t first_block = std::ranges::min(begins) / block_size, origin = first_block * block_size;
@@ -116,9 +122,10 @@ struct Attention {
     float *queries = buffer.data(), *sums = queries + kCount * d, *scores = sums + kCount * d;
     for (int q = 0; q < kCount; ++q) {
       std::copy_n(head_of((first + q) / group, head_at(q)), d, queries + q * d);
-      rotate(queries + q * d, ends[q] - 1);
+      const int64_t position = positions[(first + q) / group];
+      rotate(queries + q * d, position);
       if (query_scales)
-        for (int64_t i = 0; i < d; ++i) queries[q * d + i] *= query_scales[ends[q] - 1];
+        for (int64_t i = 0; i < d; ++i) queries[q * d + i] *= query_scales[position];
     }
     if (cache_scales)
       for (int64_t i = 0; i < kCount * d; ++i) queries[i] *= kE4m3PerF16 * cache_scales[2 * kv_head];
@@ -159,7 +166,7 @@ struct Attention {
 
   // Returns a copy in f16 of the blocks that these rows of one sequence see. It is valid until the next widening.
   Blocks<f16> widened_copy(Blocks<e4m3> blocks, int64_t top, int64_t bottom) const {
-    const int64_t first = first_seen_by(top) / block_size, last = positions[bottom - 1] / block_size;
+    const int64_t first = first_seen_by(top) / block_size, last = last_seen_by(bottom - 1) / block_size;
     const int64_t size = 2 * block_size * d;
     static thread_local std::vector<int64_t> table;
     table.resize(last + 1);
@@ -177,7 +184,7 @@ struct Attention {
   void attend_rows(Blocks<T> blocks, int64_t top, int64_t bottom, int64_t kv_head) const {
     const int64_t group = heads / kv_heads;
     if constexpr (std::is_same_v<T, e4m3>) {
-      const int64_t context = positions[bottom - 1] - first_seen_by(top);
+      const int64_t context = last_seen_by(bottom - 1) - first_seen_by(top);
       if ((bottom - top) * group > 2 * kMaxQueries && 2 * context * d < kMaxWidened)
         return attend_rows(widened_copy(blocks, top, bottom), top, bottom, kv_head);
     }
@@ -188,7 +195,7 @@ struct Attention {
   template <class T>
   void run(Pool& pool, T* cache, bool writes_cache) const {
     // In a large step, a task over an fp8 cache takes more rows if few heads share the work of widening it.
-    const bool takes_more = cache_scales && rows >= 8 * kRowsInTask;
+    const bool takes_more = cache_scales && heads > 0 && rows >= 8 * kRowsInTask;
     const int64_t rows_in_task = kRowsInTask * (takes_more ? ceil_div(4, heads / kv_heads) : 1);
     const int64_t row_chunks = ceil_div(rows, rows_in_task);
     const auto for_each_row_chunk = [&](const auto& body) {
@@ -201,6 +208,7 @@ struct Attention {
       for_each_row_chunk([&](int64_t kv_head, int64_t top, int64_t bottom) {
         for (int64_t row = top; row < bottom; ++row) write(cache, row, kv_head);
       });
+    if (heads == 0) return;
     for_each_row_chunk([&](int64_t kv_head, int64_t top, int64_t bottom) {
       for (int64_t end = top; top < bottom; top = end) {
         while (end < bottom && sequences[end] == sequences[top]) ++end;
@@ -217,10 +225,12 @@ void paged_attention(Pool& pool, float* qkv, void* cache, const float* rope, con
                      const float* sinks, const float* cache_scales, const int64_t* positions, const int64_t* sequences,
                      const int64_t* block_tables, float* out, int64_t dtype, int64_t rows, int64_t row_stride,
                      int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t pairs, int64_t rotary_dim,
-                     int64_t block_size, int64_t table_width, int64_t window, int64_t writes_cache, double given_scale) {
+                     int64_t block_size, int64_t table_width, int64_t window, int64_t writes_cache, double given_scale,
+                     const int64_t* spans) {
   const float scale = given_scale ? given_scale : 1.0f / std::sqrt(static_cast<float>(head_dim));
   const Attention attention{qkv, rope, query_scales, sinks, cache_scales, positions, sequences, block_tables, out, rows,
-                            row_stride, heads, kv_heads, head_dim, pairs, rotary_dim, block_size, table_width, window, scale};
+                            row_stride, heads, kv_heads, head_dim, pairs, rotary_dim, block_size, table_width, window, scale,
+                            spans};
   if (dtype == kFloat8) attention.run(pool, static_cast<e4m3*>(cache), writes_cache);
   else with_float_type(dtype, [&]<class T>(T*) { attention.run(pool, static_cast<T*>(cache), writes_cache); });
 }

@@ -124,7 +124,7 @@ def _merge_softmax(max_score, exp_sum, acc, other_max, other_sum, other_acc):
 
 @triton.jit(do_not_specialize=["num_rows", "lanes_per_program", "window"])
 def _attention_kernel(
-    qkv, cache, cache_scales, query_scales, sinks, positions, sequences, tables, y, maxima, exp_sums,
+    qkv, cache, cache_scales, query_scales, sinks, spans, positions, sequences, tables, y, maxima, exp_sums,
     num_rows, row_stride, table_width, window, lanes_per_program, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     SPAN: tl.constexpr, GROUP_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, KEYS: tl.constexpr, LANES: tl.constexpr,
@@ -160,7 +160,6 @@ def _attention_kernel(
     in_sequence = tl.load(sequences + rows, is_query, -1) == sequence
     is_query &= in_sequence & (tl.load(positions + rows, is_query, -1) == q_pos)
     is_dim = (dims < HEAD_DIM)[None, :]
-    last = tl.max(tl.where(is_query, q_pos, 0))
     q = tl.load(qkv + (rows * row_stride + heads * HEAD_DIM)[:, None] + dims[None, :], is_query[:, None] & is_dim, 0.0)
     if query_scales is not None:
         q *= tl.load(query_scales + q_pos, is_query, 0.0)[:, None]
@@ -169,7 +168,14 @@ def _attention_kernel(
     else:
         q = q.to(FP8_AS)
         scale *= _E4M3_PER_HALF * tl.load(cache_scales + 2 * kv_head)
-    earliest = tl.maximum(first - window + 1, 0)
+    if spans is None:
+        earliest = tl.maximum(first - window + 1, 0)
+        last = tl.max(tl.where(is_query, q_pos, 0))
+    else:
+        span_firsts = tl.load(spans + 2 * rows, is_query, 0).to(tl.int32)
+        span_lasts = tl.load(spans + 2 * rows + 1, is_query, 0).to(tl.int32)
+        earliest = tl.load(spans + 2 * row).to(tl.int32)
+        last = tl.max(span_lasts)
     first_tile = earliest // KEYS
 
     max_score, exp_sum, acc = _empty_softmax(SPAN * GROUP_BLOCK, DIM_BLOCK)
@@ -183,8 +189,12 @@ def _attention_kernel(
             keys = cache + slots[:, None] + dims[None, :]
             is_written = is_seen[:, None] & is_dim
             scores = tl.dot(q, tl.trans(_load_cached(keys, is_written, q.dtype)), input_precision="ieee") * scale
-            distance = q_pos[:, None] - k_pos[None, :]
-            scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+            if spans is None:
+                distance = q_pos[:, None] - k_pos[None, :]
+                is_visible = (distance >= 0) & (distance < window)
+            else:
+                is_visible = (k_pos[None, :] >= span_firsts[:, None]) & (k_pos[None, :] <= span_lasts[:, None])
+            scores = tl.where(is_visible, scores, -float("inf"))
             new_max = tl.maximum(lane_max, tl.max(scores, 1))
             rescale = tl.exp(lane_max - new_max)
             probs = tl.exp(scores - new_max[:, None])
@@ -243,10 +253,12 @@ def attention(
     strides = (row_stride(qkv), rows.block_tables.stride(0))
     pairs = rope.shape[2]
     launch(
-        _rope_and_cache_kernel, (num_rows, triton.cdiv(heads, 8)), qkv, *cached, rope, *metadata, *strides,
+        _rope_and_cache_kernel, (num_rows, triton.cdiv(heads or kv_heads, 8)), qkv, *cached, rope, *metadata, *strides,
         **shape, PAIRS=pairs, HALF=(options.rotary_dim or head_dim) // 2, WRITES_CACHE=options.writes_cache,
         HEADS_BLOCK=8, PAIRS_BLOCK=max(8, triton.next_power_of_2(pairs)), DIM_BLOCK=dim_block,
     )  # fmt: skip
+    if heads == 0:
+        return qkv.new_empty(num_rows, 0)
 
     tile, keys = tiles.for_attention(num_rows, head_dim)
     lanes = tiles.order.attention_lanes
@@ -256,8 +268,9 @@ def attention(
     group_block = min(triton.next_power_of_2(heads // kv_heads), tile.queries)
     grid = (num_rows, kv_heads * triton.cdiv(heads // kv_heads, group_block), lanes if tile.split else 1)
     launch(
-        _attention_kernel, grid, qkv, *cached, options.query_scales, options.sinks, *metadata, accs, maxima, exp_sums,
-        num_rows, *strides, window or 2**30, 1 if tile.split else lanes, float(options.scale or head_dim**-0.5),
+        _attention_kernel, grid, qkv, *cached, options.query_scales, options.sinks, rows.spans, *metadata,
+        accs, maxima, exp_sums, num_rows, *strides, window or 2**30, 1 if tile.split else lanes,
+        float(options.scale or head_dim**-0.5),
         **shape, SPAN=tile.queries // group_block, GROUP_BLOCK=group_block, DIM_BLOCK=dim_block,
         KEYS=keys, LANES=lanes, FP8_AS=tl.float32 if options.model_dtype is torch.float32 else tl.float16,
         num_warps=tile.warps, num_stages=tile.stages,

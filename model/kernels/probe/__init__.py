@@ -35,6 +35,7 @@ class Extras(Flag):
     EXPERTS = auto()
     RECURRENCE = auto()
     FP8_CACHE = auto()
+    BLOCK_ATTENTION = auto()
 
 
 ALL_EXTRAS = ~Extras.NONE
@@ -65,7 +66,9 @@ def stored_quantization_of(config: ModelConfig) -> QuantizationSpec | None:
 
 
 def extras_of(config: ModelConfig) -> Extras:
-    """Returns the extras that a worker's model uses. A speculator uses none."""
+    """Returns the extras that a worker's model uses."""
+    if not isinstance(config, RunnerConfig) and config.spec.num_lookahead:
+        return Extras.BLOCK_ATTENTION
     model = _model_of(config)
     extras = Extras.FP8_CACHE if isinstance(config, RunnerConfig) and config.kv_cache_dtype == "fp8" else Extras.NONE
     for layer in model.layers if model else ():
@@ -83,6 +86,8 @@ def cases(tested: Kernels, dtype: torch.dtype, layouts: Sequence[str], extras: E
         yield from attention.option_cases(inputs)
     if Extras.FP8_CACHE in extras:
         yield from attention.fp8_cases(Inputs(tested, dtype), Extras.ATTENTION_OPTIONS in extras)
+    if Extras.BLOCK_ATTENTION in extras:
+        yield from attention.block_cases(Inputs(tested, dtype))
     if Extras.EXPERTS in extras:
         yield from experts.cases(Inputs(tested, dtype), layouts)
     if Extras.RECURRENCE in extras:

@@ -46,6 +46,22 @@ def _case_with_options(inputs: Inputs, cache_scales: Tensor | None = None) -> Ca
     return _case(inputs, 1, 2 * inputs.head_dim, 8, 11, options)
 
 
+def block_cases(inputs: Inputs) -> Cases:
+    """Yields a block drafter's two uses: caching keys and values without queries, and attending to later positions."""
+    head_dim = inputs.head_dim
+    qkv = inputs.normal(inputs.num_rows, 8 * head_dim)
+    rope = inputs.normal(inputs.num_rows, 2, head_dim // 2).tanh()
+    spans = torch.stack([inputs.index - 9, inputs.index // 4 * 4 + 3], dim=1).clamp(0, inputs.num_rows - 1)
+
+    def attention(kernels: Kernels, rows: slice) -> Tensor:
+        cache = torch.zeros(inputs.block_table.shape[1], 2, 2, 8, head_dim, dtype=inputs.dtype, device=inputs.device)
+        kernels.attention(qkv[:, 4 * head_dim :].clone(), cache, rope, inputs.metadata(slice(None)), 0)
+        metadata = replace(inputs.metadata(rows), spans=spans[rows].clone())
+        return kernels.attention(qkv[rows].clone(), cache, rope, metadata, 0)
+
+    yield "block attention", attention
+
+
 def fp8_cases(inputs: Inputs, with_options: bool) -> Cases:
     # The first head's largest values saturate, and many of the second head's are subnormal.
     scales = torch.tensor([[0.011, 0.005], [1.3, 40.0]], device=inputs.device)

@@ -24,6 +24,7 @@ class AttentionKernels(BaseKernels):
         rope: [max_positions, 2, num_pairs], cosines then sines; the features beyond these pairs are not rotated
         window: the length of the sliding window, or 0 for full attention
 
+        With `rows.spans`, a row may also attend to later rows of the batch. A qkv without query heads is only cached.
         An fp8 cache rounds to nearest and saturates, and a row attends to its own key and value as they were cached.
         A block that lies before the windows of all its sequence's rows is never read, so its entry may be stale.
         """
@@ -35,17 +36,16 @@ class AttentionKernels(BaseKernels):
             keys_values = torch.stack([rotated[:, num_heads:], heads[:, -kv_heads:]], dim=2)
             blocks = rows.block_tables[rows.sequences, rows.positions // block_size]
             cache[blocks, :, :, rows.positions % block_size] = to_cache(keys_values, cache.dtype, options)
+        if num_heads == 0:
+            return qkv.new_empty(len(qkv), 0)
 
         queries = rotated[:, :num_heads].unflatten(1, (kv_heads, -1))  # [num_rows, num_kv_heads, group, head_dim]
         if options.query_scales is not None:
             queries = queries * options.query_scales[rows.positions, None, None, None]
-        length = int(rows.positions.max()) + 1
-        window = min(window or length, length)
-        size = max(1, SCRATCH_ELEMENTS // (queries[0].numel() * window))
-        chunks = zip(queries.split(size), rows.positions.split(size), rows.sequences.split(size), strict=True)
-        return torch.cat(
-            [_attend(q, cache, positions, rows.block_tables[ids], window, options) for q, positions, ids in chunks]
-        )
+        spans = _causal_spans(rows.positions, window) if rows.spans is None else rows.spans
+        size = max(1, SCRATCH_ELEMENTS // (queries[0].numel() * _longest(spans)))
+        chunks = zip(queries.split(size), spans.split(size), rows.sequences.split(size), strict=True)
+        return torch.cat([_attend(q, cache, own, rows.block_tables[ids], options) for q, own, ids in chunks])
 
 
 def to_cache(keys_values: Tensor, dtype: torch.dtype, options: AttentionOptions) -> Tensor:
@@ -71,13 +71,20 @@ def _rotate(heads: Tensor, rope: Tensor, rotary_dim: int) -> Tensor:
     return rotated
 
 
-def _attend(
-    queries: Tensor, cache: Tensor, positions: Tensor, block_tables: Tensor, window: int, options: AttentionOptions
-) -> Tensor:
+def _causal_spans(positions: Tensor, window: int) -> Tensor:
+    first = (positions + 1 - window).clamp(min=0) if window else torch.zeros_like(positions)
+    return torch.stack([first, positions], dim=1)
+
+
+def _longest(spans: Tensor) -> int:
+    return int(spans.diff().max()) + 1
+
+
+def _attend(queries: Tensor, cache: Tensor, spans: Tensor, block_tables: Tensor, options: AttentionOptions) -> Tensor:
     _, kv_heads, _, block_size, head_dim = cache.shape
-    last = positions[:, None]
-    # Each row's context starts with its own window. A short one is padded with its last position, which is masked.
-    context = (last + 1 - window).clamp(min=0) + torch.arange(min(window, int(last.max()) + 1), device=cache.device)
+    first, last = spans.split(1, dim=1)
+    # Each row's context starts with its own span. A short one is padded with its last position, which is masked.
+    context = first + torch.arange(_longest(spans), device=cache.device)
     masked = (context > last)[:, :, None, None]
     context = context.minimum(last)
     gathered = from_cache(cache[block_tables.gather(1, context // block_size), :, :, context % block_size], options)

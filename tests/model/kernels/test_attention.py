@@ -4,12 +4,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.attention_cases import CASES, Case, check_attention, check_fp8_rounding
+from support.attention_cases import CASES, Case, check_attention, check_block_attention, check_fp8_rounding
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_an_option_matches_float64_in_any_step(kernels, name):
     check_attention(kernels, CASES[name])
+
+
+def test_a_block_attends_to_later_positions_within_its_spans(kernels):
+    check_block_attention(kernels)
 
 
 def test_an_fp8_cache_rounds_to_nearest_and_saturates(kernels):
