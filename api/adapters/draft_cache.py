@@ -7,16 +7,22 @@ from ...core.requests import DraftRef
 
 
 class DraftCache:
-    """Holds at most `capacity` drafts by digest.
+    """Holds drafts by digest: `min_drafts` of them, or as many as fit in `max_bytes` if that is more.
 
     Its methods take two sets of digests: `current` are those that a name stands for, and `in_use` are those of them
     that have open requests. Any other draft has been replaced, and only serves until its successor has been read.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, min_drafts: int, max_bytes: int) -> None:
+        self._min_drafts = min_drafts
+        self._max_bytes = max_bytes
+        self._largest_bytes = 0  # An engine's drafts have one shape, so the largest one stands for them all.
         self.drafts: dict[str, DraftRef] = {}
         self._used_at: dict[str, float] = {}
+
+    @property
+    def _capacity(self) -> int:
+        return max(self._min_drafts, self._largest_bytes and self._max_bytes // self._largest_bytes)
 
     def get(self, digest: str | None) -> DraftRef | None:
         return None if digest is None else self.drafts.get(digest)
@@ -29,11 +35,12 @@ class DraftCache:
         """Returns how many more drafts fit, if those that have been idle for `idle_s` may be dropped."""
         return self._capacity - len(self.drafts) + len(self._spare(current, in_use, idle_s))
 
-    def add(self, ref: DraftRef, current: Set[str | None], in_use: Set[str | None]) -> None:
+    def add(self, ref: DraftRef, num_bytes: int, current: Set[str | None], in_use: Set[str | None]) -> None:
         """Adds the draft, unless its weights are already here or the cache is full of drafts in use."""
-        if ref.digest in self.drafts or not self.room(current, in_use, 0):
+        self._largest_bytes = max(self._largest_bytes, num_bytes)
+        if ref.digest in self.drafts or self.room(current, in_use, 0) <= 0:
             return
-        if len(self.drafts) == self._capacity:
+        while len(self.drafts) >= self._capacity:
             self._drop(self._spare(current, in_use, 0)[0])
         self.drafts[ref.digest] = ref
         self._used_at[ref.digest] = time.monotonic()

@@ -7,6 +7,7 @@ import glob
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ import huggingface_hub
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
 from ...core.config import EngineConfig
-from ...core.errors import ModelError, ModelStorageError, OutriderError
+from ...core.errors import ConfigError, ModelError, ModelStorageError, OutriderError
 from ...core.storage_faults import is_folder, is_wrong_path, readable_size, reason
 from ...model import hub
 from ...model.file_versions import stamp_of
@@ -74,7 +75,8 @@ class _LocalFolder:
         return self._real_path(name).read_bytes()
 
     def fetch(self, name: str, copy: Path) -> None:
-        (copy / name).symlink_to(self._real_path(name))
+        """Copies the file. Weights are memory-mapped, so a process whose file is overwritten meanwhile would crash."""
+        shutil.copyfile(self._real_path(name), copy / name)
 
 
 class _HubFolder(_LocalFolder):
@@ -102,6 +104,9 @@ class _HubFolder(_LocalFolder):
         self._revision = snapshot.name  # All files come from one commit, even if the branch moves meanwhile.
         self._folder = snapshot / self._subfolder
         return super().find(names)
+
+    def fetch(self, name: str, copy: Path) -> None:
+        (copy / name).symlink_to(self._real_path(name))
 
     def pinned(self) -> str:
         self.find([_CONFIG])
@@ -245,7 +250,7 @@ def draft_folder(source: DraftSource, config: EngineConfig, with_weights: bool) 
                 folder.fetch(name, Path(copy))
         try:
             yield Path(copy)
-        except ModelError as error:
+        except ConfigError as error:
             raise type(error)(str(error).replace(copy, source.path)) from None
         with storage.explaining(f"read {source.path}", ModelError):
             if not isinstance(folder, _HubFolder) and find_files(_open(source)) != files:

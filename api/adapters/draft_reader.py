@@ -31,11 +31,12 @@ class DraftReader:
         with draft_folder(source, self._config, with_weights=False) as folder:
             self._check_small_files(folder, source.path)
 
-    def read(self, source: DraftSource) -> DraftRef:
+    def read(self, source: DraftSource) -> tuple[DraftRef, int]:
+        """Returns a reference to the weights, and their size in bytes."""
         with draft_folder(source, self._config, with_weights=True) as folder:
             self._check_small_files(folder, source.path)
             weights = read_draft(folder, source.path, self._config)
-        return DraftRef(weights.digest, self._engine.share(weights))
+        return DraftRef(weights.digest, self._engine.share(weights)), weights.num_bytes
 
     def _check_small_files(self, folder: Path, name: str) -> None:
         read_json(folder / "config.json")  # A file that cannot be parsed is damaged, whatever it was meant to say.

@@ -23,6 +23,7 @@ from .registry import DraftSource, Registration
 logger = logging.getLogger(__name__)
 
 _MIN_HOST_CACHE = 8
+_HOST_CACHE_BYTES = 2**30
 _MAX_READING = 2  # Each read holds a draft in memory that the cache does not count yet.
 _REFRESH_EVERY_S = 0.5
 _CHECK_TIMEOUT_S = 5.0  # A request waits no longer for the small files. They are then checked with the weights.
@@ -73,7 +74,7 @@ class DraftStore:
         self._reader = DraftReader(resolved, engine)
         self._registered = registered
         self._set_draft = set_draft
-        self.cache = DraftCache(max(_MIN_HOST_CACHE, resolved.config.max_drafts))
+        self.cache = DraftCache(max(_MIN_HOST_CACHE, resolved.config.max_drafts), _HOST_CACHE_BYTES)
         self.num_failures = 0
         self._drafts: WeakValueDictionary[DraftSource, Draft] = WeakValueDictionary()
         self._fine_tunes: dict[str, dict[str, _FineTune]] = {}  # The keys are the name and the adapter's digest.
@@ -119,13 +120,13 @@ class DraftStore:
             if await asyncio.to_thread(with_version, source) is None:
                 return None
             async with self._reading:
-                ref = await asyncio.to_thread(self._reader.read, source)
+                ref, num_bytes = await asyncio.to_thread(self._reader.read, source)
         except Exception as error:
             if in_place or source.given_path is not None or isinstance(error, UnfitDraftError):
                 raise _refusal(name, source, error) from None
             self._fail(name, draft := self._draft_at(replace(source, version=version)), error)
         else:
-            self._add(draft := self._draft_at(replace(source, version=version)), ref)
+            self._add(draft := self._draft_at(replace(source, version=version)), ref, num_bytes)
         return draft
 
     def follow(self, name: str) -> None:
@@ -275,7 +276,7 @@ class DraftStore:
     async def _read(self, name: str, draft: Draft) -> None:
         try:
             async with self._reading:
-                self._add(draft, await asyncio.to_thread(self._reader.read, draft.source))
+                self._add(draft, *await asyncio.to_thread(self._reader.read, draft.source))
         except Exception as error:
             self._fail(name, draft, error)
         finally:
@@ -283,11 +284,11 @@ class DraftStore:
             draft.reading = None
         self._refresh([name])
 
-    def _add(self, draft: Draft, ref: DraftRef) -> None:
+    def _add(self, draft: Draft, ref: DraftRef, num_bytes: int) -> None:
         draft.digest = ref.digest
         draft.failure = None
         draft.retry_after_s = 0.0
-        self.cache.add(ref, *self._digests())
+        self.cache.add(ref, num_bytes, *self._digests())
         for fine_tune in self._active:  # A replaced draft may have been dropped while it still served.
             self._serve(fine_tune)
 
