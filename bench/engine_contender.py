@@ -1,15 +1,14 @@
 """The speed suite's contender for an Outrider engine."""
 
 import asyncio
-import logging
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from itertools import cycle
 
 from ..api.base import frontend_of
+from ..api.engine.warm_up import make_draft_resident
 from ..api.inputs.chat import ChatOptions
 from ..api.llm import LLM
 from ..core.lora_request import LoRARequest
@@ -19,10 +18,6 @@ from ..core.sampling_params import SamplingParams
 from ..core.stats import StepTimes
 from .contenders import Contender, TimedAnswer
 from .workload import Case, EarlierRequest, Limits
-
-logger = logging.getLogger(__name__)
-
-_DRAFT_LOAD_TIMEOUT_S = 120.0
 
 
 class EngineContender(Contender):
@@ -72,24 +67,14 @@ class EngineContender(Contender):
         """Also has the draft actor load the adapters' own drafts, as many as it holds."""
         await super().warm_up()
         frontend = frontend_of(self._llm)
-        cases: dict[str, Case] = {}  # Each draft's digest maps to a prompt that uses it.
-        for case, adapter in self._adapter_of.items():
+        adapters: dict[str, LoRARequest] = {}  # Each draft's digest maps to an adapter that has it.
+        for adapter in self._adapter_of.values():
             if digest := await frontend.ask(frontend.adapters.drafts.wait_for(adapter.lora_name)):
-                cases.setdefault(digest, case)
-        if cases and self._max_proposal != 0:
-            for digest in list(cases)[: frontend.max_drafts]:
-                await self._load_draft(digest, cases[digest])
-            self.description += f", {len(self._llm.stats().resident_drafts)} of {len(cases)} own drafts resident"
-
-    async def _load_draft(self, digest: str, case: Case) -> None:
-        """Sends short requests until the draft is resident, since only a request makes the draft actor load one."""
-        deadline = time.monotonic() + _DRAFT_LOAD_TIMEOUT_S
-        while digest not in (stats := self._llm.stats()).resident_drafts and digest not in stats.draft_errors:
-            if time.monotonic() > deadline:
-                logger.warning("The draft of %s was not loaded in the warm-up", self._adapter_of[case].lora_path)
-                return
-            await self.answer(case, Limits(4, ignore_eos=True), uuid.uuid4().hex)
-            await asyncio.sleep(0.1)
+                adapters.setdefault(digest, adapter)
+        if adapters and self._max_proposal != 0:
+            for adapter in list(adapters.values())[: frontend.max_drafts]:
+                await make_draft_resident(frontend, adapter)
+            self.description += f", {len(self._llm.stats().resident_drafts)} of {len(adapters)} own drafts resident"
 
     async def start_round(self) -> None:
         if self._memory is not None:

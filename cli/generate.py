@@ -43,6 +43,8 @@ def run(args: argparse.Namespace) -> int:
     EngineOptions(**options)
     SamplingParams(**sampling)
     from ..api.async_llm import AsyncLLM
+    from ..api.base import frontend_of
+    from ..api.engine.warm_up import make_draft_resident
 
     messages = [{"role": "system", "content": args.system}] if args.system else []
     messages.append({"role": "user", "content": args.prompt})
@@ -51,6 +53,8 @@ def run(args: argparse.Namespace) -> int:
         # top_p, top_k and min_p have no effect on greedy decoding, so setting any of them turns sampling on.
         temperature = 1.0 if {"top_p", "top_k", "min_p"} & (defaults.keys() | sampling.keys()) else 0.0
         params = SamplingParams(**{"temperature": temperature, "max_tokens": _MAX_TOKENS, **defaults, **sampling})
+        if adapter is not None:  # A short answer could otherwise end before the adapter's draft is loaded.
+            asyncio.run(make_draft_resident(frontend_of(llm), adapter))
         output = asyncio.run(_stream(llm, messages, params, adapter))
         print(
             f"\n{_summary(output)} [{llm.info.device}, {llm.info.dtype}, {llm.info.kernels} kernels]", file=sys.stderr
@@ -62,8 +66,6 @@ async def _stream(
     llm: "AsyncLLM", messages: list[dict[str, str]], params: SamplingParams, adapter: LoRARequest | None
 ) -> "RequestOutput":
     """Prints the answer as it grows, and returns the final output."""
-    if adapter is not None:  # A request would start without the adapter's draft, which would distort the speed.
-        await llm.add_lora(adapter)
     shown = 0
     async for output in llm.chat(messages, params, lora_request=adapter):
         text = output.outputs[0].text
