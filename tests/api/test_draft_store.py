@@ -50,9 +50,9 @@ def own_rate(target, adapter):
     """Runs a request, checks its text, and returns the acceptance of its own draft, or None if that did not propose."""
     expected = reference.greedy(target, PROMPT, LENGTH, adapter)
 
-    def run(llm, request):
+    def run(llm, request, may_be_plain=False):
         [output] = llm.generate([PROMPT], greedy(LENGTH), lora_request=request, use_tqdm=False)
-        assert local.tokens([output]) == [expected] and output.metrics.speculation.num_drafts
+        assert local.tokens([output]) == [expected] and (may_be_plain or output.metrics.speculation.num_drafts)
         return output.metrics.speculation.own_draft.acceptance_rate
 
     return run
@@ -251,6 +251,17 @@ def test_a_draft_does_not_count_towards_its_adapters_size(engine, zoo, target, a
     llm = engine(target, **with_a_poor_shared_draft(zoo), max_adapter_bytes=size)
     llm.add_lora(LoRARequest("a", 1, put(tmp_path / "a", adapter, exact)))
     assert digest_of(llm, "a")
+
+
+@pytest.mark.slow
+def test_a_draft_that_the_draft_actor_refuses_gives_one_warning(engine, zoo, target, adapter, exact, own_rate, caplog):
+    llm = engine(target, enable_lora=True, speculative_config={"max_drafts": 2, "adaptive": False})
+    eventually(lambda: own_rate(llm, LoRARequest("first", 1, adapter, draft_path=exact), may_be_plain=True))
+    narrow = LoRARequest("narrow", 2, adapter, draft_path=zoo.model(hidden_size=32))
+    eventually(lambda: own_rate(llm, narrow, may_be_plain=True) is None and warnings_in(caplog))
+    assert own_rate(llm, narrow, may_be_plain=True) is None
+    [warning] = warnings_in(caplog)
+    assert "'narrow'" in warning and "width" in warning and llm.stats().num_draft_failures == 1
 
 
 class Files(dict):
