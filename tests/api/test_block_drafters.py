@@ -68,6 +68,8 @@ def assert_makers_logits(slots, name):
 def check_against_maker(llm, slots, name, cases=tuple(PROMPTS), **settings):
     """Generates, and compares the draft's distribution at every slot of every block with the maker's."""
     expected = recorded(name)
+    if "adapted" in cases:  # The requests start in the same step only if the adapter is in its slot already.
+        llm.generate([[3]], greedy(1), lora_request=LORAS["adapted"])
     slots.clear()
     params = greedy(ANSWER_LENGTH, **settings)
     outputs = llm.generate([PROMPTS[case] for case in cases], params, lora_request=[LORAS[case] for case in cases])
@@ -249,10 +251,21 @@ def test_a_fine_tunes_own_block_drafter_has_its_makers_logits(engine, slots, tmp
     for _ in range(200):  # The draft loads in the background.
         slots.clear()
         llm.generate([PROMPTS["adapted"]], greedy(ANSWER_LENGTH), lora_request=lora, use_tqdm=False)
-        if own := [slot for slot in slots if slot[0].draft_id != SHARED_DRAFT]:
+        # The calls that time a first draft have output position 0.
+        if own := [slot for slot in slots if slot[0].draft_id != SHARED_DRAFT and slot[0].metadata.output_position]:
             break
     assert own
     assert_makers_logits(own, name)
+
+
+@slow
+@pytest.mark.parametrize("name", ["zlab-dflash2", "speculators-dspark"])
+def test_dummy_weights_need_only_the_configs(engine, tmp_path, name):
+    folder = edited(name, tmp_path)
+    (folder / "model.safetensors").unlink()
+    llm = engine(TARGET, load_format="dummy", speculative_config=speculating(folder))
+    llm.generate(SENTENCES[:1], greedy(8))
+    assert max(inside(llm).proposal_lengths()) == NUM_GUESSES
 
 
 def test_the_policy_runs_a_drafter_whose_block_is_cheap_beside_the_target(engine):
