@@ -98,7 +98,7 @@ class CombinedProposer:
             s: (saved_by(SHARED_DRAFT, s, size) if self._has_shared_draft else 0.0, saved_by(digest, s, users[digest]))
             for s, digest in digests.items()
         }
-        prices = (costs.plain_step, costs.draft_pass, costs.draft_row)
+        prices = (costs.plain_step, costs.draft_pass, costs.drafting(num_rows=1))
         return DraftGains(by_sequence, *prices, costs.speedup, is_measured=builder is not None)
 
     def wants_microbatches(self, running: Iterable[Sequence]) -> bool:
