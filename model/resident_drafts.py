@@ -89,7 +89,7 @@ class ResidentDrafts:
         if _block_shapes(runner.model.caches) != _block_shapes(pool):
             raise ModelError(f"the KV cache of {runner.config.source.name} has another shape than the other drafts'")
         for own, pooled in zip(runner.model.caches, pool, strict=True):
-            own.set_(pooled)
+            own.data = pooled
 
 
 def _block_shapes(caches: Sequence[Tensor]) -> list[object]:

@@ -36,6 +36,7 @@ class DraftSlots:
         self._slots: OrderedDict[str, DraftLoad | None] = OrderedDict()
         self._failures: dict[str, _Failure] = {}
         self._crash_counts: Counter[str] = Counter()
+        self._crashed_at = -inf
         self._num_loads = 0
         self._num_evictions = 0
         self._num_failures = 0
@@ -104,15 +105,17 @@ class DraftSlots:
 
     def record_crash(self, digests: Iterable[str], reason: str) -> None:
         """Counts a lost draft actor against the drafts that it was running or loading."""
+        self._crashed_at = time.monotonic()
         for digest in digests:
             self._crash_counts[digest] += 1
             if self._crash_counts[digest] > CRASHES_BEFORE_QUARANTINE:
                 error = f"the draft actor was lost {self._crash_counts.pop(digest)} times while it ran this draft"
                 self._give_up(digest, _Failure(f"{error}: {reason}", inf))
 
-    def record_success(self, digest: str) -> None:
-        """Clears the crash count of a draft that has seen a sequence to its end."""
-        del self._crash_counts[digest]
+    def record_success(self, digest: str, admitted_at: float) -> None:
+        """Clears the crash count of a draft that has seen a sequence from start to end without a crash."""
+        if admitted_at > self._crashed_at:
+            del self._crash_counts[digest]
 
     def forget_weights(self) -> None:
         self._slots.clear()

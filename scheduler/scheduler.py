@@ -362,7 +362,7 @@ class Scheduler:
         updates = [sequence.update(verdict, num_emitted)] if num_emitted or verdict.prompt_logprobs else []
         if finish:
             if digest := sequence.speculation.own_draft_digest:
-                self.drafts.slots.record_success(digest)
+                self.drafts.slots.record_success(digest, sequence.admitted_at)
             self._stop_running(sequence)
             self._samples[request_id].remove(sequence)
             if not self._samples[request_id]:

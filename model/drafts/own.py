@@ -105,17 +105,16 @@ def _read_tensors(folder: Path, source: ModelSource) -> dict[str, HostTensor]:
     checkpoint.model_name = source.name
     tensors = {}
     for key in sorted(filter(re.compile(source.tensor_pattern or "").search, checkpoint.shapes)):
-        tensor = checkpoint.read(key).clone(memory_format=torch.contiguous_format)
-        if tensor.is_floating_point() and tensor.dtype.itemsize > 1 and not _is_finite(tensor):
-            raise checkpoint.refusal(key, "holds a NaN or an infinity")
-        bits = tensor.view(_INTEGER_OF_SIZE[tensor.dtype.itemsize])
-        tensors[checkpoint.file_name(key)] = HostTensor(bits.numpy(), tensor.dtype)
+        tensor = checkpoint.read(key)
+        integer = _INTEGER_OF_SIZE[tensor.dtype.itemsize]
+        # NumPy works on one thread. torch's threads would spin between tensors, on the cores that run the steps.
+        bits = np.array(tensor.view(integer).numpy(), order="C")
+        if tensor.is_floating_point() and tensor.dtype.itemsize > 1:
+            exponent = int(torch.tensor(torch.inf, dtype=tensor.dtype).view(integer))
+            if (bits & exponent).max(initial=0) == exponent:
+                raise checkpoint.refusal(key, "holds a NaN or an infinity")
+        tensors[checkpoint.file_name(key)] = HostTensor(bits, tensor.dtype)
     return tensors
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    """A finite sum settles it in one quick pass. A sum of finite values may overflow, though."""
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
 def _digest(hf_config: dict[str, Any], tensors: dict[str, HostTensor]) -> str:

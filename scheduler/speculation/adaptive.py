@@ -120,13 +120,12 @@ class AdaptivePolicy(FixedPolicy):
         self._time_per_step = MovingAverage(0.95, 1)
 
     def wants_draft_prefill(
-        self, builder: DraftItemBuilder, sequence: Sequence, sources: SequenceSources, costs: StepCosts
+        self, builder: DraftItemBuilder, sequence: Sequence, sources: SequenceSources, costs: StepCosts, num_users: int
     ) -> bool:
         guesses = Guesses(sequence, sources, min(builder.spec.max_tokens, sequence.max_proposal))
         if _is_predicted(builder, guesses):
             return False
-        num_sharing = 1 if sequence.draft_id else costs.num_sequences  # An own draft may have no other sequence.
-        if _saved_s(builder, guesses, guesses.limit, costs, costs.num_sequences, num_sharing) > 0:
+        if _saved_s(builder, guesses, guesses.limit, costs, costs.num_sequences, num_users) > 0:
             return True
         return not builder.can_join_later and self._pay_for_probe(builder, guesses, costs)
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
+from math import inf
 
 from ...core.config import SchedulerConfig
 from ...core.messages import SHARED_DRAFT, DraftBatch, DraftItem, DraftOutput
@@ -53,6 +54,7 @@ class CombinedProposer:
         self._sources = Sources(config.speculation, spec.method if spec else None)
         self._policy = AdaptivePolicy() if config.speculation.adaptive else FixedPolicy()
         self._overlap = Overlap(config, cost_model)
+        self._num_users: Counter[str] = Counter()  # At the last `draft_gains`, each own draft had this many sequences.
         self._steps: dict[Plan, _Step] = {}
 
     def set_draft_pool(self, config: SchedulerConfig) -> None:
@@ -73,12 +75,13 @@ class CombinedProposer:
             return False
         context = batch_size * self._cost_model.target.context([len(sequence.token_ids)])
         costs = self._costs(batch_size, batch_size, context)
-        return self._policy.wants_draft_prefill(self._builder, sequence, self._sources.of(sequence), costs)
+        num_users = max(1, self._num_users[sequence.draft_id]) if sequence.draft_id else batch_size
+        return self._policy.wants_draft_prefill(self._builder, sequence, self._sources.of(sequence), costs, num_users)
 
-    def draft_gains(self, sequences: list[Sequence]) -> DraftGains:
+    def draft_gains(self, sequences: list[Sequence], size: int) -> DraftGains:
         """The shared draft is priced as if every sequence used it, since all that are alike then make one choice."""
-        size = max(1, len(sequences))
-        costs = self._costs(size, size, self._cost_model.target.context(len(s.token_ids) for s in sequences))
+        context = self._cost_model.target.context(len(sequence.token_ids) for sequence in sequences)
+        costs = self._costs(size, size, context * size / max(1, len(sequences)))
         builder = self._builder
         could_pay = self._policy.wants_lookups(costs)
 
@@ -87,15 +90,15 @@ class CombinedProposer:
             if builder is None or not could_pay:
                 return could_pay * acceptance * costs.token_value
             count = min(builder.spec.max_tokens, self._max_proposal)
-            return max(0.0, step_savings(builder.spec, acceptance, count, costs, size, num_sharing)[0])
+            return step_savings(builder.spec, acceptance, count, costs, size, num_sharing)[0]
 
         def saved_by(draft_id: str, sequence: Sequence, num_sharing: int) -> float:
             return saved_s(self._sources.stats(sequence, draft_id).acceptance.draft_acceptance, num_sharing)
 
         digests = {s: s.own_draft.digest for s in sequences if s.own_draft and s.max_proposal > 0}
-        users = Counter(digests.values())
+        users = self._num_users = Counter(digests.values())
         by_sequence = {
-            s: (saved_by(SHARED_DRAFT, s, size) if self._has_shared_draft else 0.0, saved_by(digest, s, users[digest]))
+            s: (saved_by(SHARED_DRAFT, s, size) if self._has_shared_draft else -inf, saved_by(digest, s, users[digest]))
             for s, digest in digests.items()
         }
         prices = (costs.plain_step, costs.draft_pass, costs.drafting(num_rows=1))

@@ -18,9 +18,9 @@ class FixedPolicy:
     speedup = 1.0  # Speculation has lately made decoding this many times faster.
 
     def wants_draft_prefill(
-        self, builder: DraftItemBuilder, sequence: Sequence, sources: SequenceSources, costs: StepCosts
+        self, builder: DraftItemBuilder, sequence: Sequence, sources: SequenceSources, costs: StepCosts, num_users: int
     ) -> bool:
-        """True if the draft should read the prompt of a sequence that is being admitted."""
+        """True if the draft should read the prompt of a sequence that is being admitted, one of `num_users`."""
         return True
 
     def wants_lookups(self, costs: StepCosts) -> bool:

@@ -13,6 +13,7 @@ class DraftGains(NamedTuple):
     """What the drafts should save in a decoding step of some sequences. All amounts are in seconds."""
 
     # Each sequence that has an own draft has two savings here: the shared draft's for it, and then its own draft's.
+    # A draft that does not pay has a negative one, and a missing shared draft has minus infinity.
     by_sequence: dict[Sequence, tuple[float, float]]
     step_s: float  # The step takes this long without speculation.
     pass_s: float  # This and the next are what a draft's pass and row cost.
@@ -42,8 +43,8 @@ class Proposer(Protocol):
     def overlap(self, plan: Plan, proposals: Proposals) -> Awaitable[Proposals] | None:
         """Returns any work for the draft to do while the target verifies. Its result differs only in `draft_read`."""
 
-    def draft_gains(self, sequences: list[Sequence]) -> DraftGains:
-        """Returns what the drafts should save, were these sequences to decode together."""
+    def draft_gains(self, sequences: list[Sequence], size: int) -> DraftGains:
+        """Returns what the drafts should save, were these sequences to decode together in a batch of that size."""
 
     def set_draft_pool(self, config: SchedulerConfig) -> None:
         """Takes in the traits of the first own draft, in an engine without a shared draft."""
@@ -73,7 +74,7 @@ class NoProposer:
     def overlap(self, plan: Plan, proposals: Proposals) -> None:
         return None
 
-    def draft_gains(self, sequences: list[Sequence]) -> DraftGains:
+    def draft_gains(self, sequences: list[Sequence], size: int) -> DraftGains:
         return DraftGains({}, 0.0, 0.0, 0.0, 1.0, is_measured=False)
 
     def set_draft_pool(self, config: SchedulerConfig) -> None:

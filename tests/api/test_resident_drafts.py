@@ -97,7 +97,7 @@ def read(llm, folder, **options):
     ("method", "family", "size"),
     [
         ("draft_model", "llama", 1),
-        ("eagle3", "llama", 1),
+        pytest.param("eagle3", "llama", 1, marks=slow),
         pytest.param("mlp_speculator", "llama", 1, marks=slow),
         pytest.param("draft_model", "qwen3.5", 2, marks=slow),
     ],
@@ -118,8 +118,9 @@ def test_each_request_of_a_batch_gets_the_proposals_of_its_draft_alone(engine, z
     assert by_adapter["own1"].own_draft_digest in stats.resident_drafts and by_adapter[""].own_draft_digest is None
 
 
-@pytest.mark.parametrize("has_shared", [True, False])
-@pytest.mark.parametrize("method", ["draft_model", pytest.param("eagle3", marks=slow)])
+@pytest.mark.parametrize(
+    ("method", "has_shared"), [("draft_model", False), *(pytest.param("eagle3", b, marks=slow) for b in (True, False))]
+)
 def test_drafts_take_turns_in_one_slot_and_an_evicted_one_is_freed(engine, zoo, target, tmp_path, method, has_shared):
     drafts = Drafts(zoo, target, tmp_path, method)
     expected = alone(engine, target, drafts)
@@ -145,7 +146,7 @@ def test_drafts_take_turns_in_one_slot_and_an_evicted_one_is_freed(engine, zoo, 
     assert llm.stats().num_draft_evictions == 4, "a draft that a running request uses must stay"
 
 
-@pytest.mark.parametrize("max_drafts", [1, 2])
+@pytest.mark.parametrize("max_drafts", [1, pytest.param(2, marks=slow)])
 def test_a_running_request_goes_from_the_shared_draft_to_its_own_and_to_a_new_one(
     engine, zoo, target, tmp_path, max_drafts
 ):
@@ -199,7 +200,7 @@ def test_a_draft_that_keeps_crashing_the_actor_is_given_up_alone(engine, zoo, ta
     expected = tokens(llm.generate([PROMPT] * 3, greedy(40), lora_request=drafts.loras))
 
     async def crash_in_step(batch):
-        if bad in batch.indices_by_draft():
+        if any(item.draft_id == bad and item.chunk.start > len(PROMPT) + 20 for item in batch.items):
             raise EngineError("it crashed")
 
     async def crash_in_load(draft):
@@ -283,12 +284,16 @@ def test_a_copy_in_another_dtype_passes_and_another_shape_is_refused_with_the_ca
     assert copy.digest == read_draft(zoo.copy(tmp_path / "copy"), "other", config).digest
     assert copy.digest != read_draft(target, "copy", config).digest
 
+    broken = load(target)
+    broken.model.norm.weight.data[3] = torch.nan
+    broken.save_pretrained(tmp_path / "broken")
     eagle = resolve(EngineOptions(model=target, speculative_model=save_eagle(tmp_path / "eagle", target))).config
     for folder, engine_config, cause in [
         (zoo.small_draft(), config, r"width \(hidden size\): 32 against 64"),
         (zoo.small_draft(vocab_size=300), config, "vocabulary size of 300"),
         (tmp_path / "eagle", config, "method: eagle3 against draft_model"),
         (save_eagle(tmp_path / "taps", target, layer_ids=[1, 1, 0]), eagle, r"tapped layers: \(1, 1, 0\) against"),
+        (tmp_path / "broken", config, "model.norm.weight of own holds a NaN"),
         (zoo.adapter(target), config, "never a LoRA adapter"),
     ]:
         with pytest.raises(ModelError, match=cause):

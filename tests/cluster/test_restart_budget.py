@@ -58,3 +58,10 @@ def test_a_long_time_without_a_fault_resets_the_count(seconds_up, is_reset):
     now += seconds_up
     budget.on_loss("target")
     assert budget.take("target") == (1 if is_reset else None)
+
+
+def test_a_loss_that_an_own_draft_may_have_caused_uses_none_of_the_budget():
+    budget = RestartBudget(1, None)
+    assert [budget.take("draft", is_own_drafts_fault=True) for _ in range(3)] == [1, 1, 1]
+    assert [budget.take("draft") for _ in range(2)] == [1, None]
+    assert RestartBudget(0, None).take("draft", is_own_drafts_fault=True) is None

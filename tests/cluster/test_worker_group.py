@@ -55,7 +55,8 @@ def start(target, monkeypatch):
         scheduler_config, _ = worker_group.WorkerGroup(config, device, ranks, draft).start(
             "avx512", False, cards[0] is not cards[-1]
         )
-        assert {actor.calls["allocate_cache"][0] for actor in (*ranks, draft)} == {scheduler_config.pool_sizes}
+        allocating = (*ranks, draft) if config.draft else ranks
+        assert {actor.calls["allocate_cache"][0] for actor in allocating} == {scheduler_config.pool_sizes}
         layouts = (scheduler_config.layout, scheduler_config.draft_layout)
         blocks = [layout.full_bytes * scheduler_config.block_size for layout in layouts]
         run.ranks = ranks
@@ -74,6 +75,20 @@ def test_the_fullest_gpu_sets_the_size_of_the_pools(start):
 def test_a_draft_on_rank_0s_gpu_shares_its_memory(start):
     scheduler_config, blocks, _ = start(shared := Card("0", 100 * MIB), Card("1", 100 * MIB), shared)
     assert scheduler_config.num_blocks == 70 * MIB // sum(blocks) and not scheduler_config.draft_has_device
+
+
+def test_a_gpus_pools_leave_room_for_own_drafts_only_if_max_drafts_is_set(start):
+    def run(**options):
+        scheduler_config, blocks, draft = start(shared := Card("0", 100 * MIB), shared, **options)
+        return scheduler_config.num_blocks * sum(blocks), draft
+
+    default, draft = run()
+    assert default == run(max_drafts=0)[0] and draft.calls["open_for_own_drafts"][0].working_bytes == 10 * MIB
+    assert default - run(max_drafts=20)[0] == pytest.approx(20 * draft.calls["load"][0].model_bytes(1), rel=0.01)
+
+    target_bytes, draft = run(speculative_model=None, max_drafts=1)
+    assert "load" not in draft.calls
+    assert target_bytes + draft.calls["open_for_own_drafts"][0].pool_bytes == pytest.approx(80 * MIB, rel=0.01)
 
 
 @pytest.mark.parametrize(

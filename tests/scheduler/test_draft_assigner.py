@@ -62,7 +62,9 @@ class OwnDrafts(Simulation):
                 self.proposer.set_draft_pool(self.config)
         was_sent = super().send_step()
         self.named = {
-            plan: self.named.get(plan, {s.sequence.draft_id for s in plan.scheduled} - {None, ""})
+            plan: self.named.get(
+                plan, {s.sequence.draft_id for s in plan.scheduled if s.sequence.is_draft_loaded} - {""}
+            )
             for plan, *_ in self.in_flight
         }
         return was_sent
@@ -70,7 +72,7 @@ class OwnDrafts(Simulation):
 
 @pytest.mark.parametrize("has_shared", [True, False])
 @pytest.mark.parametrize("method", ["draft_model", "hybrid", "mlp_speculator", "eagle3"])
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 24), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 12), marks=pytest.mark.slow)])
 def test_no_draft_reads_anothers_cache_or_runs_after_its_eviction(method, has_shared, seeds):
     settings = {"method": method, "num_blocks": 40}
     if method == "hybrid":

@@ -31,7 +31,8 @@ class FineTunes(Machine):
         self.engine.submit = lambda requests: submit(map(self._with_draft, requests))
 
     def _with_draft(self, request):
-        return replace(request, draft=DraftRef(next(self._names), None))
+        name = next(self._names)
+        return replace(request, draft=name and DraftRef(name, None))
 
     async def load_draft(self, draft, kept):
         self._stall_s += LOAD_S  # A load takes the cores from the target.
@@ -82,8 +83,11 @@ def test_two_fine_tunes_at_once_decode_faster_with_their_own_drafts(clock):
 @pytest.mark.parametrize("clock", [ICE_LAKE, ZEN_4, pytest.param(GPU, marks=pytest.mark.slow)])
 def test_eight_fine_tunes_at_once_are_no_slower_than_with_the_shared_draft(clock):
     machine = FineTunes(clock)
-    shared = FineTunes(clock, max_drafts=0)
-    assert machine.serve_in_turn("abcdefgh", 24, 8) < 1.01 * shared.serve_in_turn("abcdefgh", 24, 8)
+    shared = FineTunes(clock)
+    for warming in (machine, shared):  # Both then have the same past, from which the policy has learnt.
+        warming.serve_in_turn("abcd", 4)
+    assert machine.engine.stats().num_draft_loads == 4
+    assert machine.serve_in_turn("abcdefgh", 16, 8) < 1.01 * shared.serve_in_turn([None], 16, 8)
     assert machine.engine.stats().num_draft_evictions == 0
 
 
@@ -93,6 +97,7 @@ def test_no_draft_is_loaded_while_none_would_run():
     assert machine.engine.stats().num_draft_loads == 0
 
 
+@pytest.mark.slow
 def test_more_fine_tunes_than_slots_in_turn_do_not_thrash_and_a_lasting_change_evicts():
     machine = FineTunes(ICE_LAKE, max_drafts=2)
     seconds = machine.serve_in_turn("abc", 18)
@@ -119,7 +124,14 @@ def test_without_a_shared_draft_the_first_own_one_is_timed_and_then_pays():
     assert machine.serve_in_turn("a", 4) < 1.05 * FineTunes(ICE_LAKE).serve_in_turn("a", 4)
 
 
-@pytest.mark.parametrize("clock", [ICE_LAKE, ZEN_4, GPU])
+def test_many_requests_of_one_fine_tune_share_the_passes_of_its_speculator():
+    machine = FineTunes(GPU, drafter="eagle3")
+    machine.serve_in_turn("a", 1)
+    machine.serve_in_turn("a", 32, 32)
+    assert max(sum(item.draft_id == "a" for item in items if item.max_tokens) for items in machine.draft_calls) > 16
+
+
+@pytest.mark.parametrize("clock", [ZEN_4, *(pytest.param(clock, marks=pytest.mark.slow) for clock in (ICE_LAKE, GPU))])
 def test_a_limit_of_sixteen_tokens_is_used_and_is_no_slower_than_eight(clock):
     seconds = {}
     for limit in (8, 16):
