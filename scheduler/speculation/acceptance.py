@@ -18,6 +18,7 @@ _DISAGREEMENT = 2.0  # A lookup loses these log-odds where the draft, which has 
 FIRST_ACCEPTANCE = 0.7  # This is assumed of a draft that has not run yet.
 FIRST_OWN_ACCEPTANCE = 0.87  # This is assumed of a fine-tune's own draft, which has learnt from its answers.
 _FADING = 0.8
+_FEW_GUESSES = 8
 
 
 @dataclass(slots=True)
@@ -68,6 +69,11 @@ class AcceptanceModel:
     def draft_acceptance(self) -> float:
         """The share of the draft's recent guesses that were right."""
         return self._draft_hits.given(self._overall.given(FIRST_ACCEPTANCE) if self._overall else FIRST_OWN_ACCEPTANCE)
+
+    @property
+    def is_draft_tried(self) -> bool:
+        """False while the draft's acceptance rests on too few recent guesses."""
+        return self._draft_hits.weight >= _FEW_GUESSES
 
     def fade(self) -> None:
         """Moves the draft's acceptance towards its prior, so that a draft which is passed over gets another try."""

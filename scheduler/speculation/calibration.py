@@ -26,7 +26,7 @@ from ...core.messages import (
     VerifyReply,
 )
 from ..workers import Draft, Target
-from .cost_model import BlockDraftCost, CostModel, Size
+from .cost_model import BlockDraftCost, CostModel, DraftCost, Size
 
 _TAG = StepTag(-1, 0)
 _GREEDY = SamplingMetadata(Sampling(), 0, 0)
@@ -89,8 +89,7 @@ async def _calibrate_draft(
     assert drafter is not None
     num_blocks = _num_blocks(config)
     table = tuple(range(num_blocks))
-    if drafter.num_lookahead:
-        costs.draft = BlockDraftCost()
+    costs.draft = BlockDraftCost() if drafter.num_lookahead else DraftCost()
     costs.draft.tokens_per_pass = drafter.tokens_per_pass
     samples: list[tuple[Size, float]] = []
     rows = (StateRows(states, range(1)),) if drafter.reads_states else ()

@@ -92,15 +92,18 @@ class CombinedProposer:
             count = min(builder.spec.max_tokens, self._max_proposal)
             return step_savings(builder.spec, acceptance, count, costs, size, num_sharing)[0]
 
-        def saved_by(draft_id: str, sequence: Sequence, num_sharing: int) -> float:
-            return saved_s(self._sources.stats(sequence, draft_id).acceptance.draft_acceptance, num_sharing)
+        def savings(sequence: Sequence, digest: str) -> tuple[float, float]:
+            own = self._sources.stats(sequence, digest).acceptance
+            if not self._has_shared_draft:
+                return -inf, saved_s(own.draft_acceptance, self._num_users[digest])
+            shared_rate = self._sources.stats(sequence, SHARED_DRAFT).acceptance.draft_acceptance
+            # However good the shared draft is, an own one gets its try.
+            own_rate = max(own.draft_acceptance, 0.0 if own.is_draft_tried else shared_rate)
+            return saved_s(shared_rate, size), saved_s(own_rate, self._num_users[digest])
 
         digests = {s: s.own_draft.digest for s in sequences if s.own_draft and s.max_proposal > 0}
-        users = self._num_users = Counter(digests.values())
-        by_sequence = {
-            s: (saved_by(SHARED_DRAFT, s, size) if self._has_shared_draft else -inf, saved_by(digest, s, users[digest]))
-            for s, digest in digests.items()
-        }
+        self._num_users = Counter(digests.values())
+        by_sequence = {sequence: savings(sequence, digest) for sequence, digest in digests.items()}
         prices = (costs.plain_step, costs.draft_pass, costs.drafting(num_rows=1))
         return DraftGains(by_sequence, *prices, costs.speedup, is_measured=builder is not None)
 

@@ -16,7 +16,7 @@ class DraftGains(NamedTuple):
     # A draft that does not pay has a negative one, and a missing shared draft has minus infinity.
     by_sequence: dict[Sequence, tuple[float, float]]
     step_s: float  # The step takes this long without speculation.
-    pass_s: float  # This and the next are what a draft's pass and row cost.
+    pass_s: float  # This and the next are what a draft's pass costs, and a token that it reads.
     row_s: float
     speedup: float
     is_measured: bool  # False while the draft actor has no draft, so that the draft's costs are only first guesses

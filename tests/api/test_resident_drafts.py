@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from outrider import ConfigError, EngineError, LoRARequest
 from outrider.api.base import frontend_of
@@ -17,15 +18,23 @@ from outrider.core.errors import ModelError
 from outrider.core.options import EngineOptions
 from outrider.core.requests import DraftRef
 from outrider.model.drafts.own import read_draft
+from support import block_drafters
 from support.local import drafted_by, greedy, inside, tokens
 from support.serving import eventually
 from support.speculators import save_eagle, save_mlp
 from support.zoo import edit_json, load, prompt_ids
 
-PROMPT = prompt_ids(37)  # All requests have it, so that a block of another draft would be a prefix hit.
+PROMPT = prompt_ids(37, vocab=60)  # All requests have it, so that a block of another draft would be a prefix hit.
 LORA = {"enable_lora": True, "max_loras": 2}
 K = 3
 slow = pytest.mark.slow
+
+
+def perturbed_block_drafter(method, folder, seed):
+    name = f"speculators-{method}"
+    weight = load_file(block_drafters.FOLDER / name / "model.safetensors")["fc.weight"]
+    noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
+    return block_drafters.edited(name, folder, {"fc.weight": weight + (weight.std() * noise).to(weight.dtype)})
 
 
 class Drafts:
@@ -35,6 +44,8 @@ class Drafts:
         self.method = method
         if save := {"eagle3": save_eagle, "mlp_speculator": save_mlp}.get(method):
             self.folders = [save(folder / str(seed), target, seed=seed) for seed in range(3)]
+        elif method in ("dflash", "dspark"):
+            self.folders = [perturbed_block_drafter(method, folder / str(seed), seed) for seed in range(3)]
         else:
             self.folders = [zoo.blurred(target, amount) for amount in (0.012, 0.01, 0.02)]
         self.plain = [None, *(LoRARequest(f"plain{n}", n, zoo.adapter(target, n)) for n in (1, 2))]
@@ -83,7 +94,7 @@ def warm(llm, loras):
 
 
 def own_draft_of(llm, lora):
-    [output] = llm.generate([prompt_ids(5, seed=1)], greedy(4), lora_request=lora)
+    [output] = llm.generate([prompt_ids(5, seed=1, vocab=60)], greedy(4), lora_request=lora)
     return output.metrics.speculation.own_draft_digest
 
 
@@ -100,10 +111,11 @@ def read(llm, folder, **options):
         pytest.param("eagle3", "llama", 1, marks=slow),
         pytest.param("mlp_speculator", "llama", 1, marks=slow),
         pytest.param("draft_model", "qwen3.5", 2, marks=slow),
+        pytest.param("dspark", None, 1, marks=slow),
     ],
 )
 def test_each_request_of_a_batch_gets_the_proposals_of_its_draft_alone(engine, zoo, tmp_path, method, family, size):
-    target = zoo.model(family)
+    target = zoo.model(family) if family else block_drafters.TARGET
     drafts = Drafts(zoo, target, tmp_path, method)
     expected = alone(engine, target, drafts, tensor_parallel_size=size)
     llm = engine(target, speculative_config=drafts.config(), tensor_parallel_size=size, **LORA)
@@ -273,6 +285,20 @@ def test_own_drafts_propose_the_same_from_graphs(engine, zoo, target, tmp_path, 
     assert proposals(llm, drafts.loras[1:]) == expected[1:]
     runners = inside(llm).workers.drafts.runners
     assert all(runners[digest].graphs.num_captures for digest in llm.stats().resident_drafts)
+
+
+@slow
+def test_under_the_policy_a_first_block_drafter_is_timed_and_then_proposes(engine):
+    llm = engine(block_drafters.TARGET, max_drafts=1, **LORA)
+    lora = LoRARequest("own", 1, block_drafters.ADAPTER, draft_path=block_drafters.FOLDER / "zlab-dflash")
+    finish_loads_in_each_step(llm)
+
+    def accepted():
+        [output] = llm.generate([block_drafters.PROMPTS["adapted"]], greedy(12), lora_request=lora)
+        return output.metrics.speculation.own_draft.num_accepted_tokens
+
+    assert eventually(accepted, seconds=20) > 0
+    assert llm.stats().speculation.of_source("dflash") == llm.stats().speculation.own_draft
 
 
 def test_a_copy_in_another_dtype_passes_and_another_shape_is_refused_with_the_cause(zoo, target, tmp_path):
