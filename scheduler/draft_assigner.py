@@ -56,6 +56,8 @@ class DraftAssigner:
 
     def assign(self, sequence: Sequence, cache: DraftCache | None) -> None:
         """Moves a sequence that is in no plan to the draft that it should use, where the drafter's traits allow it."""
+        if sequence.own_draft is None and sequence.draft_id == self.fallback and not sequence.awaits_own_draft:
+            return
         slots = self.slots
         if sequence.own_draft is not None and (error := slots.error(sequence.own_draft.digest)):
             sequence.own_draft = None

@@ -203,7 +203,8 @@ def replace_lost_drafts(llm):
     return frontend_of(llm).call(repair()), blamed
 
 
-@pytest.mark.parametrize("stage", ["step", pytest.param("load", marks=slow)])
+@slow
+@pytest.mark.parametrize("stage", ["step", "load"])
 def test_a_draft_that_keeps_crashing_the_actor_is_given_up_alone(engine, zoo, target, tmp_path, caplog, stage):
     drafts = Drafts(zoo, target, tmp_path)
     llm = engine(target, speculative_config=drafts.config(), **LORA)

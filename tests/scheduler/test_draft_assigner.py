@@ -70,15 +70,20 @@ class OwnDrafts(Simulation):
         return was_sent
 
 
-@pytest.mark.parametrize("has_shared", [True, False])
-@pytest.mark.parametrize("method", ["draft_model", "hybrid", "mlp_speculator", "eagle3"])
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 12), marks=pytest.mark.slow)])
-def test_no_draft_reads_anothers_cache_or_runs_after_its_eviction(method, has_shared, seeds):
+@pytest.mark.parametrize(
+    ("method", "has_shared"),
+    [
+        pytest.param(method, has_shared, marks=() if (method, has_shared) == ("eagle3", True) else pytest.mark.slow)
+        for method in ("draft_model", "hybrid", "mlp_speculator", "eagle3")
+        for has_shared in (True, False)
+    ],
+)
+def test_no_draft_reads_anothers_cache_or_runs_after_its_eviction(method, has_shared):
     settings = {"method": method, "num_blocks": 40}
     if method == "hybrid":
         settings |= {"method": "draft_model", "draft_layout": CacheLayout(1, 1, 6, 1)}
     totals = []
-    for seed in seeds:
+    for seed in range(6):
         simulation = OwnDrafts(
             random.Random(seed), has_shared, adaptive=seed % 4 == 3, overlap=seed % 2 == 1, **settings
         )

@@ -17,6 +17,7 @@ from support.machine import GPU, PROMPT, VOCAB, Machine
 # These are like two cores of each processor, with a 1.7B target and a 135M draft.
 ICE_LAKE = {"weights_s": 0.11, "row_s": 0.016, "draft_pass_s": 0.006, "draft_row_s": 0.001}
 ZEN_4 = {"weights_s": 0.085, "row_s": 0.008, "draft_pass_s": 0.0045, "draft_row_s": 0.0005}
+SLOW_CLOCKS = [pytest.param(clock, marks=pytest.mark.slow) for clock in (ICE_LAKE, GPU)]
 LOAD_S = 1.0
 
 
@@ -69,7 +70,7 @@ class FineTunes(Machine):
         return self.engine.stats().decode_times.total_s - before
 
 
-@pytest.mark.parametrize("clock", [ICE_LAKE, ZEN_4])
+@pytest.mark.parametrize("clock", [ZEN_4, *SLOW_CLOCKS])
 def test_two_fine_tunes_at_once_decode_faster_with_their_own_drafts(clock):
     machine = FineTunes(clock)
     shared = FineTunes(clock, max_drafts=0)
@@ -80,7 +81,7 @@ def test_two_fine_tunes_at_once_decode_faster_with_their_own_drafts(clock):
     assert machine.engine.stats().num_draft_loads == 2
 
 
-@pytest.mark.parametrize("clock", [ICE_LAKE, ZEN_4, pytest.param(GPU, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("clock", [ZEN_4, *SLOW_CLOCKS])
 def test_eight_fine_tunes_at_once_are_no_slower_than_with_the_shared_draft(clock):
     machine = FineTunes(clock)
     shared = FineTunes(clock)
@@ -114,6 +115,7 @@ def test_only_the_own_draft_reads_the_prompt_of_the_request_that_has_it_loaded()
     assert [item.draft_id for item in first_items] == ["a"]
 
 
+@pytest.mark.slow
 def test_an_own_draft_that_is_worse_than_the_shared_one_is_mostly_passed_over():
     poor = FineTunes(ICE_LAKE, own_confidences=(0.05,))
     assert poor.serve_in_turn("a", 12) < 1.15 * FineTunes(ICE_LAKE, max_drafts=0).serve_in_turn("a", 12)
@@ -124,6 +126,7 @@ def test_without_a_shared_draft_the_first_own_one_is_timed_and_then_pays():
     assert machine.serve_in_turn("a", 4) < 1.05 * FineTunes(ICE_LAKE).serve_in_turn("a", 4)
 
 
+@pytest.mark.slow
 def test_many_requests_of_one_fine_tune_share_the_passes_of_its_speculator():
     machine = FineTunes(GPU, drafter="eagle3")
     machine.serve_in_turn("a", 1)
@@ -131,7 +134,7 @@ def test_many_requests_of_one_fine_tune_share_the_passes_of_its_speculator():
     assert max(sum(item.draft_id == "a" for item in items if item.max_tokens) for items in machine.draft_calls) > 16
 
 
-@pytest.mark.parametrize("clock", [ZEN_4, *(pytest.param(clock, marks=pytest.mark.slow) for clock in (ICE_LAKE, GPU))])
+@pytest.mark.parametrize("clock", [ZEN_4, *SLOW_CLOCKS])
 def test_a_limit_of_sixteen_tokens_is_used_and_is_no_slower_than_eight(clock):
     seconds = {}
     for limit in (8, 16):
