@@ -4,7 +4,6 @@ import math
 import re
 import shlex
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 
 import jsonschema
@@ -13,9 +12,11 @@ import ray
 import yaml
 from ray.serve.schema import ServeApplicationSchema
 
+from outrider.cli import train
 from outrider.cli.flags import Parser, given_options
 from outrider.cli.run_batch import add_arguments
 from outrider.core.service_options import BatchOptions, ServerOptions
+from outrider.core.train_options import TrainOptions
 from outrider.deploy.serve import DEPLOYMENT_NAME
 
 FOLDER = Path(__file__).parents[2] / "deploy" / "kuberay"
@@ -105,11 +106,13 @@ def test_the_training_job_fits_the_service_once_that_records(device):
     server = ServerOptions(**application["args"])
     spec = load(f"rayjob-train-{device}")["spec"]
     program, command, *arguments = shlex.split(spec["entrypoint"])
-    flags = dict(pairwise(arguments))
+    parser = Parser()
+    train.add_arguments(parser)
+    job = TrainOptions(**given_options(parser.parse_args(arguments), TrainOptions))
     assert (program, command) == ("outrider", "train") and server.allow_runtime_lora_updating
-    assert (flags["--model"], flags["--draft-model"]) == (server.model, server.speculation.model)
-    assert flags["--answers"] == server.record_answers and flags["--lora"].startswith(f"{server.lora_root}/")
-    assert flags["--server-url"] == f"http://{service['metadata']['name']}-serve-svc:8000"
+    assert (job.model, job.draft_model) == (server.model, server.speculation.model)
+    assert job.answers == server.record_answers and job.lora.startswith(f"{server.lora_root}/")
+    assert job.server_url == f"http://{service['metadata']['name']}-serve-svc:8000"
     [head] = spec["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
     limits = head["resources"]["limits"]
     assert (spec["entrypointNumCpus"], spec.get("entrypointNumGpus")) == (limits["cpu"], limits.get("nvidia.com/gpu"))
