@@ -71,7 +71,7 @@ class BlockGuesser:
 
     def _logits(self, hidden: Tensor) -> Tensor:
         """Runs the head once. hidden: [num_guesses, num_blocks, hidden_size]"""
-        return self._model.logits(hidden.flatten(0, 1), 0).unflatten(0, hidden.shape[:2])
+        return torch.unflatten(self._model.logits(hidden.flatten(0, 1), 0), 0, hidden.shape[:2])
 
     def _on_device(
         self, with_cuts: bool, hidden: Tensor, anchor_ids: Tensor, keys: Tensor, shaping: Tensor

@@ -51,7 +51,7 @@ class DraftSlots:
         return len(self._slots) >= self._num_slots
 
     def is_resident(self, digest: str | None) -> bool:
-        return digest in self._slots and self._slots[digest] is None
+        return digest is not None and digest in self._slots and self._slots[digest] is None
 
     def is_loading(self, digest: str) -> bool:
         return self._slots.get(digest) is not None

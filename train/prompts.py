@@ -47,4 +47,5 @@ def render_prompt(builder: RequestBuilder, prompt: TrainingPrompt) -> dict[str, 
     """Applies the chat template, and returns the result as a prompt for `RequestBuilder.prepare`."""
     if isinstance(prompt, str):
         return builder.chat_prompt([{"role": "user", "content": prompt}], ChatOptions())
-    return builder.chat_prompt(prompt["messages"], ChatOptions(**{key: prompt.get(key) for key in _CHAT_KEYS}))
+    options = ChatOptions(tools=prompt.get("tools"), chat_template_kwargs=prompt.get("chat_template_kwargs"))
+    return builder.chat_prompt(prompt["messages"], options)

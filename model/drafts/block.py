@@ -149,7 +149,7 @@ class BlockDrafter(DraftModel):
             output = layer.around_attention(attention, layer.attention_norm(residual, NO_ADAPTERS, output))
             mlp = partial(layer.mlp, rows=unmasked, adapters=NO_ADAPTERS)
             output = layer.around_mlp(mlp, layer.mlp_norm(residual, NO_ADAPTERS, output))
-        hidden = self._norm(residual, NO_ADAPTERS, output).unflatten(0, by_block.shape)
+        hidden: Tensor = self._norm(residual, NO_ADAPTERS, output).unflatten(0, by_block.shape)
         return hidden[:, 0 if block.anchor_guesses else 1 :].transpose(0, 1).contiguous()
 
     def logits(self, hidden: Tensor, depth: int) -> Tensor:

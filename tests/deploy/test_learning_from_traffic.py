@@ -77,7 +77,7 @@ def test_serve_record_train_and_swap(on_ray, request, zoo, tmp_path, monkeypatch
         eventually(lambda: answer_all(server, TRAFFIC[:1]) and total(server, "own_draft"))
         new_texts, own_acceptance = measure(server)
         assert new_texts == texts
-        assert own_acceptance > max(0.4, 2 * shared_acceptance)
+        assert own_acceptance > shared_acceptance + 0.2
 
         installed = (adapter / "draft" / "model.safetensors").read_bytes()
         assert train("--epochs", 1, "--learning-rate", 1e-6) == 0

@@ -82,7 +82,7 @@ def _install_if_better(
     assert options.lora is not None
     with installed_draft(options.lora) as folder:
         try:
-            report = replace(report, installed=folder and score(folder))
+            report = replace(report, installed=score(folder) if folder else None)
         except ModelError as error:
             logger.warning("The draft of %s cannot be compared, and counts as missing: %s", options.lora, error)
     if report.after.tokens_per_step > (report.installed or report.before).tokens_per_step:

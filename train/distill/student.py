@@ -46,11 +46,12 @@ class Student:
         self.device = device
         self._uses_bfloat16 = has_fast_bfloat16(device)
         try:
-            model, loading = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
         except Exception as error:  # transformers and safetensors raise many types.
             raise ModelError(f"cannot load {name}: {first_line(error)}") from error
+        model, loading = loaded
         if missing := loading["missing_keys"]:  # transformers would fill these with random values.
             raise ModelError(f"{name} lacks {len(missing)} tensors, such as {min(missing)}")
         self.model: Any = model.to(device).eval()
