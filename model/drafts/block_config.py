@@ -9,7 +9,7 @@ from enum import Enum, auto
 from math import prod
 from typing import Any, Generic, Protocol, TypeVar
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
 from ...core.config import DraftConfig
 from ...core.draft_spec import DraftSpec
@@ -77,7 +77,7 @@ class _Keys(SpeculatorsKeys):
     output_multiplier: PositiveFloat = 1.0
     final_logit_softcapping: float = 0.0
     is_causal: bool | None = None
-    causal: bool | None = None
+    causal: bool | None = Field(default=None, validation_alias=AliasChoices("causal", "causal_head"))
     use_swa: bool = False
     swa_window_size: PositiveInt | None = None
     sliding_window_non_causal: bool | None = None
@@ -157,6 +157,14 @@ def _without_nulls(keys: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value is not None}
 
 
+def _as_deepspec_runs(keys: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpec copies its target's config, but always builds Qwen3's dense layers, which rotate the whole head."""
+    keys = keys | {"model_type": "qwen3", "partial_rotary_factor": None}
+    if isinstance(rope := keys.get("rope_parameters"), dict):
+        keys["rope_parameters"] = _without_nulls(rope | {"partial_rotary_factor": None})
+    return _without_nulls(keys)
+
+
 class BlockConfigReader:
     """One checkpoint's config, checked against the target."""
 
@@ -165,9 +173,11 @@ class BlockConfigReader:
         self._context = replace(context, hf_config=context.hf_config | _without_nulls(sections.dflash_config))
         self._speculators_type = context.given_keys.get("speculators_model_type")
         self.maker = Maker.SPECULATORS if self._speculators_type else self._maker_of_architecture()
-        self._layer_keys = (
-            _without_nulls(sections.transformer_layer_config) if self._speculators_type else context.given_keys
-        )
+        self._layer_keys = context.given_keys
+        if self._speculators_type:
+            self._layer_keys = _without_nulls(sections.transformer_layer_config)
+        elif names_architecture(context.hf_config, "qwen3dspark"):
+            self._layer_keys = _as_deepspec_runs(context.given_keys)
         self._check_fixed_keys()
         self._keys = self.read_keys(_Keys)
         self.layers = self._read_layers()
@@ -290,7 +300,8 @@ class BlockConfigReader:
             parts=parts,
         )
         num_guesses = self.block_size - (not block.anchor_guesses)
-        limit = context.max_tokens_within(num_guesses, "the number of guesses in a block")
+        # vLLM's users often give the block's size, although the anchor's slot may guess nothing.
+        limit = min(num_guesses, context.max_tokens_within(self.block_size, "the block size"))
         spec = DraftSpec(
             context.options.speculation.method or method,
             max_model_len=max_model_len,

@@ -148,6 +148,25 @@ def test_deepspecs_layout_gives_the_logits_of_the_same_weights_in_the_speculator
     check_against_maker(llm, slots, name)
 
 
+@slow
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_5_text"])
+def test_deepspecs_layers_are_qwen3s_whichever_targets_config_it_copied(engine, slots, tmp_path, model_type):
+    name = "speculators-dspark-rnn"
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5, "mrope_section": [1, 1, 1]}
+    folder = in_deepspec_layout(name, tmp_path, model_type=model_type, rope_parameters=rope, partial_rotary_factor=0.5)
+    check_against_maker(engine(TARGET, speculative_config=speculating(folder)), slots, name, ["base"])
+
+
+@slow
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_the_blocks_size_as_the_length_asks_for_all_its_guesses(engine, adaptive):
+    name = "zlab-dflash"
+    config = speculating(FOLDER / name, method="dflash", num_speculative_tokens=NUM_GUESSES + 1, adaptive=adaptive)
+    llm = engine(TARGET, speculative_config=config)
+    assert tokens(llm.generate(SENTENCES[:1], greedy(16))) == [reference.greedy(TARGET, SENTENCES[0], 16)]
+    assert max(inside(llm).proposal_lengths()) == NUM_GUESSES
+
+
 def test_deepspecs_dflash_uses_its_own_head_and_guesses_from_the_anchor(engine, tmp_path):
     name = "speculators-dspark-rnn"
     heads = {key: None for key in load_file(FOLDER / name / "model.safetensors") if "_head." in key}
@@ -296,6 +315,7 @@ REFUSALS = [
     (ZLAB, {"mask_token_id": None}, "mask_token_id is required"),
     (ZLAB, {"mask_token_id": 64}, "mask_token_id=64"),
     (ZLAB, {"block_size": 1}, "block_size=1"),
+    (ZLAB, {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
     (ZLAB, {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
     (ZLAB, {"dflash_config": {"attention_value_scale": 0.5}}, "attention_value_scale=0.5"),
     (ZLAB, {"dflash_config": {"use_swa": True}}, "swa_window_size"),
@@ -322,7 +342,7 @@ def test_a_checkpoint_that_cannot_run_is_refused_with_the_cause(engine, tmp_path
     [
         (ZLAB, {"method": "dspark"}, ModelError, "method is dspark.* method dflash"),
         (NESTED, {"method": "dflash"}, ModelError, "method is dflash.* method dspark"),
-        (ZLAB, {"num_speculative_tokens": 5}, ConfigError, r"num_speculative_tokens=5\b.*block.*\b4\b"),
+        (ZLAB, {"num_speculative_tokens": 6}, ConfigError, r"num_speculative_tokens=6\b.*block size.*\b5\b"),
         (ZLAB, {"max_model_len": 5}, ModelError, "max_model_len of 5.* block of 5"),
     ],
 )
@@ -335,6 +355,7 @@ def test_settings_that_do_not_fit_the_checkpoint_are_refused(engine, name, setti
     ("name", "keys"),
     [
         pytest.param("zlab-dflash2", {"is_causal": None, "causal": False}, marks=slow),
+        pytest.param("zlab-dflash2", {"is_causal": None, "causal_head": False}, marks=slow),
         pytest.param("zlab-dflash-sliding", {"sliding_window": 99, "swa_window_size": 6}, marks=slow),
         pytest.param("speculators-dspark-gated", {"sample_from_anchor": None}, marks=slow),
         pytest.param("speculators-dspark-rnn", {"sample_from_anchor": None}, marks=slow),
