@@ -124,4 +124,5 @@ class EngineStats:
     num_draft_evictions: int = 0
     num_draft_failures: int = 0  # A failure is a load that the draft actor refused, or a draft that kept crashing it.
     resident_drafts: tuple[str, ...] = ()  # These are digests, with the least recently used one first.
+    loading_drafts: tuple[str, ...] = ()
     draft_errors: dict[str, str] = field(default_factory=dict)  # Each draft that is given up has its cause here.

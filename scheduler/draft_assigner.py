@@ -32,6 +32,7 @@ class DraftAssigner:
         self._review(sequences)
         asked = (sequence.own_draft for sequence in sequences if sequence.prefers_own_draft and sequence.max_proposal)
         wanted = {draft.digest: draft for draft in asked if draft is not None}
+        self.slots.note_users({(s.request.adapter_name, s.own_draft.digest) for s in sequences if s.own_draft})
         in_use = {*wanted, *(s.draft_id for s in running if s.draft_id)}.union(*self._named.values())
         loads = []
         for digest, draft in wanted.items():
@@ -40,7 +41,8 @@ class DraftAssigner:
             evicted = self.slots.least_used(in_use) if self.slots.is_full else None
             if self.slots.is_full and evicted is None:
                 break
-            if self.chooser is None or self.chooser.takes_load(digest, evicted):
+            rival = None if self.slots.is_replaced(evicted) else evicted  # A replaced draft's slot counts as free.
+            if self.chooser is None or self.chooser.takes_load(digest, rival):
                 loads.append(self.slots.start_load(draft, evicted))
         return loads
 

@@ -34,6 +34,8 @@ class DraftSlots:
         self._num_slots = num_slots
         # The least recently used draft is first. The value is None once the load has ended.
         self._slots: OrderedDict[str, DraftLoad | None] = OrderedDict()
+        self._last_users: dict[str, str] = {}  # Each draft with a slot has the name of a fine-tune that asked for it.
+        self._replaced: set[str] = set()  # That fine-tune has since asked for another draft.
         self._failures: dict[str, _Failure] = {}
         self._crash_counts: Counter[str] = Counter()
         self._crashed_at = -inf
@@ -73,8 +75,26 @@ class DraftSlots:
         return digest not in suspects or not any(key in self._slots and key in in_use for key in suspects)
 
     def least_used(self, in_use: Collection[str]) -> str | None:
-        """Returns the draft to evict, if any can be."""
-        return next((digest for digest, load in self._slots.items() if load is None and digest not in in_use), None)
+        """Returns the draft to evict, if any can be. One that has been replaced goes first."""
+        idle = [digest for digest, load in self._slots.items() if load is None and digest not in in_use]
+        return max(idle, key=self.is_replaced, default=None)
+
+    def is_replaced(self, digest: str | None) -> bool:
+        return digest in self._replaced
+
+    def note_users(self, users: Collection[tuple[str, str]]) -> None:
+        """Takes the adapter's name and the draft's digest of each current request, to learn of swaps."""
+        names = {name for name, _ in users if name}
+        self._replaced.update(digest for digest, name in self._last_users.items() if name in names)
+        for name, digest in users:
+            if digest in self._slots:
+                self._last_users[digest] = name
+                self._replaced.discard(digest)
+
+    def _free(self, digest: str) -> None:
+        del self._slots[digest]
+        self._last_users.pop(digest, None)
+        self._replaced.discard(digest)
 
     def touch(self, digests: Iterable[str]) -> None:
         for digest in self._slots.keys() & digests:
@@ -82,7 +102,7 @@ class DraftSlots:
 
     def start_load(self, draft: DraftRef, evicted: str | None) -> DraftLoad:
         if evicted is not None:
-            del self._slots[evicted]
+            self._free(evicted)
             self._num_evictions += 1
         load = self._slots[draft.digest] = DraftLoad(draft)
         return load
@@ -94,7 +114,7 @@ class DraftSlots:
             self._failures.pop(digest, None)
             self._num_loads += 1
         else:
-            del self._slots[digest]
+            self._free(digest)
             self._give_up(digest, _Failure(error, time.monotonic() + RETRY_S))
 
     def _give_up(self, digest: str, failure: _Failure) -> None:
@@ -118,7 +138,8 @@ class DraftSlots:
             del self._crash_counts[digest]
 
     def forget_weights(self) -> None:
-        self._slots.clear()
+        for digest in list(self._slots):
+            self._free(digest)
 
     def with_counters(self, stats: EngineStats) -> EngineStats:
         return replace(
@@ -127,5 +148,6 @@ class DraftSlots:
             num_draft_evictions=self._num_evictions,
             num_draft_failures=self._num_failures,
             resident_drafts=tuple(filter(self.is_resident, self._slots)),
+            loading_drafts=tuple(filter(self.is_loading, self._slots)),
             draft_errors={digest: error for digest in self._failures if (error := self.error(digest))},
         )

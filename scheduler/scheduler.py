@@ -142,7 +142,10 @@ class Scheduler:
         """Gives slots to the own drafts of the running sequences and the next in line, and returns the loads."""
         if not (self.drafts.is_active and self._is_draft_up and self._may_speculate()):
             return []
-        return self.drafts.start_loads(self._running, self._waiting[: self._config.max_num_seqs - len(self._running)])
+        next_in_line = self._waiting[: self._config.max_num_seqs - len(self._running)]
+        # A sequence that waits for an adapter's slot may wait long, and must not keep a draft's slot from the others.
+        upcoming = [s for s in next_in_line if not s.request.adapter or self._slots.has_slot(s.request.adapter.digest)]
+        return self.drafts.start_loads(self._running, upcoming)
 
     def wants_microbatches(self) -> bool:
         """True if two plans should be in flight, so that one is drafted while the other is verified."""

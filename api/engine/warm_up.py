@@ -2,36 +2,38 @@
 
 import asyncio
 import logging
-import time
 
 from ...core.lora_request import LoRARequest
 from ...core.sampling_params import SamplingParams
+from ...core.stats import EngineStats
 from .frontend import Frontend
 
 logger = logging.getLogger(__name__)
 
-_NUM_ATTEMPTS = 12
-_ATTEMPT_S = 10.0
 _POLL_S = 0.02
 
 
 async def make_draft_resident(frontend: Frontend, adapter: LoRARequest) -> None:
-    """Returns once the adapter's draft is on the draft actor, or if it has none that can be run.
+    """Returns once the adapter's draft is on the draft actor, or if it has none, or the engine does not load it.
 
-    Only a request starts a load. The ones sent here are as short as can be, since they teach the policy nothing useful.
+    Only a request starts a load. The one sent here is as short as can be, since it teaches the policy nothing useful.
     """
     await frontend.ask(frontend.adapters.add(adapter))
     if (digest := await frontend.ask(frontend.adapters.drafts.wait_for(adapter.lora_name))) is None:
         return
+    await _stats_after_loads(frontend)  # A draft that is still being loaded could not be evicted for this one.
     builder = await frontend.builder_for(adapter)
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, seed=0)
-    for _ in range(_NUM_ATTEMPTS):
-        async for _ in frontend.outputs([builder.prepare([0], params)]):
-            pass
-        deadline = time.monotonic() + _ATTEMPT_S
-        while time.monotonic() < deadline:
-            stats = await frontend.ask(frontend.stats())
-            if digest in stats.resident_drafts or digest in stats.draft_errors:
-                return
-            await asyncio.sleep(_POLL_S)
-    logger.warning("The draft of the adapter %r was not loaded in the warm-up", adapter.lora_name)
+    async for _ in frontend.outputs([builder.prepare([0], params)]):
+        pass
+    stats = await _stats_after_loads(frontend)
+    if digest not in stats.resident_drafts:
+        cause = stats.draft_errors.get(digest, "the engine has not given it a slot")
+        logger.warning("The draft of the adapter %r was not loaded in the warm-up: %s", adapter.lora_name, cause)
+
+
+async def _stats_after_loads(frontend: Frontend) -> EngineStats:
+    """Waits until no draft is being loaded. The scheduler limits the time of each load."""
+    while (stats := await frontend.ask(frontend.stats())).loading_drafts:
+        await asyncio.sleep(_POLL_S)
+    return stats

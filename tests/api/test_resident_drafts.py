@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from outrider import ConfigError, EngineError, LoRARequest
 from outrider.api.base import frontend_of
 from outrider.api.engine.resolve import resolve
+from outrider.api.engine.warm_up import make_draft_resident
 from outrider.core.cache_layout import CacheLayout, PoolSizes
 from outrider.core.draft_pool import DraftRoom
 from outrider.core.errors import ModelError
@@ -185,6 +186,44 @@ def test_a_running_request_goes_from_the_shared_draft_to_its_own_and_to_a_new_on
         known = [*PROMPT, *text[: item.metadata.output_position], *token_ids[:-1]]
         logits = models[item.draft_id](torch.tensor([known])).logits[0, -len(token_ids) :]
         assert tuple(logits.argmax(1).tolist()) == token_ids
+
+
+def make_resident(llm, *loras):
+    for lora in loras:
+        asyncio.run(asyncio.wait_for(make_draft_resident(frontend_of(llm), lora), 20))
+    return llm.stats().resident_drafts
+
+
+@slow
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_a_swapped_draft_takes_the_slot_of_the_one_that_it_replaces(engine, zoo, target, tmp_path, adaptive):
+    drafts = Drafts(zoo, target, tmp_path)
+    llm = engine(target, speculative_config=drafts.config(max_drafts=2, adaptive=adaptive), **LORA)
+    other, old = make_resident(llm, *drafts.loras[1:])
+    swapped = LoRARequest("own2", 4, drafts.loras[2].lora_path, draft_path=zoo.blurred(target, 0.03))
+    resident = make_resident(llm, swapped)
+    assert len(resident) == 2 and other in resident and old not in resident
+
+
+@slow
+def test_a_request_that_waits_for_an_adapters_slot_keeps_no_drafts_slot(engine, zoo, target, tmp_path):
+    drafts = Drafts(zoo, target, tmp_path)
+    llm = engine(target, speculative_config=drafts.config(max_drafts=1), enable_lora=True, max_loras=1)
+    digests = [make_resident(llm, lora)[0] for lora in drafts.loras[1:]]
+    # After this call, the adapter's slot has the first fine-tune's weights, and the draft's slot the second's.
+    llm.generate([PROMPT], greedy(1), lora_request=drafts.plain[1])
+    finish_loads_in_each_step(llm)
+    outputs = llm.generate([PROMPT] * 2, greedy(20), lora_request=drafts.loras[1:])
+    assert [output.metrics.speculation.own_draft_digest for output in outputs] == digests
+
+
+@slow
+def test_the_warm_up_does_not_wait_for_a_load_that_the_policy_declines(engine, zoo, target, tmp_path, caplog):
+    drafts = Drafts(zoo, target, tmp_path)
+    llm = engine(target, speculative_config=drafts.config(max_drafts=1, adaptive=True), **LORA)
+    [first] = make_resident(llm, drafts.loras[1])
+    assert make_resident(llm, drafts.loras[2]) == (first,)
+    assert "'own2' was not loaded in the warm-up" in caplog.text
 
 
 def replace_lost_drafts(llm):
