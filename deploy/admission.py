@@ -92,7 +92,7 @@ class Admission:
                 self._open_responses.remove(response)
                 if self._recorder is not None:
                     for number, output in response.outputs.items():
-                        self._recorder.add(response.prepared[number], output)
+                        self._recorder.add(response.prepared[number], output, response.adapter_digest(number))
                 if status == _CLIENT_GONE:
                     self.metrics.count_finish("abort", (len(response.prepared) - response.num_finished) * body.n)
             if not self._options.disable_log_requests:

@@ -265,6 +265,7 @@ class Frontend:
         else:
             if prepared.lease is not None and (draft := self.adapters.drafts.open(request, prepared.lease)):
                 request = replace(request, draft=draft)
+            self._streams[request.request_id].adapter_digest = request.adapter.digest if request.adapter else None
             del self._pinning[request.request_id]
             self._admitted[request.request_id] = request
             self._to_submit.append(request)

@@ -38,6 +38,8 @@ class Stream:
             lora_request=prepared.lora_request,
         )
         self.error: OutriderError | None = None
+        # This is the adapter that runs the request. It is not the leased one if that was replaced during the wait.
+        self.adapter_digest: str | None = None
         # If the request asked for hidden states, this holds one for each token of each sample.
         self.states: list[list[bytes]] = [[] for _ in samples]
         self._num_unfinished = request.n

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...core.stats import PREDICTION
 from ..engine.frontend import Frontend
+from ..engine.stream import RequestHandle
 from ..inputs.prompts import Prepared
 from ..outputs import RequestOutput
 from .choices import ChoiceProgress, ChoiceWriter
@@ -38,6 +39,7 @@ class ResponseBuilder:
         self.num_finished = 0  # This counts prompts, not samples.
         self.on_prompt_end: Callable[[], None] = lambda: None
         self._frontend = frontend
+        self._handle = RequestHandle()
         self._writer = writer
         self._created = int(time.time())
         self._sent: defaultdict[int, ChoiceProgress] = defaultdict(ChoiceProgress)
@@ -48,7 +50,7 @@ class ResponseBuilder:
 
     async def _progress(self, observe: Observer | None) -> AsyncGenerator[int, None]:
         """Yields the index of each prompt whose output has grown. Closing it aborts the unfinished requests."""
-        async with aclosing(self._frontend.outputs(self.prepared, queue_timeout_s=self._queue_timeout_s)) as outputs:
+        async with aclosing(self._frontend.outputs(self.prepared, self._handle, self._queue_timeout_s)) as outputs:
             with naming_fields(self._writer.body):
                 async for number, output in outputs:
                     if observe is not None:
@@ -59,6 +61,10 @@ class ResponseBuilder:
                         self.num_finished += 1
                         self.on_prompt_end()
                     yield number
+
+    def adapter_digest(self, number: int) -> str | None:
+        """Returns the digest of the adapter that wrote a prompt's output, or None for the base model."""
+        return self._handle.streams[number].adapter_digest
 
     def _choices(self, number: int) -> list[dict[str, Any]]:
         output = self.outputs[number]

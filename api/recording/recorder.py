@@ -89,8 +89,8 @@ class Recorder:
         if self._thread.is_alive():
             logger.warning("The last answers were not recorded, because %s did not answer in time", self._location)
 
-    def add(self, prepared: Prepared, output: RequestOutput) -> None:
-        """Queues the samples of a request that a draft can learn from."""
+    def add(self, prepared: Prepared, output: RequestOutput, adapter_digest: str | None) -> None:
+        """Queues the samples of a request that a draft can learn from, under the adapter that wrote them."""
         if not output.finished or output.error is not None:
             return
         lease = prepared.lease
@@ -99,7 +99,7 @@ class Recorder:
             tokenizer_digest=self._tokenizer_digest,
             vocab_size=prepared.tokenizer_info.vocab_size,
             adapter_name=lease.lora_request.lora_name if lease else None,
-            adapter_digest=lease.registration.digest if lease else None,
+            adapter_digest=adapter_digest,
         )
         prompt_ids = _shortened(prepared.request.prompt_ids)
         seen = self._recent.setdefault(hash((origin.adapter_digest, prompt_ids)), set())

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from outrider.api.adapters.source import digest_at
+from outrider.api.adapters.store import AdapterStore
 from outrider.api.engine.resolve import resolve
 from outrider.api.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from outrider.api.recording import Answer, read_answers, recorder, writer
@@ -21,6 +22,7 @@ from outrider.api.recording.recorder import Recorder
 from outrider.core.errors import ConfigError, StorageError
 from outrider.core.options import EngineOptions
 from outrider.core.service_options import ServerOptions
+from support import reference
 from support.loopback import loopback_server
 from support.remote_stores import running_bucket
 from support.serving import eventually, serve_command
@@ -41,13 +43,11 @@ def replica(location, max_answers=64, model="tiny", tokenizer=TOKENIZER):
 
 def add(to, prompt_ids, answer_ids=(1, 2), adapter=None, finish_reason="stop"):
     """Gives a recorder a finished request. `adapter` is both the name and the digest."""
-    lease = adapter and SimpleNamespace(
-        lora_request=SimpleNamespace(lora_name=adapter), registration=SimpleNamespace(digest=adapter)
-    )
+    lease = adapter and SimpleNamespace(lora_request=SimpleNamespace(lora_name=adapter))
     request = SimpleNamespace(prompt_ids=tuple(prompt_ids), sampling=SimpleNamespace(temperature=0.0))
     prepared = SimpleNamespace(request=request, lease=lease, tokenizer_info=SimpleNamespace(vocab_size=10_000))
     sample = CompletionOutput(0, token_ids=list(answer_ids), finish_reason=finish_reason)
-    to.add(prepared, RequestOutput("0", None, list(prompt_ids), [sample], RequestMetrics(0), finished=True))
+    to.add(prepared, RequestOutput("0", None, list(prompt_ids), [sample], RequestMetrics(0), finished=True), adapter)
 
 
 def record(to, numbers, **request):
@@ -99,6 +99,28 @@ def test_a_server_records_each_version_of_an_adapter_apart(zoo, target, tmp_path
         assert answers == [Answer((5, 6), tuple(token_ids), 0)]
     assert len(files_under(location)) == 3
     assert {stat.S_IMODE(path.stat().st_mode) for path in [location, *location.rglob("*")]} == {0o600, 0o700}
+
+
+@pytest.mark.slow
+def test_an_answer_is_filed_under_the_adapter_that_wrote_it_if_that_was_replaced_during_the_wait(
+    zoo, target, tmp_path, monkeypatch
+):
+    config = resolve(EngineOptions(model=target, dtype="float32", enable_lora=True)).config
+    folder = shutil.copytree(zoo.adapter(target), tmp_path / "root" / "tuned")
+    pin = AdapterStore.pin
+
+    async def pin_after_a_replacement(store, lease):
+        shutil.copytree(zoo.adapter(target, seed=1), folder, dirs_exist_ok=True)
+        await store.load("tuned", str(folder), None, str(folder.parent), in_place=True)
+        return await pin(store, lease)
+
+    monkeypatch.setattr(AdapterStore, "pin", pin_after_a_replacement)
+    location = str(tmp_path / "answers")
+    with loopback_server(model=target, record_answers=location, lora_root=str(folder.parent)) as server:
+        token_ids = server.complete([5, 6], 6, model="tuned")
+    assert token_ids == reference.greedy(target, [5, 6], 6, folder)
+    answers = read_answers(location, digest_at(str(folder), config), config.tokenizer_json)
+    assert answers == [Answer((5, 6), tuple(token_ids), 0)]
 
 
 def test_a_full_disk_stops_the_recording_and_not_the_serving(target, tmp_path, caplog, monkeypatch):
