@@ -27,6 +27,7 @@ _HOST_CACHE_BYTES = 2**30
 _MAX_READING = 2  # Each read holds a draft in memory that the cache does not count yet.
 _REFRESH_EVERY_S = 0.5
 _CHECK_TIMEOUT_S = 5.0  # A request waits no longer for the small files. They are then checked with the weights.
+_NAMED_CHECK_TIMEOUT_S = 120.0  # An unfit `draft_path` is an error, even if the hub is slow or the processor is busy.
 # A draft that was dropped is read again only in place of one that has been idle for this long. Otherwise more drafts
 # than fit would keep displacing each other.
 _DISPLACE_AFTER_S = 60.0
@@ -91,7 +92,7 @@ class DraftStore:
         The caller keeps the result until it has called `follow`.
         """
         try:
-            async with asyncio.timeout(_CHECK_TIMEOUT_S):
+            async with asyncio.timeout(_CHECK_TIMEOUT_S if source.given_path is None else _NAMED_CHECK_TIMEOUT_S):
                 if (found := await asyncio.to_thread(with_version, source)) is None:
                     return None
                 source = found

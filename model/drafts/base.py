@@ -51,6 +51,10 @@ class DraftModel(ABC):
         """True if `configure` of this drafter returned the config. Drafters that share a method override this."""
         return config.spec.method == cls.method
 
+    @classmethod  # noqa: B027 (without it, the draft actor finds such a fault when it loads the weights)
+    def check_weights(cls, config: DraftConfig[Any]) -> None:
+        """Raises ModelError if the tensors do not fit the config, so that a bad own draft replaces no good one."""
+
     @abstractmethod
     def __init__(self, config: DraftConfig[Any], kernels: Kernels) -> None:
         """Loads the weights. `config` is what `configure` returned."""

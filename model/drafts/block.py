@@ -18,7 +18,7 @@ from ...core.cache_layout import PoolSizes
 from ...core.config import AnyDraftConfig, DraftConfig
 from ...core.model_spec import AttentionSpec, GatedMlpSpec, Role, Shapes
 from ..batch import NO_ADAPTERS, Batch
-from ..checkpoint import Checkpoint
+from ..checkpoint import CPU, Checkpoint
 from ..kernels.operands import Rows
 from ..kernels.reference import Kernels
 from ..layers.block_attention import BlockAttention
@@ -93,6 +93,12 @@ class BlockDrafter(DraftModel):
     @classmethod
     def loads(cls, config: AnyDraftConfig) -> bool:
         return isinstance(config.architecture, BlockSpec) and isinstance(config.architecture.parts, cls.parts_type)
+
+    @classmethod
+    def check_weights(cls, config: DraftConfig[BlockSpec[Any]]) -> None:
+        checkpoint = _open_checkpoint(config, CPU)
+        if config.architecture.has_reduced_vocab:
+            load_target_ids(config, checkpoint, config.architecture.draft_vocab_size)
 
     def __init__(self, config: DraftConfig[BlockSpec[Any]], kernels: Kernels) -> None:
         self.block = block = config.architecture

@@ -19,7 +19,7 @@ from ...core.draft_spec import DraftSpec
 from ...core.errors import ModelError
 from ...core.model_spec import DTYPE_BYTES, ModelSpec, Shapes
 from ..batch import NO_ADAPTERS, Batch
-from ..checkpoint import Checkpoint
+from ..checkpoint import CPU, Checkpoint
 from ..hf_config import spec_of
 from ..kernels.reference import Kernels
 from ..layers.decoder_layer import DecoderLayer
@@ -181,6 +181,10 @@ class Eagle3(DraftModel):
             tapped_layers=tapped_layers,
         )
         return context.config(spec, eagle)
+
+    @classmethod
+    def check_weights(cls, config: DraftConfig[EagleSpec]) -> None:
+        load_target_ids(config, _open_checkpoint(config, CPU), config.architecture.draft_vocab_size)
 
     def __init__(self, config: DraftConfig[EagleSpec], kernels: Kernels) -> None:
         self._eagle = eagle = config.architecture

@@ -16,6 +16,7 @@ from ..decoder import Decoder
 from ..hf_config import read_spec
 from ..kernels.reference import Kernels
 from ..parallel import Group
+from ..stored_weights import StoredWeights
 from .base import DraftModel
 from .context import DraftContext
 
@@ -35,6 +36,10 @@ class LanguageModel(DraftModel):
         model = read_spec(context.folder, context.name)
         spec = DraftSpec(cls.method, context.max_model_len(model.max_positions), context.max_tokens())
         return context.config(spec, model, context.options.dtype_for(model))
+
+    @classmethod
+    def check_weights(cls, config: DraftConfig[ModelSpec]) -> None:
+        StoredWeights(config.source, config.architecture).check()
 
     def __init__(self, config: DraftConfig[ModelSpec], kernels: Kernels) -> None:
         self.decoder = Decoder(config.decoder_config(config.architecture), kernels, Group(kernels))

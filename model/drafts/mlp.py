@@ -5,6 +5,7 @@ from functools import cache
 from math import prod, sqrt
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from pydantic import AliasChoices, Field, PositiveInt
 from torch import Tensor
@@ -14,7 +15,7 @@ from ...core.draft_spec import DraftSpec
 from ...core.model_spec import DTYPE_BYTES, Shapes
 from ...core.options import MAX_SPECULATIVE_TOKENS
 from ..batch import Batch
-from ..checkpoint import Checkpoint
+from ..checkpoint import CPU, Checkpoint
 from ..kernels.operands import Weight
 from ..kernels.reference import Kernels
 from ..loader import WeightReader
@@ -86,6 +87,15 @@ class _Stage:
     head: Weight
 
 
+def _open_checkpoint(config: DraftConfig[MlpSpec], device: torch.device) -> Checkpoint:
+    mlp = config.architecture
+    checkpoint = Checkpoint.of_model(config.source, mlp.tensor_shapes(), device)
+    checkpoint.rename(lambda name: name.removeprefix(PREFIX))
+    copies = replace(mlp, is_tied=False).tensor_shapes()  # A tied tensor may be stored under every stage's name.
+    checkpoint.check_fits(mlp.tensor_shapes(), copies, config.source.name)
+    return checkpoint
+
+
 class MlpSpeculator(DraftModel):
     """It keeps no cache, and reads only the state from which the target chose the newest token."""
 
@@ -109,16 +119,16 @@ class MlpSpeculator(DraftModel):
     def draft_spec(cls, max_model_len: int, max_tokens: int) -> DraftSpec:
         return DraftSpec(cls.method, max_model_len, max_tokens, has_cache=False, reads_states=True)
 
+    @classmethod
+    def check_weights(cls, config: DraftConfig[MlpSpec]) -> None:
+        _open_checkpoint(config, CPU)
+
     def __init__(self, config: DraftConfig[MlpSpec], kernels: Kernels) -> None:
         self._mlp = mlp = config.architecture
         self._kernels = kernels
         self.vocab_size = mlp.vocab_size
         self.num_stages = mlp.num_stages
-        checkpoint = Checkpoint.of_model(config.source, mlp.tensor_shapes(), kernels.device)
-        checkpoint.rename(lambda name: name.removeprefix(PREFIX))
-        copies = replace(mlp, is_tied=False).tensor_shapes()  # A tied tensor may be stored under every stage's name.
-        checkpoint.check_fits(mlp.tensor_shapes(), copies, config.source.name)
-        reader = WeightReader(config, kernels, checkpoint)
+        reader = WeightReader(config, kernels, _open_checkpoint(config, kernels.device))
         matrix = cache(reader.matrix)  # Tied stages then share one packed copy.
         projection_matrix = cache(reader.projection)
         self._stages = [

@@ -24,7 +24,7 @@ from ...core.draft_spec import DraftSpec
 from ...core.errors import ModelError
 from ...core.model_spec import AttentionSpec, LayerSpec, ModelSpec, ModuleSpec, Role
 from ..batch import NO_ADAPTERS, Batch
-from ..checkpoint import Checkpoint, Shard
+from ..checkpoint import CPU, Checkpoint, Shard
 from ..families.registry import FAMILIES
 from ..families.wrappers import text_keys
 from ..hf_config import read_spec, spec_of
@@ -146,14 +146,20 @@ def _attention_layer(context: DraftContext, model: ModelSpec) -> LayerSpec:
     raise context.refusal("an MTP head is built like a full_attention layer, and its config has none")
 
 
-def _open_head(config: DraftConfig[MtpSpec], kernels: Kernels) -> Loader:
-    """Returns a loader of the head's own tensors."""
+def _head_weights(config: DraftConfig[MtpSpec], device: torch.device, quantizer: Quantizer | None) -> StoredWeights:
+    """Returns the head's own tensors, once it has checked them."""
     head = config.architecture
-    decoder = config.decoder_config(head)
-    weights = StoredWeights(config.source, head, kernels.device, Quantizer(decoder, kernels), head.decoder_name)
+    weights = StoredWeights(config.source, head, device, quantizer, head.decoder_name)
     if not weights.checkpoint.shapes:
         raise _without_head(config.source.name, f"its weights have no tensor under {head.file_name('model.layers.')}*")
     weights.check(without=(weights.layout.embedding, weights.layout.head), file_name=head.file_name)
+    return weights
+
+
+def _open_head(config: DraftConfig[MtpSpec], kernels: Kernels) -> Loader:
+    """Returns a loader of the head's own tensors."""
+    decoder = config.decoder_config(config.architecture)
+    weights = _head_weights(config, kernels.device, Quantizer(decoder, kernels))
     return Loader(decoder, kernels, Group(kernels), weights.checkpoint, weights.running_format)
 
 
@@ -213,6 +219,10 @@ class Mtp(DraftModel):
         # The draft's node then downloads, and takes checksums of, only the shards that it reads.
         wanted = f"{_OWN_TENSOR.pattern}|{TABLE_TENSOR.pattern}" if is_targets else _OWN_TENSOR.pattern
         return replace(context.config(spec, head), source=replace(context.source, tensor_pattern=wanted))
+
+    @classmethod
+    def check_weights(cls, config: DraftConfig[MtpSpec]) -> None:
+        _head_weights(config, CPU, None)
 
     def __init__(self, config: DraftConfig[MtpSpec], kernels: Kernels) -> None:
         head = config.architecture

@@ -18,10 +18,9 @@ from ...core.errors import ConfigError, ModelError
 from ...core.files import read_json
 from ...core.model_spec import ModelSource, ModelSpec
 from ..checkpoint import Checkpoint
-from ..stored_weights import StoredWeights
 from .context import DraftContext
 from .likeness import conformed
-from .registry import find_drafter
+from .registry import drafter_of, find_drafter
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -77,9 +76,7 @@ def read_draft(folder: Path, name: str, config: EngineConfig) -> OwnDraft:
     """Does what `check_draft` does, and reads the weights too. The result does not depend on the folder."""
     draft = check_draft(folder, name, config)
     tensors = _read_tensors(folder, draft.source)
-    # A speculator checks its tensors as it loads them.
-    if isinstance(draft.architecture, ModelSpec) and not draft.spec.reads_states:
-        StoredWeights(replace(draft.source, tensors=tensors), draft.architecture).check()
+    drafter_of(draft).check_weights(replace(draft, source=replace(draft.source, tensors=tensors)))
     return OwnDraft(_digest(read_json(folder / "config.json"), tensors), draft, tensors)
 
 

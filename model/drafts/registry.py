@@ -47,6 +47,11 @@ def find_drafter(context: DraftContext) -> type[DraftModel]:
     return found
 
 
-def load_draft(config: AnyDraftConfig, kernels: Kernels) -> DraftModel:
+def drafter_of(config: AnyDraftConfig) -> type[DraftModel]:
+    """Returns the drafter whose `configure` returned the config."""
     [drafter] = [drafter for drafter in DRAFTERS if drafter.loads(config)]
-    return drafter(config, kernels)
+    return drafter
+
+
+def load_draft(config: AnyDraftConfig, kernels: Kernels) -> DraftModel:
+    return drafter_of(config)(config, kernels)

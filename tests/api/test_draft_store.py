@@ -173,6 +173,12 @@ def test_an_unfit_draft_is_refused_if_it_is_named_and_passed_over_if_it_is_found
     assert digest_of(llm, "a") == before and "new" not in llm.list_loras()
 
 
+def test_a_named_draft_is_refused_even_if_its_check_is_slow(llm, zoo, adapter, monkeypatch):
+    monkeypatch.setattr(draft_store, "_CHECK_TIMEOUT_S", 0)
+    with pytest.raises(AdapterError, match="width"):
+        llm.add_lora(LoRARequest("a", 1, adapter, draft_path=zoo.model(hidden_size=32)))
+
+
 DAMAGE = {
     "cannot read": lambda draft: truncate(draft / DRAFT_WEIGHTS),
     "no config.json": shutil.rmtree,

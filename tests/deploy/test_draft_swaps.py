@@ -7,14 +7,16 @@ from collections import defaultdict
 from functools import partial
 
 import pytest
+from safetensors.torch import save_file
 
 from outrider import AdapterError
 from outrider.api.adapters.registry import SharedRegistry
 from outrider.core.service_options import LoraModule
-from support import reference
+from support import block_drafters, mtp, reference
 from support.fine_tunes import DRAFT_WEIGHTS, exact_draft, put, truncate, warnings_in, with_a_poor_shared_draft
 from support.loopback import loopback_server
 from support.serving import deployed, eventually
+from support.speculators import load_tensors, save_eagle, save_mlp
 from support.zoo import prompt_ids
 
 PROMPT = prompt_ids(9)
@@ -110,6 +112,31 @@ def test_the_route_refuses_a_bad_draft_and_the_old_one_keeps_serving(server, zoo
     before = server.metric("spec_decode_draft_failures_total")
     assert server.post(LOAD, lora_name="damaged", lora_path="kept").ok
     assert own_rate(server, "damaged") is None and server.metric("spec_decode_draft_failures_total") == before + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["mlp_speculator", "eagle3", "dflash", "mtp"])
+def test_the_route_refuses_a_speculator_whose_tensors_do_not_fit_its_config(zoo, target, tmp_path, method):
+    good = tmp_path / "good"
+    if method == "dflash":
+        target = block_drafters.FOLDER / "target"
+        shutil.copytree(block_drafters.FOLDER / "zlab-dflash", good)
+    elif method == "mtp":
+        target = zoo.model("qwen3.5")
+        mtp.Head(target).save_alone(good)
+    else:
+        (save_eagle if method == "eagle3" else save_mlp)(good, target)
+    tensors = load_tensors(good)
+    name = next(name for name in sorted(tensors) if "proj" in name)
+    bad = shutil.copytree(good, tmp_path / "bad")
+    save_file(tensors | {name: tensors[name][1:]}, bad / DRAFT_WEIGHTS)
+    put(tmp_path / "a", zoo.adapter(target))
+    options = {"lora_root": str(tmp_path), "allow_runtime_lora_updating": True, "max_drafts": 1}
+    with loopback_server(model=str(target), **options) as server:
+        assert server.post(LOAD, lora_name="a", lora_path="a", draft_path="good").ok
+        response = server.post(LOAD, lora_name="a", lora_path="a", draft_path="bad", load_inplace=True)
+        assert response.status_code == 400 and f"misshapen tensors: {name}" in response.text
+        assert draft_path(server, "a") == str(good)
 
 
 @pytest.mark.parametrize("way_out", ["draft", "draft/config.json", f"draft/{DRAFT_WEIGHTS}", "index", "path"])
