@@ -54,6 +54,8 @@ def _train_draft(options: TrainOptions) -> None:
         print(f"An engine uses it if it is the draft/ folder in {options.lora}, or that adapter's draft_path.")
     if report.swapped:
         print(f"The server has loaded the adapter's draft for {', '.join(map(repr, report.swapped))}.")
+    elif options.server_url and report.is_installed:
+        print("The server has not loaded that adapter. It reads the draft when it does.")
 
 
 def run(args: argparse.Namespace) -> int:

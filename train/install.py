@@ -2,6 +2,7 @@
 
 import ctypes
 import filecmp
+import logging
 import os
 import shutil
 import tempfile
@@ -13,9 +14,11 @@ from typing import Any
 
 from ..api import storage
 from ..api.adapters.source import locate, may_exist
-from ..core.errors import ConfigError, StorageError
+from ..core.errors import ConfigError, EngineError, StorageError, name_some
 from ..core.storage_faults import is_folder, reason
 from .server_client import ServerClient
+
+logger = logging.getLogger(__name__)
 
 _DRAFT = "draft"
 _PREVIOUS = "draft.previous"
@@ -42,7 +45,14 @@ def check_installable(adapter_location: str, server_url: str | None) -> None:
         store.pipe_file(probe, b"")
         store.rm_file(probe)
     if server_url is not None:
-        ServerClient(server_url).check_can_load(location)
+        server = ServerClient(server_url)
+        server.check_can_load(location)
+        served = server.served_from(location)
+        if served and all(adapter.has_draft_elsewhere for adapter in served.values()):
+            raise ConfigError(
+                f"the server takes the draft of {name_some(map(repr, served))} from a draft_path, so it would not use "
+                f"{location}/{_DRAFT}. Load the adapter without a draft_path, or else train without install"
+            )
 
 
 @contextmanager
@@ -78,12 +88,20 @@ def swap(server_url: str, adapter_location: str) -> list[str]:
     """Has the server read the adapter and its draft again, and returns the names under which it serves them.
 
     There are none for an adapter under lora_root that has had no request yet. Its first request reads the new draft.
+    A name with a `draft_path` keeps that draft, with which the new one has not been compared.
     """
     server = ServerClient(server_url)
-    served = server.served_from(_locate(adapter_location))
-    for name, path in served.items():
-        server.load_in_place(name, path)
-    return list(served)
+    location = _locate(adapter_location)
+    swapped = []
+    for name, adapter in server.served_from(location).items():
+        if adapter.has_draft_elsewhere:
+            logger.warning("The server's adapter %r keeps its draft_path, %r", name, adapter.draft_path)
+        else:
+            server.load_in_place(name, adapter.path)
+            swapped.append(name)
+    if any(adapter.draft_path is None for name, adapter in server.served_from(location).items() if name in swapped):
+        raise EngineError(f"the server at {server_url} runs no adapter's own draft; start it with --max-drafts")
+    return swapped
 
 
 def _install_in_folder(files: dict[str, Path], adapter: Path) -> None:

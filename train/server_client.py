@@ -6,7 +6,7 @@ import os
 import urllib.error
 import urllib.request
 import uuid
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..api import storage
 from ..core.errors import ConfigError, EngineError, first_line
@@ -24,6 +24,18 @@ def _error_in(reply: Any) -> dict[str, Any]:
     """Returns the error object of a reply. It is empty if something other than the server, such as a proxy, replied."""
     error = reply.get("error") if isinstance(reply, dict) else None
     return error if isinstance(error, dict) else {}
+
+
+class ServedAdapter(NamedTuple):
+    """An adapter's paths, as the server spells them."""
+
+    path: str
+    draft_path: str | None  # It is None if the server runs no draft of the adapter's own.
+
+    @property
+    def has_draft_elsewhere(self) -> bool:
+        """True if it was given a `draft_path`, which takes precedence over its `draft/` folder."""
+        return self.draft_path is not None and _canonical(self.draft_path) != _canonical(f"{self.path}/draft")
 
 
 class ServerClient:
@@ -57,22 +69,24 @@ class ServerClient:
         except ValueError:
             return response.status, None
 
-    def _adapters(self) -> dict[str, str]:
-        """Returns the path of each loaded adapter, by name."""
+    def _adapters(self) -> dict[str, ServedAdapter]:
+        """Returns the loaded adapters, by name."""
         status, reply = self._call("/v1/models")
         try:
-            return {card["id"]: card["root"] for card in reply["data"] if card["parent"] is not None}
+            cards = [card for card in reply["data"] if card["parent"] is not None]
+            return {card["id"]: ServedAdapter(card["root"], card.get("draft_path")) for card in cards}
         except (KeyError, TypeError):
             error_type = EngineError if status >= 500 else ConfigError
             raise error_type(f"{self._url}/v1/models gave no list of Outrider's models (status {status})") from None
 
-    def served_from(self, location: str) -> dict[str, str]:
-        """Returns the names that are served from a location, each with the server's spelling of that location."""
-        return {name: path for name, path in self._adapters().items() if _canonical(path) == _canonical(location)}
+    def served_from(self, location: str) -> dict[str, ServedAdapter]:
+        """Returns the adapters that are served from a location, by name."""
+        adapters = self._adapters().items()
+        return {name: adapter for name, adapter in adapters if _canonical(adapter.path) == _canonical(location)}
 
     def check_can_load(self, location: str) -> None:
         """Raises an error unless the server has the load route, and lets it read from the location."""
-        path = next(iter(self.served_from(location).values()), location)
+        path = next((adapter.path for adapter in self.served_from(location).values()), location)
         # There is no adapter at this path, so the call changes nothing, and its refusal tells how far it got.
         missing = f"probe-{uuid.uuid4().hex}"
         status, reply = self._call(_LOAD_ROUTE, {"lora_name": missing, "lora_path": f"{path}/{missing}"})

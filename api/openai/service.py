@@ -148,7 +148,7 @@ class Service:
         cards = [card(name, self.options.model, None) for name in base]
         adapters = await self.served_models.listed()
         for name, adapter in adapters.items():
-            draft_path = adapter.draft.path if adapter.draft else None
+            draft_path = adapter.draft.path if adapter.draft and self.frontend.max_drafts else None
             cards.append(card(name, adapter.path, parents.get(name) or base[0]) | {"draft_path": draft_path})
         return {"object": "list", "data": cards}
 

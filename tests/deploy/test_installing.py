@@ -128,15 +128,35 @@ def test_a_place_that_cannot_take_a_draft_is_refused_before_training(zoo, target
         check_installable(adapter, server.url)
 
 
-def test_a_swap_reloads_each_name_that_is_served_from_the_adapter(zoo, target, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_server_that_would_not_use_the_installed_draft_is_reported(zoo, target, tmp_path):
+    adapter = shutil.copytree(zoo.adapter(target), tmp_path / "sql")
+    install(target, str(adapter))
+    options = {"model": target, "lora_root": str(tmp_path), "allow_runtime_lora_updating": True}
+    named = {"name": "named", "path": str(adapter), "draft_path": str(target)}
+    with (
+        loopback_server(lora_modules=[named], max_drafts=1, **options) as server,
+        pytest.raises(ConfigError, match="the draft of 'named' from a draft_path"),
+    ):
+        check_installable(str(adapter), server.url)
+    with (
+        loopback_server(lora_modules=[f"sql={adapter}"], **options) as server,
+        pytest.raises(EngineError, match="start it with --max-drafts"),
+    ):
+        swap(server.url, str(adapter))
+
+
+@pytest.mark.slow
+def test_a_swap_reloads_each_name_that_has_the_adapter_and_no_draft_path(zoo, target, tmp_path, monkeypatch):
     root = tmp_path / "root"
     adapter = shutil.copytree(zoo.adapter(target), root / "sql")
     shutil.copytree(adapter, root / "other")
     (link := tmp_path / "link").symlink_to(adapter)
     outside = zoo.copy(adapter)
     modules = [f"first={adapter}", f"second={adapter}", f"other={root / 'other'}", f"outside={outside}"]
+    modules.append({"name": "named", "path": str(adapter), "draft_path": str(target)})
     options = {"lora_root": str(root), "lora_modules": modules, "allow_runtime_lora_updating": True}
-    with loopback_server(model=target, api_key=KEY, **options) as server:
+    with loopback_server(model=target, api_key=KEY, max_drafts=1, **options) as server:
         monkeypatch.setenv("OUTRIDER_API_KEY", "wrong")
         with pytest.raises(ConfigError, match="OUTRIDER_API_KEY"):
             check_installable(str(adapter), server.url)
@@ -149,7 +169,9 @@ def test_a_swap_reloads_each_name_that_is_served_from_the_adapter(zoo, target, t
 
         before = server.complete([5, 6], 8, model="first")
         shutil.copytree(zoo.adapter(target, seed=1), adapter, dirs_exist_ok=True)  # Other weights show in the text.
+        install(target, str(adapter))
         assert swap(server.url, str(link)) == ["first", "second"]
+        assert server.request("GET", "/v1/models/named").json()["draft_path"] == str(target)
         first, second, other = (server.complete([5, 6], 8, model=name) for name in ("first", "second", "other"))
         assert first == second != before == other
 

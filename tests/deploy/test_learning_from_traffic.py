@@ -37,13 +37,15 @@ def measure(server):
     return texts, (total(server, "num_accepted") - accepted) / (total(server, "num_draft") - proposed)
 
 
-@pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.starts_ray])])
+@pytest.mark.slow
+@pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.starts_ray)])
 def test_serve_record_train_and_swap(on_ray, request, zoo, tmp_path, monkeypatch, capsys):
     model = zoo.model(vocab_size=VOCAB, initializer_range=0.06, eos_token_id=None)
     shared = zoo.small_draft(vocab_size=VOCAB, initializer_range=0.06)
     adapter = shutil.copytree(zoo.adapter(model), tmp_path / "root" / "tuned")
     start = partial(deployed, request.getfixturevalue("proxy"), "loop") if on_ray else loopback_server
     monkeypatch.setenv("OUTRIDER_API_KEY", KEY)
+    monkeypatch.setattr("outrider.api.recording.recorder.WRITE_EVERY_S", 0.05)
     with start(
         model=str(model),
         speculative_config=drafted_by(str(shared), 3),

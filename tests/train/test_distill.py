@@ -12,14 +12,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from outrider import EngineError, LoRARequest
+from outrider import ConfigError, EngineError, LoRARequest
 from outrider.cli.main import main
+from outrider.core.train_options import TrainOptions
 from outrider.train import answers
-from outrider.train.distill import fit, student
+from outrider.train.distill import fit, job, student
 from outrider.train.distill.examples import read_examples
 from support import reference
 from support.local import drafted_by, greedy, tokens
 from support.serving import eventually
+from support.speculators import save_mlp
 from support.zoo import edit_json, prompt_ids, save_tokenizer, words
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -194,6 +196,35 @@ def test_only_a_better_draft_is_installed(command, zoo, model, tmp_path, capsys)
     assert "is installed" in run("--epochs", 8)
 
 
+@pytest.mark.slow
+def test_nothing_is_installed_over_a_speculator_or_in_an_adapter_that_has_changed(
+    command, zoo, model, tmp_path, capsys
+):
+    adapter = shutil.copytree(zoo.adapter(model), tmp_path / "adapter")
+    argv = command("out", "--lora", adapter, "--install", "--held-out", 0.25, "--epochs", 8)
+    save_mlp(adapter / "draft", model)
+    assert main(argv) == 2
+    assert "cannot tell whether" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+    shutil.rmtree(adapter / "draft")
+    save = student.Student.save
+
+    def replace_the_adapter_and_save(*arguments):
+        shutil.copytree(zoo.adapter(model, seed=1), adapter, dirs_exist_ok=True)
+        save(*arguments)
+
+    with mock.patch.object(student.Student, "save", replace_the_adapter_and_save):
+        assert main(argv) == 2
+    assert "has changed during the run" in capsys.readouterr().err and not (adapter / "draft").exists()
+
+
+def test_recorded_answers_are_not_learnt_on_the_cpu_if_a_gpu_was_asked_for(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    options = TrainOptions(method="draft_model", model="m", draft_model="d", answers="a", output="o", device="cuda")
+    with pytest.raises(ConfigError, match="finds no GPU"):
+        job._device(options)
+
+
 def test_bad_input_is_refused_and_nothing_is_lost(command, zoo, model, draft, tmp_path, capsys):
     def refusal(output, *flags, without=None):
         argv = command(output, *SHORT, *flags)
@@ -217,6 +248,10 @@ def test_bad_input_is_refused_and_nothing_is_lost(command, zoo, model, draft, tm
     adapter = shutil.copytree(zoo.adapter(model), tmp_path / "adapter")
     assert "must be somewhere else" in refusal("adapter/draft", "--lora", adapter, "--install")
 
+    assert "is a LoRA adapter" in refusal("new", "--draft-model", adapter)
+    other = zoo.copy(draft)
+    edit_json(other / "config.json", vocab_size=12)
+    assert "vocabulary size of 12, but the target has 16" in refusal("new", "--draft-model", other)
     other = zoo.copy(draft)
     save_tokenizer(other, VOCAB, swap=(8, 9))
     assert "another tokenizer" in refusal("new", "--draft-model", other)

@@ -12,12 +12,13 @@ from ...api.adapters.source import locate
 from ...api.engine.identity import digest, identify_weights
 from ...api.engine.resolve import Resolved, resolve
 from ...api.inputs.tokenization import check_same_tokens, has_tokenizer, load_tokenizer
-from ...core.errors import ConfigError, ModelError
+from ...core.errors import ConfigError, EngineError, ModelError
 from ...core.files import read_json
 from ...core.options import DEFAULT_SPECULATIVE_TOKENS
 from ...core.train_options import TrainOptions
 from ...model import hub
 from ...model.host import use_device
+from ..answers import adapter_digest
 from ..install import check_installable, install, installed_draft, swap
 from ..workspace import FORMAT_VERSION, Workspace, open_workspace, write_json
 from .data import GeneratedAnswers, RecordedAnswers, digest_of
@@ -57,7 +58,12 @@ class _StartingDraft:
 def _fetch_draft(name: str, resolved: Resolved) -> _StartingDraft:
     """Fetches and checks the draft, so that a mistake in it shows before the target has written any answer."""
     source, folder = hub.resolve(name)
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        raise ModelError(f"{name} is a LoRA adapter, and draft_model is a whole small model; give the adapter as lora")
     spec = read_trainable_spec(folder, name)
+    # The engine refuses such a model as an adapter's draft. It may lack only added tokens and padding.
+    if spec.vocab_size < (needed := min(resolved.tokenizer.vocab_size, resolved.config.target.spec.vocab_size)):
+        raise ModelError(f"{name} has a vocabulary size of {spec.vocab_size}, but the target has {needed} tokens")
     if has_tokenizer(folder):
         check_same_tokens(load_tokenizer(folder, name), resolved.tokenizer, name)
     else:
@@ -75,6 +81,33 @@ def _usable(examples: list[Example], max_positions: int) -> list[Example]:
     return fitting
 
 
+def _check_comparable(adapter: str) -> None:
+    """Refuses to install over a draft that may be in use but cannot be scored, such as a speculator."""
+    with installed_draft(adapter) as folder:
+        try:
+            if folder is None or not read_json(folder / "config.json"):
+                return
+        except ModelError:  # A damaged draft is replaced.
+            return
+        try:
+            read_trainable_spec(folder, "it")
+        except ModelError:
+            raise ConfigError(
+                f"the draft/ folder of {adapter} holds no unquantized draft model, so install cannot tell whether the "
+                "new one is better; move that folder away, or train without install"
+            ) from None
+
+
+def _device(options: TrainOptions) -> torch.device:
+    """Returns the device for the fit. An engine's GPUs may be on other nodes, so only `answers` insists on one here."""
+    has_gpu = options.device != "cpu" and torch.cuda.is_available()
+    if options.device == "cuda" and not has_gpu:
+        if options.answers is not None:
+            raise ConfigError("device is cuda, but torch finds no GPU on this machine")
+        logger.warning("This machine has no GPU, so the draft is trained on its CPU")
+    return use_device("cuda" if has_gpu else "cpu")
+
+
 def _install_if_better(
     options: TrainOptions, output: Path, report: DistillReport, score: Callable[[Path], Score]
 ) -> DistillReport:
@@ -90,7 +123,13 @@ def _install_if_better(
         report = replace(report, is_installed=True)
     # The server is told either way, since an earlier run may have been killed between these two steps.
     if options.server_url and (report.is_installed or report.installed):
-        report = replace(report, swapped=tuple(swap(options.server_url, options.lora)))
+        try:
+            report = replace(report, swapped=tuple(swap(options.server_url, options.lora)))
+        except EngineError as error:
+            if not report.is_installed:
+                raise
+            previous = ", and the one before it is in draft.previous/" if report.installed else ""
+            raise EngineError(f"{error}. The new draft is in the draft/ folder of {options.lora}{previous}") from None
     return report
 
 
@@ -118,13 +157,13 @@ def distill(options: TrainOptions) -> DistillReport:
         if output.resolve().is_relative_to(Path(locate(options.lora), "draft").resolve()):
             raise ConfigError("install replaces the adapter's draft/ folder, so the output must be somewhere else")
         check_installable(options.lora, options.server_url)
+        _check_comparable(options.lora)
     max_proposal = options.speculation.num_speculative_tokens or DEFAULT_SPECULATIVE_TOKENS
 
     with open_workspace(output, {"method": options.method, **source.identity}) as workspace:
         examples = _usable(source.examples(workspace), draft.max_positions)
         training, held_out = split(examples, options.held_out)
-        # The engine has been closed by now, so its GPU is free.
-        device = use_device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
+        device = _device(options)  # The engine has been closed by now, so its GPU is free.
         fit_options = options.model_dump_json(include=_FIT_OPTIONS)
         settings = digest(json.dumps([digest_of(examples), draft.weights, fit_options, max_proposal]))[:12]
 
@@ -143,4 +182,7 @@ def distill(options: TrainOptions) -> DistillReport:
             write_json(workspace.report, {"version": FORMAT_VERSION, "settings": settings, **scores})
         for checkpoint in workspace.checkpoints():  # Each takes six times the space of the draft.
             checkpoint.unlink()
+        # The draft does not suit other weights, and a swap would have the server load them and change its text.
+        if options.install and adapter_digest(options, resolved) != source.identity["lora"]:
+            raise ConfigError(f"{options.lora} has changed during the run, so the draft in {output} is not installed")
         return _install_if_better(options, output, report, score) if options.install else report
