@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from .options import EngineOptions
 
-_DRAFT_MODEL_DEFAULTS = {"epochs": 2, "learning_rate": 0.0004, "checkpoint_interval_s": 60}
+_DRAFT_MODEL_DEFAULTS = {"epochs": 2, "learning_rate": 0.0002, "checkpoint_interval_s": 60}
 _ONLY_FOR = {
     "mlp_speculator": ("num_stages", "inner_size"),
     "draft_model": ("draft_model", "answers", "install", "server_url"),
@@ -38,7 +38,7 @@ class TrainOptions(EngineOptions):
     epochs: int = Field(default=6, ge=1)
     """The number of passes over the answers (draft_model has a default of 2)."""
     learning_rate: float = Field(default=0.001, gt=0, le=1)
-    """The peak learning rate (draft_model has a default of 0.0004)."""
+    """The peak learning rate (draft_model has a default of 0.0002)."""
     checkpoint_interval_s: float = Field(default=10, ge=0)
     """The seconds between saves of the progress (draft_model has a default of 60)."""
     install: bool = False
