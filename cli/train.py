@@ -17,6 +17,8 @@ def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {"model": DEFAULT_TARGET}
     if given.get("lora"):
         defaults |= {"enable_lora": True, "max_lora_rank": 256}
+    if given.get("lora") and "speculative_config" not in given:  # The adapter's draft/ may be this run's own output.
+        defaults["max_drafts"] = 0
     if given.get("method") == "draft_model" and given.get("model", DEFAULT_TARGET) == DEFAULT_TARGET:
         defaults["draft_model"] = DEFAULT_DRAFT
     return defaults | given

@@ -34,7 +34,13 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to, and then renames it, so that `path` is never partly written."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.unlink(missing_ok=True)
+        partial.touch()
+        mode = partial.stat().st_mode
         yield partial
+        partial.chmod(
+            mode
+        )  # safetensors writes files that only their owner can read, and a server may be another user.
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
@@ -116,7 +122,7 @@ def open_workspace(output: Path, identity: dict[str, Any]) -> Iterator[Workspace
         try:
             if not (folder / "lock").exists() and any(path != folder for path in output.rglob("*")):
                 raise ConfigError(f"{output} holds other files; name an empty or a new folder")
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(0o700, parents=True, exist_ok=True)  # It holds users' text.
             fcntl.flock(stack.enter_context((folder / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError(f"another run is training in {output}") from None

@@ -189,8 +189,9 @@ class DraftStore:
                 del self._active[fine_tune]
 
     def _tracks(self, name: str, source: DraftSource | None) -> bool:
-        """True if the engine runs own drafts. Otherwise the first adapter that has one gets a line in the log."""
-        if source is not None and not self._is_on and not self._has_said_is_off:
+        """True if the engine runs own drafts. If not, the first adapter with one is logged, unless max_drafts is 0."""
+        was_turned_off = self._config.options.speculation.max_drafts == 0
+        if source is not None and not (self._is_on or was_turned_off or self._has_said_is_off):
             self._has_said_is_off = True
             method = self._config.options.speculation.method
             remove = f' and remove "method": "{method}"' if method in METHODS_WITHOUT_DRAFT else ""

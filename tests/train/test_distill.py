@@ -100,6 +100,8 @@ def test_the_draft_learns_the_adapters_answers_as_reported(command, engine, zoo,
         AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab() == AutoTokenizer.from_pretrained(draft).get_vocab()
     )
     assert not any((tmp_path / "out").glob("training/fit-*"))
+    assert (tmp_path / "out/model.safetensors").stat().st_mode == (tmp_path / "prompts").stat().st_mode
+    assert (tmp_path / "out/training").stat().st_mode & 0o077 == 0
 
 
 def test_prompts_may_be_chats(command, engine, zoo, model, tmp_path):

@@ -88,6 +88,14 @@ def test_tokens_that_the_draft_lacks_are_not_learnt(zoo):
     torch.testing.assert_close(distillation_loss(logits, pack.examples), -logprobs[0, 7] - logprobs[2, 8])
 
 
+def test_the_loss_is_least_where_the_draft_has_the_targets_sharpened_probabilities():
+    logprobs = torch.tensor([[0.6, 0.3, 0.1]]).log()
+    example = Example((6,), (2,), torch.tensor([[2, 0, 1]]), logprobs)
+    best = (2 * logprobs)[:, [1, 2, 0]]
+    others = best + torch.randn(50, 1, 3, generator=torch.Generator().manual_seed(0))
+    assert all(distillation_loss(best, [example]) < distillation_loss(other, [example]) for other in others)
+
+
 def test_a_models_own_answer_takes_the_fewest_steps(zoo):
     prompt = (6, 7, 8)
     answer = tuple(reference.greedy(zoo.model(), list(prompt), 11))
