@@ -71,6 +71,7 @@ class DraftArchitecture(Protocol):
     def kv_bytes_per_token(self, dtype: str, world_size: int) -> int: ...
 
 
+Phrases = tuple[tuple[int, ...], ...]  # Each phrase is a few token ids, and then the one that usually follows them.
 Architecture = TypeVar("Architecture", bound=DraftArchitecture, covariant=True)
 
 
@@ -85,6 +86,7 @@ class DraftConfig(Generic[Architecture]):
     dtype: str
     quantization: str = "none"
     enforce_eager: bool = False
+    phrases: Phrases = ()  # A trained draft model takes hints from these. See model/drafts/hints.py.
     is_draft: ClassVar[bool] = True
 
     @property

@@ -157,6 +157,8 @@ class DraftItem(Message, frozen=True):
     stop_token_ids: frozenset[int] = frozenset()  # These end the answer, so the draft guesses nothing after them.
     vocab_size: int = 0  # This is the request's vocabulary size, or 0 if that is the target's.
     draft_id: str = SHARED_DRAFT
+    # These are the last tokens of the text, up to the chunk's end. With them, a draft model may spare itself passes.
+    recent_ids: tuple[int, ...] = ()
 
     def is_known(self, token_id: int) -> bool:
         """True if the draft's choice is in the request's vocabulary, which may be smaller than the target's."""
@@ -221,6 +223,7 @@ class DraftReply(Message, frozen=True):
     drafts: tuple[DraftOutput, ...]
     busy_s: float = 0.0  # The worker computed for this many seconds.
     has_captured: bool = False  # True if the call captured a GPU graph, so that its time says nothing of the next.
+    num_spared_passes: int = 0  # The call made this many fewer passes than one for each guess of its longest chains.
 
 
 class PromptScoring(Message, frozen=True):

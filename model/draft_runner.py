@@ -1,7 +1,7 @@
 """Runs the draft. In one call, it catches up on each sequence, then guesses its next tokens."""
 
 import time
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,14 @@ from .batch import Batch
 from .draft_blocks import BlockGuesser
 from .draft_chain import Chain
 from .drafts.block import BlockDrafter
+from .drafts.hints import Hinter
 from .drafts.registry import load_draft
 from .graphs import Graphs
 from .kernels.reference import Kernels
+
+# A pass costs about the same for up to this many rows, which the chains and their hints share.
+_FREE_ROWS = 6
+_MAX_HINTS = 4
 
 
 class DraftRunner:
@@ -30,6 +35,7 @@ class DraftRunner:
         self._kernels = kernels
         self.config = config
         self.graphs = Graphs(kernels, config)
+        self._hinter = Hinter(config.phrases)
 
     def allocate_cache(self, sizes: PoolSizes) -> None:
         self.graphs.clear()
@@ -40,6 +46,7 @@ class DraftRunner:
         started = time.perf_counter()
         num_captures = self.graphs.num_captures
         states = self._target_states(message)
+        num_spared = 0
         if isinstance(self.model, BlockDrafter):
             batch, padded = self._flatten([item.chunk for item in message.items], states)
             draft_loop.forward(self.model, self.graphs, 0, batch, *padded)
@@ -49,8 +56,9 @@ class DraftRunner:
             batch, padded = self._flatten([item.chunk for item in message.items], states)
             drafts = draft_loop.run(message, batch, padded, self.model, self._kernels, self.graphs)
         else:
-            drafts = self._pass_by_pass(message, states)
-        return DraftReply(message.tag, drafts, time.perf_counter() - started, self.graphs.num_captures > num_captures)
+            drafts, num_spared = self._pass_by_pass(message, states)
+        has_captured = self.graphs.num_captures > num_captures
+        return DraftReply(message.tag, drafts, time.perf_counter() - started, has_captured, num_spared)
 
     def _target_states(self, message: DraftBatch) -> Tensor | None:
         parts: list[Any] = [part for item in message.items for part in item.states]
@@ -66,30 +74,40 @@ class DraftRunner:
         batch.token_ids.masked_fill_(batch.token_ids >= self.model.vocab_size, 0)
         return batch, [] if states is None else [F.pad(states, (0, 0, 0, len(batch.token_ids) - len(states)))]
 
-    def _pass_by_pass(self, message: DraftBatch, states: Tensor | None) -> tuple[DraftOutput, ...]:
-        """Reads the tokens back after each pass, so that sequences can exit early."""
+    def _pass_by_pass(self, message: DraftBatch, states: Tensor | None) -> tuple[tuple[DraftOutput, ...], int]:
+        """Reads the tokens back after each pass, so that sequences can exit early. It also counts the spared passes."""
         growing = chains = [Chain(item, item.chunk, item.metadata) for item in message.items]
         for depth in count():
+            self._give_hints(growing)
             growing, states = self._extend(growing, states, depth)
             if sum(chain.margin for chain in growing) <= message.min_margin:
                 break
-        return tuple(chain.output for chain in chains)
+        longest = max(len(chain.token_ids) for chain in chains)
+        return tuple(chain.output for chain in chains), max(0, longest - depth - 1)
+
+    def _give_hints(self, chains: list[Chain]) -> None:
+        """Fills the free rows of the next pass. A hint never lies beyond the positions that the guesses would fill."""
+        room = min(_MAX_HINTS, _FREE_ROWS // len(chains) - 1)
+        for chain in chains:
+            if chain.item.recent_ids:
+                num_hints = min(room, chain.item.max_tokens - len(chain.token_ids) - 1)
+                chain.hints = self._hinter.hints((*chain.item.recent_ids, *chain.token_ids), num_hints)
 
     def _extend(self, chains: list[Chain], states: Tensor | None, depth: int) -> tuple[list[Chain], Tensor | None]:
-        """Adds a token to each chain that wants one. Returns those that want another, and a speculator's states."""
-        batch, padded = self._flatten([chain.chunk for chain in chains], states)
+        """Runs a pass, which adds tokens to the chains. Returns those that want more, and a speculator's states."""
+        batch, padded = self._flatten([chain.hinted_chunk for chain in chains], states)
         hidden = draft_loop.forward(self.model, self.graphs, depth, batch, *padded)
-        sampling = [(chain, end - 1) for chain, end in zip(chains, batch.ends, strict=True) if chain.metadata]
+        sampling = [(chain, end) for chain, end in zip(chains, batch.ends, strict=True) if chain.metadata]
         if not sampling:
             self._kernels.wait()
             return [], None
-        last_rows = self._kernels.upload([row for _, row in sampling])
-        logits = self.model.logits(hidden[last_rows], draft_loop.stage_of(self.model, depth))
-        choices = draft_chain.choose([chain for chain, _ in sampling], logits, self._kernels)
+        logit_rows = [row for chain, end in sampling for row in range(end - 1 - len(chain.hints), end)]
+        logits = self.model.logits(hidden[self._kernels.upload(logit_rows)], draft_loop.stage_of(self.model, depth))
+        choices = iter(draft_chain.choose([chain for chain, _ in sampling], logits, self._kernels))
 
         growing, rows = [], []
-        for (chain, row), choice in zip(sampling, choices, strict=True):
-            if chain.add(*choice):
+        for chain, end in sampling:
+            if chain.add_hinted(list(islice(choices, 1 + len(chain.hints)))):
                 growing.append(chain)
-                rows.append(row)
+                rows.append(end - 1)
         return growing, None if states is None else hidden[self._kernels.upload(rows)]

@@ -46,7 +46,8 @@ class ResidentDrafts:
                 outputs.update(zip(indices, replies[-1].drafts, strict=True))
         drafts = tuple(outputs[index] for index in range(len(batch.items)))
         busy_s = sum(reply.busy_s for reply in replies)
-        return DraftReply(batch.tag, drafts, busy_s, any(reply.has_captured for reply in replies))
+        has_captured = any(reply.has_captured for reply in replies)
+        return DraftReply(batch.tag, drafts, busy_s, has_captured, sum(reply.num_spared_passes for reply in replies))
 
     def load(self, digest: str, draft: OwnDraft, kept: Collection[str]) -> DraftPool:
         """Frees the own drafts that are not `kept`, and loads this one. Another thread may run steps meanwhile."""

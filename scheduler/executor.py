@@ -60,6 +60,5 @@ class TimedExecutor:
         assert self.draft is not None
         reply, seconds, _ = await self._call("draft", partial(self.draft.propose, batch))
         if not reply.has_captured:
-            cost = self.costs.draft
-            asyncio.get_running_loop().call_soon(cost.add, cost.size(batch, reply), seconds)
+            asyncio.get_running_loop().call_soon(self.costs.draft.add_call, batch, reply, seconds)
         return reply

@@ -40,7 +40,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         partial.chmod(
             mode
-        )  # safetensors writes files that only their owner can read, and a server may be another user.
+        )  # safetensors lets only the owner read a file, and a server may be another user.
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)

@@ -1,6 +1,7 @@
 """The draft model: a small language model, of any supported family, that has the target's tokenizer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,14 @@ from ..kernels.reference import Kernels
 from ..parallel import Group
 from ..stored_weights import StoredWeights
 from .base import DraftModel
-from .context import DraftContext
+from .context import ConfigKeys, DraftContext
+from .hints import StoredPhrases
+
+
+class _TrainedKeys(ConfigKeys):
+    """The key that `outrider train` adds to a draft's config."""
+
+    outrider_phrases: StoredPhrases | None = None
 
 
 class LanguageModel(DraftModel):
@@ -35,7 +43,10 @@ class LanguageModel(DraftModel):
     def configure(cls, context: DraftContext) -> DraftConfig[ModelSpec]:
         model = read_spec(context.folder, context.name)
         spec = DraftSpec(cls.method, context.max_model_len(model.max_positions), context.max_tokens())
-        return context.config(spec, model, context.options.dtype_for(model))
+        stored = context.read_keys(_TrainedKeys).outrider_phrases
+        vocab_size = shared_vocab_size(model.vocab_size, context.target.spec.vocab_size)
+        phrases = tuple(tuple(phrase) for phrase in (stored.phrases if stored else ()) if max(phrase) < vocab_size)
+        return replace(context.config(spec, model, context.options.dtype_for(model)), phrases=phrases)
 
     @classmethod
     def check_weights(cls, config: DraftConfig[ModelSpec]) -> None:

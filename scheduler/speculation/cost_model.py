@@ -6,6 +6,7 @@ from operator import mul
 
 from ...core.cache_layout import CacheLayout
 from ...core.messages import DraftBatch, DraftReply, VerifyBatch
+from .acceptance import MovingAverage
 
 # These four are standard deviations of logarithms.
 _PRIOR = 1.0  # Each coefficient is this uncertain at first, relative to the others.
@@ -14,6 +15,8 @@ _COMMON_DRIFT = 0.03  # The machine's speed moves this much from one step to the
 _OWN_DRIFT = 0.01  # Each coefficient moves this much on its own.
 _OUTLIER = 2.5  # A call that is slower by more standard deviations than this is taken for a stall.
 _SETTLING_ROUNDS = 8
+# Only in a batch of up to this many sequences are rows cheap enough for a draft model to read hints beside its guesses.
+MAX_HINTED = 4
 
 Size = tuple[float, ...]  # These are the counts that a call's time depends on. Each fit has its own.
 
@@ -115,6 +118,7 @@ class DraftCost(_Fit):
     def __init__(self, *further_prices: float) -> None:
         super().__init__(0.003, 0.005, 0.001, *further_prices)
         self.tokens_per_pass = 1  # Calibration sets this from the drafter's traits.
+        self._hinted_share = MovingAverage(0.98, 4)  # With hints, a call makes this share of its passes.
 
     def _parts(self, size: Size) -> Sequence[float]:
         return [price * count for price, count in zip(self._coefficients, size, strict=True)]
@@ -141,7 +145,17 @@ class DraftCost(_Fit):
         lengths = [max(1, len(output.token_ids)) for output in reply.drafts]
         num_rows = sum(len(item.chunk.token_ids) for item in batch.items) + sum(lengths) - len(lengths)
         longest = (max(lengths[index] for index in indices) for indices in batch.indices_by_draft().values())
-        return 1, sum(map(self.passes, longest)), num_rows
+        return 1, sum(map(self.passes, longest)) - reply.num_spared_passes, num_rows
+
+    def add_call(self, batch: DraftBatch, reply: DraftReply, seconds: float) -> None:
+        size = self.size(batch, reply)
+        self.add(size, seconds)
+        if any(item.recent_ids for item in batch.items):
+            self._hinted_share.add(size[1] / (size[1] + reply.num_spared_passes))
+
+    def pass_share(self, num_sequences: int) -> float:
+        """Returns the share of the passes that hints should leave in a batch of this size."""
+        return self._hinted_share.given(1.0) if num_sequences <= MAX_HINTED else 1.0
 
 
 class BlockDraftCost(DraftCost):

@@ -6,9 +6,11 @@ from ...core.messages import Chunk, DraftItem
 from ..draft_cache import common_prefix_length
 from ..plan import ScheduledSequence
 from ..sequence import Sequence
+from .cost_model import MAX_HINTED
 from .guesses import DraftRequest
 
 _NO_REQUEST = DraftRequest()
+_NUM_RECENT = 256  # A draft model takes its hints from this many of the text's last tokens.
 
 
 def _for_its_draft(item: DraftItem, sequence: Sequence) -> DraftItem:
@@ -43,6 +45,7 @@ class DraftItemBuilder:
         """Returns a step's items. A sequence without a request may still have tokens for the draft to read."""
         items = {}
         budget = self._token_budget
+        takes_hints = self._speculation.adaptive and not self.spec.reads_states and len(live) <= MAX_HINTED
         for scheduled in live:
             request = requests.get(scheduled, _NO_REQUEST)
             count = min(request.num_tokens, scheduled.max_draft_tokens)
@@ -55,6 +58,9 @@ class DraftItemBuilder:
             if item is not None:
                 budget -= len(item.chunk.token_ids)
                 item = _for_its_draft(item, scheduled.sequence)
+                # A recurrent layer could not take a wrong hint back within the call.
+                if takes_hints and item.max_tokens > 1 and item.chunk.state is None:
+                    item = item.replace(recent_ids=tuple(scheduled.sequence.token_ids[-_NUM_RECENT:]))
                 items[scheduled] = self._with_sampling(item, scheduled.sequence, request) if item.max_tokens else item
         return items
 

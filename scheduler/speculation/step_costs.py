@@ -21,6 +21,7 @@ class StepCosts:
         self._num_rows = num_rows
         self._context = context
         self._exposure = exposure
+        self._pass_share = model.draft.pass_share(num_sequences)
         self._rows: dict[int, float] = {}
         self.num_sequences = num_sequences
         self.speedup = speedup
@@ -35,7 +36,7 @@ class StepCosts:
         return self._target.seconds(self._num_rows + num_proposed, self._context)
 
     def drafting(self, num_calls: float = 0, num_passes: float = 0, num_rows: float = 0) -> float:
-        return self._exposure * self._draft.seconds(num_calls, num_passes, num_rows)
+        return self._exposure * self._draft.seconds(num_calls, num_passes * self._pass_share, num_rows)
 
     def draft_call(self, lengths: Collection[list[int]]) -> float:
         """Returns the time of a call in which each draft guesses these many tokens for its sequences."""

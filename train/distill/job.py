@@ -175,6 +175,7 @@ def distill(options: TrainOptions) -> DistillReport:
             before = evaluate(student, held_out, max_proposal, "Measuring before")
             fit(student, training, options, workspace.checkpoint(settings))
             workspace.report.unlink(missing_ok=True)
+            student.remember_phrases(training)
             student.save(output, workspace.folder / "saving")
             del student
             report = DistillReport(len(held_out), before, score(output, "Measuring after"))

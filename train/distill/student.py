@@ -13,6 +13,7 @@ from ...api.inputs.tokenization import tokenizer_files
 from ...api.storage import explaining
 from ...core.errors import ConfigError, ModelError, OutriderError, first_line
 from ...core.model_spec import AttentionSpec, ModelSpec
+from ...model.drafts import hints
 from ...model.hf_config import read_spec
 from ...model.host import BFLOAT16_CAPABILITY, compute_capability, processor_facts
 from ..workspace import replacing
@@ -85,6 +86,11 @@ class Student:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._uses_bfloat16):
             logits: Tensor = self.model(input_ids=token_ids, logits_to_keep=rows, use_cache=False, **tree).logits[0]
         return logits.float()
+
+    def remember_phrases(self, examples: Iterable[Example]) -> None:
+        """Puts the answers' commonest phrases into the config, from which the engine takes the draft's hints."""
+        phrases = hints.common_phrases(example.answer_ids for example in examples)
+        setattr(self.model.config, hints.CONFIG_KEY, phrases.model_dump())
 
     def save(self, output: Path, staging: Path) -> None:
         """Rounds the weights to the dtype that they were stored in, and writes them as a transformers folder.
