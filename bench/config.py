@@ -72,7 +72,8 @@ def select_engines(config: BenchConfig) -> NamedEngines:
             kept["speculative_config"] = {key: value for key, value in nested.items() if key not in keys}
         return kept | changes
 
-    engines = [("plain", with_changes({"speculative_config": {"method": "none"}}))]
+    no_own_drafts = {"max_drafts": 0} if config.lora else {}  # Otherwise the engine would advise turning them on.
+    engines = [("plain", with_changes({"speculative_config": {"method": "none", **no_own_drafts}}))]
     if EngineOptions(**given).speculation.method != "none" and config.suite != "perplexity":
         engines.append(("speculative", given))
     engines += [(name, with_changes(changes)) for name, changes in config.variants]

@@ -38,9 +38,7 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.touch()
         mode = partial.stat().st_mode
         yield partial
-        partial.chmod(
-            mode
-        )  # safetensors lets only the owner read a file, and a server may be another user.
+        partial.chmod(mode)  # safetensors lets only the owner read a file, and a server may be another user.
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)

@@ -30,4 +30,5 @@ class Clock:
         further = [max(0, len(drafted.token_ids) - 1) for drafted in reply.drafts]
         num_rows = sum(len(item.chunk.token_ids) for item in batch.items) + sum(further)
         num_passes = sum(1 + max(further[index] for index in own) for own in batch.indices_by_draft().values())
+        num_passes -= reply.num_spared_passes
         return self._spend(num_passes * self.draft_pass_s + num_rows * self.draft_row_s)

@@ -19,7 +19,7 @@ from outrider.train import answers
 from outrider.train.distill import fit, job, student
 from outrider.train.distill.examples import read_examples
 from support import reference
-from support.local import drafted_by, greedy, tokens
+from support.local import drafted_by, greedy, inside, tokens
 from support.serving import eventually
 from support.speculators import save_mlp
 from support.zoo import edit_json, prompt_ids, save_tokenizer, words
@@ -95,6 +95,7 @@ def test_the_draft_learns_the_adapters_answers_as_reported(command, engine, zoo,
     assert reported["After"] > 1.5 * reported["Before"]
 
     trained = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert inside(llm).draft.config.phrases == tuple(map(tuple, trained.config.outrider_phrases["phrases"])) != ()
     assert trained.dtype == AutoModelForCausalLM.from_pretrained(draft).dtype
     assert (
         AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab() == AutoTokenizer.from_pretrained(draft).get_vocab()
