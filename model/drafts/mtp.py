@@ -40,7 +40,7 @@ from ..quantization.registry import Quantizer
 from ..stored_weights import StoredWeights
 from .base import DraftModel
 from .context import ConfigKeys, DraftContext, SpeculatorsKeys
-from .vocabulary import TABLE_TENSOR, TargetTables
+from .vocabulary import TargetTables, table_pattern
 
 logger = logging.getLogger(__name__)
 
@@ -217,7 +217,7 @@ class Mtp(DraftModel):
             reads_states=True,
         )
         # The draft's node then downloads, and takes checksums of, only the shards that it reads.
-        wanted = f"{_OWN_TENSOR.pattern}|{TABLE_TENSOR.pattern}" if is_targets else _OWN_TENSOR.pattern
+        wanted = f"{_OWN_TENSOR.pattern}|{table_pattern(context.target.spec)}" if is_targets else _OWN_TENSOR.pattern
         return replace(context.config(spec, head), source=replace(context.source, tensor_pattern=wanted))
 
     @classmethod

@@ -9,36 +9,42 @@ from torch import Tensor
 
 from ...core.config import AnyDraftConfig
 from ...core.errors import ModelError
-from ...core.model_spec import Role
+from ...core.model_spec import ModelSpec, Role
 from ..checkpoint import Checkpoint, Shard
 from ..kernels.operands import Weight
 from ..kernels.reference import Kernels
+from ..layout import Layout
 from ..loader import Loader
 from ..parallel import Group
 from ..quantization.registry import Quantizer
 from ..stored_weights import StoredWeights
 
-TABLE_TENSOR = re.compile(r"(?<![^.])(embed_tokens|lm_head)\.")
 
-
-def _if_table(name: str) -> str | None:
-    return name if TABLE_TENSOR.search(name) else None
+def table_pattern(target: ModelSpec) -> str:
+    """Returns a regular expression for the tensors of the target's embedding and head, under any prefix."""
+    layout = Layout(target)
+    names = (re.escape(module.rpartition(".")[2]) for module in (layout.embedding, layout.head))
+    return rf"(?<![^.])({'|'.join(names)})\."
 
 
 class TargetTables:
     """The target's embedding and head, quantized as the draft's settings say. Their files are read on first use."""
 
     def __init__(self, config: AnyDraftConfig, kernels: Kernels) -> None:
-        source = replace(config.target.source, tensor_pattern=TABLE_TENSOR.pattern)
+        self._pattern = table_pattern(config.target.spec)
+        source = replace(config.target.source, tensor_pattern=self._pattern)
         spec = replace(config.target.spec, layers=(), per_layer_inputs=None)
         self._config = replace(config.decoder_config(spec), source=source)
         self._kernels = kernels
+
+    def _if_table(self, name: str) -> str | None:
+        return name if re.search(self._pattern, name) else None
 
     @cached_property
     def _stored(self) -> StoredWeights:
         config = self._config
         quantizer = Quantizer(config, self._kernels)
-        stored = StoredWeights(config.source, config.spec, self._kernels.device, quantizer, _if_table)
+        stored = StoredWeights(config.source, config.spec, self._kernels.device, quantizer, self._if_table)
         stored.check(without=(stored.layout.name(Role.FINAL_NORM),))
         return stored
 
