@@ -12,13 +12,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from outrider import ConfigError, EngineError, LoRARequest
+from outrider import ConfigError, LoRARequest
 from outrider.cli.main import main
 from outrider.core.train_options import TrainOptions
 from outrider.train import answers
 from outrider.train.distill import fit, job, student
 from outrider.train.distill.examples import read_examples
 from support import reference
+from support.interruption import interrupted
 from support.local import drafted_by, greedy, inside, tokens
 from support.serving import eventually
 from support.speculators import save_mlp
@@ -121,19 +122,6 @@ def test_prompts_may_be_chats(command, engine, zoo, model, tmp_path):
     expected = [(tuple(output.prompt_token_ids), tuple(output.outputs[0].token_ids)) for output in outputs]
     stored = stored_examples(tmp_path / "out")
     assert {n: (e.prompt_ids, e.answer_ids) for n, e in stored.items()} == dict(zip(chats, expected, strict=True))
-
-
-def interrupted(function, after):
-    """Returns a wrapper that fails once the function has been called `after` times."""
-    calls = []
-
-    def call(*arguments):
-        calls.append(arguments)
-        if len(calls) > after:
-            raise EngineError("interrupted")
-        return function(*arguments)
-
-    return call
 
 
 def test_a_run_that_is_interrupted_twice_ends_with_the_same_weights(command, tmp_path, capsys):

@@ -10,11 +10,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from outrider import EngineError, LoRARequest
+from outrider import LoRARequest
 from outrider.cli.main import main
 from outrider.train import answers, fit
 from outrider.train.workspace import Workspace, open_workspace
 from support import reference
+from support.interruption import interrupted
 from support.local import drafted_by, greedy, tokens
 from support.serving import eventually
 from support.zoo import edit_json, prompt_ids, words
@@ -94,19 +95,6 @@ def test_the_saved_layout_computes_what_was_trained(command, tmp_path):
         mixed += ((1 - kept**2) * 32 / 2) ** 0.5 * saved["emb.0.weight"][read[:, stage]]
         state = torch.nn.functional.gelu(saved["ln.0.weight"] * rms(mixed) + saved["ln.0.bias"])
         torch.testing.assert_close(state @ saved["head.0.weight"].T, logits, atol=1e-4, rtol=0)
-
-
-def interrupted(function, after):
-    """Returns a wrapper that fails once the function has been called `after` times."""
-    calls = []
-
-    def call(*arguments):
-        calls.append(arguments)
-        if len(calls) > after:
-            raise EngineError("interrupted")
-        return function(*arguments)
-
-    return call
 
 
 def test_a_run_that_is_interrupted_twice_ends_with_the_same_weights(command, tmp_path):
