@@ -242,7 +242,8 @@ def test_a_target_with_scales_or_recurrent_layers_gives_the_drafter_transformers
     assert tokens(llm.generate([prompt], greedy(8))) == [reference.greedy(target, prompt, 8)]
     [(item, guesses)] = inside(llm).drafts[0]
     [part] = item.states
-    states = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states
+    with torch.inference_mode():  # An earlier test may have loaded the cached model in that mode.
+        states = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states
     expected = torch.cat([states[layer][0] for layer in (0, 1, depth)], dim=1)
     torch.testing.assert_close(
         torch.tensor(part.states[part.rows.start : part.rows.stop]), expected, atol=1e-3, rtol=1e-3
