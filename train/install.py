@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..api import storage
-from ..api.adapters.source import locate, may_exist
+from ..api.adapters.source import is_on_hub, locate, locate_draft, may_exist
 from ..core.errors import ConfigError, EngineError, StorageError, name_some
 from ..core.storage_faults import is_folder, reason
 from .server_client import ServerClient
@@ -29,7 +29,7 @@ _RENAME_EXCHANGE = 2
 
 def _locate(adapter_location: str) -> str:
     location = locate(adapter_location)
-    if location.startswith("hf://"):
+    if is_on_hub(location):
         raise ConfigError(f"cannot install a draft in {adapter_location}, which is on the hub; use a folder or S3")
     return location
 
@@ -58,7 +58,7 @@ def check_installable(adapter_location: str, server_url: str | None) -> None:
 @contextmanager
 def installed_draft(adapter_location: str) -> Iterator[Path | None]:
     """Yields a local folder with the files of the adapter's `draft/`, or None if it has no draft."""
-    location = f"{_locate(adapter_location)}/{_DRAFT}"
+    location = locate_draft(_locate(adapter_location), None).path
     if not storage.is_url(location):
         yield Path(location) if is_folder(Path(location), ConfigError) else None
         return

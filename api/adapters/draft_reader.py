@@ -7,8 +7,8 @@ from pathlib import Path
 from ...core.errors import ConfigError, StorageError
 from ...core.files import read_json
 from ...core.requests import DraftRef
-from ...model.drafts.language_model import LanguageModel
 from ...model.drafts.own import check_draft, read_draft
+from ...model.drafts.registry import drafter_of
 from ..engine.protocol import Engine
 from ..engine.resolve import Resolved
 from ..inputs.tokenization import check_same_tokens, has_tokenizer, load_tokenizer
@@ -42,7 +42,7 @@ class DraftReader:
         read_json(folder / "config.json")  # A file that cannot be parsed is damaged, whatever it was meant to say.
         with _as_unfit():
             draft = check_draft(folder, name, self._config)
-        if draft.spec.method != LanguageModel.method or not has_tokenizer(folder):
+        if not drafter_of(draft).has_own_tokenizer or not has_tokenizer(folder):
             return
         if (digest := files_digest(folder)) not in self._matching_tokenizers:
             tokenizer = load_tokenizer(folder, name)

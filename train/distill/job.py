@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ...api.adapters.source import locate
+from ...api.adapters.source import locate, locate_draft
 from ...api.engine.identity import digest, identify_weights
 from ...api.engine.resolve import Resolved, resolve
 from ...api.inputs.tokenization import check_same_tokens, has_tokenizer, load_tokenizer
@@ -154,7 +154,7 @@ def distill(options: TrainOptions) -> DistillReport:
     if output.resolve() == draft.folder.resolve():
         raise ConfigError(f"training would overwrite the draft in {output} that it starts from; name another output")
     if options.install and options.lora is not None:
-        if output.resolve().is_relative_to(Path(locate(options.lora), "draft").resolve()):
+        if output.resolve().is_relative_to(Path(locate_draft(locate(options.lora), None).path).resolve()):
             raise ConfigError("install replaces the adapter's draft/ folder, so the output must be somewhere else")
         check_installable(options.lora, options.server_url)
         _check_comparable(options.lora)
