@@ -89,6 +89,10 @@ class StepTimes:
     scheduler_s: float = 0.0
     messages_s: float = 0.0  # This is the wait for a worker, less the time that it computed.
     overlapped_s: float = 0.0  # Both workers had a call for this long, so the other fields count it twice.
+    # The next two are parts of the times above, and say what speculation cost.
+    drafting_s: float = 0.0  # This is the calls to the draft, with their messages.
+    rejected_s: float = 0.0  # This is the part of the calls to the target that the cost model puts on rejected rows.
+    num_rejected_tokens: int = 0
 
     def __add__(self, other: "StepTimes") -> "StepTimes":
         return StepTimes(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
@@ -113,6 +117,7 @@ class EngineStats:
     prefix_cache_hits: int = 0
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
     decode_times: StepTimes = field(default_factory=StepTimes)  # This covers the steps that read no prompt.
+    prefill_times: StepTimes = field(default_factory=StepTimes)  # This covers all other steps.
 
     num_running: int = 0
     num_waiting: int = 0

@@ -63,6 +63,7 @@ class EngineCore:
         self._step_loop: asyncio.Task[None] | None = None
         self._verifying: dict[Plan, Proposals] = {}  # The target takes these in order, so a crash is the first one's.
         self._decode_times = StepTimes()
+        self._prefill_times = StepTimes()
 
     async def step(self, plan: Plan) -> None:
         proposals = await self._proposer.propose(plan)  # The draft never sees an adapter.
@@ -102,10 +103,13 @@ class EngineCore:
 
     async def _timed_step(self, plan: Plan) -> None:
         only_decodes = all(scheduled.sequence.is_decoding for scheduled in plan.scheduled)
+        num_before = sum(len(scheduled.sequence.token_ids) for scheduled in plan.scheduled)
         await self.step(plan)
+        num_tokens = sum(len(scheduled.sequence.token_ids) for scheduled in plan.scheduled) - num_before
         if only_decodes:
-            num_tokens = sum(len(scheduled.sequence.token_ids) - scheduled.end for scheduled in plan.scheduled)
             self._decode_times += self._executor.timer.read(len(plan.scheduled), num_tokens)
+        else:
+            self._prefill_times += self._executor.timer.read(len(plan.scheduled), num_tokens)
         self._executor.timer.restart()
 
     async def _run_microbatches(self) -> None:
@@ -248,7 +252,7 @@ class EngineCore:
             raise self._outputs.failure
 
     def stats(self) -> EngineStats:
-        return replace(self.scheduler.stats(), decode_times=self._decode_times)
+        return replace(self.scheduler.stats(), decode_times=self._decode_times, prefill_times=self._prefill_times)
 
     def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
         """Makes any suffix memory hold these answers alone. Benchmarks use this."""

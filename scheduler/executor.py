@@ -54,7 +54,20 @@ class TimedExecutor:
             # The fit is put off until the loop next waits for a worker, so that it holds up no step.
             cost = self.costs.target
             asyncio.get_running_loop().call_soon(cost.add, cost.size(batch, overlapped_s), seconds)
+        self._book_rejected_rows(batch, reply, seconds)
         return reply
+
+    def _book_rejected_rows(self, batch: VerifyBatch, reply: VerifyReply, seconds: float) -> None:
+        """Rows cannot be timed apart, so the cost model says how much shorter the call would be without these."""
+        pairs = zip(batch.items, reply.verdicts, strict=False)  # A reply to an outdated batch may have no verdicts.
+        num_rejected = sum(
+            item.num_proposed - len(verdict.token_ids[1:]) for item, verdict in pairs if item.num_proposed
+        )
+        if num_rejected:
+            cost = self.costs.target
+            num_rows, context, _ = cost.size(batch)
+            share = 1 - cost.seconds(num_rows - num_rejected, context) / cost.seconds(num_rows, context)
+            self.timer.add_rejected(num_rejected, share * seconds)
 
     async def propose(self, batch: DraftBatch) -> DraftReply:
         assert self.draft is not None

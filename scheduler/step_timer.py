@@ -29,6 +29,8 @@ class StepTimer:
         """Begins the next step's account."""
         self._update()
         self._scheduler_s = self._draft_s = self._target_s = self._messages_s = 0.0
+        self._drafting_s = self._rejected_s = 0.0
+        self._num_rejected_tokens = 0
         self._overlapped_before_s = self.total_overlapped_s
 
     def open_call(self) -> float:
@@ -48,11 +50,19 @@ class StepTimer:
         self._messages_s += call_s - busy_s
         if is_draft:
             self._draft_s += busy_s
+            self._drafting_s += call_s
         else:
             self._target_s += busy_s
+
+    def add_rejected(self, num_tokens: int, seconds: float) -> None:
+        """Books proposed tokens that the target rejected, and the part of its call that their rows took."""
+        self._num_rejected_tokens += num_tokens
+        self._rejected_s += seconds
 
     def read(self, num_sequences: int, num_tokens: int) -> StepTimes:
         """Returns the account since the last restart, as one step that emitted that many tokens."""
         self._update()
         parts = (self._draft_s, self._target_s, self._scheduler_s, self._messages_s)
-        return StepTimes(1, num_sequences, num_tokens, *parts, self.total_overlapped_s - self._overlapped_before_s)
+        overlapped_s = self.total_overlapped_s - self._overlapped_before_s
+        speculation = (self._drafting_s, self._rejected_s, self._num_rejected_tokens)
+        return StepTimes(1, num_sequences, num_tokens, *parts, overlapped_s, *speculation)

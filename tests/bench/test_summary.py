@@ -27,6 +27,6 @@ def test_rates_leave_out_the_first_token_and_ratios_are_taken_round_by_round():
     assert ratios["by_task"]["short"]["decode"] is None
     assert (ratios["same_text"], ratios["by_task"]["short"]["same_text"]) == (0.5, 0)
     parts = {"draft": 20, "target": 70, "scheduler": 2, "messages": 8, "step": 100, "requests": 1, "tokens": 2.5}
-    assert summary["step_ms"]["fast"] == pytest.approx({**parts, "overlapped": 0})
+    assert summary["step_ms"]["fast"] == pytest.approx({**parts, "overlapped": 0, "drafting": 0, "rejected": 0})
     tables = speed_tables(summary, with_profile=True)
     assert "2.00 (1.00 to 5.00)" in tables and "10.0%" in tables
