@@ -26,7 +26,8 @@ from .adapters.weights import Adapter, Floats, LoraMatrices
 from .draft_runner import DraftRunner
 from .graphs import SIZES
 from .layout import Layout
-from .target_runner import LOGIT_ROWS, TargetRunner
+from .step_sampler import LOGIT_ROWS
+from .target_runner import TargetRunner
 
 _TAG = StepTag(-1, 0)
 # Top-p and log-probabilities make the sampler use the most memory.
