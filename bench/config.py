@@ -1,8 +1,9 @@
 """The settings of one benchmark, the engines that they call for, and the checks that run before any engine starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from ..core.errors import ConfigError
 from ..core.options import FLAT_SPECULATIVE_OPTIONS, EngineOptions
@@ -10,9 +11,22 @@ from ..core.settings import unknown_name
 from .workload import Case
 
 PLOT_TYPES = (".png", ".svg", ".pdf")
+CHAT_ENDPOINT = "/v1/chat/completions"
+ENDPOINTS = (CHAT_ENDPOINT, "/v1/completions")
+DEFAULT_TIMEOUT_S = 3600.0  # This is long because an overloaded server may queue a request for minutes.
 
 NamedEngines = dict[str, dict[str, Any]]
 """Each engine's name in the benchmark, mapped to its keyword arguments for `LLM`."""
+
+
+@dataclass(frozen=True, slots=True)
+class ClientOptions:
+    """The settings that all requests to servers share. Each has the name and meaning of its flag."""
+
+    api_key: str | None = field(default=None, repr=False)
+    endpoint: str = CHAT_ENDPOINT
+    extra_body: dict[str, Any] = field(default_factory=dict)
+    request_timeout: float = DEFAULT_TIMEOUT_S
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,11 +41,14 @@ class BenchConfig:
     draft_limits: list[tuple[str, tuple[str, int]]]
     urls: list[tuple[str, str]]  # Each --url gives a name, and a server's address.
     url_model: str | None
+    lora_modules: list[str]
+    api_key: str | None = field(repr=False)
     cases: list[Case]  # The flags --prompts, --tasks and --per-task select these prompts.
     max_tokens: int
     ignore_eos: bool
     rounds: int
     concurrency: int
+    decode_only: bool
     lora: list[str]
     with_base: bool
     with_few: int | None
@@ -99,7 +116,8 @@ def check_config(config: BenchConfig, engines: NamedEngines) -> None:
     if config.suite == "perplexity" and config.text is None:
         raise ConfigError("--suite perplexity needs --text")
     num_cases = len(config.cases)
-    for flag, needed in (("--concurrency", config.concurrency), ("--lora", config.with_few or len(config.lora))):
+    needs = {"--concurrency": config.concurrency, "--lora": config.with_few or len(config.lora)}
+    for flag, needed in (needs | {"--lora-modules": len(config.lora_modules)}).items():
         if needed > num_cases:
             raise ConfigError(f"{flag} needs {needed} prompts, but there are {num_cases}; see --per-task and --prompts")
     for name, (engine, _) in config.draft_limits:
@@ -109,24 +127,57 @@ def check_config(config: BenchConfig, engines: NamedEngines) -> None:
         raise ConfigError("--memory needs an engine with a suffix memory")
     if config.memory is not None and len(config.lora) > 1:
         raise ConfigError("--memory holds one adapter's answers, but --lora names several")
+    if config.decode_only:
+        uncached = [name for name, options in engines.items() if not EngineOptions(**options).enable_prefix_caching]
+        if uncached := uncached + ["transformers"] * config.transformers:
+            raise ConfigError(f"--decode-only needs a prefix cache, which {uncached[0]!r} runs without")
+    _check_servers(config, engines)
     _check_baselines(config, engines)
-    if config.plot is not None and config.plot.suffix.lower() not in PLOT_TYPES:
-        raise ConfigError(f"--plot {config.plot} must end in one of {', '.join(PLOT_TYPES)}")
-    for path in filter(None, (config.output, config.plot)):
+    check_files(config.output, config.plot)
+
+
+def check_files(output: Path | None, plot: Path | None) -> None:
+    if plot is not None and plot.suffix.lower() not in PLOT_TYPES:
+        raise ConfigError(f"--plot {plot} must end in one of {', '.join(PLOT_TYPES)}")
+    if output is not None and plot is not None and output.resolve() == plot.resolve():
+        raise ConfigError("--output and --plot name the same file")
+    for path in filter(None, (output, plot)):
         _check_writable(path)
 
 
+def check_urls(urls: list[tuple[str, str]]) -> None:
+    for _, url in urls:
+        try:
+            parts = urlsplit(url)
+            is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        except ValueError:
+            is_valid = False
+        if not is_valid:
+            raise ConfigError(f"--url {url!r} is not an address such as http://127.0.0.1:8000")
+
+
+def _check_servers(config: BenchConfig, engines: NamedEngines) -> None:
+    """Checks that the servers will be asked for the same adapters as the engines run."""
+    check_urls(config.urls)
+    for flag, value in (("--url-model", config.url_model), ("--lora-modules", config.lora_modules)):
+        if value and not config.urls:
+            raise ConfigError(f"{flag} needs --url")
+    if config.url_model and config.lora_modules:
+        raise ConfigError("--url-model and --lora-modules both say which model to ask for; give one of them")
+    num_names = len(config.lora_modules) or int(bool(config.url_model))
+    if config.urls and config.lora and num_names != len(config.lora):
+        raise ConfigError("with --url, --lora-modules must give the server's name for each adapter of --lora")
+    if config.lora_modules and engines and not config.lora:
+        raise ConfigError("--lora-modules needs the same adapters in --lora, unless --only leaves the engines out")
+
+
 def _check_baselines(config: BenchConfig, engines: NamedEngines) -> None:
-    if config.url_model and not config.urls:
-        raise ConfigError("--url-model needs --url")
     if config.transformers and config.engine_options.get("load_format") == "dummy":
         raise ConfigError("--transformers runs the model's own weights, so it cannot be compared with dummy ones")
     if config.transformers and config.engine_options.get("hf_overrides"):
         raise ConfigError("--transformers runs the model's own config, so it cannot be compared under hf_overrides")
     if config.transformers and config.lora:
         raise ConfigError("--transformers runs the base model only, so it cannot be compared under --lora")
-    if config.urls and config.lora and (config.url_model is None or len(config.lora) > 1):
-        raise ConfigError("with --url, --lora takes one adapter, and --url-model gives its name on that server")
     if config.with_base and not config.lora:
         raise ConfigError("--with-base needs --lora")
     if config.with_few and config.with_few >= len(config.lora):

@@ -1,21 +1,15 @@
 """The interface of anything that the speed suite measures, with its implementations for servers and transformers."""
 
 import asyncio
-import json
-import os
 import time
 import uuid
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import aiohttp
-
 from ..core.errors import OutriderError
-from ..core.stats import SpeculationStats, StepTimes
-from .workload import Case, Limits
-
-# The read timeout is long because a slow server sends nothing during a long prefill.
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=3600)
+from ..core.stats import EngineStats, SpeculationStats
+from .openai_client import OpenAIClient, ServerError
+from .workload import WARM_UP_CASE, WARM_UP_LIMITS, Case, Limits
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +32,7 @@ class Contender(Protocol):
 
     async def warm_up(self) -> None:
         """Does what the first timed answers would otherwise pay for."""
-        await self.answer(Case("warm-up", "Say hello."), Limits(4), uuid.uuid4().hex)
+        await self.answer(WARM_UP_CASE, WARM_UP_LIMITS, uuid.uuid4().hex)
 
     async def start_round(self) -> None:
         """Drops whatever the contender has kept from the previous round's answers."""
@@ -47,59 +41,38 @@ class Contender(Protocol):
     async def answer(self, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
         """Answers one prompt with greedy decoding, and times it."""
 
-    def step_times(self) -> StepTimes:
-        """Returns the total times of all decoding steps so far, or zeros if the contender does not expose them."""
-        return StepTimes()
+    def stats(self) -> EngineStats:
+        """Returns the engine's totals so far, or zeros if the contender does not expose them."""
+        return EngineStats()
 
 
 class UrlContender(Contender):
-    """Measures any server that has OpenAI's chat API. Without a model name, it uses the first model listed."""
+    """Measures any server that has OpenAI's chat API. The prompts take the models in turn, or else its first one."""
 
-    def __init__(self, url: str, model: str | None) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
-        self._model = model
-        key = os.environ.get("OUTRIDER_API_KEY")
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.description = self._url
+    def __init__(self, client: OpenAIClient, models: list[str], cases: list[Case]) -> None:
+        self._client = client
+        self._models = models
+        self._places = {case: place for place, case in enumerate(cases)}
+        self.description = client.url
+
+    async def warm_up(self) -> None:
+        """Asks for every model once, since a server may load an adapter only on first use."""
+        for place in range(max(1, len(self._models))):
+            await self._answer(place, WARM_UP_CASE, WARM_UP_LIMITS, uuid.uuid4().hex)
 
     async def answer(self, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
-        try:
-            async with aiohttp.ClientSession(headers=self._headers, timeout=_TIMEOUT, raise_for_status=True) as session:
-                if self._model is None:
-                    async with session.get(f"{self._url}/models") as response:
-                        self._model = (await response.json())["data"][0]["id"]
-                return await self._stream(session, case, limits, cache_salt)
-        except (aiohttp.ClientError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise OutriderError(f"{self._url} gave no usable answer: {error}") from error
+        return await self._answer(self._places[case], case, limits, cache_salt)
 
-    async def _stream(self, session: aiohttp.ClientSession, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
-        body: dict[str, Any] = {"model": self._model, "messages": case.messages, "max_tokens": limits.max_tokens}
-        body |= {"cache_salt": cache_salt, **({"ignore_eos": True} if limits.ignore_eos else {})}
-        body |= {"temperature": 0, "repetition_penalty": 1, "stream": True, "stream_options": {"include_usage": True}}
-        if case.prediction is not None:
-            body["prediction"] = {"type": "content", "content": case.prediction}
-        times: list[float] = []
-        text = ""
-        usage = None
-        started = time.perf_counter()
-        async with session.post(f"{self._url}/chat/completions", json=body) as response:
-            async for line in response.content:
-                if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
-                    continue
-                event = json.loads(data)
-                if "error" in event:
-                    raise ValueError(event["error"])
-                usage = event.get("usage") or usage
-                for choice in event["choices"]:
-                    piece = choice["delta"].get("content") or ""
-                    if piece or choice.get("finish_reason"):  # Some servers send the role before any token exists.
-                        times.append(time.perf_counter())
-                        text += piece
-        if usage is None:
-            raise ValueError("its stream has no usage")
-        return TimedAnswer(
-            text, usage["completion_tokens"], times[0] - started, times[-1] - times[0], usage["prompt_tokens"]
-        )
+    async def _answer(self, place: int, case: Case, limits: Limits, cache_salt: str) -> TimedAnswer:
+        try:
+            self._models = self._models or (await self._client.models())[:1]
+            started = time.perf_counter()
+            answer = await self._client.stream(self._models[place % len(self._models)], case, limits, cache_salt)
+        except ServerError as error:
+            raise OutriderError(f"{self._client.url} gave no usable answer: {error}") from error
+        first = answer.chunk_times[0]
+        decode_s = answer.finished_at - first
+        return TimedAnswer(answer.text, answer.num_tokens, first - started, decode_s, answer.num_prompt_tokens)
 
 
 class _TokenTimer:

@@ -15,7 +15,7 @@ from ..core.lora_request import LoRARequest
 from ..core.messages import Sampling
 from ..core.requests import AdapterRef, Request, Stopping
 from ..core.sampling_params import SamplingParams
-from ..core.stats import StepTimes
+from ..core.stats import EngineStats
 from .contenders import Contender, TimedAnswer
 from .workload import Case, EarlierRequest, Limits
 
@@ -117,5 +117,5 @@ class EngineContender(Contender):
             str(output.lora_request.lora_path) if output.lora_request else "",
         )
 
-    def step_times(self) -> StepTimes:
-        return self._llm.stats().decode_times
+    def stats(self) -> EngineStats:
+        return self._llm.stats()

@@ -11,7 +11,7 @@ from .summary import Spread
 
 FORMAT_VERSION = 1
 
-_Columns = dict[str, tuple[str, Callable[[Any], str]]]
+Columns = dict[str, tuple[str, Callable[[Any], str]]]
 """Each column's heading, mapped to its key in a row and the function that formats its value."""
 
 
@@ -36,7 +36,7 @@ def _format_range(spread: Spread) -> str:
     return f"{spread['median']:.2f} ({spread['min']:.2f} to {spread['max']:.2f})"
 
 
-def _table(title: str, rows: dict[str, dict[str, Any]], columns: _Columns) -> str:
+def table(title: str, rows: dict[str, dict[str, Any]], columns: Columns) -> str:
     """Returns an aligned table. A row that covers several tasks is followed by an indented line for each task."""
 
     def cells(label: str, row: dict[str, Any]) -> list[str]:
@@ -55,9 +55,9 @@ def step_table(title: str, steps: dict[str, dict[str, float]]) -> str:
     names = ["step", "draft", "target", "scheduler", "messages"]
     if any(ms["overlapped"] for ms in steps.values()):
         names.insert(3, "overlapped")
-    parts: _Columns = {f"{name}, ms": (name, "{:.2f}".format) for name in names}
-    sizes: _Columns = {name: (name, "{:.1f}".format) for name in ("requests", "tokens")}
-    return _table(title, rows, sizes | parts | {"last two": ("overhead", "{:.1%}".format)})
+    parts: Columns = {f"{name}, ms": (name, "{:.2f}".format) for name in names}
+    sizes: Columns = {name: (name, "{:.1f}".format) for name in ("requests", "tokens")}
+    return table(title, rows, sizes | parts | {"last two": ("overhead", "{:.1%}".format)})
 
 
 def _acceptance_rows(acceptance: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -74,23 +74,33 @@ def _acceptance_rows(acceptance: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return rows
 
 
+def _speculation_table(shares: dict[str, Any]) -> str:
+    rows = {f"{name}, {kind} steps": row for name, own in shares.items() for kind, row in own.items() if row}
+    columns: Columns = {"steps": ("steps", str), "rejected tokens": ("rejected_tokens", str)}
+    headings = {"drafting": "drafting", "rejected": "rejected rows", "both": "both"}
+    return table("share of the time", rows, columns | {text: (key, "{:.2%}".format) for key, text in headings.items()})
+
+
 def speed_tables(summary: dict[str, Any], with_profile: bool) -> str:
     kinds = ("decode", "total", "prefill")
-    speeds: _Columns = {f"{kind} tokens/s": (f"{kind}_tokens_per_s", _format_median) for kind in kinds}
+    speeds: Columns = {f"{kind} tokens/s": (f"{kind}_tokens_per_s", _format_median) for kind in kinds}
     speeds["first token, s"] = ("first_token_s", _format_median)
     speeds["acceptance"] = ("acceptance_rate", "{:.0%}".format)
     speeds["efficiency"] = ("system_efficiency", "{:.0%}".format)
-    tables = [_table("median", summary["speeds"], speeds)]
+    if any(own["own_draft_share"] for own in summary["speeds"].values()):
+        speeds["with own draft"] = ("own_draft_share", "{:.0%}".format)
+    tables = [table("median", summary["speeds"], speeds)]
     if summary["ratios"]:
-        ratios: _Columns = {kind: (kind, _format_range) for kind in kinds}
+        ratios: Columns = {kind: (kind, _format_range) for kind in kinds}
         tables.append(
-            _table("median (range)", summary["ratios"], ratios | {"same text": ("same_text", "{:.0%}".format)})
+            table("median (range)", summary["ratios"], ratios | {"same text": ("same_text", "{:.0%}".format)})
         )
     if rows := _acceptance_rows(summary["acceptance"]):
-        counts: _Columns = {"proposed": ("num_draft_tokens", str), "accepted": ("num_accepted_tokens", str)}
-        tables.append(_table("source and adapter", rows, counts | {"acceptance": speeds["acceptance"]}))
+        counts: Columns = {"proposed": ("num_draft_tokens", str), "accepted": ("num_accepted_tokens", str)}
+        tables.append(table("source and adapter", rows, counts | {"acceptance": speeds["acceptance"]}))
     if with_profile:
         tables.append(step_table("mean decoding step", summary["step_ms"]))
+        tables.append(_speculation_table(summary["speculation_shares"]))
     return "\n\n".join(tables)
 
 
@@ -100,28 +110,28 @@ def scaling_tables(summary: dict[str, Any]) -> str:
         [
             step_table("batch", summary["step_ms_by_requests"]),
             step_table("context", summary["step_ms_by_context"]),
-            _table("waiting requests", queue, {"scheduler, us a step": ("us", "{:.0f}".format)}),
+            table("waiting requests", queue, {"scheduler, us a step": ("us", "{:.0f}".format)}),
         ]
     )
 
 
 def start_table(summary: dict[str, Any]) -> str:
     headings = {"first_token_s": "start to first token, s", "pss_gb": "PSS, GB", "beyond_weights_gb": "less the target"}
-    return _table("median (range)", summary, {heading: (key, _format_range) for key, heading in headings.items()})
+    return table("median (range)", summary, {heading: (key, _format_range) for key, heading in headings.items()})
 
 
 def perplexity_table(summary: dict[str, Any]) -> str:
-    columns: _Columns = {
+    columns: Columns = {
         "tokens": ("tokens", str),
         "perplexity": ("perplexity", "{:.3f}".format),
         "% above the first": ("percent_above_first", "{:.2f}".format),
         "standard error": ("standard_error", "{:.2f}".format),
     }
-    return _table("engine", summary, columns)
+    return table("engine", summary, columns)
 
 
 def families_table(summary: dict[str, Any]) -> str:
-    columns: _Columns = {
+    columns: Columns = {
         "decode, GB/s": ("decode_gb_per_s", _format_median),
         "decode / Llama": ("decode_ratio", _format_range),
         "prefill, GFLOP/s": ("prefill_gflop_per_s", _format_median),
@@ -129,4 +139,4 @@ def families_table(summary: dict[str, Any]) -> str:
         "5 tokens, plain steps": ("checking_steps", _format_median),
         "above Llama's": ("checking_excess", _format_range),
     }
-    return _table("median (range)", summary, columns)
+    return table("median (range)", summary, columns)

@@ -41,6 +41,7 @@ def run_benchmark(config: BenchConfig, engines: NamedEngines) -> None:
         from .plot import write_plot  # matplotlib is slow to import, and only a plot needs it.
 
         kinds = ["decode", "prefill"] if config.concurrency == 1 else ["total"]
+        kinds = ["decode"] if config.decode_only else kinds
         title = f"{len(config.cases)} prompts, {config.concurrency} at once; {report.processor()}"
         under_test = [*engines, *(name for name, _ in config.draft_limits)]
         write_plot(config.plot, content["summary"]["speeds"], under_test, kinds, title)

@@ -3,13 +3,15 @@
 import asyncio
 from contextlib import ExitStack
 from dataclasses import asdict
+from itertools import combinations
 from typing import Any
 
 from ..api.llm import LLM
 from ..core.errors import ConfigError
-from .config import BenchConfig, NamedEngines, has_suffix_memory
+from .config import BenchConfig, ClientOptions, NamedEngines, has_suffix_memory
 from .contenders import Contender, TransformersContender, UrlContender
 from .engine_contender import EngineContender
+from .openai_client import OpenAIClient
 from .rounds import run_rounds
 from .summary import summarize
 from .workload import EarlierRequest, Limits, read_memory
@@ -28,18 +30,23 @@ def measure_speed(config: BenchConfig, engines: NamedEngines) -> dict[str, Any]:
                 under_test[name].start_rounds_from(memory)
         baselines = _baselines(config, engines, llms)
         contenders: dict[str, Contender] = {**under_test, **baselines}
-        results = asyncio.run(run_rounds(contenders, config.cases, config.rounds, limits, config.concurrency))
+        results = asyncio.run(
+            run_rounds(contenders, config.cases, config.rounds, limits, config.concurrency, config.decode_only)
+        )
 
-    # Each engine is compared with the first engine and with every baseline.
-    first, *rest = under_test or baselines
-    pairs = [(name, first) for name in rest] + [(name, baseline) for baseline in baselines for name in under_test]
+    if under_test:  # Each engine is compared with the first engine and with every baseline.
+        first, *rest = under_test
+        pairs = [(name, first) for name in rest] + [(name, baseline) for baseline in baselines for name in under_test]
+    else:
+        pairs = [(later, earlier) for earlier, later in combinations(baselines, 2)]
     descriptions = {name: contender.description for name, contender in contenders.items()}
     settings = {"contenders": descriptions, "lora": config.lora, "concurrency": config.concurrency, **asdict(limits)}
+    settings |= {"lora_modules": config.lora_modules, "decode_only": config.decode_only}
     return {
         "settings": settings,
         "cases": [asdict(case) for case in config.cases],
         "rounds": {name: [asdict(result) for result in rounds] for name, rounds in results.items()},
-        "summary": summarize(results, config.cases, pairs, config.concurrency),
+        "summary": summarize(results, config.cases, pairs, config.concurrency, config.decode_only),
     }
 
 
@@ -63,8 +70,12 @@ def _engines_under_test(config: BenchConfig, llms: dict[str, LLM]) -> dict[str, 
 def _baselines(config: BenchConfig, engines: NamedEngines, llms: dict[str, LLM]) -> dict[str, Contender]:
     """Returns what the engines are compared with: other servers, the plain engine with fewer adapters, transformers."""
     cases, concurrency = config.cases, config.concurrency
+    models = [config.url_model] if config.url_model else config.lora_modules
+    client_options = ClientOptions(config.api_key)
     baselines: dict[str, Contender] = {
-        name: UrlContender(url, config.url_model) for name, url in config.urls if config.includes(name)
+        name: UrlContender(OpenAIClient(url, client_options), models, cases)
+        for name, url in config.urls
+        if config.includes(name)
     }
     if config.with_base and config.includes("base"):
         baselines["base"] = EngineContender(llms["plain"], [], cases, concurrency)

@@ -31,6 +31,10 @@ class Limits:
     ignore_eos: bool = False
 
 
+WARM_UP_CASE = Case("warm-up", "Say hello.")
+WARM_UP_LIMITS = Limits(4)
+
+
 @dataclass(frozen=True, slots=True)
 class EarlierRequest:
     """A request whose answer is in the suffix memory when each round begins."""
@@ -49,8 +53,8 @@ def read_memory(path: Path) -> list[EarlierRequest]:
     return requests
 
 
-def read_cases(path: Path, per_task: int, tasks: list[str] | None = None) -> list[Case]:
-    """Returns the first `per_task` prompts of each task. A line may also have a "task" and a "prediction"."""
+def read_cases(path: Path, per_task: int | None, tasks: list[str] | None = None) -> list[Case]:
+    """Returns the first `per_task` prompts of each task, or all. A line may also have a "task" and a "prediction"."""
     by_task: defaultdict[str, list[Case]] = defaultdict(list)
     for number, row in read_prompts(path).items():
         task = str(row.get("task", "default"))

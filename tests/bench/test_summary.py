@@ -1,5 +1,7 @@
 """Checks the benchmark's arithmetic on timings whose results are known."""
 
+from dataclasses import replace
+
 import pytest
 
 from outrider.bench.contenders import TimedAnswer
@@ -30,3 +32,14 @@ def test_rates_leave_out_the_first_token_and_ratios_are_taken_round_by_round():
     assert summary["step_ms"]["fast"] == pytest.approx({**parts, "overlapped": 0, "drafting": 0, "rejected": 0})
     tables = speed_tables(summary, with_profile=True)
     assert "2.00 (1.00 to 5.00)" in tables and "10.0%" in tables
+
+
+def test_the_shares_of_drafting_and_rejected_rows_are_given_with_and_without_the_steps_that_read_prompts():
+    decoding = StepTimes(10, 10, 10, draft_s=0.1, target_s=0.8, messages_s=0.1, drafting_s=0.15, rejected_s=0.05)
+    prefill = replace(decoding, num_steps=2, target_s=2.8, rejected_s=0, num_rejected_tokens=3)
+    results = {"useless": [Round([TimedAnswer("", 11, 1.0, 1.0, 30)], 4.0, decoding, prefill)] * 2}
+    summary = summarize(results, [Case("task", "")], [], concurrency=1)
+    shares = summary["speculation_shares"]["useless"]
+    assert [shares["decoding"][part] for part in ("drafting", "rejected", "both")] == pytest.approx([0.15, 0.05, 0.2])
+    assert [shares["all"][part] for part in ("steps", "rejected_tokens", "both")] == pytest.approx([24, 6, 0.0875])
+    assert "8.75%" in speed_tables(summary, with_profile=True)

@@ -41,4 +41,5 @@ def test_bench_compares_own_drafts_with_the_shared_one_from_the_first_round(zoo,
     result = json.loads((tmp_path / "out.json").read_text())
     speeds = result["summary"]["speeds"]
     assert adaptive or (speeds["speculative"]["acceptance_rate"], speeds["shared"]["acceptance_rate"]) == (1, 0)
+    assert adaptive or (speeds["speculative"]["own_draft_share"], speeds["shared"]["own_draft_share"]) == (1, 0)
     assert "1 of 1 own drafts resident" in result["settings"]["contenders"]["speculative"]

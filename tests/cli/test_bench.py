@@ -81,6 +81,16 @@ def test_the_prompts_take_the_adapters_in_turn(bench, prompts, zoo, target):
         assert [answer["text"].strip() for answer in rounds[name][0]["answers"]] == expected
 
 
+def test_decode_only_times_requests_that_start_together_from_the_prefix_cache(bench, prompts, in_process):
+    flags = ["--decode-only", "--concurrency", 2, "--per-task", 2, "--ignore-eos", "--rounds", 1, "--only", "plain"]
+    result = bench(*prompts, *flags)
+    [measured] = result["rounds"]["plain"]
+    assert [answer["num_tokens"] for answer in measured["answers"]] == [9] * 4
+    assert measured["step_times"]["num_tokens"] + measured["prefill_times"]["num_tokens"] == 4 * 9
+    assert in_process[0].core.stats().prefix_cache_hits == 4 * 16  # Each prompt of 22 tokens has one full block.
+    assert result["summary"]["speeds"]["plain"]["prefill_tokens_per_s"] is None
+
+
 @pytest.mark.usefixtures("in_process")
 def test_each_round_starts_from_the_given_memory_and_acceptance_is_by_source(bench, zoo, target, tmp_path, capsys):
     adapter = zoo.adapter(target)

@@ -74,6 +74,11 @@ def test_generate_prints_the_answer_and_then_its_speed(request, zoo, target, run
         ("bench --families phi3", "--suite speed does not use --families"),
         ("bench --with-base", "needs --lora"),
         ("bench --suite start --url peer=unused", "--suite start does not use --url"),
+        ("bench --url peer=localhost:8000", "'localhost:8000' is not an address"),
+        ("bench --goodput ttft:100", "--suite speed does not use --goodput"),
+        ("bench --decode-only --no-enable-prefix-caching", "--decode-only needs a prefix cache"),
+        ("bench --lora-modules a", "--lora-modules needs --url"),
+        ("bench --request-rate 1", "--suite serve needs --url"),
     ],
 )
 def test_a_mistake_is_one_line(capsys, arguments, cause):

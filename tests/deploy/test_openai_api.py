@@ -514,6 +514,36 @@ def test_bench_measures_a_url(server, model, monkeypatch, tmp_path):
     assert (theirs["num_tokens"], theirs["num_prompt_tokens"]) == (9, ours["num_prompt_tokens"])
 
 
+def test_bench_asks_servers_for_their_adapters_in_turn(server, zoo, model, root, tmp_path):
+    (tmp_path / "prompts").write_text(2 * (json.dumps({"prompt": "w10"}) + "\n"))
+    flags = f"--url peer={server.url} --url ours={server.url} --only peer ours --api-key {KEY} --lora-modules tuned b"
+    flags += f" --prompts {tmp_path}/prompts --per-task 2 --max-tokens 5 --ignore-eos --rounds 1 --concurrency 2"
+    assert main(["bench", *flags.split(), "--output", str(tmp_path / "out")]) == 0
+    result = json.loads((tmp_path / "out").read_text())
+    expected = [words(reference.greedy(model, [4, 10, 5], 5, own)) for own in (zoo.adapter(model), root / "b")]
+    assert [answer["text"].strip() for answer in result["rounds"]["ours"][0]["answers"]] == expected
+    assert result["summary"]["ratios"]["ours / peer"]["same_text"] == 1
+
+
+@pytest.mark.parametrize("endpoint", ["/v1/chat/completions", "/v1/completions"])
+def test_bench_sends_arrivals_over_adapters_and_counts_what_the_server_counts(server, tmp_path, endpoint):
+    (tmp_path / "prompts").write_text(json.dumps({"prompt": words(range(10, 50))}))
+    flags = f"--url ours={server.url} --api-key {KEY} --lora-modules tuned a base --endpoint {endpoint} --max-tokens 9"
+    flags += f" --ignore-eos --request-rate 200 --num-prompts 8 --goodput e2el:600000 --prompts {tmp_path}/prompts"
+    assert main(["bench", *flags.split(), "--output", str(tmp_path / "out")]) == 0
+    result = json.loads((tmp_path / "out").read_text())
+    [records] = result["rounds"]["ours"]["200"]
+    num_prompt_tokens = (
+        42 if "chat" in endpoint else len(server.post("/tokenize", prompt=words(range(10, 50))).json()["tokens"])
+    )
+    assert {(own["error"], own["num_tokens"], own["num_prompt_tokens"]) for own in records} == {
+        (None, 9, num_prompt_tokens)
+    }
+    summary = result["summary"]["ours"]
+    assert summary["highest_rate"] == 200 and len(summary["rates"]["200"]["requests_by_model"]) > 1
+    assert summary["rates"]["200"]["tokens_per_chunk"] > 1  # The server speculates.
+
+
 class Place(pydantic.BaseModel):
     city: Literal["Oslo", "Lima"]
     is_capital: bool
