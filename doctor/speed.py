@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from ..model.kernels.noise import noise_key
-from ..model.kernels.operands import LoraStack, Rows
+from ..model.kernels.operands import LoraStack, Rows, RowSlots
 from ..model.kernels.reference import Kernels
 from . import timing
 from .models import LLAMA_8B, attention_of
@@ -56,9 +56,10 @@ def kernel_speeds(kernels: Kernels, dtype: torch.dtype, num_bytes: int) -> Itera
     count = max(1, num_bytes // 4 // (2 * _LORA_RANK * _WIDTH * dtype.itemsize))  # Each row has its own adapter.
     slots = torch.arange(count, device=device)
     a, b = (random_operand(count, _LORA_RANK, _WIDTH) for _ in range(2))
-    stack = LoraStack(a, b, slots * 0 + _LORA_RANK, slots * 0.0)
+    stack = LoraStack.full(a[:, None], b, slots[:, None] * 0.0, torch.tensor([0, _WIDTH], device=device))
+    rows = RowSlots(slots)
     x, y = random_rows(count, _WIDTH), random_rows(count, _WIDTH)
-    yield "LoRA", 2 * a.nbytes / seconds(lambda: kernels.add_lora(y, 0, x, stack, slots))
+    yield "LoRA", 2 * a.nbytes / seconds(lambda: kernels.add_lora(y, x, stack, rows))
 
     scores = 3 * random_rows(max(1, num_bytes // 16 // (4 * _VOCAB)), _VOCAB)
     keys = [noise_key(0, 0, row) for row in range(len(scores))]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,19 +11,24 @@ from torch import Tensor
 
 from ..core.cache_layout import CacheKind, CacheLayout
 from ..core.messages import Chunk, StateSlots
-from .kernels.operands import PADDING, Rows, StateColumn
+from .kernels.operands import PADDING, Rows, RowSlots, StateColumn
 from .kernels.reference import Kernels
 
 # A hybrid model's block tables are stacked, one for each kind of cache that it has. These are their indices.
 TABLE_OF_KIND = {CacheKind.FULL: 0, CacheKind.WINDOW: 1, CacheKind.STATE: -1}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class RowAdapters:
     """The adapter slot of each row in a batch."""
 
     slots: Tensor  # [num_rows] int64, -1 for the base model
     in_use: frozenset[int]  # With this, a layer can skip its LoRA kernel without reading from the device.
+
+    @cached_property
+    def row_slots(self) -> RowSlots:
+        """The operand of the LoRA kernels, through which a pass sorts its rows by slot only once."""
+        return RowSlots(self.slots)
 
     def select(self, rows: Tensor) -> "RowAdapters":
         return RowAdapters(self.slots[rows], self.in_use) if self.in_use else self

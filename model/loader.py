@@ -10,7 +10,7 @@ from ..core.config import ModelConfig, RunnerConfig
 from ..core.errors import ModelError
 from ..core.model_spec import AttentionSpec, ModuleSpec, QueryScaling, Role
 from .adapters.expert_slots import ExpertSlots
-from .adapters.slots import Adaptable, ModuleSlots
+from .adapters.slots import Adaptable, LinearSlots
 from .checkpoint import ALL, Checkpoint, Shard
 from .kernels.operands import ExpertLoras, LoraStack, Weight
 from .kernels.quantized import Matrix, QuantizedMatrix, can_join
@@ -137,41 +137,27 @@ class Loader(WeightReader):
             return None
         return torch.cat([self.vector(f"{shard.module}.bias", shard.outputs) for shard in shards])
 
-    def adapter_slots(self, shards: Sequence[Shard], in_features: int, bias: Tensor | None = None) -> list[ModuleSlots]:
-        """Allocates the adapter slots over each shard of a fused weight. There are none unless LoRA is enabled."""
-        modules = []
-        column = 0
-        for shard in shards if self.config.max_loras else ():
-            shard_bias = None if bias is None else bias[column : column + shard.width].clone()
-            stack = self._empty_stack(in_features, shard.width)
-            modules.append(ModuleSlots(shard, column, stack, shard_bias, self._adds_bias(shard)))
-            column += shard.width
-        self.adaptables += modules
-        return modules
+    def adapter_slots(self, shards: Sequence[Shard], in_features: int, bias: Tensor | None) -> LinearSlots | None:
+        """Allocates the adapter slots over the shards of a fused weight. There are none unless LoRA is enabled."""
+        config = self.config
+        if not config.max_loras:
+            return None
+        widths = [shard.width for shard in shards]
+        device = self.kernels.device
+        stack = LoraStack.empty(config.max_loras, config.max_lora_rank, in_features, widths, self.dtype, device)
+        slots = LinearSlots(shards, stack, bias, self._adds_bias(shards[0]))
+        self.adaptables.append(slots)
+        return slots
 
     def expert_slots(
         self, experts: Sequence[Sequence[Shard]], in_features: int, bias: Tensor | None
-    ) -> list[ExpertSlots]:
+    ) -> ExpertSlots | None:
         """Does what `adapter_slots` does, given the shards of each expert. bias: [num_experts, out_features]"""
         config = self.config
-        modules = []
-        column = 0
-        for shards in zip(*experts, strict=True) if config.max_loras else ():
-            width = shards[0].width
-            loras = ExpertLoras(config.max_loras, config.max_lora_rank, width, self.dtype, self.kernels.device)
-            own_bias = None if bias is None else bias[:, column : column + width]
-            modules.append(ExpertSlots(shards, column, loras, in_features, own_bias, self._adds_bias(shards[0])))
-            column += width
-        self.adaptables += modules
-        return modules
-
-    def _empty_stack(self, in_features: int, out_features: int) -> LoraStack:
-        num_slots = self.config.max_loras
-        lora_rank = self.config.max_lora_rank
-        device = self.kernels.device
-        return LoraStack(
-            a=torch.empty(num_slots, lora_rank, in_features, dtype=self.dtype, device=device),
-            b=torch.empty(num_slots, lora_rank, out_features, dtype=self.dtype, device=device),
-            ranks=torch.zeros(num_slots, dtype=torch.int64, device=device),
-            scales=torch.zeros(num_slots, dtype=torch.float32, device=device),
-        )
+        if not config.max_loras:
+            return None
+        widths = [shard.width for shard in experts[0]]
+        loras = ExpertLoras(config.max_loras, config.max_lora_rank, widths, self.dtype, self.kernels.device)
+        slots = ExpertSlots(experts, loras, in_features, bias, self._adds_bias(experts[0][0]))
+        self.adaptables.append(slots)
+        return slots

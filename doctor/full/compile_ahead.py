@@ -11,7 +11,7 @@ from ...core.model_spec import SILU, AttentionSpec, GatedDeltaSpec, ModelSpec, M
 from ...core.options import DEFAULT_SPECULATIVE_TOKENS
 from ...model.kernels import probe
 from ...model.kernels.gpu.tiles import Tile, Tiles, read_tiles
-from ...model.kernels.operands import FP8_CACHE, ExpertLoras, LoraStack, Rows
+from ...model.kernels.operands import FP8_CACHE, ExpertLoras, LoraStack, Rows, RowSlots
 from ...model.kernels.probe.layouts import LAYOUTS
 from ...model.kernels.probe.recurrent import random_weights
 from ...model.kernels.reference import Kernels
@@ -76,7 +76,7 @@ def launch_experts(tiles: Tiles, dtype: torch.dtype, moe: MoeSpec, depth: int, n
     weight = kernels.pack_experts([[torch.zeros(_OUTPUTS, depth, dtype=dtype)]], 1)
     weight = replace(weight, data=weight.data.expand(count, -1, -1))
     y = kernels.expert_linear(x, weight, routing, torch.zeros(count, _OUTPUTS) if moe.has_bias else None)
-    kernels.add_expert_lora(y, 0, x, ExpertLoras(1, LORA_RANK, _OUTPUTS, dtype, x.device), routing, rows.sequences)
+    kernels.add_expert_lora(y, x, ExpertLoras(1, LORA_RANK, [_OUTPUTS], dtype, x.device), routing, rows.sequences)
     kernels.combine(y, routing, (y[:num_rows], logits[:, count:]) if moe.shared_size else None)
 
 
@@ -101,11 +101,10 @@ def launch_recurrence(tiles: Tiles, spec: GatedDeltaSpec) -> None:
     _kernels(tiles).gated_delta(inputs, weights, cache, _rows(1))
 
 
-def _launch_lora(tiles: Tiles, dtype: torch.dtype, depth: int) -> None:
-    a, b = (torch.zeros(1, LORA_RANK, width, dtype=dtype) for width in (depth, _OUTPUTS))
-    slots = torch.zeros(1, dtype=torch.int64)
-    stack = LoraStack(a, b, slots, torch.zeros(1))
-    _kernels(tiles).add_lora(torch.zeros(1, _OUTPUTS), 0, torch.zeros(1, depth), stack, slots)
+def launch_lora(tiles: Tiles, dtype: torch.dtype, depth: int) -> None:
+    x = torch.zeros(1, depth)
+    stack = LoraStack.empty(1, LORA_RANK, depth, [_OUTPUTS], dtype, x.device)
+    _kernels(tiles).add_lora(torch.zeros(1, _OUTPUTS), x, stack, RowSlots(torch.zeros(1, dtype=torch.int64)))
 
 
 def _launch_rowwise(tiles: Tiles, spec: ModelSpec) -> None:
@@ -136,7 +135,7 @@ def model_jobs(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec) -> Iterator[Jo
             yield partial(launch_matmul, tiles, dtype, spec.hidden_size, num_rows, has_bias)
         if isinstance(moe := models.ffn_of(spec), MoeSpec):
             yield partial(launch_experts, tiles, dtype, moe, spec.hidden_size, num_rows)
-    yield partial(_launch_lora, tiles, dtype, spec.hidden_size)
+    yield partial(launch_lora, tiles, dtype, spec.hidden_size)
     yield partial(_launch_rowwise, tiles, spec)
 
 

@@ -39,11 +39,11 @@ class Mixture:
         self._shared = stage.normal(num_rows, width).float()
         self._positions = torch.arange(num_rows, device=stage.device)
         self._slots = self._positions % (_NUM_SLOTS + 1) - 1
-        self._loras = ExpertLoras(_NUM_SLOTS, LORA_RANK, width, stage.dtype, stage.device)
+        self._loras = ExpertLoras(_NUM_SLOTS, LORA_RANK, [width], stage.dtype, stage.device)
         for slot in range(_NUM_SLOTS):
-            a = stage.normal(count, LORA_RANK, hidden_size, spread=spread)
+            a = stage.normal(count, 1, LORA_RANK, hidden_size, spread=spread)
             b = stage.normal(count, LORA_RANK, width)
-            self._loras.put(slot, ExpertLora(a, b, torch.full((count,), 0.25, device=stage.device)))
+            self._loras.put(slot, ExpertLora(a, b, torch.full((count, 1), 0.25, device=stage.device)))
 
     def run(self, has_adapters: bool, rows: slice) -> Tensor:
         kernels = self._stage.kernels
@@ -55,7 +55,7 @@ class Mixture:
         routing = kernels.route(logits, spec.experts_per_token, metadata, spec.renormalizes, self._scales)
         y = kernels.expert_linear(x, self._weight, routing, self._bias)
         if has_adapters:
-            kernels.add_expert_lora(y, 0, x, self._loras, routing, self._slots[rows].clone())
+            kernels.add_expert_lora(y, x, self._loras, routing, self._slots[rows].clone())
         return kernels.combine(y, routing, (self._shared[rows], gates) if spec.shared_size else None)
 
     def exact(self, has_adapters: bool, rows: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ class Mixture:
         if self._bias is not None:
             y += self._bias[experts]
         if has_adapters and (lora := self._loras.by_slot.get(int(self._slots[row]))):
-            inner = lora.a[experts].double() @ x * lora.scales[experts, None]
+            inner = lora.a[experts, 0].double() @ x * lora.scales[experts]
             y += (inner[:, None] @ lora.b[experts].double())[:, 0]
         return weights @ y + (self._shared[row] * logits[-1].sigmoid() if spec.shared_size else 0)
 

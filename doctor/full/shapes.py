@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...core.model_spec import SILU, ModelSpec, MoeSpec
 from ...model.kernels import noise
-from ...model.kernels.operands import LoraStack
+from ...model.kernels.operands import LoraStack, RowSlots
 from .. import models
 from . import elementwise
 from .comparing import check_close, check_equal, in_graph
@@ -61,13 +61,13 @@ def _lora(stage: Stage, outputs: int, inputs: int) -> Case:
     num_slots = 3
     a = stage.normal(num_slots, LORA_RANK, inputs, spread=inputs**-0.5)
     b = stage.normal(num_slots, LORA_RANK, outputs)
-    ranks = torch.full((num_slots,), LORA_RANK, device=stage.device)
-    stack = LoraStack(a, b, ranks, torch.full((num_slots,), 0.5, device=stage.device))
+    scales = torch.full((num_slots, 1), 0.5, device=stage.device)
+    stack = LoraStack.full(a[:, None], b, scales, stage.kernels.upload([0, outputs]))
     slots = torch.arange(len(x), device=stage.device) % num_slots
 
     def run(rows: slice) -> Tensor:
         y = x.new_zeros(len(x[rows]), outputs)
-        stage.kernels.add_lora(y, 0, x[rows], stack, slots[rows].clone())
+        stage.kernels.add_lora(y, x[rows], stack, RowSlots(slots[rows].clone()))
         return y
 
     def exact(rows: Tensor) -> Tensor:

@@ -1,15 +1,18 @@
-"""The adapter slots over one linear module on one rank.
+"""The adapter slots over one fused projection on one rank.
 
 The LoRA matrices of every slot are allocated at start-up. Buffers that few adapters need are allocated on first use.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from enum import IntFlag
+from itertools import accumulate, pairwise
 from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from ..batch import RowAdapters
 from ..checkpoint import ALL, Shard
 from ..kernels.operands import LoraStack, Weight
 from ..kernels.reference import Kernels
@@ -19,12 +22,21 @@ T = TypeVar("T")
 
 
 class AdapterOps(IntFlag):
-    """The operations that an adapter adds to a module's forward pass."""
+    """The operations that an adapter adds to a projection's forward pass."""
 
     NONE = 0
     LORA = 1
     RESCALING = 2  # DoRA or a bias gives each output a gain and a shift.
     REPLACED_WEIGHTS = 4  # The host selects the rows for these, so the step can be neither recorded nor captured.
+
+
+@dataclass(frozen=True, slots=True)
+class _Replacement:
+    """The rows of one module's weight that an adapter replaces."""
+
+    weight: Weight
+    bias: Tensor | None  # This is the base model's bias.
+    columns: Tensor  # These are the columns of the fused projection's output that the weight computes.
 
 
 class Adaptable(Protocol):
@@ -49,13 +61,10 @@ def _shard_outputs(shard: Shard, values: Floats) -> Tensor:
     return padded
 
 
-def output_factors(
+def _shard_factors(
     shard: Shard, adapter: Adapter, bias: Tensor | None, adds_bias: bool, dtype: torch.dtype
 ) -> Tensor | None:
-    """Returns the gains and the shifts that an adapter gives a shard's outputs, as [2, width], or None if it has none.
-
-    `adds_bias` is True on the ranks that add this module's biases, and `bias` is the base model's on those ranks.
-    """
+    """Returns the gains and the shifts that an adapter gives a shard's outputs, as [2, width], or None."""
     gain = adapter.gains.get(shard.module)
     shift = adapter.shifts.get(shard.module)
     new_bias = adapter.tensors.get(f"{shard.module}.bias")
@@ -73,49 +82,80 @@ def output_factors(
     return torch.stack([gains, shifts])
 
 
-class ModuleSlots:
-    """The slots over one shard. An adapter is sharded like the base weight: B by its outputs and A by its inputs."""
+def no_factors(width: int) -> Tensor:
+    """Returns the gains and the shifts that change no output."""
+    return torch.tensor([[1.0], [0.0]]).expand(2, width)
 
-    def __init__(self, shard: Shard, first_column: int, stack: LoraStack, bias: Tensor | None, adds_bias: bool) -> None:
-        """`first_column` is where the shard's outputs start in the fused matmul's result.
 
-        `output_factors` explains `bias` and `adds_bias`.
-        """
-        self._shard = shard
-        self._first_column = first_column
+def columns_of(shards: Sequence[Shard]) -> list[slice]:
+    """Returns the columns of each shard in the output of their fused projection."""
+    return [slice(*ends) for ends in pairwise(accumulate((shard.width for shard in shards), initial=0))]
+
+
+def output_factors(
+    shards: Sequence[Shard], adapter: Adapter, bias: Tensor | None, adds_bias: bool, dtype: torch.dtype
+) -> Tensor | None:
+    """Returns the gains and the shifts that an adapter gives a fused projection, as [2, out_features], or None.
+
+    `adds_bias` is True on the ranks that add the projection's biases, and `bias` is the base model's on those ranks.
+    """
+    factors = None
+    for shard, columns in zip(shards, columns_of(shards), strict=True):
+        own = _shard_factors(shard, adapter, None if bias is None else bias[columns], adds_bias, dtype)
+        if own is not None:
+            if factors is None:
+                factors = no_factors(sum(shard.width for shard in shards)).clone()
+            factors[:, columns] = own
+    return factors
+
+
+class LinearSlots:
+    """The slots over the shards of one fused projection.
+
+    An adapter is sharded like the base weight, B by its outputs and A by its inputs, so it needs no collective.
+    """
+
+    def __init__(self, shards: Sequence[Shard], stack: LoraStack, bias: Tensor | None, adds_bias: bool) -> None:
+        """`output_factors` explains `bias` and `adds_bias`."""
+        self._shards = shards
+        self._columns = columns_of(shards)
         self._stack = stack
         self._bias = bias
         self._adds_bias = adds_bias
         self._lora_slots: set[int] = set()
         self._rescaled_slots: set[int] = set()
-        self._factors: Tensor | None = None  # The factors are the operand of `Kernels.rescale`.
-        # A slot's replacement is a weight, and the columns that it computes.
-        self._replacements: dict[int, tuple[Weight, Tensor]] = {}
+        self._factors: Tensor | None = None  # The factors are the operand of `Kernels.add_lora`.
+        self._replacements: dict[int, list[_Replacement]] = {}  # The key is a slot.
 
     def load(self, slot: int, adapter: Adapter, kernels: Kernels) -> AdapterOps:
-        ops = self._load_lora(slot, adapter) | self._load_factors(slot, adapter)
-        return ops | self._load_replacement(slot, adapter, kernels)
+        ops = self._load_loras(slot, adapter) | self._load_factors(slot, adapter)
+        self._replacements.pop(slot, None)
+        for shard, columns in zip(self._shards, self._columns, strict=True):
+            ops |= self._load_replacement(slot, adapter, shard, columns, kernels)
+        return ops
 
-    def _load_lora(self, slot: int, adapter: Adapter) -> AdapterOps:
+    def _load_loras(self, slot: int, adapter: Adapter) -> AdapterOps:
         stack = self._stack
-        if (matrices := adapter.modules.get(self._shard.module)) is None:
-            if slot in self._lora_slots:
-                self._lora_slots.remove(slot)
-                stack.ranks[slot] = 0
+        if slot in self._lora_slots:
+            self._lora_slots.remove(slot)
+            stack.ranks[slot] = 0
+        if not any(shard.module in adapter.modules for shard in self._shards):
             return AdapterOps.NONE
-        lora_rank = len(matrices.a)
-        stack.a[slot, lora_rank:] = 0
-        stack.b[slot, lora_rank:] = 0
-        stack.a[slot, :lora_rank] = torch.tensor(matrices.a[:, self._shard.inputs or ALL])
-        stack.b[slot, :lora_rank] = _shard_outputs(self._shard, matrices.b).T
-        stack.ranks[slot] = lora_rank
-        stack.scales[slot] = matrices.scale
+        stack.a[slot] = 0
+        stack.b[slot] = 0
+        for part, (shard, columns) in enumerate(zip(self._shards, self._columns, strict=True)):
+            if (matrices := adapter.modules.get(shard.module)) is not None:
+                lora_rank = len(matrices.a)
+                stack.a[slot, part, :lora_rank] = torch.tensor(matrices.a[:, shard.inputs or ALL])
+                stack.b[slot, :lora_rank, columns] = _shard_outputs(shard, matrices.b).T
+                stack.ranks[slot, part] = lora_rank
+                stack.scales[slot, part] = matrices.scale
         self._lora_slots.add(slot)
         return AdapterOps.LORA
 
-    def _load_replacement(self, slot: int, adapter: Adapter, kernels: Kernels) -> AdapterOps:
-        shard = self._shard
-        self._replacements.pop(slot, None)
+    def _load_replacement(
+        self, slot: int, adapter: Adapter, shard: Shard, columns: slice, kernels: Kernels
+    ) -> AdapterOps:
         if (whole := adapter.tensors.get(f"{shard.module}.weight")) is not None:
             values = whole[shard.outputs, shard.inputs or ALL]
             outputs = torch.arange(shard.width)
@@ -127,17 +167,19 @@ class ModuleSlots:
             return AdapterOps.NONE
         if len(values):
             weight = kernels.pack(from_bits(values, self._stack.a.dtype))
-            self._replacements[slot] = weight, (self._first_column + outputs).to(kernels.device)
+            bias = None if self._bias is None else self._bias[columns].clone()
+            replacement = _Replacement(weight, bias, (columns.start + outputs).to(kernels.device))
+            self._replacements.setdefault(slot, []).append(replacement)
         return AdapterOps.REPLACED_WEIGHTS  # All ranks must run a step the same way, even those with no such rows.
 
     def _load_factors(self, slot: int, adapter: Adapter) -> AdapterOps:
-        stack = self._stack
-        factors = output_factors(self._shard, adapter, self._bias, self._adds_bias, stack.a.dtype)
+        b = self._stack.b
+        factors = output_factors(self._shards, adapter, self._bias, self._adds_bias, b.dtype)
         if factors is None and slot not in self._rescaled_slots:
             return AdapterOps.NONE
-        identity = torch.tensor([[1.0], [0.0]])
+        identity = no_factors(b.shape[2])
         if self._factors is None:
-            self._factors = identity.repeat(len(stack.ranks) + 1, 1, self._shard.width).to(stack.a.device)
+            self._factors = identity.repeat(len(b), 1, 1).to(b.device)
         if factors is None:
             self._factors[slot] = identity
             self._rescaled_slots.remove(slot)
@@ -146,11 +188,16 @@ class ModuleSlots:
         self._rescaled_slots.add(slot)
         return AdapterOps.RESCALING
 
-    def apply(self, kernels: Kernels, y: Tensor, x: Tensor, slots: Tensor, in_use: frozenset[int]) -> None:
+    def is_active(self, adapters: RowAdapters) -> bool:
+        """True if any adapter in the batch changes this projection."""
+        changed = (self._lora_slots, self._rescaled_slots, self._replacements)
+        return any(slot in slots for slots in changed for slot in adapters.in_use)
+
+    def apply(self, kernels: Kernels, y: Tensor, x: Tensor, adapters: RowAdapters) -> None:
         """Turns the base model's outputs y, in place, into the outputs of each row's adapter."""
-        for (weight, columns), rows in rows_by_slot(self._replacements, slots, in_use):
-            y[rows[:, None], columns] = kernels.linear(x[rows], weight, self._bias)
-        if not self._lora_slots.isdisjoint(in_use):
-            kernels.add_lora(y, self._first_column, x, self._stack, slots)
-        if self._factors is not None and not self._rescaled_slots.isdisjoint(in_use):
-            kernels.rescale(y, self._first_column, self._factors, slots)
+        for replacements, rows in rows_by_slot(self._replacements, adapters.slots, adapters.in_use):
+            for replacement in replacements:
+                y[rows[:, None], replacement.columns] = kernels.linear(x[rows], replacement.weight, replacement.bias)
+        factors = None if self._rescaled_slots.isdisjoint(adapters.in_use) else self._factors
+        if factors is not None or not self._lora_slots.isdisjoint(adapters.in_use):
+            kernels.add_lora(y, x, self._stack, adapters.row_slots, factors)

@@ -1,8 +1,9 @@
 """These are the types that the kernels take and return."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -68,12 +69,44 @@ class Weight:
 
 @dataclass(frozen=True, slots=True)
 class LoraStack:
-    """One module's LoRA matrices for every adapter slot. Beyond a slot's rank, `a` and `b` are zero."""
+    """The LoRA matrices of a fused projection for every adapter slot. Beyond a LoRA's rank, `a` and `b` are zero.
 
-    a: Tensor  # [num_slots, max_rank, in_features]
+    A *part* is one of the fused modules, such as q, k or v. Each has its own LoRA, and its own columns of `b`.
+    """
+
+    a: Tensor  # [num_slots, num_parts, max_rank, in_features]
     b: Tensor  # [num_slots, max_rank, out_features]
-    ranks: Tensor  # [num_slots] int64; 0 where the slot's adapter does not target this module
-    scales: Tensor  # [num_slots] float32
+    ranks: Tensor  # [num_slots, num_parts] int64; 0 where the slot's adapter does not target the part
+    scales: Tensor  # [num_slots, num_parts] float32
+    bounds: Tensor  # [num_parts + 1] int64, the first column of each part, and then out_features
+
+    @classmethod
+    def empty(
+        cls, num_slots: int, max_rank: int, in_features: int, widths: Sequence[int], dtype: torch.dtype,
+        device: torch.device,
+    ) -> "LoraStack":  # fmt: skip
+        """Returns a stack whose slots target nothing, for parts of these widths."""
+        return cls(
+            a=torch.empty(num_slots, len(widths), max_rank, in_features, dtype=dtype, device=device),
+            b=torch.empty(num_slots, max_rank, sum(widths), dtype=dtype, device=device),
+            ranks=torch.zeros(num_slots, len(widths), dtype=torch.int64, device=device),
+            scales=torch.zeros(num_slots, len(widths), dtype=torch.float32, device=device),
+            bounds=torch.tensor([0, *accumulate(widths)], device=device),
+        )
+
+    @classmethod
+    def full(cls, a: Tensor, b: Tensor, scales: Tensor, bounds: Tensor) -> "LoraStack":
+        """Returns the stack in which every LoRA has all the ranks of `a` and `b`."""
+        return cls(a, b, torch.full_like(scales, a.shape[2], dtype=torch.int64), scales, bounds)
+
+
+@dataclass(slots=True)
+class RowSlots:
+    """The adapter slot of each row in one pass. It must not outlive the pass, whose stacks have equally many slots."""
+
+    slots: Tensor  # [num_rows] int64, negative for a row without an adapter
+    # The GPU back end sorts the rows by slot in the pass's first LoRA, and keeps the result here for the others.
+    groups: tuple[Tensor, Tensor] | None = None  # These are an order and its starts, as in `Routing`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,12 +189,19 @@ class Routing:
 
 @dataclass(frozen=True, slots=True)
 class ExpertLora:
-    """One adapter's LoRAs on the same projection of every expert. An expert with a lower rank is padded with zeros."""
+    """One adapter's LoRAs on a fused projection of every expert, laid out like a `LoraStack` with experts for slots.
 
-    a: Tensor  # [num_experts, lora_rank, in_features]; the rank is 0 if the adapter has only factors
+    A part or an expert with a lower rank is padded with zeros.
+    """
+
+    a: Tensor  # [num_experts, num_parts, lora_rank, in_features]; the rank is 0 if the adapter has only factors
     b: Tensor  # [num_experts, lora_rank, out_features]
-    scales: Tensor  # [num_experts] float32
+    scales: Tensor  # [num_experts, num_parts] float32
     factors: Tensor | None = None  # [num_experts, 2, out_features] float32, gains then shifts
+
+    @property
+    def lora_rank(self) -> int:
+        return self.b.shape[1]
 
 
 class ExpertLoras:
@@ -170,9 +210,12 @@ class ExpertLoras:
     The tuned kernels find them through a table of addresses, so a recording or a CUDA graph outlives any adapter.
     """
 
-    def __init__(self, num_slots: int, max_rank: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, num_slots: int, max_rank: int, widths: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> None:
         self.max_rank = max_rank
-        self.width = width
+        self.num_parts = len(widths)
+        self.bounds = torch.tensor([0, *accumulate(widths)], device=device)
         self.dtype = dtype
         self.by_slot: dict[int, ExpertLora] = {}
         # A slot's row has the LoRA rank, then the addresses of a, b, scales and factors. Whatever is missing is 0.
@@ -181,7 +224,7 @@ class ExpertLoras:
     def put(self, slot: int, lora: ExpertLora) -> None:
         """Gives a slot that no step is using its LoRA, whose tensors must be whole and contiguous allocations."""
         addresses = [0 if part is None else part.data_ptr() for part in (lora.a, lora.b, lora.scales, lora.factors)]
-        self.table[slot] = torch.tensor([lora.a.shape[1], *addresses])
+        self.table[slot] = torch.tensor([lora.lora_rank, *addresses])
         self.by_slot[slot] = lora
 
     def remove(self, slot: int) -> None:

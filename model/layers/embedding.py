@@ -179,8 +179,8 @@ class Head:
         self._added: dict[int, tuple[Weight, Tensor]] = {}  # Each slot's added tokens have a weight and a bias.
 
     def load(self, slot: int, adapter: Adapter, kernels: Kernels) -> None:
-        for module in self._linear.modules:
-            module.load(slot, adapter, kernels)
+        if self._linear.slots is not None:
+            self._linear.slots.load(slot, adapter, kernels)
         self._vocab_sizes[slot] = adapter.vocab_size or self._vocab_size
         self._added.pop(slot, None)
         if adapter.vocab_size > self._vocab_size and self._group.rank == 0:

@@ -30,13 +30,13 @@ class Linear:
         weights = [tied_weight] if tied_weight else loader.fused_weights(shards)
         bias = loader.bias(shards)
         self._matmuls = _with_biases(weights, bias)
-        self.modules = loader.adapter_slots(shards, weights[0].in_features, bias)
+        self.slots = loader.adapter_slots(shards, weights[0].in_features, bias)
 
     def __call__(self, x: Tensor, adapters: RowAdapters) -> Tensor:
         parts = [self._kernels.linear(x, weight, bias) for weight, bias in self._matmuls]
         y = parts[0] if len(parts) == 1 else self._kernels.concatenate(parts)
-        for module in self.modules if adapters.in_use else ():
-            module.apply(self._kernels, y, x, adapters.slots, adapters.in_use)
+        if self.slots is not None and adapters.in_use:
+            self.slots.apply(self._kernels, y, x, adapters)
         return y
 
 
@@ -49,12 +49,12 @@ class ExpertLinear:
         biases = [bias for shards in experts if (bias := loader.bias(shards)) is not None]
         bias = torch.stack(biases) if biases else None
         self._matmuls = _with_biases(weights, bias)
-        self._modules = loader.expert_slots(experts, weights[0].in_features, bias)
+        self._slots = loader.expert_slots(experts, weights[0].in_features, bias)
 
     def __call__(self, x: Tensor, routing: Routing, adapters: RowAdapters) -> Tensor:
         """x has a row either for each token or for each pair."""
         parts = [self._kernels.expert_linear(x, weight, routing, bias) for weight, bias in self._matmuls]
         y = parts[0] if len(parts) == 1 else self._kernels.concatenate(parts)
-        for module in self._modules if adapters.in_use else ():
-            module.apply(self._kernels, y, x, routing, adapters.slots, adapters.in_use)
+        if self._slots is not None and adapters.in_use:
+            self._slots.apply(self._kernels, y, x, routing, adapters)
         return y

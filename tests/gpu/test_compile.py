@@ -13,10 +13,10 @@ from support.environment import DEVICE
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="it needs no GPU, whose time is better spent")
 
 # These functions are inlined into the kernels, and never launched.
-HELPERS = {"_scale_and_bias", "_rows_of_slot", "_empty_softmax", "_merge_softmax", "_mix32", "_reduce"}
+HELPERS = {"_scale_and_bias", "_empty_softmax", "_merge_softmax", "_mix32", "_reduce"}
 HELPERS |= {"_noise_words", "_estimate_noise", "_exact_argmax"}
 HELPERS |= {"_convolve", "_softplus", "_load_token"}
-HELPERS |= {"_find_tile", "_pairs_of_tile", "_address"}
+HELPERS |= {"_find_tile", "_pairs_of_tile", "_address", "_shrink_tile", "_expand_tile", "_rescale_tile"}
 HELPERS |= {"_to_cache", "_load_cached"}
 HELPERS |= {"_permute_bytes", "_mask_and_set", "_unpair", "_look_up_bytes", "_look_up", "_decode", "_load_groups"}
 HELPERS |= {"load_tile", "source_of", "_add_product"}

@@ -13,7 +13,7 @@ from outrider.model import sampler
 from outrider.model.kernels.gpu import choose
 from outrider.model.kernels.gpu.back_end import TritonKernels
 from outrider.model.kernels.noise import gumbel, noise_key
-from outrider.model.kernels.operands import NO_TOKEN, PADDING, LoraStack, Rows
+from outrider.model.kernels.operands import NO_TOKEN, PADDING, Rows
 from outrider.model.kernels.probe import find_fault
 from outrider.model.kernels.reference import Kernels
 from outrider.model.kernels.select import open_triton
@@ -105,27 +105,6 @@ def test_without_batch_invariance_the_matmul_is_torchs(device, monkeypatch):
     x, matrix, bias = normal(5, 40), normal(9, 40), normal(9)
     device_x, device_bias = on_device(x, bias)
     assert_close(kernels.linear(device_x, kernels.pack(matrix), device_bias), x @ matrix.T + bias)
-
-
-@each_dtype
-def test_lora_matches_the_reference_in_any_batch(kernels, dtype):
-    a, b = (normal(3, 20, 700) * 700**-0.5).to(dtype), (normal(3, 20, 150) / 4).to(dtype)
-    a[0, 3:] = b[0, 3:] = 0
-    a[1] = b[1] = torch.nan  # A slot whose adapter does not target this module may hold anything.
-    parts = (a, b, torch.tensor([3, 0, 20]), torch.tensor([0.5, 1.0, 2.0]))
-    x = normal(19, 700)
-    before = normal(19, 161)
-    slots = torch.tensor([2, -1, 0, 1, 0, *[2] * 13, 0])
-    stack = LoraStack(*on_device(*parts))
-    y, device_x, device_slots = on_device(before, x, slots)
-    kernels.add_lora(y, 4, device_x, stack, device_slots)
-    expected = before.clone()
-    REFERENCE.add_lora(expected, 4, x, LoraStack(*parts), slots)
-    assert_close(y, expected, dtype)
-    assert torch.equal(y[[1, 3]].cpu(), before[[1, 3]])
-    alone, device_x, device_slots = on_device(before[17:], x[17:], slots[17:])
-    kernels.add_lora(alone, 4, device_x, stack, device_slots)
-    assert torch.equal(alone, y[17:])
 
 
 @pytest.mark.parametrize("width", [1, 100, 1500])

@@ -29,9 +29,9 @@ class CapturableKernels(Kernels):
         add_expert_lora = super().add_expert_lora
         launch(lambda: add_expert_lora(*operands))
 
-    def add_lora(self, y, first_column, x, stack, slots):
+    def add_lora(self, *operands):
         add_lora = super().add_lora
-        launch(lambda: add_lora(y, first_column, x, stack, slots))
+        launch(lambda: add_lora(*operands))
 
     def attention(self, qkv, cache, rope, rows, window, options=PLAIN_ATTENTION):
         y = qkv.new_empty(len(qkv), options.num_heads(qkv, cache) * cache.shape[-1])

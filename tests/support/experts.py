@@ -88,30 +88,32 @@ def check_lora(operands, depth, width, dtype, is_per_pair, lora_rank):
     """The slots hold a LoRA, one with factors, factors alone, and an adapter that has been removed."""
     num_rows, num_experts = operands.logits.shape
     device = operands.kernels.device
-    loras = ExpertLoras(4, lora_rank + 1, width, dtype, device)
+    widths = [width // 2, width - width // 2]
+    loras = ExpertLoras(4, lora_rank + 1, widths, dtype, device)
     for slot, own_rank in enumerate((lora_rank, lora_rank + 1, 0, 1)):
-        a = operands.normal(num_experts, own_rank, depth, spread=depth**-0.5).to(dtype)
+        a = operands.normal(num_experts, 2, own_rank, depth, spread=depth**-0.5).to(dtype)
         b = operands.normal(num_experts, own_rank, width, spread=lora_rank**-0.5).to(dtype)
         factors = operands.normal(num_experts, 2, width) if slot else None
-        loras.put(slot, ExpertLora(a, b, operands.normal(num_experts), factors))
+        loras.put(slot, ExpertLora(a, b, operands.normal(num_experts, 2), factors))
     loras.remove(3)
     slots = (torch.arange(num_rows, device=device).flip(0) + 2) % 5 - 1
     x = operands.inputs(depth, is_per_pair)
-    y = operands.inputs(width + 7, is_per_pair=True)
+    y = operands.inputs(width, is_per_pair=True)
     expected = y.double()
     for row, slot in enumerate(slots.tolist()):
         if lora := loras.by_slot.get(slot):
             experts = operands.chosen[row]
-            outputs = expected[row, :, 4:-3]
-            deltas = x[row, :, None].double() @ lora.a[experts].double().mT @ lora.b[experts].double()
-            outputs += deltas[:, 0] * lora.scales[experts, None]
+            outputs = expected[row]
+            for part, (own, b) in enumerate(zip(outputs.split(widths, 1), lora.b.split(widths, 2), strict=True)):
+                deltas = x[row, :, None].double() @ lora.a[experts, part].double().mT @ b[experts].double()
+                own += deltas[:, 0] * lora.scales[experts, part, None]
             if lora.factors is not None:
                 outputs.mul_(lora.factors[experts, 0]).add_(lora.factors[experts, 1])
 
     def run(rows):
         outputs = y[rows].flatten(0, 1).clone()
         routing = operands.route(rows)
-        operands.kernels.add_expert_lora(outputs, 4, x[rows].flatten(0, 1), loras, routing, slots[rows].clone())
+        operands.kernels.add_expert_lora(outputs, x[rows].flatten(0, 1), loras, routing, slots[rows].clone())
         return outputs
 
     operands.check(run, expected)

@@ -61,20 +61,24 @@ struct ExpertLora {
 };
 
 // The pairs are taken in the order of their experts, so that those of one expert find its matrices in cache.
-void add_expert_lora(Pool& pool, float* y, const float* x, const ExpertLora* table, const int64_t* slots,
-                     const int64_t* experts, const int64_t* order, const int64_t* starts, int64_t dtype,
-                     int64_t num_experts, int64_t per_token, int64_t pairs_per_row, int64_t in, int64_t out,
-                     int64_t y_stride) {
+void add_expert_lora(Pool& pool, float* y, const float* x, const ExpertLora* table, const int64_t* bounds,
+                     const int64_t* slots, const int64_t* experts, const int64_t* order, const int64_t* starts,
+                     int64_t dtype, int64_t num_experts, int64_t per_token, int64_t pairs_per_row, int64_t in,
+                     int64_t out, int64_t num_parts) {
   with_float_type(dtype, [&]<class T>(T*) {
     pool.run(starts[num_experts], [&](int64_t task) {
       const int64_t pair = order[task], expert = experts[pair], slot = slots[pair / per_token];
       if (slot < 0) return;
       const auto& [lora_rank, a, b, scales, factors] = table[slot];
-      float* row = y + pair * y_stride;
-      if (lora_rank)
-        add_lora_to_row(row, x + pair / pairs_per_row * in, static_cast<const T*>(a) + expert * lora_rank * in,
-                        static_cast<const T*>(b) + expert * lora_rank * out, scales[expert], lora_rank, in, out);
-      if (factors) rescale_row(row, factors + 2 * expert * out, out);
+      float* row = y + pair * out;
+      for (int64_t part = 0; lora_rank && part < num_parts; ++part) {
+        const int64_t entry = expert * num_parts + part, left = bounds[part];
+        add_delta<1, T>({row + left, 0}, {x + pair / pairs_per_row * in, 0},
+                        static_cast<const T*>(a) + entry * lora_rank * in,
+                        {static_cast<const T*>(b) + expert * lora_rank * out + left, out}, scales[entry], lora_rank, in,
+                        bounds[part + 1] - left);
+      }
+      if (factors) rescale_row(row, factors + 2 * expert * out, factors + (2 * expert + 1) * out, out);
     });
   });
 }

@@ -12,28 +12,6 @@
 
 namespace kernels {
 
-// a is [slot][max_rank][in] and b is [slot][max_rank][out]. A row whose slot is negative has no adapter.
-void add_lora(Pool& pool, float* y, const float* x, const void* a, const void* b, const int64_t* ranks,
-              const float* scales, const int64_t* slots, int64_t dtype, int64_t rows, int64_t in, int64_t out,
-              int64_t y_stride, int64_t max_rank) {
-  with_float_type(dtype, [&]<class T>(T*) {
-    pool.run(rows, [&](int64_t row) {
-      const int64_t slot = slots[row];
-      if (slot < 0 || ranks[slot] == 0) return;
-      add_lora_to_row(y + row * y_stride, x + row * in, static_cast<const T*>(a) + slot * max_rank * in,
-                      static_cast<const T*>(b) + slot * max_rank * out, scales[slot], ranks[slot], in, out);
-    });
-  });
-}
-
-// factors is [slot][2][width]: the gains, then the shifts.
-void rescale(Pool& pool, float* y, const float* factors, const int64_t* slots, int64_t rows, int64_t y_stride,
-             int64_t width) {
-  for_each_row(pool, rows, width, [&](int64_t row) {
-    if (slots[row] >= 0) rescale_row(y + row * y_stride, factors + 2 * slots[row] * width, width);
-  });
-}
-
 // keys is [row][2]. A row whose key is negative gets no noise.
 void choose(Pool& pool, const float* scores, const int64_t* keys, Choice* choices, int64_t rows, int64_t width) {
   pool.run(rows, [&](int64_t row) {
@@ -62,8 +40,6 @@ int64_t panel_width() { return kPanel; }
 int64_t stripe_width() { return kStripe; }
 }
 
-EXPORT(add_lora)
-EXPORT(rescale)
 EXPORT(choose)
 EXPORT(all_reduce)
 EXPORT(replay)

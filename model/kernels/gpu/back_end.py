@@ -13,6 +13,7 @@ from ..operands import (
     LoraStack,
     Routing,
     Rows,
+    RowSlots,
     Weight,
     dense,
 )
@@ -64,16 +65,14 @@ class TritonKernels(Kernels):
             return quantized_matmul.expert_linear(dense(x), weight, routing, bias, self.tiles, self._tables)
         return experts.expert_linear(dense(x), weight, routing, bias, self.tiles)
 
-    def add_expert_lora(
-        self, y: Tensor, first_column: int, x: Tensor, loras: ExpertLoras, routing: Routing, slots: Tensor
-    ) -> None:
-        expert_lora.add_expert_lora(dense(y), first_column, dense(x), loras, routing, slots, self.tiles)
+    def add_expert_lora(self, y: Tensor, x: Tensor, loras: ExpertLoras, routing: Routing, slots: Tensor) -> None:
+        expert_lora.add_expert_lora(dense(y), x, loras, routing, slots, self.tiles)
 
     def combine(self, y: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None) -> Tensor:
         return experts.combine(dense(y), routing, shared)
 
-    def add_lora(self, y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
-        lora.add_lora(dense(y), first_column, dense(x), stack, slots, self.tiles)
+    def add_lora(self, y: Tensor, x: Tensor, stack: LoraStack, rows: RowSlots, factors: Tensor | None = None) -> None:
+        lora.add_lora(dense(y), x, stack, rows, factors, self.tiles)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
         y = torch.empty_like(x)

@@ -127,26 +127,35 @@ def _combine_kernel(
     tl.store(totals + row * width + columns, total, is_column)
 
 
+def group(keys: Tensor, num_groups: int) -> tuple[Tensor, Tensor]:
+    """Returns the `order` and the `starts` that `Routing` describes, for int64 keys. A negative key has no group."""
+    order = keys.new_empty(len(keys))
+    starts = keys.new_empty(num_groups + 1)
+    launch(_group_kernel, (num_groups + 1,), keys, order, starts, len(keys), PAIRS=_GROUPED_PAIRS)
+    return order, starts
+
+
 def route(logits: Tensor, per_token: int, rows: Rows, renormalizes: bool, scales: Tensor | None) -> Routing:
     num_rows, num_experts = logits.shape
     num_pairs = num_rows * per_token
     weights = logits.new_empty(num_rows, per_token)
     experts = logits.new_empty(num_pairs, dtype=torch.int64)
-    order = torch.empty_like(experts)
-    starts = experts.new_empty(num_experts + 1)
     launch(
         _route_kernel, (num_rows,), logits, rows.positions, scales, weights, experts, row_stride(logits), num_experts,
         PER_TOKEN=per_token, RENORMALIZES=renormalizes, EXPERTS=triton.next_power_of_2(num_experts),
         CHOICES=triton.next_power_of_2(per_token), num_warps=1,
     )  # fmt: skip
-    launch(_group_kernel, (num_experts + 1,), experts, order, starts, num_pairs, PAIRS=_GROUPED_PAIRS)
-    return Routing(weights, experts, order, starts)
+    return Routing(weights, experts, *group(experts, num_experts))
+
+
+def most_tiles_of(num_rows: int, num_groups: int, tile_rows: int) -> int:
+    """Returns the most tiles that any grouping of the rows can need. A group's last tile may hold a single row."""
+    num_groups = min(num_groups, num_rows)
+    return num_groups + (num_rows - num_groups) // tile_rows
 
 
 def most_tiles(routing: Routing, tile_rows: int) -> int:
-    """Returns the most tiles that any routing of this shape can need. Each expert may have one that is not full."""
-    num_pairs = len(routing.experts)
-    return min(num_pairs, num_pairs // tile_rows + routing.num_experts)
+    return most_tiles_of(len(routing.experts), routing.num_experts, tile_rows)
 
 
 def _tile(tiles: Tiles, num_rows: int) -> MatmulTile:

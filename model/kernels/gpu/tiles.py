@@ -61,13 +61,24 @@ class WideHeadTile:
     stages: int
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoraTile:
+    """The launch settings of LoRA's kernels. One tile serves every batch size."""
+
+    rows: int  # A tile of 64 rows or more would use wgmma, which the cast of x inside the kernel makes unsafe.
+    columns: int  # The product with B uses this BLOCK_N.
+    depth: int  # The product with A uses this BLOCK_K. It must divide `lora_piece_depth`.
+    warps: int
+    stages: int
+
+
 @dataclass(frozen=True, slots=True)
 class Tiles:
     """One entry of the table, which holds all the settings for a kind of card."""
 
     kind: str
     order: SumOrder
-    lora_depth: int  # The product with an adapter's A uses this BLOCK_K.
+    lora: LoraTile
     matmul: tuple[MatmulTile, ...]
     quantized_matmul: tuple[MatmulTile, ...]
     attention: tuple[AttentionTile, ...]
@@ -113,7 +124,7 @@ def read_tiles(capability: tuple[int, int], dtype: torch.dtype) -> Tiles:
     return Tiles(
         kind,
         SumOrder(**entry["order"]),
-        entry["lora_depth"],
+        LoraTile(**entry["lora"]),
         tuple(MatmulTile(**tile) for tile in entry["matmul"]),
         tuple(MatmulTile(**tile) for tile in entry["quantized_matmul"]),
         tuple(AttentionTile(**tile) for tile in entry["attention"]),

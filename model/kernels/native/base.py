@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..library import DTYPE_CODES, Library
 from ..memory import Arena, Scratch
-from ..operands import NO_NOISE, Choice, LoraStack, Weight, dense
+from ..operands import NO_NOISE, Choice, LoraStack, RowSlots, Weight, dense
 from ..reference import Kernels
 from .quantized import in_panels, quantized_arguments
 
@@ -125,15 +125,12 @@ class NativeBase(Kernels):
         else:
             self._call(f"quantized_{kernel}", *operands, *quantized_arguments(weight, self._has_bfloat16))
 
-    def add_lora(self, y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
-        _, max_rank, width = stack.b.shape
+    def add_lora(self, y: Tensor, x: Tensor, stack: LoraStack, rows: RowSlots, factors: Tensor | None = None) -> None:
+        _, num_parts, max_rank, _ = stack.a.shape
         self._call(
-            "add_lora", dense(y).data_ptr() + 4 * first_column, dense(x), stack.a, stack.b, stack.ranks, stack.scales,
-            slots, DTYPE_CODES[stack.a.dtype], *x.shape, width, y.shape[1], max_rank,
+            "add_lora", dense(y), dense(x), stack.a, stack.b, stack.ranks, stack.scales, stack.bounds, factors,
+            rows.slots, DTYPE_CODES[stack.a.dtype], *x.shape, y.shape[1], num_parts, max_rank,
         )  # fmt: skip
-
-    def rescale(self, y: Tensor, first_column: int, factors: Tensor, slots: Tensor) -> None:
-        self._call("rescale", dense(y).data_ptr() + 4 * first_column, factors, slots, *y.shape, factors.shape[2])
 
     def choose(self, scores: Tensor, keys: Sequence[tuple[int, int] | None]) -> list[Choice]:
         key_array = np.array([key or NO_NOISE for key in keys], np.int64)

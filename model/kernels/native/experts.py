@@ -45,13 +45,11 @@ class NativeExperts(NativeBase):
         self._multiply("expert_linear", operands, weight)
         return y
 
-    def add_expert_lora(
-        self, y: Tensor, first_column: int, x: Tensor, loras: ExpertLoras, routing: Routing, slots: Tensor
-    ) -> None:
+    def add_expert_lora(self, y: Tensor, x: Tensor, loras: ExpertLoras, routing: Routing, slots: Tensor) -> None:
         self._call(
-            "add_expert_lora", dense(y).data_ptr() + 4 * first_column, dense(x), loras.table, slots, routing.experts,
-            routing.order, routing.starts, DTYPE_CODES[loras.dtype], routing.num_experts, routing.weights.shape[1],
-            routing.pairs_per(x), x.shape[1], loras.width, y.shape[1],
+            "add_expert_lora", dense(y), dense(x), loras.table, loras.bounds, slots, routing.experts, routing.order,
+            routing.starts, DTYPE_CODES[loras.dtype], routing.num_experts, routing.weights.shape[1],
+            routing.pairs_per(x), x.shape[1], y.shape[1], loras.num_parts,
         )  # fmt: skip
 
     def combine(self, y: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None) -> Tensor:

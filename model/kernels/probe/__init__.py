@@ -9,7 +9,7 @@ from ....core.config import ModelConfig, RunnerConfig
 from ....core.model_spec import AttentionSpec, GatedDeltaSpec, LayerSpec, ModelSpec, QuantizationSpec
 from ..gpu.tiles import NARROW_HEAD_DIM
 from ..reference import Kernels
-from . import attention, dense, experts, recurrent, rowwise
+from . import attention, dense, experts, lora, recurrent, rowwise
 from .inputs import Cases, Inputs, batches
 from .layouts import ALL_LAYOUTS, layouts_of
 
@@ -80,6 +80,7 @@ def cases(tested: Kernels, dtype: torch.dtype, layouts: Sequence[str], extras: E
     """Yields a name and a case for each kernel. A case's operands do not depend on which extras are left out."""
     inputs = Inputs(tested, dtype)
     yield from dense.cases(inputs, layouts)
+    yield from lora.cases(inputs)
     yield from rowwise.cases(inputs)
     yield from attention.cases(inputs)
     if Extras.ATTENTION_OPTIONS in extras:

@@ -1,4 +1,4 @@
-"""The probe's cases for the matmul, LoRA and sampling."""
+"""The probe's cases for the matmul and sampling."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..noise import noise_key
-from ..operands import LoraStack
 from ..quantized import Matrix
 from ..reference import Kernels
 from .inputs import Cases, Inputs
@@ -16,7 +15,7 @@ from .inputs import Cases, Inputs
 def cases(inputs: Inputs, layouts: Sequence[str]) -> Cases:
     x = inputs.x
     matrix = inputs.matrix
-    outputs, width = matrix.shape
+    outputs = len(matrix)
 
     def matmul(operand: Matrix, kernels: Kernels, rows: slice) -> Tensor:
         return kernels.linear(x[rows], kernels.pack(operand), inputs.gain[:outputs])
@@ -24,18 +23,6 @@ def cases(inputs: Inputs, layouts: Sequence[str]) -> Cases:
     yield "matmul", partial(matmul, matrix)
     for layout in layouts:
         yield f"{layout} matmul", partial(matmul, inputs.quantized(layout, outputs))
-
-    ranks = torch.full((2,), 4, device=inputs.device)
-    a = (inputs.normal(2, 4, width) * width**-0.5).to(inputs.dtype)
-    b = inputs.normal(2, 4, outputs).to(inputs.dtype)
-    stack = LoraStack(a, b, ranks, inputs.normal(2).tanh() / 2)
-
-    def lora(kernels: Kernels, rows: slice) -> Tensor:
-        y = x[rows].clone()
-        kernels.add_lora(y, outputs // 3, x[rows], stack, inputs.index[rows] % 3 - 1)
-        return y
-
-    yield "LoRA", lora
 
     scores = inputs.normal(inputs.num_rows, 2100)
     keys = [noise_key(0, 0, row) if row % 3 else None for row in range(inputs.num_rows)]

@@ -36,15 +36,16 @@ def cases(inputs: Inputs, layouts: Sequence[str]) -> Cases:
         quantized = [inputs.quantized(layout, outputs, seed=expert) for expert in range(_EXPERTS)]
         yield f"{layout} experts", partial(mixture, quantized)
 
-    a = (inputs.normal(_EXPERTS, _LORA_RANK, width) * width**-0.5).to(inputs.dtype)
-    b = inputs.normal(_EXPERTS, _LORA_RANK, outputs).to(inputs.dtype)
-    loras = ExpertLoras(2, _LORA_RANK, outputs, inputs.dtype, inputs.device)
-    loras.put(0, ExpertLora(a, b, scales / 2))
-    loras.put(1, ExpertLora(a, b, scales / -2, inputs.normal(_EXPERTS, 2, outputs).tanh()))
+    a = (inputs.normal(_EXPERTS, 2, _LORA_RANK, width) * width**-0.5).to(inputs.dtype)
+    b = inputs.normal(_EXPERTS, _LORA_RANK, 2 * outputs).to(inputs.dtype)
+    lora_scales = inputs.normal(_EXPERTS, 2).tanh() / 2
+    loras = ExpertLoras(2, _LORA_RANK, (outputs, outputs), inputs.dtype, inputs.device)
+    loras.put(0, ExpertLora(a, b, lora_scales))
+    loras.put(1, ExpertLora(a, b, -lora_scales, inputs.normal(_EXPERTS, 2, 2 * outputs).tanh()))
 
     def lora(kernels: Kernels, rows: slice) -> Tensor:
         y = torch.ones(_PER_TOKEN * len(x[rows]), 2 * outputs, device=inputs.device)
-        kernels.add_expert_lora(y, outputs, x[rows], loras, route(kernels, rows), inputs.index[rows] % 3 - 1)
+        kernels.add_expert_lora(y, x[rows], loras, route(kernels, rows), inputs.index[rows] % 3 - 1)
         return y.view(len(x[rows]), -1)
 
     yield "LoRA on experts", lora

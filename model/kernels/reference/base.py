@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...host import side_stream
 from ..grouping import arrange, choose_grouping, widen
-from ..operands import LoraStack, Weight
+from ..operands import Weight
 from ..quantized import Matrix, QuantizedMatrix, join
 
 _CPU_TILE_ROWS = 16
@@ -134,20 +134,3 @@ class BaseKernels:
             y = torch.cat(list(self._panel_threads.map(multiply, panels)), dim=1)
         y = y if weight.scales is None else y * weight.scales
         return y if bias is None else y + bias
-
-    def add_lora(self, y: Tensor, first_column: int, x: Tensor, stack: LoraStack, slots: Tensor) -> None:
-        """Adds each row's LoRA delta to y, from `first_column` on. A row whose slot is negative has no adapter."""
-        _, max_rank, width = stack.b.shape
-        adapted = ((slots >= 0) & (stack.ranks[slots] > 0)).nonzero()[:, 0]
-        for rows in adapted.split(max(1, SCRATCH_ELEMENTS // (max_rank * max(width, x.shape[1])))):
-            row_slots = slots[rows]
-            inner = tree_sum(stack.a[row_slots] * x[rows, None]) * stack.scales[row_slots, None]  # [rows, max_rank]
-            y[rows, first_column : first_column + width] += tree_sum(stack.b[row_slots] * inner[..., None], dim=1)
-
-    def rescale(self, y: Tensor, first_column: int, factors: Tensor, slots: Tensor) -> None:
-        """Multiplies y in place, from `first_column` on, by the gains of each row's slot, and adds the slot's shifts.
-
-        factors: [num_slots + 1, 2, width] float32, gains then shifts. The last entry is the identity, for slot -1.
-        """
-        gains, shifts = factors[slots].unbind(1)
-        y[:, first_column : first_column + factors.shape[2]].mul_(gains).add_(shifts)

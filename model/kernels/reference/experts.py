@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..grouping import arrange_alike
-from ..operands import ExpertLoras, LoraStack, Routing, Rows, Weight
+from ..operands import ExpertLoras, LoraStack, Routing, Rows, RowSlots, Weight
 from ..quantized import Matrix, QuantizedMatrix, join, kind_of
-from .base import BaseKernels, tree_sum
+from .base import tree_sum
+from .lora import LoraKernels
 
 _Kind = TypeVar("_Kind", Tensor, QuantizedMatrix)
 
@@ -34,7 +35,7 @@ def group_pairs(weights: Tensor, experts: Tensor, num_experts: int) -> Routing:
     return Routing(weights, experts, order, starts)
 
 
-class ExpertKernels(BaseKernels):
+class ExpertKernels(LoraKernels):
     """An input x of these kernels has either one row for each pair, or one for each token, which its pairs share."""
 
     def pack_experts(self, experts: Iterable[Sequence[Matrix]], num_experts: int) -> Weight:
@@ -92,10 +93,8 @@ class ExpertKernels(BaseKernels):
                 y[pairs] = self.linear(x[pairs // routing.pairs_per(x)], own, None if bias is None else bias[expert])
         return y
 
-    def add_expert_lora(
-        self, y: Tensor, first_column: int, x: Tensor, loras: ExpertLoras, routing: Routing, slots: Tensor
-    ) -> None:
-        """Adds to y, from `first_column` on, the LoRA delta of each pair's expert under its token's adapter.
+    def add_expert_lora(self, y: Tensor, x: Tensor, loras: ExpertLoras, routing: Routing, slots: Tensor) -> None:
+        """Adds to y the LoRA deltas of each pair's expert under its token's adapter.
 
         It then applies that adapter's gains and shifts, if there are any. slots: [num_rows], negative for no adapter.
         """
@@ -105,14 +104,11 @@ class ExpertKernels(BaseKernels):
             if (lora := loras.by_slot.get(slot)) is None:
                 continue
             pairs = (pair_slots == slot).nonzero()[:, 0]
-            experts = routing.experts[pairs]
             outputs = y[pairs]
-            # The dense kernels do the work, with the experts in the place of their slots.
-            if lora_rank := lora.a.shape[1]:
-                stack = LoraStack(lora.a, lora.b, experts.new_full((routing.num_experts,), lora_rank), lora.scales)
-                self.add_lora(outputs, first_column, x[pairs // routing.pairs_per(x)], stack, experts)
-            if lora.factors is not None:
-                self.rescale(outputs, first_column, lora.factors, experts)
+            # The dense kernel does the work, with the experts in the place of its slots.
+            stack = LoraStack.full(lora.a, lora.b, lora.scales, loras.bounds)
+            experts = RowSlots(routing.experts[pairs])
+            self.add_lora(outputs, x[pairs // routing.pairs_per(x)], stack, experts, lora.factors)
             y[pairs] = outputs
 
     def combine(self, y: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from outrider.core.model_spec import SILU
 from outrider.model.kernels.native import NativeKernels
 from outrider.model.kernels.noise import gumbel, noise_key
-from outrider.model.kernels.operands import NO_TOKEN, LoraStack, Rows
+from outrider.model.kernels.operands import NO_TOKEN, Rows
 from outrider.model.kernels.probe import find_fault
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -41,18 +41,6 @@ def test_linear_and_embed_match_float64_in_any_batch(kernels, rows, width, out, 
     assert torch.equal(kernels.linear(x, weight, normal(out)), y + normal(out))
     for row in range(0, rows, 3):
         assert torch.equal(kernels.linear(x[row : row + 1], weight)[0], y[row])
-
-
-@given(rows=st.integers(1, 9), width=st.integers(1, 200))
-def test_rescale_applies_each_slots_gains_and_shifts(kernels, rows, width):
-    y = normal(rows, width + 5)
-    factors = normal(3, 2, width)
-    slots = torch.arange(rows) % 3 - 1
-    factors[-1] = torch.tensor([[1.0], [0.0]])
-    expected = y.clone()
-    expected[:, 2:-3] = y[:, 2:-3] * factors[slots, 0] + factors[slots, 1]
-    kernels.rescale(y, 2, factors, slots)
-    assert torch.equal(y, expected)
 
 
 @given(rows=st.integers(1, 9), width=st.integers(1, 200))
@@ -119,22 +107,6 @@ def test_a_replayed_function_gives_the_same_bits_and_corrupts_no_earlier_result(
     replayed = [kernels.run_or_replay(function, function, x) for x in inputs]
     assert all(map(torch.equal, replayed, expected)) and all(map(torch.equal, replayed, map(function, inputs)))
     assert calls[:-5] == ([3, 4] if isinstance(kernels, NativeKernels) else [3, 4, 3, 4, 3])
-
-
-@given(width=st.integers(1, 100), out=st.integers(1, 150), lora_rank=st.integers(1, 9), dtype=DTYPES)
-def test_lora_matches_float64(kernels, width, out, lora_rank, dtype):
-    a, b = normal(3, 9, width).to(dtype), normal(3, 9, out).to(dtype)
-    a[0, lora_rank:] = b[0, lora_rank:] = 0
-    a[1] = b[1] = torch.nan  # A slot whose adapter does not target this module may hold anything.
-    stack = LoraStack(a, b, torch.tensor([lora_rank, 0, 9]), torch.tensor([0.5, 1.0, 2.0]))
-    x, y = normal(5, width), normal(5, out + 7)
-    slots = [2, -1, 0, 1, 0]
-    expected = y.double()
-    for row, slot in enumerate(slots):
-        if slot in (0, 2):
-            expected[row, 4 : 4 + out] += stack.scales[slot] * (a[slot].double() @ x[row].double()) @ b[slot].double()
-    kernels.add_lora(y, 4, x, stack, torch.tensor(slots))
-    assert_close(y, expected)
 
 
 @settings(max_examples=50)
