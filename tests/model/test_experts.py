@@ -135,7 +135,7 @@ def test_slots_on_experts_take_memory_only_for_an_adapter_that_changes_them(zoo,
     slots = decoder._layers[0].ffn._down_proj._slots
     on_experts = save_adapter(model, tmp_path / "experts", target_modules=[], target_parameters=STACKS, r=3)
     decoder.load_adapter(0, read_adapter(on_experts, config))
-    assert {slot: lora.a.shape for slot, lora in slots._loras.by_slot.items()} == {0: (12, 3, 22)}
+    assert {slot: lora.a.shape for slot, lora in slots._loras.by_slot.items()} == {0: (12, 1, 3, 22)}
     held = weakref.ref(slots._loras.by_slot[0].a)
     decoder.load_adapter(0, read_adapter(zoo.adapter(model, modules=ATTENTION), config))
     assert held() is None
