@@ -71,11 +71,12 @@ class Collectives:
         self._group.allreduce([x]).wait()
         return x
 
-    def all_to_all(self, x: Tensor) -> Tensor:
-        """Cuts x into a slice for each rank, and returns [size, slice length] with this rank's slice from each."""
-        slices = x.new_empty(x.numel())
-        self._group.alltoall_base(slices, x.flatten(), [], []).wait()
-        return slices.view(self._size, -1)
+    def all_to_all(self, x: Tensor, lengths: list[int]) -> Tensor:
+        """Cuts x into this many rows for each rank, and returns [size, own length, ...] with every rank's cut."""
+        length = lengths[self._rank]
+        parts = x.new_empty(self._size, length, *x.shape[1:])
+        self._group.alltoall_base(parts.flatten(0, 1), x, [length] * self._size, lengths).wait()
+        return parts
 
     def gather(self, x: Tensor) -> list[Tensor]:
         """Returns every rank's x on rank 0, and an empty list on the other ranks."""

@@ -24,7 +24,7 @@ from .layers.embedding import Embeddings, Head
 from .layers.norm import ResidualNorm
 from .layers.per_layer_inputs import PerLayerInputs
 from .loader import Loader
-from .parallel import Group
+from .parallel import Addend, Group, Parts
 from .quantization.registry import Quantizer
 from .stored_weights import StoredWeights
 
@@ -162,10 +162,12 @@ class Decoder:
         """Runs a range of layers and returns the residual stream, normalized if the range includes the final norm."""
         rows = Rows(positions, sequences, block_tables)
         adapters = RowAdapters(slots, slots_in_use)
-        output = None  # Each norm first adds the previous block's output to the residual stream.
+        output: Addend | None = None  # Each norm first adds the previous block's output to the residual stream.
         for index, layer in enumerate(self._layers[first:stop], first):
             own_rows, cache = self.caches.of_layer(index, rows)
             output = layer.mix(residual, output, own_rows, adapters, cache)
             output = layer.transform(residual, output, rows, adapters, per_layer_inputs)
         normalized = self._final_norm(residual, adapters, output)
-        return normalized if stop > len(self._layers) else residual
+        if stop > len(self._layers):
+            return normalized
+        return self.group.join_rows(residual[output.rows], output) if isinstance(output, Parts) else residual

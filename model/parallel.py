@@ -1,5 +1,7 @@
 """The tensor-parallel group, which assigns each rank its shards and combines the ranks' results."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,11 +16,17 @@ from .shared_memory_reduce import open_shared_memory_reduce
 _MAX_GATHERED = 2**18
 
 
-def _sum_in_order(parts: Tensor) -> Tensor:
-    total, *others = parts.unbind()
-    for part in others:
-        total += part
-    return total
+@dataclass(frozen=True, slots=True)
+class Parts:
+    """An all-reduce that the next norm finishes. It holds every rank's partial sums of the rows that this rank adds."""
+
+    values: Tensor  # [num_ranks, own rows, width]
+    rows: slice  # In a small step these are all the rows. In a large one, each rank has its share.
+    num_rows: int
+    spare_rows: int = 0  # The last rank's share is shorter than the others' by this many rows.
+
+
+Addend = Tensor | Parts  # An addend is a block's output, which has yet to be added to the residual stream.
 
 
 class Group:
@@ -27,6 +35,7 @@ class Group:
     def __init__(self, kernels: Kernels, rank: int = 0, size: int = 1, address: Address | None = None) -> None:
         self.rank = rank
         self.size = size
+        self._kernels = kernels
         self._shared_memory = None
         self._keeps_order = kernels.is_batch_invariant
         if size > 1:
@@ -53,7 +62,12 @@ class Group:
         return slice(first * head_dim, (first + max(1, num_heads // self.size)) * head_dim)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Returns the sum of x over the ranks, added in rank order. It may overwrite x.
+        """Returns the sum of x over the ranks, added in rank order. It may overwrite x."""
+        parts = self.start_reduce(x)
+        return self.join_rows(self._kernels.sum_parts(parts.values), parts) if isinstance(parts, Parts) else parts
+
+    def start_reduce(self, x: Tensor) -> Addend:
+        """Returns either the sum of x over the ranks, or the parts that remain to be added. It may overwrite x.
 
         A library's all-reduce picks its order by the size of the message, which would break batch invariance.
         """
@@ -61,13 +75,26 @@ class Group:
             return x
         if self._shared_memory is not None:
             return self._shared_memory.all_reduce(x)
-        collectives = self._collectives
         if not self._keeps_order:
-            return collectives.all_reduce(x)
-        if x.numel() <= _MAX_GATHERED or self.size == 2 or x.numel() % self.size:
-            return _sum_in_order(collectives.all_gather(x))
-        # Each rank sums one slice. The additions are the same, and the traffic no longer grows with the group.
-        return collectives.all_gather(_sum_in_order(collectives.all_to_all(x))).view_as(x)
+            return self._collectives.all_reduce(x)
+        num_rows = len(x)
+        share = -(-num_rows // self.size)
+        lengths = [min(share, num_rows - rank * share) for rank in range(self.size)]
+        if x.numel() <= _MAX_GATHERED or self.size == 2 or lengths[-1] <= 0:
+            return Parts(self._collectives.all_gather(x), slice(0, num_rows), num_rows)
+        # Each rank sums its share of the rows. The additions are the same, and there is far less traffic.
+        first = self.rank * share
+        length = lengths[self.rank]
+        return Parts(self._collectives.all_to_all(x, lengths), slice(first, first + length), num_rows, share - length)
+
+    def join_rows(self, y: Tensor, parts: Parts) -> Tensor:
+        """Returns all the rows of a result, given those of `parts.rows`. With the spare rows too, y needs no copy."""
+        num_own = parts.values.shape[1]
+        if num_own == parts.num_rows:
+            return y
+        if len(y) < num_own + parts.spare_rows:
+            y = torch.cat([y, y.new_empty(parts.spare_rows, *y.shape[1:])])
+        return self._collectives.all_gather(y).flatten(0, 1)[: parts.num_rows]
 
     def check(self) -> None:
         """Raises if an all-reduce has given up waiting for a rank."""

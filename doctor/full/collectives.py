@@ -33,7 +33,11 @@ def _keep_to_loopback() -> None:
 def _check_calls(stage: Stage, group: Collectives) -> None:
     library = "NCCL" if stage.device.type == "cuda" else "gloo"
     x = stage.normal(64, stage.scale.target.hidden_size).float()
-    in_layers = {"all-gather": group.all_gather, "all-reduce": group.all_reduce, "all-to-all": group.all_to_all}
+    in_layers: dict[str, Callable[[Tensor], Tensor]] = {
+        "all-gather": group.all_gather,
+        "all-reduce": group.all_reduce,
+        "all-to-all": partial(group.all_to_all, lengths=[len(x)]),
+    }
     for name, call in in_layers.items():
         with stage.check(f"{library}'s {name}"):
             check_equal(_on_copy(call, x), x, "one rank's result and its input")

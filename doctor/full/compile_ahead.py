@@ -25,6 +25,7 @@ from .stage import Failure, Stage
 
 # Triton specializes on whether a size is a multiple of 16, not on the size, so a narrow matrix stands in for any.
 _OUTPUTS = 256
+_MAX_RANKS = 8
 
 
 def _kernels(tiles: Tiles) -> Kernels:
@@ -44,9 +45,13 @@ def _row_counts(listed: Sequence[Tile]) -> list[int]:
 
 
 def launch_matmul(tiles: Tiles, dtype: torch.dtype, depth: int, num_rows: int, has_bias: bool = False) -> None:
+    """Launches the matmul, and without a bias also the one that ends in an activation."""
     kernels = _kernels(tiles)
+    x = torch.zeros(num_rows, depth)
     weight = kernels.pack(torch.zeros(_OUTPUTS, depth, dtype=dtype))
-    kernels.linear(torch.zeros(num_rows, depth), weight, torch.zeros(_OUTPUTS) if has_bias else None)
+    kernels.linear(x, weight, torch.zeros(_OUTPUTS) if has_bias else None)
+    if not has_bias:
+        kernels.gated_linear(x, weight, None, SILU)
 
 
 def launch_attention(tiles: Tiles, dtype: torch.dtype, heads: AttentionSpec, num_rows: int, fp8: bool = False) -> None:
@@ -87,6 +92,7 @@ def launch_quantized(tiles: Tiles, dtype: torch.dtype, layout: str, num_rows: in
     x = torch.zeros(num_rows, _OUTPUTS)
     if moe is None:
         kernels.linear(x, kernels.pack(matrix))
+        kernels.gated_linear(x, kernels.pack(matrix), None, SILU)
         return
     count = moe.num_experts
     routing = group_pairs(torch.zeros(num_rows, count), torch.arange(count).repeat(num_rows), count)
@@ -107,13 +113,16 @@ def launch_lora(tiles: Tiles, dtype: torch.dtype, depth: int) -> None:
     _kernels(tiles).add_lora(torch.zeros(1, _OUTPUTS), x, stack, RowSlots(torch.zeros(1, dtype=torch.int64)))
 
 
-def _launch_rowwise(tiles: Tiles, spec: ModelSpec) -> None:
+def _launch_rowwise(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec) -> None:
     kernels = _kernels(tiles)
     x = torch.zeros(1, spec.hidden_size)
-    for addend in (None, x):
-        kernels.rms_norm(x, x[0], spec.final_norm.eps, addend)
+    parts = x.repeat(_MAX_RANKS, 1, 1)
+    kernels.rms_norm(x, x[0], spec.final_norm.eps, x)
+    for addend in (None, x, parts):
+        kernels.add_and_norm(x, x[0], spec.final_norm.eps, addend, dtype)
+    kernels.sum_parts(parts)
     kernels.norm_heads(x, x[:, : models.attention_of(spec).head_dim], spec.final_norm.eps)
-    kernels.activate(torch.zeros(1, 2 * models.ffn_of(spec).intermediate_size), SILU)
+    kernels.activate(torch.zeros(1, 2 * models.ffn_of(spec).intermediate_size), SILU, dtype)
     kernels.add_and_scale(x, x, torch.ones(1))
     kernels.soft_cap(torch.zeros(1, spec.vocab_size), 30.0)
     kernels.argmax(torch.zeros(1, spec.vocab_size), torch.zeros(1, 2, dtype=torch.int64))
@@ -129,6 +138,8 @@ def launch_probe_case(tiles: Tiles, dtype: torch.dtype, name: str, layouts: Sequ
 
 def model_jobs(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec) -> Iterator[Job]:
     """Yields jobs that make every launch of a model with these shapes, with each of the table's tiles."""
+    if tiles.on_trial:
+        yield from model_jobs(replace(tiles.with_trials(), on_trial={}), dtype, spec)
     for num_rows in _row_counts((*tiles.matmul, *tiles.attention)):
         yield partial(launch_attention, tiles, dtype, models.attention_of(spec), num_rows)
         for has_bias in {False, models.attention_of(spec).qkv_bias}:
@@ -136,7 +147,7 @@ def model_jobs(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec) -> Iterator[Jo
         if isinstance(moe := models.ffn_of(spec), MoeSpec):
             yield partial(launch_experts, tiles, dtype, moe, spec.hidden_size, num_rows)
     yield partial(launch_lora, tiles, dtype, spec.hidden_size)
-    yield partial(_launch_rowwise, tiles, spec)
+    yield partial(_launch_rowwise, tiles, dtype, spec)
 
 
 def all_jobs(tiles: Tiles, dtype: torch.dtype, scale: Scale) -> list[Job]:

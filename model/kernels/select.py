@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,7 +15,11 @@ from ..host import compute_capability, processor_facts
 from .gpu.tiles import TENSOR_CORE_CAPABILITY, read_tiles
 from .native import NativeKernels
 from .probe import ALL_EXTRAS, Extras, find_fault, layouts_of
+from .probe.trials import adopt_trials
 from .reference import Kernels
+
+if TYPE_CHECKING:
+    from .gpu.back_end import TritonKernels
 
 _AVX2_FLAGS = {"avx2", "fma", "f16c"}
 _VNNI_FLAGS = _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512vl", "avx512_vnni"}
@@ -23,6 +28,7 @@ _NATIVE_FLAGS = {"avx512": _VNNI_FLAGS | {"avx512_bf16"}, "avx512_vnni": _VNNI_F
 BACK_ENDS = ("triton", *_NATIVE_FLAGS, "reference")  # The fastest back end comes first.
 _FASTEST_NATIVE = BACK_ENDS[1]
 INTERPRETED_CAPABILITY = (9, 0)  # On CPU, Triton's interpreter runs the tiles of this kind of card.
+_REFUSED_TRIAL = "The faster {} tiles are not used, because on this card they give other bits or do not fit"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +69,8 @@ def open_native(name: str, threads: int) -> NativeKernels:
     return NativeKernels(name, library.origin, threads)
 
 
-def open_triton(device: torch.device, dtype: torch.dtype, batch_invariant: bool = True) -> Kernels:
-    """Returns the Triton back end with this card's tiles, or raises OSError if it cannot run here."""
+def open_triton(device: torch.device, dtype: torch.dtype, batch_invariant: bool = True) -> "TritonKernels":
+    """Returns the Triton back end with this card's usual tiles, or raises OSError if it cannot run here."""
     try:
         from triton import knobs
 
@@ -77,9 +83,17 @@ def open_triton(device: torch.device, dtype: torch.dtype, batch_invariant: bool 
         raise OSError("Triton's interpreter cannot multiply in bfloat16")
     capability = compute_capability(device) or INTERPRETED_CAPABILITY
     has_tensor_cores = capability >= TENSOR_CORE_CAPABILITY
-    kernels = TritonKernels(device, read_tiles(capability, dtype), batch_invariant and has_tensor_cores)
+    tiles = read_tiles(capability, dtype)
+    if device.type == "cuda":
+        tiles = replace(tiles, multiprocessors=torch.cuda.get_device_properties(device).multi_processor_count)
+    kernels = TritonKernels(device, tiles, batch_invariant and has_tensor_cores)
     kernels.has_int8 = has_tensor_cores
     return kernels
+
+
+def open_tried_triton(device: torch.device, dtype: torch.dtype, batch_invariant: bool = True) -> Kernels:
+    """Does what `open_triton` does, and adopts the tiles on trial that give the same bits on this card."""
+    return adopt_trials(open_triton(device, dtype, batch_invariant), dtype)
 
 
 def candidates(
@@ -89,7 +103,7 @@ def candidates(
     allowed = BACK_ENDS[BACK_ENDS.index(fastest) :]
     found: dict[str, Callable[[], Kernels]] = {}
     if fastest == "triton" or (device.type == "cuda" and fastest != "reference"):
-        found["triton"] = partial(open_triton, device, dtype, batch_invariant)
+        found["triton"] = partial(open_tried_triton, device, dtype, batch_invariant)
     if device.type == "cpu":
         found |= {name: partial(open_native, name, threads) for name in runnable_native_back_ends() if name in allowed}
     return found
@@ -142,6 +156,7 @@ def select_kernels(
         else:
             if fault is None:
                 warnings += _old_card_warnings(device, bool(layouts(kernels)), quantization == "int8")
+                warnings += [_REFUSED_TRIAL.format(trial) for trial in kernels.refused_trials]
                 return Selection(kernels, tuple(warnings))
             failure = f"The {name} kernels failed their start-up probe: {fault}"
         if device.type == "cuda":

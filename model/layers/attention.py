@@ -65,7 +65,7 @@ class Attention:
         else:
             qkv, gates = qkv.tensor_split([self._gate_column], dim=1)
             y = self._kernels.attention(qkv, cache, self._rope, rows, self._window, self._options)
-            y = self._kernels.gate(gates, y, SIGMOID)
+            y = self._kernels.gate(gates, y, SIGMOID, self._options.model_dtype)
         return self._o_proj(y, adapters)
 
 

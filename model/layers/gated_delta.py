@@ -27,6 +27,7 @@ class GatedDelta:
 
         config = loader.config
         self._kernels = loader.kernels
+        self._dtype = loader.dtype
         self._slot_size = spec.state_bytes(config.dtype, loader.group.size, config.max_proposal) // 4
         own = spec.per_rank(loader.group.size)
         keys = loader.group.share(spec.key_size)
@@ -66,4 +67,4 @@ class GatedDelta:
         inputs, z = self._in_proj(x, adapters).split([spec.input_size, spec.value_size], dim=1)
         y = self._kernels.gated_delta(inputs, self._weights, cache, rows)
         self._norm(y, adapters)
-        return self._out_proj(self._kernels.gate(z, y, SILU), adapters)
+        return self._out_proj(self._kernels.gate(z, y, SILU, self._dtype), adapters)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...core.model_spec import Activation
 from ..batch import RowAdapters
 from ..checkpoint import Shard
 from ..kernels.operands import Routing, Weight
@@ -30,6 +31,7 @@ class Linear:
         weights = [tied_weight] if tied_weight else loader.fused_weights(shards)
         bias = loader.bias(shards)
         self._matmuls = _with_biases(weights, bias)
+        self._dtype = loader.dtype
         self.slots = loader.adapter_slots(shards, weights[0].in_features, bias)
 
     def __call__(self, x: Tensor, adapters: RowAdapters) -> Tensor:
@@ -38,6 +40,12 @@ class Linear:
         if self.slots is not None and adapters.in_use:
             self.slots.apply(self._kernels, y, x, adapters)
         return y
+
+    def gated(self, x: Tensor, adapters: RowAdapters, activation: Activation) -> Tensor:
+        """Returns the second half of the outputs times the activation of the first, as the next matmul's input."""
+        if len(self._matmuls) > 1 or (self.slots is not None and self.slots.is_active(adapters)):
+            return self._kernels.activate(self(x, adapters), activation, self._dtype)
+        return self._kernels.gated_linear(x, *self._matmuls[0], activation)
 
 
 class ExpertLinear:

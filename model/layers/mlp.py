@@ -19,7 +19,6 @@ class GatedMlp:
         def name(role: Role) -> str:
             return loader.layout.name(role, layer)
 
-        self._kernels = loader.kernels
         self._activation = spec.activation
         share = loader.group.share(spec.intermediate_size)
         self._gate_up_proj = Linear(loader, Shard(name(Role.GATE_PROJ), share), Shard(name(Role.UP_PROJ), share))
@@ -27,4 +26,4 @@ class GatedMlp:
 
     def __call__(self, x: Tensor, rows: Rows, adapters: RowAdapters) -> Tensor:
         """Returns this rank's partial sum of the output."""
-        return self._down_proj(self._kernels.activate(self._gate_up_proj(x, adapters), self._activation), adapters)
+        return self._down_proj(self._gate_up_proj.gated(x, adapters, self._activation), adapters)

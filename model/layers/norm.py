@@ -12,6 +12,7 @@ from ..adapters.weights import Adapter, from_bits
 from ..batch import RowAdapters
 from ..kernels.reference import Kernels
 from ..loader import Loader
+from ..parallel import Addend, Parts
 
 
 class _NormWeights:
@@ -50,14 +51,31 @@ class ResidualNorm(_NormWeights):
     Normalizing cancels that division, provided that eps is divided by the square of the scale.
     """
 
-    def __init__(self, loader: Loader, module: str, spec: NormSpec, scale: float = 1.0) -> None:
+    def __init__(
+        self, loader: Loader, module: str, spec: NormSpec, scale: float = 1.0, feeds_matmuls: bool = False
+    ) -> None:
+        """With `feeds_matmuls`, nothing else reads the result, so it may be in the model's dtype."""
         super().__init__(loader, [module], replace(spec, eps=spec.eps / loader.spec.residual_scale**2), scale)
+        self._group = loader.group
+        self._result_dtype = loader.dtype if feeds_matmuls else torch.float32
 
-    def __call__(self, x: Tensor, adapters: RowAdapters, addend: Tensor | None = None) -> Tensor:
-        """Adds `addend` to x in place, and returns the normalized sum."""
-        y = self._kernels.rms_norm(x, self._weights[0], self._eps, addend)
-        for weights, rows in rows_by_slot(self._replacements, adapters.slots, adapters.in_use):
-            y[rows] = self._kernels.rms_norm(x[rows], weights[0], self._eps)
+    def __call__(self, x: Tensor, adapters: RowAdapters, addend: Addend | None = None) -> Tensor:
+        """Adds `addend` to x in place, and returns the normalized sum.
+
+        Given `Parts`, it updates only their rows of x, and takes the other rows of its result from the other ranks.
+        """
+        if not isinstance(addend, Parts):
+            return self._normalize(x, adapters.slots, adapters.in_use, addend)
+        rows = addend.rows
+        y = self._normalize(x[rows], adapters.slots[rows], adapters.in_use, addend.values, addend.spare_rows)
+        return self._group.join_rows(y, addend)
+
+    def _normalize(
+        self, x: Tensor, slots: Tensor, in_use: frozenset[int], addend: Tensor | None, spare_rows: int = 0
+    ) -> Tensor:
+        y = self._kernels.add_and_norm(x, self._weights[0], self._eps, addend, self._result_dtype, spare_rows)
+        for weights, rows in rows_by_slot(self._replacements, slots, in_use):
+            y[rows] = self._kernels.add_and_norm(x[rows], weights[0], self._eps, None, self._result_dtype)
         return y
 
 

@@ -42,7 +42,7 @@ what = sys.argv[3]  # "decoding", "model", "wide-heads", "quantized", "all", or 
 tiles = read_tiles(capability, dtype)
 if what == "decoding":  # Only the first tiles are kept, and they still launch every kernel.
     matmul, attention = (replace(listed[0], max_rows=None) for listed in (tiles.matmul, tiles.attention))
-    first_tiles = replace(tiles, matmul=(matmul,), attention=(attention,))
+    first_tiles = replace(tiles, matmul=(matmul,), attention=(attention,), on_trial={})
     jobs = list(compile_ahead.model_jobs(first_tiles, dtype, models.MIXTRAL_4_LAYERS))
 elif what == "model":
     jobs = [

@@ -19,7 +19,8 @@ HELPERS |= {"_convolve", "_softplus", "_load_token"}
 HELPERS |= {"_find_tile", "_pairs_of_tile", "_address", "_shrink_tile", "_expand_tile", "_rescale_tile"}
 HELPERS |= {"_to_cache", "_load_cached"}
 HELPERS |= {"_permute_bytes", "_mask_and_set", "_unpair", "_look_up_bytes", "_look_up", "_decode", "_load_groups"}
-HELPERS |= {"load_tile", "source_of", "_add_product"}
+HELPERS |= {"load_tile", "_add_product"}
+HELPERS |= {"tile_columns", "store_tile", "finish_tile", "gated", "_add_parts"}
 MAX_SHARED_KIB = {"75": 64, "80": 163, "89": 99, "90": 227}
 FIRST_RELEASE = "3bd1ac4"
 
@@ -79,7 +80,7 @@ def test_wide_heads_fit_the_older_cards(compile_kernels, capability, dtype):
 def test_each_way_to_decode_weights_fits_the_largest_tile(compile_kernels, capability, layouts):
     compiled, _ = compile_kernels(capability, "bfloat16", "quantized", *layouts)
     assert [kernel["fault"] for kernel in compiled if kernel["fault"]] == []
-    assert sum(kernel["uses_tensor_cores"] for kernel in compiled) == len(layouts)
+    assert sum(kernel["uses_tensor_cores"] for kernel in compiled) == 2 * len(layouts)
     assert max(kernel["shared_bytes"] for kernel in compiled) <= MAX_SHARED_KIB[capability] * 1024
 
 

@@ -61,13 +61,14 @@ def test_the_start_up_probe_passes(kernels, dtype):
     assert find_fault(kernels, dtype, ["int8"]) is None
 
 
-def test_the_probe_uses_every_tile_of_the_table(kernels, monkeypatch):
+def test_the_probe_uses_every_tile_of_the_table(device, monkeypatch):
+    kernels = open_triton(device, torch.float16)
     first, last = kernels.tiles.matmul
     tiles = replace(kernels.tiles, matmul=(first, replace(first, max_rows=80), last))
     three_tiles = TritonKernels(kernels.device, tiles)
     linear = TritonKernels.linear
     monkeypatch.setattr(TritonKernels, "linear", lambda k, x, *rest: linear(k, x, *rest) + 1e-4 * (64 < len(x) <= 80))
-    assert find_fault(three_tiles, torch.float32) == "matmul gives a row another result in another batch"
+    assert find_fault(three_tiles, torch.float16) == "matmul gives a row another result in another batch"
 
 
 def test_an_embedding_leaves_out_the_weights_padding(kernels):

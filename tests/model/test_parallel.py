@@ -7,7 +7,15 @@ import pytest
 import torch
 
 from outrider import EngineError
+from outrider.core.cache_layout import PoolSizes
+from outrider.core.config import RunnerConfig
+from outrider.core.messages import Chunk
+from outrider.core.model_spec import ModelSource
+from outrider.doctor.models import TINY
+from outrider.model.adapters.weights import Adapter
+from outrider.model.batch import flatten
 from outrider.model.collectives import Rendezvous
+from outrider.model.decoder import Decoder
 from outrider.model.kernels.select import runnable_native_back_ends, select_kernels
 from outrider.model.parallel import Group
 
@@ -49,9 +57,31 @@ def test_the_sum_is_in_rank_order_and_uneven_shares_are_joined(tmp_path, back_en
 
 def test_a_large_sum_in_slices_has_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setattr("outrider.model.parallel._MAX_GATHERED", 100)
-    parts = torch.randn(3, 30, 7, generator=torch.Generator().manual_seed(0))
+    parts = torch.randn(3, 31, 7, generator=torch.Generator().manual_seed(0))
     for total in on_ranks(["reference"] * 3, tmp_path, lambda group: group.all_reduce(parts[group.rank].clone())):
         assert torch.equal(total, parts[0] + parts[1] + parts[2])
+
+
+def test_ranks_that_normalize_their_own_rows_give_the_same_states(tmp_path, monkeypatch):
+    """The 11 rows do not divide among the ranks, and some have an adapter that replaces a norm's weight."""
+    config = RunnerConfig(ModelSource("tiny", is_dummy=True), TINY, "float32", 32, 16, max_loras=1, max_lora_rank=1)
+    gains = torch.linspace(0.5, 2, TINY.hidden_size).view(torch.int32).numpy()
+    adapter = Adapter({}, "norm", tensors={"model.layers.1.post_attention_layernorm.weight": gains})
+    chunks = [Chunk((1, 2, 3, 4), 0, (0,)), Chunk(tuple(range(7)), 0, (1,))]
+
+    def run(group):
+        decoder = Decoder(config, group._kernels, group)
+        decoder.allocate_cache(PoolSizes.uniform(2))
+        decoder.load_adapter(0, adapter)
+        hidden, taps = decoder.forward_tapped(
+            flatten(chunks, decoder.kernels, [None, 0], layout=config.cache_layout()), (1, 2)
+        )
+        return torch.stack([hidden, *taps])
+
+    expected, *_ = on_ranks(["reference"] * 4, tmp_path, run)
+    monkeypatch.setattr("outrider.model.parallel._MAX_GATHERED", 0)
+    for states in on_ranks(["reference"] * 4, tmp_path, run):
+        assert torch.equal(states, expected)
 
 
 def test_without_batch_invariance_the_librarys_all_reduce_is_used(tmp_path, monkeypatch):

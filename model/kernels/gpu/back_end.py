@@ -1,5 +1,9 @@
 """`TritonKernels` implements the kernel interface by launching the Triton kernels of this package."""
 
+from copy import copy
+from dataclasses import replace
+from typing import Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +21,7 @@ from ..operands import (
     Weight,
     dense,
 )
+from ..quantized import Encoding
 from ..reference import Kernels
 from . import attention, choose, dequantize, expert_lora, experts, lora, matmul, quantized_matmul, recurrent, rowwise
 from .tiles import Tiles
@@ -34,6 +39,18 @@ class TritonKernels(Kernels):
         self.row_limits = tiles.row_limits
         self.is_batch_invariant = batch_invariant
         self._tables = dequantize.make_tables(device)
+        self._byte_places = dequantize.code_places(Encoding.INT8, tiles).to(device)  # FP8 has the same.
+        self._arrivals = matmul.new_arrivals(device)
+
+    def with_tiles(self, tiles: Tiles) -> Self:
+        """Returns these kernels with other tiles, which must suit the weights that have been packed."""
+        kernels = copy(self)
+        kernels.tiles = tiles
+        kernels.row_limits = tiles.row_limits
+        return kernels
+
+    def unsplit(self) -> Self:
+        return self.with_tiles(replace(self.tiles, multiprocessors=0))
 
     def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
         data = super()._lay_out(parts)
@@ -41,19 +58,35 @@ class TritonKernels(Kernels):
         return F.pad(data, (0, missing)) if missing else data
 
     def _lay_out_quantized(self, weight: Weight) -> Weight:
-        return dequantize.lay_out(weight, self.tiles.quantized_depth)
+        return dequantize.lay_out(weight, self.tiles)
 
     def _gather(self, indices: Tensor, weight: Weight) -> Tensor:
         assert weight.group_scales is None, "a table has one scale for each row"
-        return weight.data[indices][:, : weight.in_features].contiguous()
+        rows = weight.data[indices]
+        if weight.scheme is not None:
+            codes = rows.view(torch.uint8).view(-1, len(self._byte_places)).index_select(1, self._byte_places)
+            rows = codes.view(rows.dtype).view_as(rows)
+        return rows[:, : weight.in_features].contiguous()
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        if weight.scheme is not None:
-            return quantized_matmul.linear(dense(x), weight, bias, self.tiles, self._tables)
-        if self.is_batch_invariant:
-            return matmul.linear(dense(x), weight, bias, self.tiles)
+        if not self._uses_cublas(weight):
+            return self._multiply(x, weight, bias, None)
         y = F.linear(matmul.inputs_for(x, weight), weight.data).float()
         return y if bias is None else y.add_(bias)
+
+    def gated_linear(self, x: Tensor, weight: Weight, bias: Tensor | None, activation: Activation) -> Tensor:
+        if self._uses_cublas(weight):
+            return super().gated_linear(x, weight, bias, activation)
+        return self._multiply(x, weight, bias, activation)
+
+    def _uses_cublas(self, weight: Weight) -> bool:
+        return weight.scheme is None and not self.is_batch_invariant
+
+    def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None, activation: Activation | None) -> Tensor:
+        assert x.is_contiguous()
+        if weight.scheme is None:
+            return matmul.linear(x, weight, bias, activation, self.tiles, self._arrivals)
+        return quantized_matmul.linear(x, weight, bias, activation, self.tiles, self._arrivals, self._tables)
 
     def route(
         self, logits: Tensor, per_token: int, rows: Rows, renormalizes: bool = True, scales: Tensor | None = None
@@ -62,8 +95,8 @@ class TritonKernels(Kernels):
 
     def expert_linear(self, x: Tensor, weight: Weight, routing: Routing, bias: Tensor | None = None) -> Tensor:
         if weight.scheme is not None:
-            return quantized_matmul.expert_linear(dense(x), weight, routing, bias, self.tiles, self._tables)
-        return experts.expert_linear(dense(x), weight, routing, bias, self.tiles)
+            return quantized_matmul.expert_linear(x, weight, routing, bias, self.tiles, self._tables)
+        return experts.expert_linear(dense(x.float()), weight, routing, bias, self.tiles)
 
     def add_expert_lora(self, y: Tensor, x: Tensor, loras: ExpertLoras, routing: Routing, slots: Tensor) -> None:
         expert_lora.add_expert_lora(dense(y), x, loras, routing, slots, self.tiles)
@@ -79,6 +112,16 @@ class TritonKernels(Kernels):
         rowwise.normalize(dense(x), addend, weight[None], eps, y)
         return y
 
+    def add_and_norm(
+        self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None, dtype: torch.dtype, spare_rows: int = 0
+    ) -> Tensor:
+        y = x.new_empty(len(x) + spare_rows, x.shape[1], dtype=dtype)
+        rowwise.normalize(dense(x), None if addend is None else dense(addend), weight[None], eps, y)
+        return y
+
+    def sum_parts(self, parts: Tensor) -> Tensor:
+        return rowwise.sum_parts(dense(parts))
+
     def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
         rowwise.normalize(dense(x), None, weights, eps, x)
 
@@ -88,8 +131,8 @@ class TritonKernels(Kernels):
     def soft_cap(self, x: Tensor, cap: float) -> None:
         rowwise.soft_cap(dense(x), cap)
 
-    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
-        return rowwise.gate(gates, values, activation)
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation, dtype: torch.dtype = torch.float32) -> Tensor:
+        return rowwise.gate(gates, values, activation, dtype)
 
     def attention(
         self,

@@ -1,8 +1,8 @@
 """These functions widen a tile of quantized weights in registers, to the left operand of a `tl.dot`.
 
 The codes stay in the rows that grouping.py made, and are read as 32-bit words. Each integer instruction then works on
-a *pair*, which is two 16-bit floats in one register. That leaves a tile's inputs in another order, which
-`source_of` describes and in which x is given to the matmul.
+a *pair*, which is two 16-bit floats in one register. That shuffles a tile's codes, so `lay_out` stores them in the
+order that the shuffle undoes.
 """
 
 from dataclasses import replace
@@ -136,6 +136,9 @@ def load_tile(
     rows = tl.minimum(columns, width - 1).to(tl.int64) * (depth // DEPTH)
     packed = tl.load(words + (rows[:, None] + step) * WORDS + tl.arange(0, WORDS)[None, :])
     values, offset = _decode(packed, table, ENCODING, HALF, DTYPE.is_fp32())
+    # Four threads take turns at holding RUN values of a row for the tensor cores. This order leaves each thread with
+    # the words that it has decoded, so that no weight passes through shared memory.
+    values = values.reshape(COLUMNS, 4, DEPTH // 4 // RUN, RUN).permute(0, 2, 1, 3)
     values = values.reshape(COLUMNS, GROUPS, DEPTH // GROUPS)
     record = step // ((GROUP + DEPTH - 1) // DEPTH)
     if zeros is not None:
@@ -145,20 +148,15 @@ def load_tile(
     if group_scales is not None:
         scales = _load_groups(group_scales, columns, record, width, GROUPS)
         values = values.to(scales.dtype) * scales
-    # Four threads take turns at holding RUN values of a row for the tensor cores. This order leaves each thread with
-    # the words that it has decoded, so that no weight passes through shared memory.
-    return values.to(DTYPE).reshape(COLUMNS, 4, DEPTH // 4 // RUN, RUN).permute(0, 2, 1, 3).reshape(COLUMNS, DEPTH)
+    return values.to(DTYPE).reshape(COLUMNS, DEPTH)
 
 
-@triton.jit
-def source_of(places, ENCODING: tl.constexpr, BITS: tl.constexpr, DEPTH: tl.constexpr, RUN: tl.constexpr):
-    """Returns the index in its row of the code that `load_tile` puts at each of these places."""
-    PER_WORD: tl.constexpr = 32 // BITS
-    run = places % DEPTH // RUN
-    decoded = places // DEPTH * DEPTH + run % 4 * (DEPTH // 4) + run // 4 * RUN + places % RUN
-    if ENCODING != "TABLE":  # A pair has one code from each half of its word.
-        decoded = decoded // PER_WORD * PER_WORD + decoded % PER_WORD // 2 + decoded % 2 * (PER_WORD // 2)
-    return decoded
+def code_places(encoding: Encoding, tiles: Tiles) -> Tensor:
+    """Returns, for each input of a tile, the place in the stored tile from which `load_tile` takes its code."""
+    places = torch.arange(tiles.quantized_depth)
+    if encoding not in _LOOKED_UP:  # A pair has one code from each half of its word.
+        places = places.view(-1, 2, 16 // encoding.bits).mT
+    return places.reshape(4, -1, tiles.order.quantized_run).transpose(0, 1).flatten()
 
 
 def _half(weight: Weight) -> torch.dtype:
@@ -185,20 +183,17 @@ def operands(weight: Weight, tables: Tables) -> tuple[Tensor | None, ...]:
     return weight.data.view(torch.int32), weight.group_scales, weight.zeros, table
 
 
-def order_constants(weight: Weight, tiles: Tiles) -> dict[str, Any]:
-    """Returns the constants that `source_of` and `load_tile` share, apart from DEPTH."""
-    assert weight.scheme is not None
-    encoding = weight.scheme.encoding
-    name = "TABLE" if encoding in _LOOKED_UP else encoding.name
-    return {"ENCODING": name, "BITS": encoding.bits, "RUN": tiles.order.quantized_run}
-
-
 def constants(weight: Weight, tiles: Tiles) -> dict[str, Any]:
     """Returns the constants of `load_tile`, apart from DTYPE and DEPTH."""
     assert weight.scheme is not None
-    group_size = tiles.quantized_depth if weight.group_scales is None else weight.scheme.group_size
-    half = tl.bfloat16 if _half(weight) is torch.bfloat16 else tl.float16
-    return {**order_constants(weight, tiles), "GROUP": group_size, "HALF": half}
+    encoding = weight.scheme.encoding
+    return {
+        "ENCODING": "TABLE" if encoding in _LOOKED_UP else encoding.name,
+        "BITS": encoding.bits,
+        "RUN": tiles.order.quantized_run,
+        "GROUP": tiles.quantized_depth if weight.group_scales is None else weight.scheme.group_size,
+        "HALF": tl.bfloat16 if _half(weight) is torch.bfloat16 else tl.float16,
+    }
 
 
 def _normalize_scales(weight: Weight) -> Weight:
@@ -230,17 +225,27 @@ def _in_records(terms: Tensor | None, num_groups: int, per_record: int) -> Tenso
     return words.permute(1, 2, 0, 3)
 
 
-def lay_out(weight: Weight, tile_depth: int) -> Weight:
-    """Pads the rows of a row-major weight to whole tiles, and puts its group scales and zero points in records."""
+def _shuffled(data: Tensor, encoding: Encoding, tiles: Tiles) -> Tensor:
+    """Returns rows of whole tiles, given as bytes, with each code moved to its place in `code_places`."""
+    codes = torch.stack([data & 15, data >> 4], dim=2) if encoding.bits == 4 else data
+    sources = code_places(encoding, tiles).argsort().to(data.device)
+    codes = codes.reshape(-1, len(sources)).index_select(1, sources).view(len(data), -1)
+    return codes[:, 1::2] << 4 | codes[:, ::2] if encoding.bits == 4 else codes
+
+
+def lay_out(weight: Weight, tiles: Tiles) -> Weight:
+    """Pads a row-major weight to whole tiles, shuffles those, and puts its group scales and zero points in records."""
+    tile_depth = tiles.quantized_depth
     weight = _normalize_scales(weight)
     scheme = weight.scheme
     assert scheme is not None
     missing = -scheme.depth % tile_depth
     depth = scheme.depth + missing
     counts = (depth // scheme.group_size, max(1, tile_depth // scheme.group_size))
+    padded = F.pad(weight.data.view(torch.uint8), (0, missing * scheme.encoding.bits // 8))
     return replace(
         weight,
-        data=F.pad(weight.data.view(torch.uint8), (0, missing * scheme.encoding.bits // 8)).view(weight.data.dtype),
+        data=_shuffled(padded, scheme.encoding, tiles).view(weight.data.dtype),
         scheme=replace(scheme, depth=depth),
         group_scales=_in_records(weight.group_scales, *counts),
         zeros=_in_records(weight.zeros, *counts),

@@ -4,16 +4,19 @@ They compute weight @ x.T, since Hopper's tensor cores take only the left operan
 widened. A tile then needs no more than 16 rows of x. The names are those of matmul.py.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ....core.model_spec import Activation
 from ..operands import Routing, Weight
 from . import dequantize
-from .dequantize import Tables, load_tile, source_of
+from .dequantize import Tables, load_tile
 from .experts import _find_tile, most_tiles
 from .launch import launch
-from .matmul import _scale_and_bias, piece_depth_of, sum_pieces, tile_constants
+from .matmul import _scale_and_bias, finish_tile, plan, tile_columns, tile_constants
+from .rowwise import activation_arguments
 from .tiles import Tiles, tile_for
 
 _ARRANGED_INPUTS = 1024  # A program that arranges x writes this many values.
@@ -21,13 +24,12 @@ _ARRANGED_INPUTS = 1024  # A program that arranges x writes this many values.
 
 @triton.jit(do_not_specialize=["pairs_per_row"])
 def _arrange_inputs_kernel(
-    x, input_order, experts, arranged, num_experts, pairs_per_row, in_features, depth,
-    ENCODING: tl.constexpr, BITS: tl.constexpr, DEPTH: tl.constexpr, RUN: tl.constexpr, INPUTS: tl.constexpr,
+    x, input_order, experts, arranged, num_experts, pairs_per_row, in_features, depth, INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """Casts and pads a part of one row of x, and puts it in the order of the widened weights."""
+    """Casts and pads a part of one row of x, and puts it in the weight's `input_order`."""
     row = tl.program_id(0).to(tl.int64)
     places = tl.program_id(1) * INPUTS + tl.arange(0, INPUTS)
-    inputs = source_of(places, ENCODING, BITS, DEPTH, RUN)
+    inputs = places
     if experts is not None:  # A padding row's pairs have no expert, and may take any order.
         input_order += tl.minimum(tl.load(experts + row), num_experts - 1) * depth
     if input_order is not None:
@@ -48,13 +50,14 @@ def _add_product(total, weights, rows, is_row, step):
 
 @triton.jit(do_not_specialize=["num_rows", "piece_steps", "program_steps"])
 def _quantized_matmul_kernel(
-    x, words, group_scales, zeros, table, scales, bias, y, num_rows, width, depth, piece_steps, program_steps,
+    x, words, group_scales, zeros, table, scales, bias, activation, y, pieces, arrivals,
+    num_rows, width, depth, piece_steps, program_steps,
     ENCODING: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, RUN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Computes one tile of y, which is [pieces or 1, num_rows, width]. The grid is (row tiles, col tiles, pieces)."""
+    """Computes one tile of y, or one piece of it. The grid is (row tiles, column tiles, pieces or 1)."""
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tile_columns(width, activation, COLUMNS)
     is_row = rows < num_rows
     first_step = tl.program_id(2) * program_steps
     piece_end = first_step + piece_steps
@@ -71,11 +74,7 @@ def _quantized_matmul_kernel(
             ENCODING, BITS, GROUP, HALF, DEPTH, RUN,
         )  # fmt: skip
         part = _add_product(part, weights, x + rows * depth, is_row, step)
-    result = (total + part).T
-    if program_steps * DEPTH >= depth:
-        result = _scale_and_bias(result, scales, bias, columns, width)
-    outputs = y + (tl.program_id(2) * num_rows + rows)[:, None] * width + columns[None, :]
-    tl.store(outputs, result, is_row[:, None] & (columns < width)[None, :])
+    finish_tile((total + part).T, pieces, arrivals, scales, bias, activation, y, num_rows, width)
 
 
 @triton.jit(do_not_specialize=["pairs_per_row"])
@@ -109,40 +108,44 @@ def _quantized_expert_matmul_kernel(
     tl.store(y + pairs[:, None] * width + columns[None, :], result, is_pair[:, None] & (columns < width)[None, :])
 
 
-def _arrange_inputs(x: Tensor, weight: Weight, tiles: Tiles, routing: Routing | None = None) -> Tensor:
+def _arrange_inputs(x: Tensor, weight: Weight, routing: Routing | None = None) -> Tensor:
     """Returns x as the matmuls read it. With a routing, each pair gets a row, in its expert's `input_order`."""
-    assert weight.scheme is not None
+    assert weight.scheme is not None and x.is_contiguous()
     depth = weight.scheme.depth
+    if weight.input_order is None and x.shape[1] == depth and x.dtype is weight.model_dtype:
+        return x
     experts = None if routing is None else routing.experts
     sizes = (0, 1) if routing is None else (routing.num_experts, routing.pairs_per(x))
     arranged = x.new_empty(len(x if experts is None else experts), depth, dtype=weight.model_dtype)
     launch(
         _arrange_inputs_kernel, (len(arranged), triton.cdiv(depth, _ARRANGED_INPUTS)),
-        x, weight.input_order, experts, arranged, *sizes, weight.in_features, depth,
-        DEPTH=tiles.quantized_depth, INPUTS=_ARRANGED_INPUTS, **dequantize.order_constants(weight, tiles),
+        x, weight.input_order, experts, arranged, *sizes, weight.in_features, depth, INPUTS=_ARRANGED_INPUTS,
     )  # fmt: skip
     return arranged
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None, tiles: Tiles, tables: Tables) -> Tensor:
-    tile = tile_for(tiles.quantized_matmul, len(x))
-    inputs = _arrange_inputs(x, weight, tiles)
+def linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    activation: Activation | None,
+    tiles: Tiles,
+    arrivals: Tensor,
+    tables: Tables,
+) -> Tensor:
+    inputs = _arrange_inputs(x, weight)
     num_rows, depth = inputs.shape
     width = weight.out_features
-    piece_depth = piece_depth_of(width, depth, tiles.order.matmul_programs)
-    num_pieces = triton.cdiv(depth, piece_depth)
-    is_split = tile.split and num_pieces > 1
-    y = x.new_empty(num_rows, width)
-    sums = x.new_empty(num_pieces, num_rows, width) if is_split else y
-    grid = (triton.cdiv(num_rows, tile.rows), triton.cdiv(width, tile.columns), num_pieces if is_split else 1)
+    tile = tile_for(tiles.quantized_matmul, num_rows)
+    work = plan(inputs, width, activation is not None, tile, tiles)
+    piece_steps = work.piece_depth // tile.depth
     launch(
-        _quantized_matmul_kernel, grid, inputs, *dequantize.operands(weight, tables), weight.scales, bias, sums,
-        num_rows, width, depth, piece_depth // tile.depth, (piece_depth if is_split else depth) // tile.depth,
+        _quantized_matmul_kernel, work.grid, inputs, *dequantize.operands(weight, tables), weight.scales, bias,
+        activation and activation_arguments(activation), work.y, work.pieces, arrivals,
+        num_rows, width, depth, piece_steps, piece_steps * work.pieces_per_program,
         **dequantize.constants(weight, tiles), **tile_constants(tile),
     )  # fmt: skip
-    if is_split:
-        sum_pieces(sums, weight.scales, bias, y)
-    return y
+    return work.y
 
 
 def expert_linear(
@@ -151,9 +154,9 @@ def expert_linear(
     num_pairs = len(routing.experts)
     # The tile suits an expert that has twice its share of the pairs.
     tile = tile_for(tiles.quantized_matmul, min(len(routing.weights), 2 * num_pairs // routing.num_experts))
-    inputs = _arrange_inputs(x, weight, tiles, None if weight.input_order is None else routing)
+    inputs = _arrange_inputs(x, weight, None if weight.input_order is None else routing)
     width = weight.out_features
-    y = x.new_empty(num_pairs, width)
+    y = x.new_empty(num_pairs, width, dtype=torch.float32)
     operands = dequantize.operands(weight, tables)
     strides = [0 if part is None else part.stride(0) for part in operands[:3]]
     launch(

@@ -1,10 +1,10 @@
 """This module reads the table of tile sizes in tiles.toml. It does not import Triton."""
 
 import tomllib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -37,6 +37,8 @@ class Tile:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MatmulTile(Tile):
+    """A matmul's tile. Even without `split`, the depth is split while the tiles are too few for the card."""
+
     rows: int  # Triton's matmuls usually call this BLOCK_M.
     columns: int  # Triton's matmuls usually call this BLOCK_N.
     depth: int  # The depth is BLOCK_K. It must divide 128, since the depth of a piece is a multiple of that.
@@ -83,6 +85,13 @@ class Tiles:
     quantized_matmul: tuple[MatmulTile, ...]
     attention: tuple[AttentionTile, ...]
     wide_heads: tuple[WideHeadTile, ...]
+    multiprocessors: int = 4  # A card's own count replaces this. With so few, the interpreter takes every route.
+    # Each field that is named here gets this value, once the start-up probe has seen it give the same bits on the card.
+    on_trial: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_trials(self) -> "Tiles":
+        """Returns the entry as it is on a card on which all the trials give the same bits."""
+        return replace(self, **self.on_trial)
 
     def for_attention(self, num_rows: int, head_dim: int) -> tuple[AttentionTile, int]:
         """Returns the attention tile for a batch, and the number of its keys."""
@@ -121,6 +130,12 @@ def read_tiles(capability: tuple[int, int], dtype: torch.dtype) -> Tiles:
     elif kind not in table:
         kind = _DEFAULT_KIND
     entry = table[kind]
+    trials = entry.get("if_same_bits", {})
+    with_trials = _parse(kind, entry | trials)
+    return replace(_parse(kind, entry), on_trial={name: getattr(with_trials, name) for name in trials})
+
+
+def _parse(kind: str, entry: dict[str, Any]) -> Tiles:
     return Tiles(
         kind,
         SumOrder(**entry["order"]),

@@ -1,5 +1,6 @@
 """Calls the kernels of csrc/rowwise.h."""
 
+import torch
 from torch import Tensor
 
 from ....core.model_spec import Activation
@@ -22,7 +23,7 @@ class NativeRowwise(NativeBase):
     def soft_cap(self, x: Tensor, cap: float) -> None:
         self._call("soft_cap", dense(x), *x.shape, float(cap))
 
-    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation, dtype: torch.dtype = torch.float32) -> Tensor:
         y = self._scratch.allocate(*gates.shape)
         constants = (activation.slope, activation.cubic, activation.shift, activation.limit)
         self._call(

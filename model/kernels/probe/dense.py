@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ....core.model_spec import Activation
 from ..noise import noise_key
 from ..quantized import Matrix
 from ..reference import Kernels
@@ -18,7 +19,12 @@ def cases(inputs: Inputs, layouts: Sequence[str]) -> Cases:
     outputs = len(matrix)
 
     def matmul(operand: Matrix, kernels: Kernels, rows: slice) -> Tensor:
-        return kernels.linear(x[rows], kernels.pack(operand), inputs.gain[:outputs])
+        kernels = kernels.unsplit() if len(x[rows]) == len(x) else kernels
+        operands = (x[rows], kernels.pack(operand), inputs.gain[:outputs])
+        y = kernels.linear(*operands)
+        if not inputs.is_for_gpu:  # On CPU, `gated_linear` has no kernel of its own.
+            return y
+        return torch.cat([y, kernels.gated_linear(*operands, Activation(limit=1.5)).float()], dim=1)
 
     yield "matmul", partial(matmul, matrix)
     for layout in layouts:

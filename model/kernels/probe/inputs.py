@@ -38,6 +38,7 @@ class Inputs:
     def __init__(self, tested: Kernels, dtype: torch.dtype) -> None:
         self.device = tested.device
         self.dtype = dtype
+        self.is_for_gpu = tested.is_capturable
         self.num_rows = batches(tested)[0].stop
         # On CPU, odd sizes reach every path. Triton compiles other code for multiples of 16, which real models have.
         self.width, self.outputs, self.head_dim = (1024, 144, 128) if tested.is_capturable else (1100, 150, 24)

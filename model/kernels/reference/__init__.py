@@ -1,8 +1,9 @@
 """`Kernels` is the interface of every back end, and its reference implementation in plain torch for any device.
 
-Activations are float32, while weights and KV caches keep the model's dtype. Every kernel is batch-invariant: a row's
-result depends neither on the other rows nor on the number of threads. torch's reductions choose their order by shape,
-so the sums here are fixed trees of elementwise additions, and torch's matmul sees only one shape for a given weight.
+Activations are float32, except that a GPU writes a matmul's inputs in the model's dtype, which weights and KV caches
+keep too. Every kernel is batch-invariant: a row's result depends neither on the other rows nor on the number of
+threads. torch's reductions choose their order by shape, so the sums here are fixed trees of elementwise additions, and
+torch's matmul sees only one shape for a given weight.
 """
 
 from collections.abc import Iterator, Sequence

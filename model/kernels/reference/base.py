@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import cast
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ class BaseKernels:
     is_capturable = False  # True if a CUDA graph can hold the kernels: they never synchronize, and skip padding rows
     is_batch_invariant = True
     row_limits: tuple[int, ...] = ()  # Above each of these numbers of rows, some kernel switches to another tile.
+    refused_trials: tuple[str, ...] = ()  # The kernels whose faster tiles this card may not use (probe/trials.py)
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
@@ -49,6 +50,10 @@ class BaseKernels:
         torch.set_num_threads(1)
         self._panel_threads = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
         self.map = self._panel_threads.map if device.type == "cpu" else map  # Loading runs its torch code through this.
+
+    def unsplit(self) -> Self:
+        """Returns kernels that run a narrow matrix the way they would run one that fills the device, for the probe."""
+        return self
 
     def uses_int8(self, quantization: str, dtype: torch.dtype) -> bool:
         """Returns True if a model with this `quantization` setting gets int8 weights."""

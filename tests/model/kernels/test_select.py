@@ -121,7 +121,7 @@ def test_a_fault_counts_only_for_a_model_that_uses_the_kernel(monkeypatch, zoo, 
     ("fault", "message"), [(lambda *_: "norm is wrong", "probe: norm is wrong"), (lambda *_: 1 / 0, "division by zero")]
 )
 def test_on_a_gpu_a_failed_probe_stops_start_up(monkeypatch, fault, message):
-    monkeypatch.setattr(select, "open_triton", lambda *_: Kernels(torch.device("cpu"), 1))
+    monkeypatch.setattr(select, "open_tried_triton", lambda *_: Kernels(torch.device("cpu"), 1))
     monkeypatch.setattr(select, "find_fault", fault)
     with pytest.raises(ConfigError, match=rf"{message}.*OUTRIDER_KERNELS=reference"):
         select.select_kernels(torch.device("cuda"), torch.float16, 1)
