@@ -17,11 +17,12 @@ from .drafts.block import BlockDrafter
 from .graphs import SIZES, Graphs
 from .kernels.operands import NO_NOISE
 from .kernels.reference import Kernels
+from .logit_edits import has_edits
 
 
 def _uses_estimate(metadata: SamplingMetadata | None) -> bool:
     """True if a confidence head applies. It is trained on the chance that plain samples of the two models agree."""
-    return metadata is not None and metadata.sampling.temperature > 0 and not sampler.has_edits(metadata)
+    return metadata is not None and metadata.sampling.temperature > 0 and not has_edits(metadata)
 
 
 class BlockGuesser:
@@ -55,7 +56,7 @@ class BlockGuesser:
         [hidden] = self._graphs.run_batch("blocks", lambda blocks: [self._model.forward_blocks(blocks)], batch)
         anchor_ids = batch.token_ids[:: self._block_size][: hidden.shape[1]]
         metadata = [item.metadata for item in items if item.metadata]
-        if not self._graphs.holds(len(batch.token_ids)) or any(map(sampler.has_edits, metadata)):
+        if not self._graphs.holds(len(batch.token_ids)) or any(map(has_edits, metadata)):
             return self._slot_by_slot(items, hidden, anchor_ids)
         missing = len(anchor_ids) - len(items)
         samplings = [own.sampling for own in metadata] + [Sampling()] * missing
@@ -80,7 +81,7 @@ class BlockGuesser:
         model = self._model
 
         def sample(logits: Tensor, keys: Tensor, shaping: Tensor) -> tuple[Tensor, Tensor]:
-            sampler.shape(logits, shaping, with_cuts)
+            self._kernels.scale_and_cut(logits, shaping, with_cuts)
             return self._kernels.argmax(logits, keys)
 
         logits = self._logits(hidden)

@@ -18,6 +18,7 @@ from .drafts.base import DraftModel
 from .graphs import Graphs
 from .kernels.operands import NO_NOISE, PADDING, Rows
 from .kernels.reference import Kernels
+from .logit_edits import has_edits
 
 _IDLE = (PADDING, *NO_NOISE)
 
@@ -26,7 +27,7 @@ def fits(message: DraftBatch, graphs: Graphs) -> bool:
     """True if the call can run here. Penalties and the like need each token on the host, so they cannot."""
     metadata = [item.metadata for item in message.items if item.metadata]
     num_rows = sum(len(item.chunk.token_ids) for item in message.items)
-    return graphs.holds(num_rows) and bool(metadata) and not any(map(sampler.has_edits, metadata))
+    return graphs.holds(num_rows) and bool(metadata) and not any(map(has_edits, metadata))
 
 
 def stage_of(model: DraftModel, depth: int) -> int:
@@ -50,7 +51,7 @@ def _sample(
 ) -> list[Tensor]:
     """Returns [num_rows, 2] for each token with its confidence, and the ids that the next pass reads."""
     logits = model.logits(hidden, stage)
-    sampler.shape(logits, shaping, with_cuts)
+    kernels.scale_and_cut(logits, shaping, with_cuts)
     token_ids, confidences = kernels.argmax(logits, keys)
     return [torch.stack([token_ids, confidences], dim=1), token_ids.clamp(0, model.vocab_size - 1)]
 

@@ -2,8 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..core.messages import SamplingMetadata, TokenLogprobs, Verdict, VerifyItem
@@ -11,129 +15,196 @@ from . import sampler
 from .batch import RowAdapters
 from .decoder import Decoder
 from .kernels.operands import NO_TOKEN
+from .logit_edits import has_edits
+from .logprobs import LogprobTables
 
-LOGIT_ROWS = 128  # At most this many rows of logits exist at once, which bounds their memory.
+LOGIT_ROWS = 512  # One pass over the head makes at most this many rows of logits, which bounds their memory.
+_COPIED_ROWS = 128  # Work that makes further copies of the logits takes this many rows at a time.
+_CPU_SCORED_ROWS = 2  # The temporaries of this many rows' log-probabilities stay in a processor's cache.
 _NO_TOKEN = "no token can be chosen: the sampling settings allow none, or the logits are not finite"
 
-
-@dataclass
-class _VerdictBuilder:
-    """One item's verdict, as it builds up."""
-
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    error: str | None = None
-    is_open: bool = True  # This turns False at the first token that differs from the proposal.
-
-    def build(self) -> Verdict:
-        return Verdict(tuple(self.token_ids), tuple(self.logprobs), tuple(self.prompt_logprobs), error=self.error)
+_Listed = int | tuple[int, ...]  # This is the number of likeliest tokens in a table, or the ids of its tokens.
 
 
-@dataclass(frozen=True, slots=True)
-class _LogitRow:
+class _Route(NamedTuple):
+    """How rows get from the head to their results. Rows are ordered by route, so that each route's are adjacent."""
+
+    is_prompt: bool  # True if the rows score prompt tokens, and sample none.
+    is_gathered: bool  # True if rank 0 needs all of the logits. Otherwise each rank sends it only its own best token.
+    vocabulary_slot: int  # This adapter's vocabulary differs from the base model's, which is -1.
+
+
+@dataclass(slots=True)
+class _Row:
     """A row whose logits are needed, to choose a token or to score one of the prompt."""
 
+    route: _Route
     batch_row: int
-    builder: _VerdictBuilder
     metadata: SamplingMetadata | None  # This is None for a prompt token.
     next_token_id: int | None  # This is the next proposed or prompt token, and None at the bonus position.
-    num_top: int | None
-    slot: int | None
+    listed: _Listed | None  # This is None if the row needs no log-probabilities.
     mask: bytes | None = None
 
-    @property
-    def listed(self) -> int | tuple[int, ...] | None:
-        """The ids whose log-probabilities are asked for, or the number of likeliest ones, or None for no table."""
-        return (self.metadata.sampling.logprob_token_ids if self.metadata else ()) or self.num_top
 
-    def add_token(self, token_id: int) -> int | None:
-        """Adds the target's choice to the verdict, and returns it, unless the verdict ends before it."""
-        builder = self.builder
-        if not builder.is_open:
-            return None
-        builder.is_open = token_id == self.next_token_id  # This line is the whole acceptance rule.
-        if token_id == NO_TOKEN:
-            builder.error = _NO_TOKEN
-            return None
-        builder.token_ids.append(token_id)
-        return token_id
-
-
-def _logit_rows(item: VerifyItem, end: int, builder: _VerdictBuilder) -> list[_LogitRow]:
-    """Returns the item's rows that need logits. `end` is the batch's row after the item's last."""
-    logit_rows = []
+def _sampled_rows(item: VerifyItem, metadata: SamplingMetadata, end: int, route: _Route) -> list[_Row]:
+    """Returns a row for each proposed token, and one for the bonus token. `end` is the batch's row after the item's."""
+    listed = metadata.sampling.logprob_token_ids or metadata.sampling.logprobs
     token_ids = item.chunk.token_ids
-    slot = item.adapter_slot
-    if (scoring := item.scoring) is not None:
-        for row, token_id in enumerate(scoring.token_ids, end - len(token_ids) + scoring.offset):
-            logit_rows.append(_LogitRow(row, builder, None, token_id, scoring.num_top, slot))
-    if (metadata := item.metadata) is not None:
-        masks = iter(item.masks)
-        for row, proposed in enumerate(token_ids[len(token_ids) - item.num_proposed :], end - item.num_proposed - 1):
-            logit_rows.append(
-                _LogitRow(row, builder, metadata, proposed, metadata.sampling.logprobs, slot, next(masks, None))
-            )
-            metadata = metadata.after(proposed)
-        logit_rows.append(
-            _LogitRow(end - 1, builder, metadata, None, metadata.sampling.logprobs, slot, next(masks, None))
-        )
-    return logit_rows
+    masks = iter(item.masks)
+    rows = []
+    for row, proposed in enumerate(token_ids[len(token_ids) - item.num_proposed :], end - item.num_proposed - 1):
+        rows.append(_Row(route, row, metadata, proposed, listed, next(masks, None)))
+        metadata = metadata.after(proposed)
+    rows.append(_Row(route, end - 1, metadata, None, listed, next(masks, None)))
+    return rows
+
+
+def _needs_all_logits(item: VerifyItem, metadata: SamplingMetadata) -> bool:
+    sampling = metadata.sampling
+    has_table = sampling.logprobs is not None or sampling.logprob_token_ids
+    return bool(has_table or item.masks or sampler.has_cuts(sampling) or has_edits(metadata))
+
+
+def _are_reached(rows: Sequence[_Row], token_ids: Sequence[int]) -> list[bool]:
+    """Returns False for each row that follows a rejected token of its proposal."""
+    flags = [True]
+    for row, token_id in zip(rows[:-1], token_ids, strict=False):
+        flags.append(row.next_token_id is None or (flags[-1] and token_id == row.next_token_id))
+    return flags
 
 
 class SampledStep:
-    """The head and the sampler of one step. Every rank makes one, and only rank 0 may read its results."""
+    """The head and the sampler of one step. Every rank makes one, and only rank 0 has results.
+
+    Making it only queues work on the device. `verdicts` then waits for the device once.
+    """
 
     def __init__(
         self, decoder: Decoder, items: Sequence[VerifyItem], ends: Sequence[int], hidden: Tensor, adapters: RowAdapters
     ) -> None:
         """`ends` has the row of `hidden` after each item's last."""
-        self.decoder = decoder
-        self._builders = [_VerdictBuilder() for _ in items]
-        logit_rows = [row for parts in zip(items, ends, self._builders, strict=True) for row in _logit_rows(*parts)]
-        self._has_rows = bool(logit_rows)
-        for start in range(0, len(logit_rows), LOGIT_ROWS):
-            part = logit_rows[start : start + LOGIT_ROWS]
-            rows = decoder.kernels.upload([logit_row.batch_row for logit_row in part])
-            logits = decoder.head(hidden[rows], adapters.select(rows))
-            if logits is not None:
-                self._sample_by_vocabulary(part, logits)
+        self._head = decoder.head
+        self._group = decoder.group
+        self._kernels = decoder.kernels
+        self._rows: list[_Row] = []
+        self.sampled_rows = [range(0)] * len(items)  # These are each item's indices in `token_ids`, and in `_rows`.
+        self._prompt_rows = [range(0)] * len(items)
+        self._order_rows(items, ends)
+        self._tables: dict[int, tuple[LogprobTables, int]] = {}  # A row's index leads to its place in some tables.
+        self._chosen: list[Tensor] = []
+        for start in range(0, len(self._rows), LOGIT_ROWS):
+            self._run_head(start, hidden, adapters)
+        # Each sampled row's token stays on the device. It is None if there are none.
+        self.token_ids = torch.cat(self._chosen) if len(self._chosen) > 1 else next(iter(self._chosen), None)
 
     def verdicts(self) -> list[Verdict]:
         """Waits for the step, and returns a verdict for each item."""
-        if not self._has_rows:
-            self.decoder.kernels.wait()
-        return [builder.build() for builder in self._builders]
+        if self.token_ids is None:
+            self._kernels.wait()
+        chosen = [] if self.token_ids is None else self._kernels.read_tokens(self.token_ids)
+        verdicts = []
+        for sampled, prompt in zip(self.sampled_rows, self._prompt_rows, strict=True):
+            token_ids = []
+            error = None
+            for index in sampled:
+                if (token_id := chosen[index]) == NO_TOKEN:
+                    error = _NO_TOKEN
+                    break
+                token_ids.append(token_id)
+                if token_id != self._rows[index].next_token_id:  # This line is the whole acceptance rule.
+                    break
+            if self._tables:
+                tables = (self._read_tables(sampled[: len(token_ids)]), self._read_tables(prompt))
+                verdicts.append(Verdict(tuple(token_ids), *tables, error=error))
+            else:
+                verdicts.append(Verdict(tuple(token_ids), error=error))
+        return verdicts
 
-    def _sample_by_vocabulary(self, logit_rows: list[_LogitRow], logits: Tensor) -> None:
-        """Samples the rows in groups by vocabulary size, so that none sees a token that only another adapter has."""
-        by_size: defaultdict[int, list[int]] = defaultdict(list)
-        for index, logit_row in enumerate(logit_rows):
-            by_size[self.decoder.head.vocab_size(logit_row.slot)].append(index)
-        for size, indices in by_size.items():
-            own = logits if len(by_size) == 1 else logits[self.decoder.kernels.upload(indices)]
-            self._sample([logit_rows[index] for index in indices], own[:, :size].contiguous())
+    def _read_tables(self, indices: range) -> tuple[TokenLogprobs, ...]:
+        return tuple(tables.read(place) for tables, place in filter(None, map(self._tables.get, indices)))
 
-    def _sample(self, logit_rows: list[_LogitRow], logits: Tensor) -> None:
-        """Chooses each row's token, adds it to its verdict, and computes the log-probabilities asked for."""
-        kernels = self.decoder.kernels
-        sampled = [index for index, logit_row in enumerate(logit_rows) if logit_row.metadata is not None]
-        metadata = [logit_row.metadata for logit_row in logit_rows if logit_row.metadata is not None]
-        is_raw_needed = any(logit_row.num_top is not None for logit_row in logit_rows)
-        scores = logits[kernels.upload(sampled)] if is_raw_needed else logits
-        sampler.apply_masks(scores, [logit_rows[index].mask for index in sampled], kernels)
-        choices = iter(sampler.choose(scores, metadata, kernels))
-        to_score: defaultdict[int | tuple[int, ...], list[tuple[int, int]]] = defaultdict(list)
-        for index, logit_row in enumerate(logit_rows):
-            token_id = (
-                logit_row.next_token_id if logit_row.metadata is None else logit_row.add_token(next(choices).token_id)
-            )
-            if token_id is not None and logit_row.listed is not None:
-                to_score[logit_row.listed].append((index, token_id))
-        for listed, pairs in to_score.items():
-            rows, token_ids = kernels.upload(pairs).T
-            wanted = listed if isinstance(listed, int) else kernels.upload(listed)
-            for (index, _), scored in zip(pairs, sampler.token_logprobs(logits[rows], token_ids, wanted), strict=True):
-                logit_row = logit_rows[index]
-                builder = logit_row.builder
-                (builder.logprobs if logit_row.metadata else builder.prompt_logprobs).append(scored)
+    def _order_rows(self, items: Sequence[VerifyItem], ends: Sequence[int]) -> None:
+        """Lists the rows by route. The sampled ones come first, so that prompt rows never split their pass."""
+        head = self._head
+        by_route: defaultdict[_Route, list[tuple[int, list[_Row]]]] = defaultdict(list)
+        for index, (item, end) in enumerate(zip(items, ends, strict=True)):
+            slot = item.adapter_slot
+            if slot is None or head.vocab_size(slot) == head.vocab_size(None):
+                slot = -1
+            if (scoring := item.scoring) is not None:
+                route = _Route(True, True, slot)
+                scored = enumerate(scoring.token_ids, end - len(item.chunk.token_ids) + scoring.offset)
+                rows = [_Row(route, row, None, token_id, scoring.num_top) for row, token_id in scored]
+                by_route[route].append((index, rows))
+            if (metadata := item.metadata) is not None:
+                route = _Route(False, self._group.size == 1 or slot >= 0 or _needs_all_logits(item, metadata), slot)
+                by_route[route].append((index, _sampled_rows(item, metadata, end, route)))
+        for route in sorted(by_route):
+            ranges = self._prompt_rows if route.is_prompt else self.sampled_rows
+            for index, rows in by_route[route]:
+                ranges[index] = range(len(self._rows), len(self._rows) + len(rows))
+                self._rows += rows
+
+    def _run_head(self, first: int, hidden: Tensor, adapters: RowAdapters) -> None:
+        """Makes one pass over the head, for the rows from `first` on, and follows each of their routes."""
+        rows = self._rows[first : first + LOGIT_ROWS]
+        batch_rows = self._kernels.upload([row.batch_row for row in rows])
+        hidden = hidden[batch_rows]
+        shard = self._head.shard(hidden, adapters.select(batch_rows))
+        start = 0
+        for route, adjacent in groupby(rows, attrgetter("route")):
+            stop = start + len(list(adjacent))
+            slot = None if route.vocabulary_slot < 0 else route.vocabulary_slot
+            size = LOGIT_ROWS if slot is None else _COPIED_ROWS
+            for span in (slice(at, min(stop, at + size)) for at in range(start, stop, size)):
+                if not route.is_gathered:
+                    self._sample_on_each_rank(rows[span], shard[span])
+                elif (logits := self._head.gather(shard[span], hidden[span], slot)) is not None:
+                    follow = self._score_prompt if route.is_prompt else self._sample
+                    follow(first + span.start, rows[span], logits)
+            start = stop
+
+    def _sample_on_each_rank(self, rows: list[_Row], shard: Tensor) -> None:
+        kernels = self._kernels
+        metadata = [row.metadata for row in rows if row.metadata]
+        sampler.process(shard, metadata, kernels)
+        token_ids, _, maxima = kernels.shard_argmax(shard, sampler.upload_keys(metadata, kernels), self._head.first_id)
+        winners = torch.stack([maxima.double(), token_ids.double()], dim=1)
+        if (gathered := self._group.gather_columns(winners, 2 * self._group.size)) is not None:
+            # The lowest rank wins a tie, as the lowest id does. A rank with a NaN wins too, with NO_TOKEN.
+            ranks = gathered[:, 0::2].argmax(dim=1, keepdim=True)
+            self._chosen.append(gathered[:, 1::2].gather(1, ranks)[:, 0].long())
+
+    def _sample(self, first: int, rows: list[_Row], logits: Tensor) -> None:
+        kernels = self._kernels
+        metadata = [row.metadata for row in rows if row.metadata]
+        scored = [index for index, row in enumerate(rows) if row.listed is not None]
+        raw = logits[kernels.upload(scored)] if scored else None
+        sampler.process(logits, metadata, kernels, [row.mask for row in rows])
+        token_ids, _ = kernels.argmax(logits, sampler.upload_keys(metadata, kernels))
+        self._chosen.append(token_ids)
+        if raw is None:
+            return
+        places = {first + index: place for place, index in enumerate(scored)}
+        if not kernels.is_capturable:  # The tokens are known by now, so rejected rows can be spared their tables.
+            are_reached = _are_reached(rows, token_ids.tolist())
+            places = {index: place for index, place in places.items() if are_reached[index - first]}
+        self._queue_tables(places, raw, token_ids[kernels.upload(scored)].clamp(min=0))
+
+    def _score_prompt(self, first: int, rows: list[_Row], logits: Tensor) -> None:
+        token_ids = self._kernels.upload([row.next_token_id or 0 for row in rows])
+        self._queue_tables({first + place: place for place in range(len(rows))}, logits, token_ids)
+
+    def _queue_tables(self, places: dict[int, int], logits: Tensor, token_ids: Tensor) -> None:
+        """Queues the tables of some rows. `places` maps each one's index to its place in the two tensors."""
+        upload = self._kernels.upload
+        by_listed: defaultdict[_Listed, list[int]] = defaultdict(list)
+        for index in places:
+            by_listed[self._rows[index].listed or 0].append(index)
+        size = _CPU_SCORED_ROWS if logits.device.type == "cpu" else _COPIED_ROWS
+        for listed, indices in by_listed.items():
+            wanted = listed if isinstance(listed, int) else upload(listed)
+            for part in (indices[start : start + size] for start in range(0, len(indices), size)):
+                own = upload([places[index] for index in part])
+                tables = LogprobTables(logits[own], token_ids[own], wanted)
+                self._tables.update((index, (tables, place)) for place, index in enumerate(part))

@@ -125,7 +125,15 @@ def _launch_rowwise(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec) -> None:
     kernels.activate(torch.zeros(1, 2 * models.ffn_of(spec).intermediate_size), SILU, dtype)
     kernels.add_and_scale(x, x, torch.ones(1))
     kernels.soft_cap(torch.zeros(1, spec.vocab_size), 30.0)
-    kernels.argmax(torch.zeros(1, spec.vocab_size), torch.zeros(1, 2, dtype=torch.int64))
+
+
+def launch_sampler(tiles: Tiles, vocab_size: int) -> None:
+    kernels = _kernels(tiles)
+    scores = torch.zeros(1, vocab_size)
+    masks = torch.zeros(1, -(-vocab_size // 8), dtype=torch.uint8)
+    kernels.mask_tokens(scores, torch.zeros(1, dtype=torch.int64), masks)
+    kernels.scale_and_cut(scores, torch.ones(1, 4, dtype=torch.float64), with_cuts=True)
+    kernels.argmax(scores, torch.zeros(1, 2, dtype=torch.int64))
 
 
 def launch_probe_case(tiles: Tiles, dtype: torch.dtype, name: str, layouts: Sequence[str] = ()) -> None:
@@ -148,6 +156,7 @@ def model_jobs(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec) -> Iterator[Jo
             yield partial(launch_experts, tiles, dtype, moe, spec.hidden_size, num_rows)
     yield partial(launch_lora, tiles, dtype, spec.hidden_size)
     yield partial(_launch_rowwise, tiles, dtype, spec)
+    yield partial(launch_sampler, tiles, spec.vocab_size)
 
 
 def all_jobs(tiles: Tiles, dtype: torch.dtype, scale: Scale) -> list[Job]:

@@ -5,6 +5,7 @@ change here changes every seeded text. csrc/choose.h and gpu/choose.py compute t
 """
 
 import hashlib
+import struct
 
 import torch
 from torch import Tensor
@@ -17,9 +18,8 @@ def noise_key(seed: int, sample_index: int, output_position: int) -> tuple[int, 
 
     The engine's step is not an input, so the draft length cannot change the text.
     """
-    counter = b"".join((n % 2**64).to_bytes(8, "little") for n in (seed, sample_index, output_position))
-    digest = hashlib.blake2b(counter, digest_size=8).digest()
-    return int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:], "little")
+    counter = struct.pack("<3Q", seed % 2**64, sample_index % 2**64, output_position % 2**64)
+    return struct.unpack("<2I", hashlib.blake2b(counter, digest_size=8).digest())
 
 
 def _mix32(words: Tensor) -> Tensor:
@@ -29,16 +29,16 @@ def _mix32(words: Tensor) -> Tensor:
     return words ^ (words >> 16)
 
 
-def uniform(keys: Tensor, vocab_size: int) -> Tensor:
+def uniform(keys: Tensor, vocab_size: int, first_id: int = 0) -> Tensor:
     """Returns [num_rows, vocab_size] float64 values strictly inside (0, 1), for [num_rows, 2] keys.
 
     All 32 bits of the hash are kept. With float32's 24, a large vocabulary's unlikely tokens would be drawn too rarely.
     """
-    token_ids = torch.arange(vocab_size, device=keys.device)
+    token_ids = torch.arange(first_id, first_id + vocab_size, device=keys.device)
     words = _mix32(_mix32(token_ids ^ keys[:, :1]) ^ keys[:, 1:])
     return (words.double() + 0.5) / 2**32
 
 
-def gumbel(keys: Tensor, vocab_size: int) -> Tensor:
-    """Returns [num_rows, vocab_size] float32 Gumbel noise, for [num_rows, 2] keys."""
-    return uniform(keys, vocab_size).log_().neg_().log_().neg_().float()
+def gumbel(keys: Tensor, vocab_size: int, first_id: int = 0) -> Tensor:
+    """Returns [num_rows, vocab_size] float32 Gumbel noise, for [num_rows, 2] keys and the tokens from `first_id` on."""
+    return uniform(keys, vocab_size, first_id).log_().neg_().log_().neg_().float()

@@ -15,6 +15,7 @@ from .quantized import Encoding
 NO_TOKEN = -1  # A row from which nothing can be sampled gets this token id.
 PADDING = -1  # A row that only pads a batch to a CUDA graph's size has this position.
 NO_NOISE = (-1, -1)  # A greedy row has this noise key.
+UNIT_WEIGHT = 2.0**40  # This is the likeliest token's integer weight. The sum over millions of tokens fits int64.
 FP8_CACHE = torch.float8_e4m3fn  # An fp8 KV cache has this dtype.
 L2_NORM_EPS = 1e-6  # A Gated DeltaNet layer adds this to the squared length of each query and key.
 

@@ -174,7 +174,9 @@ class Head:
         self._vocab_size = loader.spec.vocab_size
         self._scale = loader.spec.logit_scale
         self._cap = loader.spec.logit_cap
-        self._linear = Linear(loader, Shard(self._name, loader.group.share(self._vocab_size)), tied_weight=tied_weight)
+        share = loader.group.share(self._vocab_size)
+        self.first_id: int = share.start  # This token has the first column of this rank's logits.
+        self._linear = Linear(loader, Shard(self._name, share), tied_weight=tied_weight)
         self._vocab_sizes: dict[int | None, int] = {}  # The key is a slot.
         self._added: dict[int, tuple[Weight, Tensor]] = {}  # Each slot's added tokens have a weight and a bias.
 
@@ -203,15 +205,23 @@ class Head:
         return self._vocab_sizes.get(slot, self._vocab_size)
 
     def __call__(self, hidden: Tensor, adapters: RowAdapters) -> Tensor | None:
-        """Returns the logits on rank 0, and None on other ranks. Only a row's first `vocab_size` columns are valid."""
-        first = self._vocab_size
-        logits = self._group.gather_columns(self._linear(hidden, adapters), first)
-        if logits is None:
-            return None
-        if added := list(rows_by_slot(self._added, adapters.slots, adapters.in_use)):
-            logits = F.pad(logits, (0, max(len(bias) for (_, bias), _ in added)), value=-torch.inf)
-            for (weight, bias), rows in added:
-                logits[rows, first : first + len(bias)] = self._kernels.linear(hidden[rows], weight, bias)
+        """Returns the logits of the base model's vocabulary on rank 0, and None on other ranks."""
+        return self.gather(self.shard(hidden, adapters), hidden, None)
+
+    def shard(self, hidden: Tensor, adapters: RowAdapters) -> Tensor:
+        """Returns the logits of this rank's share of the base model's vocabulary."""
+        return self._scale_and_cap(self._linear(hidden, adapters))
+
+    def gather(self, shard: Tensor, hidden: Tensor, slot: int | None) -> Tensor | None:
+        """Joins the shards on rank 0, into logits over the vocabulary of this slot. Other ranks get None."""
+        logits = self._group.gather_columns(shard, self._vocab_size)
+        if logits is None or slot is None:
+            return logits
+        if slot in self._added:
+            return torch.cat([logits, self._scale_and_cap(self._kernels.linear(hidden, *self._added[slot]))], dim=1)
+        return logits[:, : self.vocab_size(slot)].contiguous()
+
+    def _scale_and_cap(self, logits: Tensor) -> Tensor:
         if self._scale != 1:
             logits.mul_(self._scale)
         if self._cap is not None:

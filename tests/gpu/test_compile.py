@@ -14,7 +14,9 @@ pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="it needs no GPU, whose
 
 # These functions are inlined into the kernels, and never launched.
 HELPERS = {"_scale_and_bias", "_empty_softmax", "_merge_softmax", "_mix32", "_reduce"}
-HELPERS |= {"_noise_words", "_estimate_noise", "_exact_argmax"}
+HELPERS |= {"_noise_words", "_estimate_noise", "_exact_noise", "_exact_argmax"}
+HELPERS |= {"_precise_exp", "_weights_of", "_buckets_of", "_load_cuts", "_load_peak", "_find_bucket", "_score_of"}
+HELPERS |= {"_radix_search"}
 HELPERS |= {"_convolve", "_softplus", "_load_token"}
 HELPERS |= {"_find_tile", "_pairs_of_tile", "_address", "_shrink_tile", "_expand_tile", "_rescale_tile"}
 HELPERS |= {"_to_cache", "_load_cached"}

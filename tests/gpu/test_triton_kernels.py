@@ -233,7 +233,7 @@ def test_choose_gives_no_token_for_a_row_without_a_finite_maximum(kernels, key):
     assert [c.token_id == NO_TOKEN for c in kernels.choose(*on_device(scores), [key] * 4)] == [True, True, True, False]
 
 
-def test_the_batched_sampler_keeps_the_same_tokens_as_the_one_for_a_row(kernels):
+def test_the_sampler_keeps_the_same_tokens_as_the_reference(kernels):
     settings = [{}, {"top_k": 5}, {"top_k": -1}, {"top_k": 10**6}, {"top_p": 0.6}, {"min_p": 0.1}, {"top_p": 1e-9}]
     settings += [{"top_k": 40, "top_p": 0.9, "min_p": 0.01}, {"logit_bias": ((3, 9.0),), "frequency_penalty": 1.0}]
     metadata = [SamplingMetadata(Sampling(t, 7, **cut), 0, 2, (), (3, 3)) for cut in settings for t in (0.0, 0.5)]

@@ -176,7 +176,7 @@ def test_a_step_waits_for_the_device_only_to_read_its_result(kernels, zoo):
         assert count_synchronizations(lambda call=call, batch=batch: call(batch)) == 1
     setup.generate((PROMPTS[1], Sampling(logprobs=3), None), length=1)
     call, batch = calls[-1]
-    assert count_synchronizations(lambda: call(batch)) == 2  # The token and its logprobs take one each.
+    assert count_synchronizations(lambda: call(batch)) == 1
 
 
 def count_synchronizations(work):
@@ -209,13 +209,13 @@ def test_the_profiling_pass_measures_the_largest_step(kernels, zoo, tmp_path, mo
         """Returns the number of rows in the largest pass, and the memory that was measured."""
         sizes.clear()
         with cpu_memory_as_cuda() if DEVICE == "cpu" else nullcontext():
-            num_bytes = working_bytes(runner, StepLimits(num_tokens, 7, 2, method != "draft_model"))
+            num_bytes = working_bytes(runner, StepLimits(num_tokens, 200, 2, method != "draft_model"))
         return max(sizes), num_bytes
 
     hidden_state_bytes = 4 * setup.config.target.spec.hidden_size
     for working_bytes, runner, expected_rows in (
         (profiling.target_working_bytes, setup.workers.target, 600),
-        (profiling.draft_working_bytes, setup.workers.draft, 7 if method == "mlp_speculator" else 600),
+        (profiling.draft_working_bytes, setup.workers.draft, 200 if method == "mlp_speculator" else 600),
     ):
         num_rows, num_bytes = profile(working_bytes, runner, 600)
         assert num_rows == expected_rows and num_bytes >= num_rows * hidden_state_bytes

@@ -52,8 +52,16 @@ class CapturableKernels(Kernels):
         launch(lambda: y.copy_(gated_delta(inputs, weights, cache, rows)))
         return y
 
-    def argmax(self, scores, keys):
-        outputs = (scores.new_empty(len(scores), dtype=torch.int64), scores.new_empty(len(scores)))
-        argmax = super().argmax
-        launch(lambda: [output.copy_(value) for output, value in zip(outputs, argmax(scores, keys), strict=True)])
+    def mask_tokens(self, *operands):
+        mask_tokens = super().mask_tokens
+        launch(lambda: mask_tokens(*operands))
+
+    def scale_and_cut(self, *operands):
+        scale_and_cut = super().scale_and_cut
+        launch(lambda: scale_and_cut(*operands))
+
+    def shard_argmax(self, scores, keys, first_id):
+        outputs = (keys.new_empty(len(scores)), scores.new_empty(len(scores)), scores.new_empty(len(scores)))
+        shard_argmax = super().shard_argmax
+        launch(lambda: list(map(torch.Tensor.copy_, outputs, shard_argmax(scores, keys, first_id))))
         return outputs

@@ -1,62 +1,91 @@
 // This kernel samples a token: the argmax of a row's scores plus the Gumbel noise that noise.py defines.
 #pragma once
-#include <vector>
-
-#include "numbers.h"
+#include "kernel.h"
+#include "score_row.h"
 
 struct Choice {
-  int64_t token_id;    // The id is -1 if the row has a NaN, has overflowed, or allows no token.
-  double probability;  // The probability comes from the softmax of the scores plus the noise.
+  int64_t token_id;   // The id is -1 if the row has a NaN, has overflowed, or allows no token.
+  float probability;  // The probability is approximate, and comes from the softmax of the scores plus the noise.
+  float score;        // The score includes the noise.
 };
 
-inline uint32_t mix32(uint32_t word) {
-  word = (word ^ (word >> 16)) * 0x85EBCA6B;
-  word = (word ^ (word >> 13)) * 0xC2B2AE35;
-  return word ^ (word >> 16);
+inline Words mix32(Words words) {
+  words = (words ^ (words >> 16)) * 0x85EBCA6B;
+  words = (words ^ (words >> 13)) * 0xC2B2AE35;
+  return words ^ (words >> 16);
 }
 
-// Returns the row's token. `key` is null for a greedy row, which gets no noise.
-inline Choice choose_in_row(const float* scores, int64_t n, const int64_t* key) {
-  // A token this far below the best cannot win, and hardly counts in the softmax. Most tokens are that far below, so
-  // their exact noise, which takes two logarithms, is never computed.
-  constexpr float kMaxDeficit = 14;
-  const auto noise_of = [&](uint32_t word) { return static_cast<float>(-std::log(-std::log((word + 0.5) / 0x1p32))); };
-
-  __m256 maxima = _mm256_set1_ps(-INFINITY), nans = _mm256_setzero_ps();
-  const auto load_at = [&](int64_t i) {
-    if (i + 8 <= n) return load8(scores + i);
-    const __m256i mask = first_lanes(n - i);
-    return _mm256_blendv_ps(_mm256_set1_ps(-INFINITY), _mm256_maskload_ps(scores + i, mask), _mm256_castsi256_ps(mask));
-  };
-  for (int64_t i = 0; i < n; i += 8) {
-    const __m256 v = load_at(i);
-    maxima = _mm256_max_ps(maxima, v);
-    nans = _mm256_or_ps(nans, _mm256_cmp_ps(v, v, _CMP_UNORD_Q));
-  }
-  const float max_score = max8(maxima);
-  if (_mm256_movemask_ps(nans) || !std::isfinite(max_score)) return {-1, 0};
-
-  static thread_local std::vector<float> candidates;
-  candidates.clear();
-  const float floor = max_score - kMaxDeficit;  // The noise is above -3.2, so the winner's score is above this.
-  float best = -INFINITY;
-  int64_t winner = -1;
-  for (int64_t i = 0; i < n; i += 8) {
-    __m256 bounds = load_at(i);
-    uint32_t words[8];
-    if (key) {
-      for (uint32_t j = 0; j < 8; ++j) words[j] = mix32(mix32((i + j) ^ key[0]) ^ key[1]);
-      // The noise is below -log(1 - u), and so below log(2) for each leading one of the word, and one more.
-      for (int j = 0; j < 8; ++j) bounds[j] += 0.7f * (std::countl_one(words[j]) + 2);
-    }
-    unsigned lanes = _mm256_movemask_ps(_mm256_cmp_ps(bounds, _mm256_set1_ps(floor), _CMP_GE_OQ));
-    for (; lanes; lanes &= lanes - 1) {
-      const int j = std::countr_zero(lanes);
-      candidates.push_back(scores[i + j] + (key ? noise_of(words[j]) : 0.0f));
-      if (candidates.back() > best) best = candidates.back(), winner = i + j;
-    }
-  }
-  double total = 0;
-  for (const float score : candidates) total += std::exp(score - best);
-  return {winner, 1 / total};
+inline float sum_of_lanes(Vec v) {
+  float sum = 0;
+  for (int j = 0; j < kLanes; ++j) sum += v[j];
+  return sum;
 }
+
+inline Choice choose_greedily(const ScoreRow& row, int64_t first_id) {
+  constexpr float kMaxDeficit = 14;  // A token this far below the peak hardly counts in the softmax.
+  int64_t winner = row.width;
+  row.for_each_block_reaching(row.peak, [&](int64_t begin, int64_t end) {
+    if (winner == row.width) winner = std::find(row.scores + begin, row.scores + end, row.peak) - row.scores;
+  });
+  Vec total{};
+  row.for_each_vector_near(row.peak - kMaxDeficit, [&](Vec v, int64_t) { total += exp_lanes(v - row.peak); });
+  return {first_id + winner, 1 / sum_of_lanes(total), row.peak};
+}
+
+// The exact noise takes two float64 logarithms. So each token first gets an upper estimate of its term in the softmax,
+// and only one whose term comes near the best so far gets its exact noise.
+inline Choice choose_with_noise(const ScoreRow& row, int64_t first_id, uint32_t first_key, uint32_t second_key) {
+  constexpr float kLowestNoise = -3.2f;
+  constexpr float kMaxDeficit = 32;  // The noise is below 23, so it cannot lift a token from this far below the peak.
+  const float peak = row.peak;
+  // Huge scores round their noise away, so their terms say nothing of which ties.
+  const float near_share = std::abs(peak) < 0x1p20f ? 1.0f / 64 : 0.0f;
+  float bar = near_share * std::exp(kLowestNoise);
+  Words lane_ids;
+  for (int j = 0; j < kLanes; ++j) lane_ids[j] = first_id + j;
+
+  Choice best{-1, 0, -INFINITY};
+  double exact_total = 0;
+  Vec estimated_total{};
+  row.for_each_vector_near(peak - kMaxDeficit, [&](Vec v, int64_t index) {
+    if (!lanes_at_least(v, broadcast(peak - kMaxDeficit))) return;
+    const Words words = mix32(mix32((lane_ids + uint32_t(index)) ^ first_key) ^ second_key);
+    // With c = 1 - uniform, exp(noise) is 1 / -log(1 - c). The Padé approximant of that is never below it.
+    const Vec c = (to_floats(~words >> 1) + 0.25f) * 0x1p-31f;
+    const Vec terms = exp_lanes(v - peak) * (6.0f - 4.0f * c) / (c * (6.0f - c));
+    const unsigned near = lanes_at_least(terms, broadcast(bar));
+    if (!near) {
+      estimated_total += terms;
+      return;
+    }
+    estimated_total += terms >= bar ? Vec{} : terms;
+    for_each_lane(near, [&](int j) {
+      const float score = v[j] + static_cast<float>(-std::log(-std::log((words[j] + 0.5) / 0x1p32)));
+      const float term = std::exp(score - peak);
+      exact_total += term;
+      if (score <= best.score) return;
+      best = {first_id + index + j, term, score};
+      bar = std::max(bar, near_share * term);
+    });
+  });
+  best.probability /= exact_total + sum_of_lanes(estimated_total);
+  return best;
+}
+
+namespace kernels {
+
+// keys is [row][2]. A row whose key is negative gets no noise. The first column's token is first_id.
+void choose(Pool& pool, const float* scores, const int64_t* keys, Choice* choices, int64_t rows, int64_t width,
+            int64_t first_id) {
+  pool.run(rows, [&](int64_t index) {
+    const ScoreRow row(scores + index * width, width);
+    const int64_t* key = keys + 2 * index;
+    if (!std::isfinite(row.peak)) choices[index] = {-1, 0, row.peak};
+    else if (key[0] < 0) choices[index] = choose_greedily(row, first_id);
+    else choices[index] = choose_with_noise(row, first_id, key[0], key[1]);
+  });
+}
+
+}  // namespace kernels
+
+EXPORT(choose)

@@ -3,6 +3,7 @@
 #include "all_reduce.h"
 #include "attention.h"
 #include "choose.h"
+#include "cuts.h"
 #include "experts.h"
 #include "kernel.h"
 #include "linear.h"
@@ -11,13 +12,6 @@
 #include "rowwise.h"
 
 namespace kernels {
-
-// keys is [row][2]. A row whose key is negative gets no noise.
-void choose(Pool& pool, const float* scores, const int64_t* keys, Choice* choices, int64_t rows, int64_t width) {
-  pool.run(rows, [&](int64_t row) {
-    choices[row] = choose_in_row(scores + row * width, width, keys[2 * row] < 0 ? nullptr : keys + 2 * row);
-  });
-}
 
 void all_reduce(Pool&, SharedReduce* shared, float* x, int64_t count, int64_t rank, int64_t size, int64_t slot_size,
                 double timeout_s) {
@@ -40,6 +34,5 @@ int64_t panel_width() { return kPanel; }
 int64_t stripe_width() { return kStripe; }
 }
 
-EXPORT(choose)
 EXPORT(all_reduce)
 EXPORT(replay)

@@ -23,7 +23,19 @@ from ..operands import (
 )
 from ..quantized import Encoding
 from ..reference import Kernels
-from . import attention, choose, dequantize, expert_lora, experts, lora, matmul, quantized_matmul, recurrent, rowwise
+from . import (
+    attention,
+    choose,
+    cuts,
+    dequantize,
+    expert_lora,
+    experts,
+    lora,
+    matmul,
+    quantized_matmul,
+    recurrent,
+    rowwise,
+)
 from .tiles import Tiles
 
 
@@ -148,5 +160,11 @@ class TritonKernels(Kernels):
     def gated_delta(self, inputs: Tensor, weights: DeltaWeights, cache: Tensor, rows: Rows) -> Tensor:
         return recurrent.gated_delta(inputs, weights, dense(cache), rows)
 
-    def argmax(self, scores: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        return choose.argmax(dense(scores), keys)
+    def mask_tokens(self, scores: Tensor, rows: Tensor, masks: Tensor) -> None:
+        cuts.mask_tokens(dense(scores), rows.contiguous(), masks.contiguous())
+
+    def scale_and_cut(self, scores: Tensor, settings: Tensor, with_cuts: bool) -> None:
+        cuts.scale_and_cut(dense(scores), settings.contiguous(), with_cuts)
+
+    def shard_argmax(self, scores: Tensor, keys: Tensor, first_id: int) -> tuple[Tensor, Tensor, Tensor]:
+        return choose.shard_argmax(dense(scores), keys, first_id)

@@ -42,6 +42,11 @@ def _estimate_noise(words):
 
 
 @triton.jit
+def _exact_noise(words):
+    return (-tl.log(-tl.log((words.to(tl.float64) + 0.5) * 2.0**-32))).to(tl.float32)
+
+
+@triton.jit
 def _reduce(scores, token_ids, exp_sums):
     """Returns the highest score, the lowest id that has it, and the sum of exponentials relative to that score."""
     best = tl.max(scores)
@@ -49,14 +54,14 @@ def _reduce(scores, token_ids, exp_sums):
     return best, tl.min(tl.where(scores == best, token_ids, 2**31 - 1)), tl.sum(scaled)
 
 
-@triton.jit
-def _chunk_argmax_kernel(scores, keys, maxima, runners_up, winners, exp_sums, width, CHUNK: tl.constexpr):
+@triton.jit(do_not_specialize=["first_id"])
+def _chunk_argmax_kernel(scores, keys, maxima, runners_up, winners, exp_sums, first_id, width, CHUNK: tl.constexpr):
     """Reduces one chunk of a row's vocabulary under the estimated noise. The grid is (rows, chunks)."""
     row = tl.program_id(0).to(tl.int64)
     token_ids = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     values = tl.load(scores + row * width + token_ids, token_ids < width, -float("inf"))
     if tl.load(keys + 2 * row) >= 0:
-        values += _estimate_noise(_noise_words(keys, row, token_ids))
+        values += _estimate_noise(_noise_words(keys, row, first_id + token_ids))
     values = tl.where(values == values, values, float("inf"))  # A NaN makes the row's result NO_TOKEN.
     best, winner, exp_sum = _reduce(values, token_ids, 1.0)
     index = row * tl.num_programs(1) + tl.program_id(1)
@@ -67,25 +72,25 @@ def _chunk_argmax_kernel(scores, keys, maxima, runners_up, winners, exp_sums, wi
 
 
 @triton.jit
-def _exact_argmax(scores, keys, maxima, row, width, num_chunks, threshold, CHUNK: tl.constexpr):
+def _exact_argmax(scores, keys, maxima, row, first_id, width, num_chunks, threshold, CHUNK: tl.constexpr):
     """Returns the winner under the exact noise, among the chunks whose estimated maximum reaches the threshold."""
     best = tl.full((), -float("inf"), tl.float32)
     winner = tl.full((), 0, tl.int32)
     for chunk in range(num_chunks):
         if tl.load(maxima + row * num_chunks + chunk) >= threshold:
             token_ids = chunk * CHUNK + tl.arange(0, CHUNK)
-            uniform = (_noise_words(keys, row, token_ids).to(tl.float64) + 0.5) * 2.0**-32
+            noise = _exact_noise(_noise_words(keys, row, first_id + token_ids))
             values = tl.load(scores + row * width + token_ids, token_ids < width, -float("inf"))
-            chunk_best, token_id, _ = _reduce(values + (-tl.log(-tl.log(uniform))).to(tl.float32), token_ids, 1.0)
+            chunk_best, token_id, _ = _reduce(values + noise, token_ids, 1.0)
             winner = tl.where(chunk_best > best, token_id, winner)
             best = tl.maximum(chunk_best, best)
     return winner
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_id"])
 def _merge_chunks_kernel(
-    scores, keys, maxima, runners_up, winners, exp_sums, token_ids, probabilities, width, num_chunks,
-    CHUNK: tl.constexpr, BLOCK: tl.constexpr,
+    scores, keys, maxima, runners_up, winners, exp_sums, token_ids, probabilities, best_scores, first_id, width,
+    num_chunks, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Merges a row's chunks into its token and probability, and settles a near tie exactly. The grid is (rows,)."""
     row = tl.program_id(0).to(tl.int64)
@@ -100,22 +105,25 @@ def _merge_chunks_kernel(
     is_finite = tl.abs(best) < float("inf")
     threshold = best - (_NOISE_MARGIN + tl.abs(best) * _ROUNDING_MARGIN)
     num_close = tl.sum((firsts >= threshold).to(tl.int32) + (seconds >= threshold).to(tl.int32))
-    if is_finite & (num_close > 1) & (tl.load(keys + 2 * row) >= 0):
-        winner = _exact_argmax(scores, keys, maxima, row, width, num_chunks, threshold, CHUNK)
-    tl.store(token_ids + row, tl.where(is_finite, winner, _NO_TOKEN))
+    if is_finite & (tl.load(keys + 2 * row) >= 0):
+        if num_close > 1:
+            winner = _exact_argmax(scores, keys, maxima, row, first_id, width, num_chunks, threshold, CHUNK)
+        # Ranks compare their winners' scores, so these get the exact noise.
+        best = tl.load(scores + row * width + winner) + _exact_noise(_noise_words(keys, row, first_id + winner))
+    tl.store(token_ids + row, tl.where(is_finite, first_id + winner, _NO_TOKEN))
+    tl.store(best_scores + row, best)
     tl.store(probabilities + row, 1 / exp_sum)
 
 
-def argmax(scores: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+def shard_argmax(scores: Tensor, keys: Tensor, first_id: int) -> tuple[Tensor, Tensor, Tensor]:
     num_rows, width = scores.shape
     grid = (num_rows, triton.cdiv(width, _CHUNK))
     maxima, runners_up, exp_sums = (scores.new_empty(grid) for _ in range(3))
     per_chunk = (maxima, runners_up, scores.new_empty(grid, dtype=torch.int32), exp_sums)
-    token_ids = keys.new_empty(num_rows)
-    probabilities = scores.new_empty(num_rows)
-    launch(_chunk_argmax_kernel, grid, scores, keys, *per_chunk, width, CHUNK=_CHUNK, num_warps=8)
+    results = (keys.new_empty(num_rows), scores.new_empty(num_rows), scores.new_empty(num_rows))
+    launch(_chunk_argmax_kernel, grid, scores, keys, *per_chunk, first_id, width, CHUNK=_CHUNK, num_warps=8)
     launch(
-        _merge_chunks_kernel, (num_rows,), scores, keys, *per_chunk, token_ids, probabilities, width, grid[1],
+        _merge_chunks_kernel, (num_rows,), scores, keys, *per_chunk, *results, first_id, width, grid[1],
         CHUNK=_CHUNK, BLOCK=triton.next_power_of_2(grid[1]), num_warps=8,
     )  # fmt: skip
-    return token_ids, probabilities
+    return results

@@ -11,9 +11,10 @@ from .attention import NativeAttention
 from .experts import NativeExperts
 from .recurrent import NativeRecurrent
 from .rowwise import NativeRowwise
+from .sampling import NativeSampling
 
 
-class NativeKernels(NativeAttention, NativeExperts, NativeRecurrent, NativeRowwise):
+class NativeKernels(NativeAttention, NativeExperts, NativeRecurrent, NativeRowwise, NativeSampling):
     """The kernels of one C++ back end, such as `avx2`. They are the CPU's counterpart of `TritonKernels`."""
 
     @contextmanager

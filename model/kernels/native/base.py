@@ -5,19 +5,16 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..library import DTYPE_CODES, Library
 from ..memory import Arena, Scratch
-from ..operands import NO_NOISE, Choice, LoraStack, RowSlots, Weight, dense
+from ..operands import LoraStack, RowSlots, Weight, dense
 from ..reference import Kernels
 from .quantized import in_panels, quantized_arguments
 
 _MAX_RECORDINGS = 128
-# This dtype mirrors struct Choice in choose.h.
-_CHOICE_DTYPE = np.dtype([("token_id", np.int64), ("probability", np.float64)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,9 +128,3 @@ class NativeBase(Kernels):
             "add_lora", dense(y), dense(x), stack.a, stack.b, stack.ranks, stack.scales, stack.bounds, factors,
             rows.slots, DTYPE_CODES[stack.a.dtype], *x.shape, y.shape[1], num_parts, max_rank,
         )  # fmt: skip
-
-    def choose(self, scores: Tensor, keys: Sequence[tuple[int, int] | None]) -> list[Choice]:
-        key_array = np.array([key or NO_NOISE for key in keys], np.int64)
-        choices = np.empty(len(keys), _CHOICE_DTYPE)
-        self._call("choose", dense(scores), key_array.ctypes.data, choices.ctypes.data, *scores.shape)
-        return [Choice(*choice) for choice in choices.tolist()]

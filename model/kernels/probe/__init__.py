@@ -9,7 +9,7 @@ from ....core.config import ModelConfig, RunnerConfig
 from ....core.model_spec import AttentionSpec, GatedDeltaSpec, LayerSpec, ModelSpec, QuantizationSpec
 from ..gpu.tiles import NARROW_HEAD_DIM
 from ..reference import Kernels
-from . import attention, dense, experts, lora, recurrent, rowwise
+from . import attention, dense, experts, lora, recurrent, rowwise, sampling
 from .inputs import Cases, Inputs, batches
 from .layouts import ALL_LAYOUTS, layouts_of
 
@@ -81,6 +81,7 @@ def cases(tested: Kernels, dtype: torch.dtype, layouts: Sequence[str], extras: E
     inputs = Inputs(tested, dtype)
     yield from dense.cases(inputs, layouts)
     yield from lora.cases(inputs)
+    yield from sampling.cases(Inputs(tested, dtype))
     yield from rowwise.cases(inputs)
     yield from attention.cases(inputs)
     if Extras.ATTENTION_OPTIONS in extras:
