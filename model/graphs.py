@@ -15,8 +15,8 @@ from .host import side_stream
 from .kernels.operands import PADDING, Rows
 from .kernels.reference import Kernels
 
-# These are the numbers of rows that graphs are captured for. A few are enough, because the matmul takes 64 rows at a
-# time and attention skips padding. Larger passes run eagerly.
+# These are the numbers of rows that graphs are captured for. A few are enough, because the matmul takes whole tiles
+# of rows and attention skips padding. Larger passes run eagerly.
 SIZES = (8, 16, 32, 64, 128, 192, 256, 384, 512)
 MAX_GRAPHS = 96  # Pinned graphs do not count towards this.
 

@@ -24,6 +24,7 @@ def measure_machine(stage: Stage) -> None:
 
 def probe(stage: Stage) -> None:
     kernels = stage.kernels
+    stage.measure("tiles on trial", refused=list(kernels.refused_trials))
     free_before = host.device_facts(stage.device).available_bytes
     for name, fault in check(kernels, stage.dtype, stage.scale.layouts):
         stage.record(f"{kernels.name} {name}", FAILED if fault else PASSED, fault or "")

@@ -36,12 +36,13 @@ def _fields(tile: MatmulTile | AttentionTile) -> dict[str, Any]:
 
 
 def matmul_candidates(table: Tiles) -> list[Candidate]:
+    """Returns each tile twice: always split, and never split, whatever the number of its programs."""
     tiles = [
         MatmulTile(split=split, rows=rows, columns=columns, depth=depth, warps=warps, stages=stages)
         for split in (True, False)
         for rows, columns, depth, warps, stages in _MATMUL_TILES
     ]
-    return [Candidate(replace(table, matmul=(tile,)), _fields(tile)) for tile in tiles]
+    return [Candidate(replace(table, matmul=(tile,), multiprocessors=0), _fields(tile)) for tile in tiles]
 
 
 def attention_candidates(table: Tiles) -> list[Candidate]:

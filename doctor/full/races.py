@@ -1,6 +1,7 @@
-"""The stage `races` repeats the decoding matmul many times, on inputs whose answer is exact.
+"""The stage `races` repeats the matmuls of small steps many times, on inputs whose answer is exact.
 
 A race is rare, and shows mostly on a full card. The LM head's grid puts several programs on each multiprocessor.
+A narrow matrix has the most pieces, which one program reads after the others have written them.
 """
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from .. import models, timing
 from .stage import Failure, Stage
 
-_ROW_COUNTS = (8, 64)
+_ROW_COUNTS = (8, 64, 128)
 
 
 def _small_integers(stage: Stage, *shape: int) -> Tensor:
@@ -18,20 +19,29 @@ def _small_integers(stage: Stage, *shape: int) -> Tensor:
 
 
 def _count_wrong(stage: Stage, matrix: Tensor, num_rows: int) -> int:
-    x = _small_integers(stage, num_rows, matrix.shape[1]).float()
+    # Two inputs take turns, so that a piece which is left over from the run before is wrong.
+    inputs = [_small_integers(stage, num_rows, matrix.shape[1]).float() for _ in range(2)]
+    answers = [(x.double() @ matrix.double().T).float() for x in inputs]
     weight = stage.kernels.pack(matrix)
-    exact = (x.double() @ matrix.double().T).float()
     num_wrong = torch.zeros((), dtype=torch.int64, device=stage.device)
-    replay = timing.replayed(lambda: num_wrong.add_((stage.kernels.linear(x, weight) != exact).sum()), stage.kernels)
+
+    def run_both() -> None:
+        for x, exact in zip(inputs, answers, strict=True):
+            num_wrong.add_((stage.kernels.linear(x, weight) != exact).sum())
+
+    replay = timing.replayed(run_both, stage.kernels)
     num_wrong.zero_()  # Only the replays count.
-    for _ in range(stage.scale.num_replays):
+    for _ in range(0, stage.scale.num_replays, len(inputs)):
         replay()
     return int(num_wrong)
 
 
 def run(stage: Stage) -> None:
-    for name, shape in models.all_matrices(stage.scale.target).items():
-        with stage.check(f"the {name} matmul is exact in {stage.scale.num_replays} runs at each size"):
+    scale = stage.scale
+    num_ranks = max(scale.rank_counts)
+    narrowest = models.layer_matrices(models.per_rank_spec(scale.target, num_ranks))["qkv"]
+    for name, shape in {**models.all_matrices(scale.target), f"TP={num_ranks} qkv": narrowest}.items():
+        with stage.check(f"the {name} matmul is exact in {scale.num_replays} runs at each size"):
             matrix = _small_integers(stage, *shape)
             for num_rows in _ROW_COUNTS:
                 if num_wrong := _count_wrong(stage, matrix, num_rows):

@@ -46,9 +46,33 @@ def _norm(stage: Stage, spec: ModelSpec) -> Case:
     )
 
 
+def _norm_of_parts(stage: Stage, spec: ModelSpec, num_ranks: int) -> Case:
+    x, *parts = (exact_inputs(stage, spec.hidden_size) for _ in range(1 + num_ranks))
+    gain = stage.normal(spec.hidden_size).float()
+    eps = spec.final_norm.eps
+
+    def stacked(rows: slice | Tensor) -> Tensor:
+        return torch.stack([part[rows] for part in parts])
+
+    return (
+        lambda rows: stage.kernels.add_and_norm(x[rows].clone(), gain, eps, stacked(rows), stage.dtype),
+        lambda rows: F.rms_norm(x[rows] + stacked(rows).double().sum(0), gain.shape, gain.double(), eps),
+    )
+
+
 def _silu_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.double().chunk(2, dim=1)
     return F.silu(gate) * up
+
+
+def _gated_matmul(stage: Stage, outputs: int, inputs: int) -> Case:
+    x = exact_inputs(stage, inputs)
+    matrix = stage.normal(outputs, inputs, spread=inputs**-0.5)
+    weight = stage.kernels.pack(matrix)
+    return (
+        lambda rows: stage.kernels.gated_linear(x[rows], weight, None, SILU),
+        lambda rows: _silu_mul(x[rows].double() @ matrix.double().T),
+    )
 
 
 def _activation(stage: Stage, spec: ModelSpec) -> Case:
@@ -108,6 +132,16 @@ def _check_experts(stage: Stage, name: str, spec: MoeSpec, hidden_size: int) -> 
         mixture.measure(name)
 
 
+def _check_norm_variants(stage: Stage, spec: ModelSpec, num_ranks: int) -> None:
+    """A layer's first norm gets no addend if a drafter reads the stream before it, and that must change no bit."""
+    with stage.check("the norm has the same bits with and without an addend"):
+        x = exact_inputs(stage, spec.hidden_size)
+        norm = partial(stage.kernels.add_and_norm, weight=x[0], eps=spec.final_norm.eps, dtype=stage.dtype)
+        for addend in (x.flip(0), torch.stack([x.roll(rank, 0) for rank in range(num_ranks)])):
+            total = x.clone()
+            check_equal(norm(total, addend=addend), norm(total, addend=None), "the normalized rows")
+
+
 def _check_sampling(stage: Stage, spec: ModelSpec) -> None:
     with stage.check("sampling chooses by the exact noise"):
         keys = [noise.noise_key(0, 0, row) for row in range(_COMPARED_ROWS)]
@@ -125,6 +159,8 @@ def run(stage: Stage) -> None:
         suffix = f"at TP={num_ranks}"
         for name, shape in models.all_matrices(spec).items():
             check_case(stage, f"the {name} matmul {suffix}", partial(_matmul, stage, *shape))
+        gate_up = models.layer_matrices(spec)["gate and up"]
+        check_case(stage, f"the matmul with its activation {suffix}", partial(_gated_matmul, stage, *gate_up))
         check_long_context(stage, spec, f"attention {suffix}")
         check_recurrence(stage, scale.recurrence.per_rank(num_ranks), f"the recurrence {suffix}")
     check_long_context(stage, scale.draft, "the draft's attention")
@@ -133,6 +169,8 @@ def run(stage: Stage) -> None:
     outputs, inputs = models.layer_matrices(spec)["down"]
     check_case(stage, "a matmul of odd sizes", partial(_matmul, stage, outputs - 3, inputs // 6 + 3))
     check_case(stage, "the norm", partial(_norm, stage, spec))
+    check_case(stage, "the norm of the ranks' parts", partial(_norm_of_parts, stage, spec, max(scale.rank_counts)))
+    _check_norm_variants(stage, spec, max(scale.rank_counts))
     check_case(stage, "the activation", partial(_activation, stage, spec))
     check_case(stage, "the GELU gate", partial(elementwise.gelu_gate, stage))
     check_case(stage, "the scaled sum", partial(elementwise.scaled_sum, stage))

@@ -42,14 +42,13 @@ def matmuls(stage: Stage, spec: ModelSpec, num_rows: int) -> Workload:
     matrices = [[stage.normal(*shape, spread=shape[1] ** -0.5) for shape in shapes] for _ in range(num_copies)]
     weights = [[stage.kernels.pack(matrix) for matrix in layer] for layer in matrices]
     inputs_in_dtype = [stage.normal(num_rows, inputs) for _, inputs in shapes]
-    inputs_float32 = [x.float() for x in inputs_in_dtype]
+    # As in a layer, the GPU's kernels get their inputs in the model's dtype.
+    own_inputs = inputs_in_dtype if stage.kernels.name == "triton" else [x.float() for x in inputs_in_dtype]
     return Workload(
         num_rows,
         num_copies,
         stage.roofline.floor_s(num_weights * itemsize, 2 * num_rows * num_weights),
-        lambda kernels, copy: [
-            kernels.linear(x, weight) for x, weight in zip(inputs_float32, weights[copy], strict=True)
-        ],
+        lambda kernels, copy: [kernels.linear(x, weight) for x, weight in zip(own_inputs, weights[copy], strict=True)],
         "cublas",
         lambda copy: [F.linear(x, matrix) for x, matrix in zip(inputs_in_dtype, matrices[copy], strict=True)],
     )

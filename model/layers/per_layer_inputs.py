@@ -45,6 +45,7 @@ class PerLayerBlock:
     def __init__(self, loader: Loader, spec: PerLayerInputsSpec, layer: int) -> None:
         self._kernels = loader.kernels
         self._activation = spec.activation
+        self._dtype = loader.dtype
         self._columns = slice(layer * spec.width, (layer + 1) * spec.width)
         self._gate_proj = _replicated(loader, Role.PER_LAYER_GATE_PROJ, layer)
         self._down_proj = _replicated(loader, Role.PER_LAYER_DOWN_PROJ, layer)
@@ -54,5 +55,6 @@ class PerLayerBlock:
     def __call__(self, residual: Tensor, addend: Tensor, inputs: Tensor, adapters: RowAdapters) -> Tensor:
         """Adds `addend` to the residual stream in place, and returns the block's output. `inputs` covers all layers."""
         self._kernels.add_and_scale(residual, addend, self._one)
-        gated = self._kernels.gate(self._gate_proj(residual, adapters), inputs[:, self._columns], self._activation)
+        gates = self._gate_proj(residual, adapters)
+        gated = self._kernels.gate(gates, inputs[:, self._columns], self._activation, self._dtype)
         return self._norm(self._down_proj(gated, adapters), adapters)

@@ -110,7 +110,7 @@ def test_each_step_is_timed_against_its_floor(dry_run):
 def test_a_wrong_kernel_fails_the_stages_that_check_it(tmp_path):
     status, output, report = doctor(tmp_path / "results.json", patch=WRONG_NORM)
     assert status == 1 and "The stage shapes FAILED: the norm against float64" in output
-    assert failed_checks(report, "shapes") == ["the norm against float64"]
+    assert failed_checks(report, "shapes") == [f"the norm{of} against float64" for of in ("", " of the ranks' parts")]
     assert statuses(report) == {**CLEAN, "shapes": "failed"}
 
 

@@ -5,12 +5,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from outrider.core.model_spec import SILU, Activation
+from outrider.core.cache_layout import PoolSizes
+from outrider.core.config import RunnerConfig
+from outrider.core.messages import Chunk
+from outrider.core.model_spec import SILU, Activation, GatedMlpSpec, ModelSource
+from outrider.doctor import models
+from outrider.model.batch import flatten
+from outrider.model.decoder import Decoder
 from outrider.model.kernels import select
 from outrider.model.kernels.gpu import matmul
 from outrider.model.kernels.probe import trials
 from outrider.model.kernels.probe.layouts import LAYOUTS
-from outrider.model.kernels.select import open_triton
+from outrider.model.kernels.select import open_tried_triton, open_triton
+from outrider.model.parallel import Group
 from support.environment import DEVICE
 
 HALF = torch.float16
@@ -71,6 +78,26 @@ def test_a_gate_takes_and_writes_the_models_dtype(kernels):
     gates, values = normal(2, 3, 50).to(HALF)
     expected = kernels.gate(gates.float(), values.float(), SILU).to(HALF)
     assert torch.equal(kernels.gate(gates, values, SILU, HALF), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", ["none", "int4"])
+def test_a_layer_gives_the_same_bits_in_prefill_decoding_and_verification(device, kernels, quantization):
+    """The prompt runs unsplit and in the tile on trial, and the other steps run in pieces."""
+    spec = models.with_attention(models.TINY, num_heads=2, num_kv_heads=1)
+    spec = models.with_ffn(replace(spec, layers=spec.layers[:1], hidden_size=384), GatedMlpSpec(384))
+    config = RunnerConfig(ModelSource("tiny", is_dummy=True), spec, "float16", 80, 16, quantization)
+    kernels = open_tried_triton(device, HALF) if DEVICE == "cuda" else kernels.with_tiles(kernels.tiles.with_trials())
+    decoder = Decoder(config, kernels.unsplit(), Group(kernels))
+    decoder.allocate_cache(PoolSizes.uniform(5))
+
+    def forward(start, stop):
+        return decoder.forward(flatten([Chunk(tuple(range(start, stop)), start, tuple(range(5)))], kernels))
+
+    prefill = forward(0, 66)
+    assert prefill.isfinite().all()
+    assert torch.equal(forward(65, 66), prefill[65:])
+    assert torch.equal(forward(61, 66), prefill[61:])
 
 
 @pytest.fixture
