@@ -44,12 +44,14 @@ def _row_counts(listed: Sequence[Tile]) -> list[int]:
     return sorted({1, *(tile.max_rows + 1 for tile in listed if tile.max_rows)})
 
 
-def launch_matmul(tiles: Tiles, dtype: torch.dtype, depth: int, num_rows: int, has_bias: bool = False) -> None:
+def launch_matmul(
+    tiles: Tiles, dtype: torch.dtype, depth: int, num_rows: int, has_bias: bool = False, width: int = _OUTPUTS
+) -> None:
     """Launches the matmul, and without a bias also the one that ends in an activation."""
     kernels = _kernels(tiles)
     x = torch.zeros(num_rows, depth)
-    weight = kernels.pack(torch.zeros(_OUTPUTS, depth, dtype=dtype))
-    kernels.linear(x, weight, torch.zeros(_OUTPUTS) if has_bias else None)
+    weight = kernels.pack(torch.zeros(width, depth, dtype=dtype))
+    kernels.linear(x, weight, torch.zeros(width) if has_bias else None)
     if not has_bias:
         kernels.gated_linear(x, weight, None, SILU)
 

@@ -23,6 +23,7 @@ from outrider.model.kernels.reference import Kernels
 from outrider.model.quantization.rounding import to_int8
 
 ODD_DEPTH = 2372
+ODD_WIDTH = 251
 ONE_KEY_HEAD_NO_ROPE = replace(models.attention_of(models.LLAMA_1B), num_heads=64, num_kv_heads=1, rope=None)
 
 
@@ -48,6 +49,7 @@ elif what == "model":
     jobs = [
         *compile_ahead.model_jobs(tiles, dtype, models.MIXTRAL_4_LAYERS),
         partial(compile_ahead.launch_matmul, tiles, dtype, ODD_DEPTH, 1),
+        partial(compile_ahead.launch_matmul, tiles.with_trials(), dtype, 4096, REAL.step_tokens, True, ODD_WIDTH),
         partial(compile_ahead.launch_attention, tiles, dtype, ONE_KEY_HEAD_NO_ROPE, 1),
         partial(compile_ahead.launch_attention, tiles, dtype, models.attention_of(models.LLAMA_8B), 1, fp8=True),
         partial(compile_ahead.launch_block_attention, tiles, dtype, models.attention_of(models.LLAMA_8B), 1),

@@ -22,7 +22,7 @@ HELPERS |= {"_find_tile", "_pairs_of_tile", "_address", "_shrink_tile", "_expand
 HELPERS |= {"_to_cache", "_load_cached"}
 HELPERS |= {"_permute_bytes", "_mask_and_set", "_unpair", "_look_up_bytes", "_look_up", "_decode", "_load_groups"}
 HELPERS |= {"load_tile", "_add_product"}
-HELPERS |= {"tile_columns", "store_tile", "finish_tile", "gated", "_add_parts"}
+HELPERS |= {"tile_columns", "store_tile", "_store_half", "finish_tile", "gated", "_add_parts"}
 MAX_SHARED_KIB = {"75": 64, "80": 163, "89": 99, "90": 227}
 FIRST_RELEASE = "3bd1ac4"
 

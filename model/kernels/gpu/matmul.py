@@ -49,15 +49,21 @@ def tile_columns(width, activation, COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def _store_half(values, y, rows, is_row, index, width):
+    columns = index * values.shape[1] + tl.arange(0, values.shape[1])
+    tl.store(y + rows[:, None] * width + columns[None, :], values, is_row[:, None] & (columns < width)[None, :])
+
+
+@triton.jit
 def store_tile(total, activation, y, rows, is_row, width):
     """Stores the results for `tile_columns`. With an activation, y is half as wide as the matrix."""
     HALF: tl.constexpr = total.shape[1] // 2
-    if activation is not None:
-        gates, values = total.reshape(total.shape[0], 2, HALF).permute(0, 2, 1).split()
-        total = gated(gates, values, activation)
-        width //= 2
-    columns = tl.program_id(1) * total.shape[1] + tl.arange(0, total.shape[1])
-    tl.store(y + rows[:, None] * width + columns[None, :], total, is_row[:, None] & (columns < width)[None, :])
+    first, second = total.reshape(total.shape[0], 2, HALF).permute(0, 2, 1).split()
+    if activation is None:  # At an odd width each value has its own address, and a whole tile's would spill.
+        _store_half(first, y, rows, is_row, 2 * tl.program_id(1), width)
+        _store_half(second, y, rows, is_row, 2 * tl.program_id(1) + 1, width)
+    else:
+        _store_half(gated(first, second, activation), y, rows, is_row, tl.program_id(1), width // 2)
 
 
 @triton.jit
