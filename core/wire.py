@@ -138,7 +138,7 @@ class _History:
         return sent
 
 
-def _delta(old: _Ints, new: _Ints) -> tuple[int, _Ints]:
+def split_at_change(old: _Ints, new: _Ints) -> tuple[int, _Ints]:
     """Returns how many leading values of `old` are kept, and the values that follow them in `new`."""
     if old is new:
         return len(old), ()
@@ -174,13 +174,13 @@ class BatchEncoder:
         """Returns an `_ItemDelta` as a tuple. It and its chunk end early if their last fields have the defaults."""
         chunk = item.chunk
         sent = self._history.of(chunk.sequence_id)
-        num_kept, new_blocks = _delta(sent.block_table, chunk.block_table)
+        num_kept, new_blocks = split_at_change(sent.block_table, chunk.block_table)
         sent.block_table = chunk.block_table
         metadata = None if item.metadata is None else self._metadata_delta(item.metadata, sent)
         short_chunk: tuple[object, ...] = (chunk.token_ids, chunk.start, new_blocks, chunk.sequence_id)
         rest: tuple[object, ...] = (num_kept, metadata)
         if chunk.window_table or chunk.state:
-            num_window_kept, new_window = _delta(sent.window_table, chunk.window_table)
+            num_window_kept, new_window = split_at_change(sent.window_table, chunk.window_table)
             short_chunk += (new_window, chunk.state)
             rest += (num_window_kept,)
         sent.window_table = chunk.window_table
@@ -195,8 +195,8 @@ class BatchEncoder:
             None if metadata.sampling is sent.sampling else _within_64_bits(metadata.sampling),
             metadata.sample_index,
             metadata.output_position,
-            *_delta(sent.prompt_ids, metadata.prompt_ids),
-            *_delta(sent.output_ids, metadata.output_ids),
+            *split_at_change(sent.prompt_ids, metadata.prompt_ids),
+            *split_at_change(sent.output_ids, metadata.output_ids),
         )
         sent.sampling = metadata.sampling
         sent.prompt_ids = metadata.prompt_ids

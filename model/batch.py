@@ -13,6 +13,7 @@ from ..core.cache_layout import CacheKind, CacheLayout
 from ..core.messages import Chunk, StateSlots
 from .kernels.operands import PADDING, Rows, RowSlots, StateColumn
 from .kernels.reference import Kernels
+from .table_arrays import TableArrays
 
 # A hybrid model's block tables are stacked, one for each kind of cache that it has. These are their indices.
 TABLE_OF_KIND = {CacheKind.FULL: 0, CacheKind.WINDOW: 1, CacheKind.STATE: -1}
@@ -58,16 +59,30 @@ def _state_row(chunk: Chunk) -> tuple[int, ...]:
     return astuple(chunk.state or StateSlots(slot, chunk.start, slot, chunk.start + len(chunk.token_ids)))
 
 
-def _stack_tables(full_tables: np.ndarray, chunks: Sequence[Chunk], layout: CacheLayout) -> np.ndarray:
-    tables = np.zeros(tables_shape(layout, *full_tables.shape), np.int64)
-    tables[TABLE_OF_KIND[CacheKind.FULL]] = full_tables
-    if layout.window:
-        for row, chunk in zip(tables[TABLE_OF_KIND[CacheKind.WINDOW]], chunks, strict=True):
-            blocks = chunk.window_table or chunk.block_table
-            row[: len(blocks)] = blocks
-    if layout.state_bytes:
-        tables[TABLE_OF_KIND[CacheKind.STATE], :, : len(StateColumn)] = [_state_row(chunk) for chunk in chunks]
-    return tables
+class BlockTables:
+    """Builds the block tables of a runner's batches. It lasts from step to step, since few of their entries change."""
+
+    def __init__(self) -> None:
+        self._full = TableArrays()
+        self._window = TableArrays()
+
+    def of(self, chunks: Sequence[Chunk], layout: CacheLayout | None) -> np.ndarray:
+        """Returns a new array of `tables_shape`, with a row for each chunk."""
+        sequence_ids = [chunk.sequence_id for chunk in chunks]
+        full_tables = [chunk.block_table for chunk in chunks]
+        # The width is rounded up to a power of two, so that one recording fits many steps.
+        width = max(32, 1 << max(map(len, full_tables)).bit_length())
+        tables = np.zeros(tables_shape(layout, len(chunks), width), np.int64)
+        if layout is None or not layout.is_hybrid:
+            self._full.fill(tables, sequence_ids, full_tables)
+            return tables
+        self._full.fill(tables[TABLE_OF_KIND[CacheKind.FULL]], sequence_ids, full_tables)
+        if layout.window:
+            window_tables = [chunk.window_table or chunk.block_table for chunk in chunks]
+            self._window.fill(tables[TABLE_OF_KIND[CacheKind.WINDOW]], sequence_ids, window_tables)
+        if layout.state_bytes:
+            tables[TABLE_OF_KIND[CacheKind.STATE], :, : len(StateColumn)] = [_state_row(chunk) for chunk in chunks]
+        return tables
 
 
 def continued_tables(tables: Tensor, layout: CacheLayout) -> Tensor:
@@ -88,23 +103,19 @@ def flatten(
     slots: Sequence[int | None] | None = None,
     min_rows: int = 0,
     layout: CacheLayout | None = None,
+    block_tables: BlockTables | None = None,
 ) -> Batch:
     """Returns the chunks as one batch, padded to `min_rows`. `slots` gives each chunk's adapter slot, if it has one."""
     token_ids: list[int] = []
     positions: list[int] = []
     sequences: list[int] = []
     ends = []
-    # The width of the block tables is rounded up to a power of two, so that one recording fits many steps.
-    width = max(32, 1 << max(len(chunk.block_table) for chunk in chunks).bit_length())
-    tables = np.zeros((len(chunks), width), np.int64)
     for index, chunk in enumerate(chunks):
         token_ids += chunk.token_ids
         positions += range(chunk.start, chunk.start + len(chunk.token_ids))
         sequences += [index] * len(chunk.token_ids)
         ends.append(len(token_ids))
-        tables[index, : len(chunk.block_table)] = chunk.block_table
-    if layout is not None and layout.is_hybrid:
-        tables = _stack_tables(tables, chunks, layout)
+    tables = (block_tables or BlockTables()).of(chunks, layout)
     chunk_slots = [-1 if slot is None else slot for slot in slots or [None] * len(chunks)]
 
     columns = (token_ids, positions, sequences, [chunk_slots[index] for index in sequences])

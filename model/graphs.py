@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.config import ModelConfig
 from ..core.messages import Chunk
-from .batch import Batch, RowAdapters, flatten, tables_shape
+from .batch import Batch, BlockTables, RowAdapters, flatten, tables_shape
 from .host import side_stream
 from .kernels.operands import PADDING, Rows
 from .kernels.reference import Kernels
@@ -71,6 +71,7 @@ class Graphs:
         self._max_rows = SIZES[-1]
         self.num_captures = 0
         self.layout = config.cache_layout()
+        self._host_tables = BlockTables()
         width = max(1, config.max_blocks_per_sequence)
         width += -width % 16  # Triton compiles attention again for a width that is not a multiple of 16.
         # Every graph reads its block tables from this buffer. A step fills only the rows and columns that it uses.
@@ -106,7 +107,7 @@ class Graphs:
     def flatten(self, chunks: Sequence[Chunk], slots: Sequence[int | None] | None = None) -> Batch:
         """Returns the chunks as one batch, padded to a graph's size."""
         num_rows = self.padded(sum(len(chunk.token_ids) for chunk in chunks))
-        return flatten(chunks, self._kernels, slots, num_rows, self.layout)
+        return flatten(chunks, self._kernels, slots, num_rows, self.layout, self._host_tables)
 
     def run(self, key: Hashable, function: Pass, *inputs: Tensor, warm_up: Pass | None = None) -> Outputs:
         """Replays function(*inputs), and captures it first if this key and these shapes have no graph yet.
