@@ -1,6 +1,6 @@
 """A direct connection between two processes, for the calls that every step makes. A Ray call takes many times longer.
 
-A channel is one TCP connection on which calls and replies alternate. The server listens on a new port and hands out an
+A channel is one TCP connection on which calls are answered in order. The server listens on a new port and hands out an
 Endpoint through Ray. Both ends prove that they have its key, with `multiprocessing`'s handshake, and then the port
 closes. msgpack frames the messages: each is one `bin` value, or a `str` value for a reply that reports a failure.
 Nothing here blocks an event loop, because the other end may freeze at any moment.
@@ -12,9 +12,11 @@ import secrets
 import socket
 import struct
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
@@ -57,43 +59,63 @@ def _handshake(peer: socket.socket, key: bytes, *steps: Callable[[Any, bytes], N
         return peer.dup()
 
 
-class _Framing:
-    """Puts one connection's messages into frames, and takes them out of the bytes that arrive."""
+def _frame(message: bytes | str) -> bytes:
+    framed: bytes = msgpack.packb(message, unicode_errors="surrogatepass")
+    return framed
+
+
+class _Inbox:
+    """Takes one connection's messages out of the bytes that arrive."""
 
     def __init__(self) -> None:
-        self._reset()
+        self._unpacker = self._new_unpacker()
 
-    def _reset(self) -> None:
-        self._packer = msgpack.Packer(unicode_errors="surrogatepass")
-        # A size of 0 allows 2 GiB.
-        self._unpacker = msgpack.Unpacker(unicode_errors="surrogatepass", max_buffer_size=0)
+    @staticmethod
+    def _new_unpacker() -> msgpack.Unpacker:
+        return msgpack.Unpacker(unicode_errors="surrogatepass", max_buffer_size=0)  # A size of 0 allows 2 GiB.
 
-    def _release_buffers(self, message: bytes | str) -> None:
-        """msgpack's buffers never shrink, so they are dropped after an unusually large message."""
-        if len(message) > _MAX_IDLE_BUFFER_BYTES:
-            self._reset()  # Calls and replies alternate, so the unpacker holds nothing of the next message.
-
-    def frame(self, message: bytes | str) -> bytes:
-        framed: bytes = self._packer.pack(message)
-        self._release_buffers(message)
-        return framed
-
-    def feed(self, received: bytes) -> Any:
-        """Takes the result of one `recv`. Returns the message if it is complete, and otherwise None."""
+    def feed(self, received: bytes) -> None:
+        """Takes the result of one `recv`."""
         if not received:
             raise EOFError
         self._unpacker.feed(received)
-        if (message := next(self._unpacker, None)) is not None:
-            self._release_buffers(message)
+
+    def take(self) -> Any:
+        """Returns the next message if it is complete, and otherwise None."""
+        message = next(self._unpacker, None)
+        if message is not None and len(message) > _MAX_IDLE_BUFFER_BYTES:  # msgpack's buffer never shrinks.
+            rest = self._unpacker.read_bytes(_READ_BYTES)  # The last `recv` may have brought some of the next message.
+            self._unpacker = self._new_unpacker()
+            self._unpacker.feed(rest)
         return message
 
 
-async def _receive(connection: socket.socket, framing: _Framing) -> bytes | str:
+async def _receive(connection: socket.socket, inbox: _Inbox) -> bytes | str:
     loop = asyncio.get_running_loop()
-    message: bytes | str | None = None
-    while message is None:
-        message = framing.feed(await loop.sock_recv(connection, _READ_BYTES))
+    message: bytes | str | None
+    while (message := inbox.take()) is None:
+        inbox.feed(await loop.sock_recv(connection, _READ_BYTES))
     return message
+
+
+def _calls(connection: socket.socket) -> Iterator[bytes]:
+    """Yields each call that arrives. It raises EOFError or OSError once the client has gone."""
+    inbox = _Inbox()
+    while True:
+        while (call := inbox.take()) is None:
+            inbox.feed(connection.recv(_READ_BYTES))
+        yield call
+
+
+def _reply(connection: socket.socket, result: Callable[[], bytes]) -> None:
+    """Sends the function's result, or its error."""
+    reply: bytes | str
+    try:
+        reply = result()
+    except Exception as error:
+        logger.exception("A step failed")
+        reply = first_line(error)
+    connection.sendall(_frame(reply))
 
 
 def listen(host: str, serve: Callable[[socket.socket], object]) -> Endpoint:
@@ -118,50 +140,64 @@ def listen(host: str, serve: Callable[[socket.socket], object]) -> Endpoint:
 
 def serve_calls(connection: socket.socket, handler: Callable[[bytes], bytes]) -> None:
     """Replies to each call with the handler's result, or with its error, until the client has gone."""
-    framing = _Framing()
     with connection, suppress(EOFError, OSError):
-        while True:
-            if (call := framing.feed(connection.recv(_READ_BYTES))) is None:
-                continue
-            reply: bytes | str
+        for call in _calls(connection):
+            _reply(connection, partial(handler, call))
+
+
+def serve_overlapping_calls(connection: socket.socket, start: Callable[[bytes], Callable[[], bytes]]) -> None:
+    """Does the same as `serve_calls`, but starts each call without waiting for the replies to earlier ones.
+
+    `start` returns a function that waits for the call's result. Those functions run in order, on a second thread.
+    """
+    with connection, ThreadPoolExecutor(1, "outrider-replies") as replies, suppress(EOFError, OSError):
+        for call in _calls(connection):
             try:
-                reply = handler(call)
+                result = start(call)
             except Exception as error:
-                logger.exception("A step failed")
-                reply = first_line(error)
-            connection.sendall(framing.frame(reply))
+                result = partial(_raise, error)
+            replies.submit(_reply, connection, result)
+
+
+def _raise(error: Exception) -> bytes:
+    raise error
 
 
 async def serve_calls_async(connection: socket.socket, handler: Callable[[], Awaitable[bytes]]) -> None:
     """Does the same as `serve_calls` on an event loop, for calls that have no argument."""
-    framing = _Framing()
+    inbox = _Inbox()
     connection.setblocking(False)
     with connection, suppress(EOFError, OSError):
         while True:
-            await _receive(connection, framing)
+            await _receive(connection, inbox)
             reply: bytes | str
             try:
                 reply = await handler()
             except EngineError as error:
                 reply = str(error)
-            await asyncio.get_running_loop().sock_sendall(connection, framing.frame(reply))
+            await asyncio.get_running_loop().sock_sendall(connection, _frame(reply))
 
 
 class Channel:
-    """The client's end of a channel. It takes one call at a time."""
+    """The client's end of a channel. A call may be sent before earlier ones have their replies."""
 
     def __init__(self, connection: socket.socket, label: str, error_prefix: str) -> None:
         connection.setblocking(False)
         self._connection = connection
         self._label = label
         self._error_prefix = error_prefix
-        self._framing = _Framing()
+        self._inbox = _Inbox()
+        # asyncio's locks are fair, so the calls take their replies in the order in which they were sent.
+        self._sending = asyncio.Lock()
+        self._receiving = asyncio.Lock()
 
     async def call(self, message: bytes = b"") -> bytes:
         """Returns the server's reply. Raises EngineError if its handler failed or the connection is lost."""
         try:
-            await asyncio.get_running_loop().sock_sendall(self._connection, self._framing.frame(message))
-            reply = await _receive(self._connection, self._framing)
+            async with self._sending:
+                await asyncio.get_running_loop().sock_sendall(self._connection, _frame(message))
+            async with self._receiving:
+                reply = await _receive(self._connection, self._inbox)
         except (EOFError, OSError) as error:
             raise EngineError(f"{self._label} failed: its process has ended, or its node cannot be reached") from error
         if isinstance(reply, str):

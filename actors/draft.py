@@ -12,7 +12,7 @@ from ..core.config import AnyDraftConfig, StepLimits
 from ..core.draft_pool import DraftPool, DraftRoom
 from ..core.heaps import trim_heaps
 from ..core.messages import DraftBatch, DraftReply
-from .channel import Endpoint
+from .channel import Endpoint, serve_calls
 from .worker import LOADING, KernelReport, KernelRequest, Worker
 
 if TYPE_CHECKING:
@@ -80,7 +80,11 @@ class DraftActor(Worker):
 
     def open_channel(self, max_sequences: int) -> Endpoint:
         decoder = wire.BatchDecoder(DraftBatch, max_sequences)
-        return self._listen(lambda message: wire.encode(self._drafts.propose(decoder.decode(message))))
+
+        def propose(message: bytes) -> bytes:
+            return wire.encode(self._drafts.propose(decoder.decode(message)))
+
+        return self._listen(partial(serve_calls, handler=propose))
 
     def propose(self, batch: DraftBatch, *states: object) -> DraftReply:
         """Runs a step that comes through Ray. The batch refers to the target's states by indices into `states`."""

@@ -45,16 +45,16 @@ async def _rank_0_result(calls: list[Awaitable[T]]) -> T:
 class _RemoteWorkers:
     """Some worker actors, by the labels that errors name them with, and the channels to them."""
 
-    def __init__(self, actors: dict[str, Any], max_sequences: int) -> None:
+    def __init__(self, actors: dict[str, Any], max_sequences: int, *channel_options: object) -> None:
         self._actors = actors
-        self._max_sequences = max_sequences
+        self._channel_arguments = (max_sequences, *channel_options)
         self._channels: list[Channel] = []  # There is one for each actor, or none at all.
         self._encoder = wire.BatchEncoder(max_sequences)  # Every actor gets the same bytes.
 
     async def connect(self) -> list[str]:
         """Opens the channels. If one cannot be opened, it closes the others and returns a warning."""
         for label, actor in self._actors.items():
-            endpoint = await _result(label, actor.open_channel.remote(self._max_sequences))
+            endpoint = await _result(label, actor.open_channel.remote(*self._channel_arguments))
             try:
                 self._channels.append(await asyncio.to_thread(connect, endpoint, label, f"{label} failed: "))
             except OSError as error:
@@ -72,8 +72,9 @@ class _RemoteWorkers:
 class RemoteTarget(_RemoteWorkers):
     """The target's ranks. Each gets every call, and rank 0's reply is the result."""
 
-    def __init__(self, ranks: list[Any], max_sequences: int) -> None:
-        super().__init__({f"target rank {rank}": actor for rank, actor in enumerate(ranks)}, max_sequences)
+    def __init__(self, ranks: list[Any], max_sequences: int, runs_ahead: bool) -> None:
+        super().__init__({f"target rank {rank}": actor for rank, actor in enumerate(ranks)}, max_sequences, runs_ahead)
+        self._ray_call = asyncio.Lock()  # Ray need not keep the order of two calls to an actor that has threads.
         self._ranks = ranks
         self._verify_and_share = ranks[0].verify_and_share.options(num_returns=2)
 
@@ -91,9 +92,10 @@ class RemoteTarget(_RemoteWorkers):
         if self._channels and num_states <= _MAX_INLINE_STATES:
             message = self._encoder.encode(batch)
             return wire.decode(await _rank_0_result([channel.call(message) for channel in self._channels]), VerifyReply)
-        first_call, states = self._verify_and_share.remote(batch)
-        calls = [first_call, *(rank.verify.remote(batch) for rank in self._ranks[1:])]
-        reply: VerifyReply = await _rank_0_result(list(map(_result, self._actors, calls)))
+        async with self._ray_call:
+            first_call, states = self._verify_and_share.remote(batch)
+            calls = [first_call, *(rank.verify.remote(batch) for rank in self._ranks[1:])]
+            reply: VerifyReply = await _rank_0_result(list(map(_result, self._actors, calls)))
         return reply.replace(states=states)
 
 

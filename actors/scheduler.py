@@ -35,8 +35,8 @@ class SchedulerActor:
 
     async def start(self, config: SchedulerConfig, ranks: list[Any], draft: Any) -> list[str]:
         """Connects to the workers, calibrates the cost model, and returns any warnings."""
-        self._max_sequences = config.max_num_seqs
-        self._target = RemoteTarget(ranks, config.max_num_seqs)
+        self._config = config
+        self._target = RemoteTarget(ranks, config.max_num_seqs, config.runs_ahead)
         self._draft = None if draft is None else RemoteDraft(draft, config.max_num_seqs)
         warnings = await self._target.connect() + (await self._draft.connect() if self._draft else [])
         executor = TimedExecutor(self._target, self._draft)
@@ -60,11 +60,11 @@ class SchedulerActor:
     async def replace(self, worker: WorkerKind, actors: list[Any]) -> list[str]:
         """Connects to the new actors of a lost worker, and returns any warnings."""
         if worker == "target":
-            self._target = RemoteTarget(actors, self._max_sequences)
+            self._target = RemoteTarget(actors, self._config.max_num_seqs, self._config.runs_ahead)
             warnings = await self._target.connect()
             self._engine.recovery.replace_target(self._target)
         else:
-            self._draft = RemoteDraft(actors[0], self._max_sequences)
+            self._draft = RemoteDraft(actors[0], self._config.max_num_seqs)
             warnings = await self._draft.connect()
             self._engine.recovery.replace_draft(self._draft)
         return warnings

@@ -1,6 +1,8 @@
 """The actor that runs one tensor-parallel rank of the target."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 import ray
@@ -12,7 +14,7 @@ from ..core.draft_spec import DraftSpec
 from ..core.heaps import trim_heaps
 from ..core.messages import VerifyBatch, VerifyReply
 from ..model.file_versions import WeightFiles
-from .channel import Endpoint
+from .channel import Endpoint, serve_calls, serve_overlapping_calls
 from .worker import LOADING, KernelReport, KernelRequest, Worker
 
 if TYPE_CHECKING:
@@ -67,9 +69,16 @@ class TargetActor(Worker):
         self._runner.allocate_cache(sizes)
         capture_target_graphs(self._runner, limits)
 
-    def open_channel(self, max_sequences: int) -> Endpoint:
+    def open_channel(self, max_sequences: int, runs_ahead: bool) -> Endpoint:
         decoder = wire.BatchDecoder(VerifyBatch, max_sequences)
-        return self._listen(lambda message: wire.encode(self._runner.verify(decoder.decode(message))))
+
+        def launch(message: bytes) -> Callable[[], bytes]:
+            await_reply = self._runner.launch(decoder.decode(message))
+            return lambda: wire.encode(await_reply())
+
+        if runs_ahead:
+            return self._listen(partial(serve_overlapping_calls, start=launch))
+        return self._listen(partial(serve_calls, handler=lambda message: launch(message)()))
 
     def _base_weights(self, config: RunnerConfig, files: WeightFiles) -> "BaseWeights":
         """Returns a reader of the checkpoint. It is not part of the runner, which a restarted rank may not have yet."""

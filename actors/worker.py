@@ -11,7 +11,7 @@ import ray
 from ..core.config import ModelConfig
 from ..core.model_spec import ModelSource
 from ..model.file_versions import WeightFiles
-from .channel import Endpoint, listen, serve_calls
+from .channel import Endpoint, listen
 
 if TYPE_CHECKING:
     from ..model.host import DeviceFacts
@@ -111,12 +111,12 @@ class Worker:
         )
         return chosen.kernels, KernelReport(chosen.kernels.name, chosen.warnings)
 
-    def _listen(self, handler: Callable[[bytes], bytes]) -> Endpoint:
+    def _listen(self, serve_calls: Callable[[socket.socket], None]) -> Endpoint:
         """Opens the channel on which the scheduler sends steps. They run on the channel's own thread."""
         from ..model.host import use_device
 
         def serve(connection: socket.socket) -> None:
             use_device(self._device)
-            serve_calls(connection, handler)
+            serve_calls(connection)
 
         return listen(ray.util.get_node_ip_address(), serve)

@@ -1,6 +1,7 @@
 """Sizes all pools from one memory budget, and checks that everything fits before anything is loaded."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -143,6 +144,14 @@ def step_limits(config: EngineConfig, device: str) -> StepLimits:
     )
 
 
+def _runs_ahead(device: str) -> bool:
+    """A CPU's step is so long that the host's share is not worth a wasted row after a stop, or a later admission."""
+    setting = os.environ.get("OUTRIDER_RUN_AHEAD") or ("0" if device == "cpu" else "1")
+    if setting not in ("0", "1"):
+        raise ConfigError(f"OUTRIDER_RUN_AHEAD={setting!r} is not 0 or 1")
+    return setting == "1"
+
+
 def scheduler_config(
     config: EngineConfig, sizes: PoolSizes, device: str, draft_has_device: bool = False
 ) -> SchedulerConfig:
@@ -194,4 +203,5 @@ def scheduler_config(
         draft_layout=config.draft.cache_layout() if config.draft else CacheLayout(),
         num_window_blocks=sizes.num_window_blocks,
         num_states=sizes.num_states,
+        runs_ahead=_runs_ahead(device),
     )

@@ -185,6 +185,7 @@ class SchedulerConfig:
     draft_layout: CacheLayout = field(default_factory=CacheLayout)
     num_window_blocks: int = 0  # For this and the next, 0 stands for num_blocks.
     num_states: int = 0
+    runs_ahead: bool = False  # True if a step may be planned and sent while the target runs the one before it
 
     @property
     def pool_sizes(self) -> PoolSizes:

@@ -1,4 +1,7 @@
-"""The messages between the scheduler and the workers. Each is complete, so a worker keeps no request state."""
+"""The messages between the scheduler and the workers.
+
+Each is complete, but for the token of an item that `follows` the step before. So a new worker needs no request state.
+"""
 
 from collections.abc import Callable, Sequence
 from math import inf, prod
@@ -245,6 +248,9 @@ class VerifyItem(Message, frozen=True):
     shares_states: bool = False  # True if the speculator needs this chunk's hidden states.
     returns_states: bool = False  # True if the caller wants the hidden states, to train a speculator.
     masks: tuple[bytes, ...] = ()  # A grammar gives one mask for each proposed token, and one for the bonus token.
+    # True if the chunk's one token is a placeholder for the token that the target chose for this sequence in the step
+    # before, which the scheduler has not seen yet. The metadata's output_ids lack that token too.
+    follows: bool = False
 
 
 class StateSharing(Message, frozen=True):

@@ -88,7 +88,7 @@ class StepTimes:
     target_s: float = 0.0
     scheduler_s: float = 0.0
     messages_s: float = 0.0  # This is the wait for a worker, less the time that it computed.
-    overlapped_s: float = 0.0  # Both workers had a call for this long, so the other fields count it twice.
+    overlapped_s: float = 0.0  # The draft or the scheduler worked beside the target, so this is counted twice.
     # The next two are parts of the times above, and say what speculation cost.
     drafting_s: float = 0.0  # This is the calls to the draft, with their messages.
     rejected_s: float = 0.0  # This is the part of the calls to the target that the cost model puts on rejected rows.

@@ -96,6 +96,12 @@ class Group:
             y = torch.cat([y, y.new_empty(parts.spare_rows, *y.shape[1:])])
         return self._collectives.all_gather(y).flatten(0, 1)[: parts.num_rows]
 
+    def broadcast(self, integers: Tensor) -> Tensor:
+        """Returns rank 0's integers on every rank. The others pass a tensor of the same shape."""
+        if self.size == 1:
+            return integers
+        return self._collectives.all_reduce(integers.clone() if self.rank == 0 else torch.zeros_like(integers))
+
     def check(self) -> None:
         """Raises if an all-reduce has given up waiting for a rank."""
         if self._shared_memory is not None:

@@ -94,14 +94,20 @@ class SampledStep:
         self._chosen: list[Tensor] = []
         for start in range(0, len(self._rows), LOGIT_ROWS):
             self._run_head(start, hidden, adapters)
-        # Each sampled row's token stays on the device. It is None if there are none.
-        self.token_ids = torch.cat(self._chosen) if len(self._chosen) > 1 else next(iter(self._chosen), None)
+        if not self._chosen:  # This rank is not rank 0, or the step samples nothing.
+            num_sampled = sum(map(len, self.sampled_rows))
+            self._chosen.append(torch.zeros(num_sampled, dtype=torch.int64, device=hidden.device))
+        # Each sampled row's token stays on rank 0's device.
+        self.token_ids = torch.cat(self._chosen) if len(self._chosen) > 1 else self._chosen[0]
+        self._read_tokens = self._kernels.queue_read(self.token_ids)
+
+    def shared_token_ids(self) -> Tensor:
+        """Returns rank 0's `token_ids` on every rank's device. All ranks must call it."""
+        return self._group.broadcast(self.token_ids)
 
     def verdicts(self) -> list[Verdict]:
-        """Waits for the step, and returns a verdict for each item."""
-        if self.token_ids is None:
-            self._kernels.wait()
-        chosen = [] if self.token_ids is None else self._kernels.read_tokens(self.token_ids)
+        """Waits for this step and no later one, and returns a verdict for each item. Any thread may call it."""
+        chosen = self._read_tokens()
         verdicts = []
         for sampled, prompt in zip(self.sampled_rows, self._prompt_rows, strict=True):
             token_ids = []

@@ -1,56 +1,105 @@
 """Runs a step on one rank of the target. Rank 0 also returns which proposed tokens are accepted."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..core.cache_layout import PoolSizes
 from ..core.draft_spec import DraftSpec
-from ..core.messages import StateSharing, Verdict, VerifyBatch, VerifyItem, VerifyReply
+from ..core.messages import StateSharing, StepTag, Verdict, VerifyBatch, VerifyItem, VerifyReply
 from .batch import Batch
 from .decoder import Decoder
 from .graphs import Graphs
 from .step_sampler import SampledStep
 
 
+def _reads_last_token(item: VerifyItem) -> bool:
+    """True if the sampler needs a token on the host that the scheduler could not send, as a penalty does."""
+    return item.follows and item.metadata is not None and item.metadata.sampling.reads_output
+
+
+def _with_output(item: VerifyItem, token_id: int) -> VerifyItem:
+    assert item.metadata is not None
+    return item.replace(metadata=item.metadata.replace(output_ids=(*item.metadata.output_ids, token_id)))
+
+
 class TargetRunner:
-    """It keeps no request state: all that a step needs is in its message."""
+    """All that a step needs is in its message, or among the tokens that the step before it has chosen."""
 
     def __init__(self, decoder: Decoder, draft_spec: DraftSpec | None = None) -> None:
         self.decoder = decoder
         self._sharing = StateSharing.of(draft_spec)  # A message may name another.
         self.graphs = Graphs(decoder.kernels, decoder.config)
+        self._last_step: tuple[Sequence[VerifyItem], SampledStep] | None = None
+        self._replied_at = 0.0
 
     def allocate_cache(self, sizes: PoolSizes) -> None:
         self.graphs.clear()
         self.decoder.allocate_cache(sizes)
 
-    @torch.inference_mode()
     def verify(self, message: VerifyBatch) -> VerifyReply | None:
-        """Runs one step. Only rank 0 returns a reply.
+        """Runs one step. Only rank 0 returns a reply."""
+        return self.launch(message)()
 
-        What the other ranks compute depends on the message alone, never on a token chosen here.
+    @torch.inference_mode()
+    def launch(self, message: VerifyBatch) -> Callable[[], VerifyReply | None]:
+        """Queues a step on the device, and returns a function that waits for its reply.
+
+        Another thread may call that function while the next step is launched. Replies must be awaited in order.
         """
         started = time.perf_counter()
         items = message.items
-        upload = self.decoder.kernels.upload
         num_captures = self.graphs.num_captures
         batch = self.graphs.flatten([item.chunk for item in items], [item.adapter_slot for item in items])
+        if any(item.follows for item in items):
+            items = self._take_chosen_tokens(items, batch)
         sharing = message.sharing or self._sharing
         # A graph always has the taps, so that one serves the steps that share states and those that do not.
         is_tapped = self.graphs.holds(len(batch.token_ids)) or any(item.shares_states for item in items)
         hidden, *taps = self._forward(batch, sharing.tapped_layers if is_tapped else ())
 
         sampled = SampledStep(self.decoder, items, batch.ends, hidden, batch.adapters)
+        self._last_step = (items, sampled)
         if self.decoder.group.rank > 0:
-            return None
-        verdicts = sampled.verdicts()
-        shared = self._collect_states(items, batch.ends, verdicts, hidden, sharing)
-        states = torch.cat([layer[upload(shared)] for layer in taps or [hidden]], 1).cpu().numpy() if shared else None
+            return lambda: None
         has_captured = self.graphs.num_captures > num_captures
-        return VerifyReply(message.tag, tuple(verdicts), time.perf_counter() - started, states, has_captured)
+        if not any(item.shares_states or item.returns_states for item in items):
+            return lambda: self._reply(message.tag, sampled.verdicts(), None, started, has_captured)
+        verdicts = sampled.verdicts()  # The states are read now, since the next step may overwrite them.
+        shared = self._collect_states(items, batch.ends, verdicts, hidden, sharing)
+        upload = self.decoder.kernels.upload
+        states = torch.cat([layer[upload(shared)] for layer in taps or [hidden]], 1).cpu().numpy() if shared else None
+        return lambda: self._reply(message.tag, verdicts, states, started, has_captured)
+
+    def _reply(
+        self, tag: StepTag, verdicts: list[Verdict], states: object, started: float, has_captured: bool
+    ) -> VerifyReply:
+        started = max(started, self._replied_at)  # A step's wait behind the one before it is not its own time.
+        self._replied_at = time.perf_counter()
+        return VerifyReply(tag, tuple(verdicts), self._replied_at - started, states, has_captured)
+
+    def _take_chosen_tokens(self, items: tuple[VerifyItem, ...], batch: Batch) -> tuple[VerifyItem, ...]:
+        """Copies the last step's tokens, on the device, into the rows that follow it. Returns the completed items."""
+        assert self._last_step is not None
+        last_items, sampled = self._last_step
+        # A step with a proposal is never followed, so each of its items has sampled one row or none.
+        last_rows = zip(last_items, sampled.sampled_rows, strict=True)
+        row_of = {item.chunk.sequence_id: rows[0] for item, rows in last_rows if len(rows) == 1}
+        pairs = zip(items, batch.ends, strict=True)
+        copies = [(row_of[item.chunk.sequence_id], end - 1) for item, end in pairs if item.follows]
+        sources, rows = self.decoder.kernels.upload(copies).T
+        # A sequence that got no token has failed, and the scheduler drops this step's verdict for it.
+        chosen = sampled.shared_token_ids().clamp(min=0)
+        batch.token_ids[rows] = chosen[sources]
+        if not any(map(_reads_last_token, items)):
+            return items
+        token_ids = chosen.tolist()  # This waits for the last step.
+        return tuple(
+            _with_output(item, token_ids[row_of[item.chunk.sequence_id]]) if _reads_last_token(item) else item
+            for item in items
+        )
 
     def _forward(self, batch: Batch, tapped_layers: tuple[int, ...]) -> Sequence[Tensor]:
         decoder = self.decoder

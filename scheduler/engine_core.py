@@ -1,7 +1,7 @@
 """The step loop: plan, propose, verify, commit."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from dataclasses import replace
 
 from tokenizers import Tokenizer
@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from ..core.config import STEP_TIMEOUT_S, SchedulerConfig
 from ..core.draft_pool import DraftPool
 from ..core.errors import EngineError, RequestError
-from ..core.messages import SHARED_DRAFT, DraftBatch, StateSharing, Verdict, VerifyBatch
+from ..core.messages import SHARED_DRAFT, DraftBatch, StateSharing, Verdict, VerifyBatch, VerifyReply
 from ..core.requests import DraftRef, Finish, PastAnswer, Request, Update
 from ..core.stats import EngineStats, StepTimes
 from .adapter_loader import AdapterLoader
@@ -24,6 +24,7 @@ from .plan import NO_PROPOSAL, Plan, Proposals, ScheduledSequence
 from .recovery import Recovery
 from .scheduler import Scheduler
 from .slots import AdapterLoad
+from .speculation.acceptance import MovingAverage
 from .speculation.calibration import calibrate_first_draft
 from .speculation.combined import CombinedProposer
 from .speculation.proposer import NoProposer, Proposer
@@ -31,6 +32,9 @@ from .workers import Target
 
 # Requests and updates pass while a step waits for its workers. A pause lets them through even if no step does wait.
 _STEPS_BETWEEN_PAUSES = 16
+
+# These are the target's verdicts, and a reference to any states that it shared. A lost target gives neither.
+_Verified = tuple[dict[ScheduledSequence, Verdict], object]
 
 
 class EngineCore:
@@ -64,26 +68,72 @@ class EngineCore:
         self._verifying: dict[Plan, Proposals] = {}  # The target takes these in order, so a crash is the first one's.
         self._decode_times = StepTimes()
         self._prefill_times = StepTimes()
+        self._host_s = MovingAverage(0.9, 1)  # This is the time of a decoding step that is not the workers'.
 
     async def step(self, plan: Plan) -> None:
         proposals = await self._proposer.propose(plan)  # The draft never sees an adapter.
         verifying = self._verify(plan, proposals)  # Each request's adapter applies here.
         if (drafting := self._proposer.overlap(plan, proposals)) is None:
-            verdicts, states = await verifying
+            verified = await verifying
         else:
-            (verdicts, states), proposals = await asyncio.gather(verifying, drafting)
-        committed = [scheduled for scheduled in verdicts if scheduled.is_live]
-        self._outputs.put(self.scheduler.commit(plan, proposals, verdicts, states))
-        self._proposer.observe(plan, committed)
+            verified, proposals = await asyncio.gather(verifying, drafting)
+        self._commit(plan, proposals, verified)
 
-    async def _verify(self, plan: Plan, proposals: Proposals) -> tuple[dict[ScheduledSequence, Verdict], object]:
-        """Returns the target's verdicts, and a reference to any states that it shared. A lost target gives neither."""
-        if not (live := plan.live()):
-            return {}, None
+    async def _run_ahead(self) -> bool:
+        """Sends each step while the one before it runs, for as long as that pays. Returns False if it ran no step."""
+        running = await self._send_ahead()
+        has_run = running is not None
+        while running is not None:
+            plan, verifying = running
+            running = await self._send_ahead()
+            self._commit(plan, {}, await verifying)
+        return has_run
+
+    async def _send_ahead(self) -> tuple[Plan, Awaitable[_Verified]] | None:
+        is_draft_changing = self.recovery.has_draft_change or self._first_draft is not None
+        if is_draft_changing or not self.scheduler.wants_run_ahead(self._host_s.given(0.0)):
+            return None
+        if (plan := self._plan(is_ahead=True)) is None:
+            return None
+        verifying = self._verify(plan, {})
+        await asyncio.sleep(0)  # This sends the step.
+        await self._proposer.propose(plan)  # It has no room to propose anything, but it keeps its books.
+        return plan, verifying
+
+    def _commit(self, plan: Plan, proposals: Proposals, verified: _Verified) -> None:
+        verdicts, states = verified
+        committed = [scheduled for scheduled in verdicts if scheduled.is_live]
+        updates = self.scheduler.commit(plan, proposals, verdicts, states)
+        self._outputs.put(updates)
+        self._proposer.observe(plan, committed)
+        self._book_times(plan, sum(len(update.token_ids) for update in updates))
+
+    def _book_times(self, plan: Plan, num_tokens: int) -> None:
+        times = self._executor.timer.read(len(plan.scheduled), num_tokens)
+        self._executor.timer.restart()
+        if plan.only_decodes:
+            self._decode_times += times
+            self._host_s.add(times.scheduler_s + times.messages_s)
+        else:
+            self._prefill_times += times
+
+    def _verify(self, plan: Plan, proposals: Proposals) -> Awaitable[_Verified]:
+        """Builds the step's message now, since planning ahead changes the tables that it is made from."""
+        live = plan.live()
         items = tuple(scheduled.verify_item(proposals.get(scheduled, NO_PROPOSAL).token_ids) for scheduled in live)
-        self._verifying[plan] = proposals
+        call = None
+        if items:
+            self._verifying[plan] = proposals
+            call = self._executor.verify(VerifyBatch(plan.tag, items, self._sharing), plan.is_ahead)
+        return self._await_verdicts(plan, live, call)
+
+    async def _await_verdicts(
+        self, plan: Plan, live: list[ScheduledSequence], call: Awaitable[VerifyReply] | None
+    ) -> _Verified:
+        if call is None:
+            return {}, None
         try:
-            reply = await self._executor.verify(VerifyBatch(plan.tag, items, self._sharing))
+            reply = await call
         except EngineError as error:
             if plan.tag.epoch == self.scheduler.epoch:
                 self.recovery.lose("target", str(error))
@@ -92,25 +142,14 @@ class EngineCore:
             del self._verifying[plan]
         return (dict(zip(live, reply.verdicts, strict=True)), reply.states) if reply.tag == plan.tag else ({}, None)
 
-    def _plan(self, is_microbatch: bool = False) -> Plan | None:
+    def _plan(self, is_microbatch: bool = False, is_ahead: bool = False) -> Plan | None:
         if "target" in self.recovery.lost or (is_microbatch and self.recovery.has_draft_change):
             return None
         for load in self._loader.new_loads():
             self._background.start(self._load(load, self._executor.target))
         for draft_load in () if self.recovery.has_draft_change else self.scheduler.start_draft_loads():
             self._background.start(self._load_draft(draft_load))
-        return None if self._loader.is_quarantined else self.scheduler.plan(is_microbatch)
-
-    async def _timed_step(self, plan: Plan) -> None:
-        only_decodes = all(scheduled.sequence.is_decoding for scheduled in plan.scheduled)
-        num_before = sum(len(scheduled.sequence.token_ids) for scheduled in plan.scheduled)
-        await self.step(plan)
-        num_tokens = sum(len(scheduled.sequence.token_ids) for scheduled in plan.scheduled) - num_before
-        if only_decodes:
-            self._decode_times += self._executor.timer.read(len(plan.scheduled), num_tokens)
-        else:
-            self._prefill_times += self._executor.timer.read(len(plan.scheduled), num_tokens)
-        self._executor.timer.restart()
+        return None if self._loader.is_quarantined else self.scheduler.plan(is_microbatch, is_ahead)
 
     async def _run_microbatches(self) -> None:
         """Keeps two microbatches in flight for as long as that pays, and returns once both have completed."""
@@ -118,7 +157,7 @@ class EngineCore:
         try:
             while True:
                 while len(in_flight) < 2 and self.scheduler.wants_microbatches() and (plan := self._plan(True)):
-                    in_flight.add(asyncio.create_task(self._timed_step(plan)))
+                    in_flight.add(asyncio.create_task(self.step(plan)))
                 if not in_flight:
                     return
                 completed, in_flight = await asyncio.wait(in_flight, return_when=asyncio.FIRST_COMPLETED)
@@ -140,9 +179,11 @@ class EngineCore:
                     self.scheduler.reset_draft(self.recovery.apply_draft_change())
                     self._first_draft = None
                     self._sharing = None
+                if await self._run_ahead():
+                    continue
                 if (plan := self._plan()) is None:
                     break
-                await self._timed_step(plan)
+                await self.step(plan)
                 if plan.tag.step_id % _STEPS_BETWEEN_PAUSES == 0:
                     await asyncio.sleep(0)
             if not (self._background.running or "target" in self.recovery.lost):

@@ -17,7 +17,7 @@ _Reply = TypeVar("_Reply", DraftReply, VerifyReply)
 
 
 class TimedExecutor:
-    """Each worker gets one call at a time, so that no call's time includes a wait in a queue."""
+    """Each worker's calls are timed one after the other, so that no call's time includes a wait in a queue."""
 
     def __init__(
         self, target: Target, draft: DraftWorker | None, clock: Callable[[], float] = time.perf_counter
@@ -48,8 +48,16 @@ class TimedExecutor:
         self.timer.add_call(worker == "draft", seconds, reply.busy_s)
         return reply, seconds, self.timer.total_overlapped_s - overlapped_before_s
 
-    async def verify(self, batch: VerifyBatch) -> VerifyReply:
-        reply, seconds, overlapped_s = await self._call("target", partial(self.target.verify, batch))
+    def verify(self, batch: VerifyBatch, is_ahead: bool = False) -> Awaitable[VerifyReply]:
+        """A batch that `is_ahead` is sent without waiting for earlier replies. They must be awaited in order."""
+        if not is_ahead:
+            return self._verify(batch, partial(self.target.verify, batch))
+        sent = asyncio.create_task(self.target.verify(batch))
+        return self._verify(batch, lambda: sent)
+
+    async def _verify(self, batch: VerifyBatch, call: Callable[[], Awaitable[VerifyReply]]) -> VerifyReply:
+        reply, waited_s, overlapped_s = await self._call("target", call)
+        seconds = max(waited_s, reply.busy_s)
         if not reply.has_captured:
             # The fit is put off until the loop next waits for a worker, so that it holds up no step.
             cost = self.costs.target

@@ -39,6 +39,9 @@ class BlockPool:
         self._ref_counts[block] = 1
         return block
 
+    def allocate_many(self, count: int) -> tuple[int, ...]:
+        return tuple(self.allocate() for _ in range(count)) if count > 0 else ()
+
     def find(self, key: bytes) -> int | None:
         return self._block_of.get(key)
 
@@ -92,7 +95,7 @@ class Holding(NamedTuple):
     """Blocks that a table has let go of, and that are yet to be released."""
 
     pool: BlockPool
-    blocks: list[int]
+    blocks: Sequence[int]
 
     def release(self) -> None:
         self.pool.release(self.blocks)
@@ -130,7 +133,8 @@ class BlockTable:
         A block's content may also depend on the `lookahead` tokens after it, which then go into its key.
         """
         self.pool = pool
-        self.blocks: list[int] = []
+        # Messages hold this very tuple, so a channel and a worker see at once that the table has not changed.
+        self.blocks: tuple[int, ...] = ()
         self.num_computed = 0  # This stays below len(token_ids), since the newest token has no KV yet.
         self._token_ids = token_ids  # This is the sequence's own list, which only ever grows.
         self._keys = _PrefixKeys(token_ids, pool.block_size, namespace, lookahead)
@@ -175,17 +179,17 @@ class BlockTable:
             return False
         for block in hits:
             pool.share(block)
-        self.blocks = hits + [pool.allocate() for _ in range(num_blocks - len(hits))]
+        self.blocks = (*hits, *pool.allocate_many(num_blocks - len(hits)))
         self._num_published = len(hits)
         self.num_computed = len(hits) * pool.block_size
         return True
 
     def grow(self, num_tokens: int) -> None:
-        self.blocks += [self.pool.allocate() for _ in range(self._blocks_for(num_tokens) - len(self.blocks))]
+        self.blocks += self.pool.allocate_many(self._blocks_for(num_tokens) - len(self.blocks))
 
     def chunk(self, token_ids: tuple[int, ...], start: int, sequence_id: int, earlier_end: int = 0) -> Chunk:
         """Returns the message for these tokens. `earlier_end` is how far an earlier call of this step has read."""
-        return Chunk(token_ids, start, tuple(self.blocks), sequence_id)
+        return Chunk(token_ids, start, self.blocks, sequence_id)
 
     def advance(self, num_computed: int) -> None:
         """Moves the cursor after a step, and gives back the blocks that held only rejected tokens."""
@@ -196,10 +200,10 @@ class BlockTable:
                 self._num_published = index + 1
         if (keep := self._blocks_for(len(self._token_ids))) < len(self.blocks):
             self.pool.release(self.blocks[keep:])
-            del self.blocks[keep:]
+            self.blocks = self.blocks[:keep]
 
     def detach(self) -> list[Holding]:
         """Empties the table. The caller releases the blocks, once no plan in flight names them."""
-        blocks, self.blocks = self.blocks, []
+        blocks, self.blocks = self.blocks, ()
         self.num_computed = self._num_published = 0
         return [Holding(self.pool, blocks)]

@@ -27,7 +27,10 @@ NO_PROPOSAL = Proposal()
 
 @dataclass(eq=False, slots=True)
 class ScheduledSequence:
-    """One sequence's part in a step. The target computes its committed tokens from `start` to `end`."""
+    """One sequence's part in a step. The target computes its committed tokens from `start` to `end`.
+
+    In a step that is planned ahead, that may be the one token that the step before it is about to commit.
+    """
 
     sequence: Sequence
     step_id: int
@@ -40,13 +43,22 @@ class ScheduledSequence:
     @property
     def is_live(self) -> bool:
         """False once the sequence has been cancelled or preempted, which voids its proposal and its verdict."""
-        return self.sequence.in_flight == self.step_id
+        return self.sequence.in_flight == self.step_id or self.sequence.earlier_in_flight == self.step_id
 
     def verify_item(self, proposed: tuple[int, ...] = ()) -> VerifyItem:
         sequence = self.sequence
+        if self.start == len(sequence.token_ids):  # The step before this one is still choosing the token to read.
+            return VerifyItem(
+                chunk=sequence.target.chunk((0,), self.start, sequence.sequence_id),
+                metadata=sequence.sampling_metadata(num_awaited=1),
+                adapter_slot=sequence.adapter_slot,
+                returns_states=sequence.request.returns_states,
+                follows=True,
+            )
         samples = self.end == len(sequence.token_ids)  # A prefill chunk yields a token only if it is the last.
+        token_ids = (*sequence.token_ids[self.start : self.end], *proposed)
         return VerifyItem(
-            chunk=sequence.chunk(sequence.target, self.end, proposed),
+            chunk=sequence.target.chunk(token_ids, self.start, sequence.sequence_id),
             num_proposed=len(proposed),
             metadata=sequence.sampling_metadata() if samples else None,
             adapter_slot=sequence.adapter_slot,
@@ -64,7 +76,9 @@ class Plan:
     tag: StepTag
     is_microbatch: bool  # True if it holds half of the batch, while another plan may hold the other half.
     has_draft: bool  # False if the engine has no draft, or has lost it.
+    is_ahead: bool = False  # True if it has no proposals, and may go on from where a plan in flight ends.
     batch_size: int = 1  # A step like this one holds this many sequences, once all that are running decode.
+    only_decodes: bool = True  # False if the step reads a prompt, or recomputes a sequence.
     scheduled: list[ScheduledSequence] = field(default_factory=list)
 
     def live(self) -> list[ScheduledSequence]:

@@ -32,6 +32,11 @@ class Pools:
         return (pool for pool in (self.full, self.window, self.states) if pool is not None)
 
     @property
+    def num_free_blocks(self) -> int:
+        """How many tables could each grow by a block."""
+        return min(pool.num_free for pool in (self.full, self.window) if pool is not None)
+
+    @property
     def usage(self) -> float:
         """The share of the fullest pool that sequences hold."""
         return max(1 - pool.num_free / pool.num_blocks for pool in self)
@@ -96,9 +101,9 @@ class HybridTable(BlockTable):
             self.window.grow(self._blocks_for(num_tokens))
 
     def chunk(self, token_ids: tuple[int, ...], start: int, sequence_id: int, earlier_end: int = 0) -> Chunk:
-        window_table = tuple(self.window.blocks) if self.window else ()
+        window_table = self.window.blocks if self.window else ()
         slots = self.state.slots(start + len(token_ids), earlier_end) if self.state else None
-        return Chunk(token_ids, start, tuple(self.blocks), sequence_id, window_table, slots)
+        return Chunk(token_ids, start, self.blocks, sequence_id, window_table, slots)
 
     def advance(self, num_computed: int) -> None:
         num_published = self._num_published

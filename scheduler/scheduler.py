@@ -155,9 +155,31 @@ class Scheduler:
     def _may_speculate(self) -> bool:
         return len(self._running) < (self._config.speculation.disable_by_batch_size or inf)
 
-    def plan(self, is_microbatch: bool = False) -> Plan | None:
-        """Plans the next step, if anything can run. Sequences that are in flight in another plan are left out."""
-        plan = Plan(StepTag(self.epoch, self._num_plans), is_microbatch, self._has_draft)
+    def wants_run_ahead(self, host_s: float) -> bool:
+        """True if the next step should be planned without the verdicts of the one before it, and so without proposals.
+
+        That saves `host_s`, the time for which the target would otherwise wait between the two.
+        """
+        # A draft reads each step's tokens or states before the next.
+        if not self._config.runs_ahead or self._draft_cache or self.drafts.is_active or self._quarantine.running:
+            return False
+        num_full = 0
+        for sequence in self._running:
+            # A grammar's next mask needs the last token, and the next part of a prompt's scores needs the last part.
+            if sequence.grammar is not None or sequence.wants_scoring:
+                return False
+            num_full += sequence.next_position >= sequence.target.num_allocated
+        if num_full > self._target_pools.num_free_blocks:  # A sequence may have to be preempted.
+            return False
+        return not self._may_speculate() or self._proposer.savings(self._running) <= host_s
+
+    def plan(self, is_microbatch: bool = False, is_ahead: bool = False) -> Plan | None:
+        """Plans the next step, if anything can run.
+
+        Sequences that are in flight in another plan are left out, unless this one `is_ahead`. Then at most one plan
+        may be in flight, which must be ahead too, and `wants_run_ahead` must just have agreed.
+        """
+        plan = Plan(StepTag(self.epoch, self._num_plans), is_microbatch, self._has_draft, is_ahead)
         for sequence in self._running if self.drafts.is_active else ():
             if sequence.in_flight is None:
                 self.drafts.assign(sequence, self._draft_cache)
@@ -171,8 +193,7 @@ class Scheduler:
             return self.plan() if has_changed and not self._has_plan_in_flight() else None
         if self._target_pools.states is not None:  # This follows admission, so snapshots get only the slots left over.
             for scheduled in plan.scheduled:
-                assert scheduled.sequence.target.state is not None
-                scheduled.sequence.target.state.begin_step(scheduled.end, scheduled.end)
+                self._begin_state_step(scheduled)
         if self._draft_cache is not None and plan.has_draft:
             for scheduled in plan.scheduled:
                 self._draft_cache.prepare(scheduled)
@@ -180,6 +201,14 @@ class Scheduler:
             self.drafts.pin(plan)
         self._num_plans += 1
         return plan
+
+    def _begin_state_step(self, scheduled: ScheduledSequence) -> None:
+        sequence = scheduled.sequence
+        state = sequence.target.state
+        assert state is not None
+        if sequence.earlier_in_flight is not None:
+            state.follow_step()
+        state.begin_step(scheduled.end, scheduled.end, awaits_token=scheduled.end > len(sequence.token_ids))
 
     def _has_plan_in_flight(self) -> bool:
         return bool(self._deferred_releases) or any(sequence.in_flight is not None for sequence in self._running)
@@ -194,12 +223,12 @@ class Scheduler:
         max_decodes = budget
         if plan.is_microbatch:
             max_decodes = min(budget, -(-sum(sequence.is_decoding for sequence in self._running) // 2))
-        budget -= self._plan_decodes(plan, max_decodes)
+        prefilling = self._plan_decodes(plan, max_decodes)
+        budget -= len(plan.scheduled)
         plan.batch_size = max(1, -(-len(self._running) // (2 if plan.is_microbatch else 1)))
 
-        prefilling = [s for s in self._running if s.in_flight is None and not s.is_decoding]
         may_admit = self._waiting and len(self._running) < self._config.max_num_seqs
-        if plan.scheduled and self._may_speculate():
+        if plan.scheduled and not plan.is_ahead and self._may_speculate():
             budget -= self._plan_proposals(plan, budget // 2 if prefilling or may_admit else budget)
         for sequence in prefilling:
             # A prompt that lacks window blocks waits for the other sequences, unless none of them can run either.
@@ -210,23 +239,35 @@ class Scheduler:
     def _schedule_chunk(self, plan: Plan, sequence: Sequence, budget: int) -> int:
         """Plans as many of a sequence's tokens as the budget and the free blocks allow, and returns how many."""
         table = sequence.target
-        if num_tokens := min(sequence.num_uncomputed, budget, table.capacity - table.num_computed):
-            table.grow(table.num_computed + num_tokens)
-            self._schedule(plan, sequence, num_tokens)
+        start = sequence.next_position
+        if num_tokens := min(len(sequence.token_ids) - start, budget, table.capacity - start):
+            table.grow(start + num_tokens)
+            plan.only_decodes &= sequence.is_decoding
+            self._schedule(plan, sequence, start, start + num_tokens)
         return num_tokens
 
-    def _schedule(self, plan: Plan, sequence: Sequence, num_tokens: int) -> None:
-        start = sequence.target.num_computed
+    def _schedule(self, plan: Plan, sequence: Sequence, start: int, end: int) -> None:
+        sequence.earlier_in_flight = sequence.in_flight
         sequence.in_flight = plan.tag.step_id
-        plan.scheduled.append(ScheduledSequence(sequence, plan.tag.step_id, start, start + num_tokens))
+        sequence.planned_end = end
+        plan.scheduled.append(ScheduledSequence(sequence, plan.tag.step_id, start, end))
 
-    def _plan_decodes(self, plan: Plan, budget: int) -> int:
+    def _plan_decodes(self, plan: Plan, budget: int) -> list[Sequence]:
+        """Plans a token for up to `budget` decoding sequences, and returns the sequences that have a prompt to read."""
+        prefilling = []
         for sequence in list(self._running):
-            if sequence.in_flight is not None or not sequence.is_decoding or len(plan.scheduled) == budget:
+            if sequence.in_flight is not None and not plan.is_ahead:
                 continue
-            if self._make_room(sequence):
-                self._schedule(plan, sequence, 1)
-        return len(plan.scheduled)
+            if sequence.awaits_token:
+                if sequence.num_tokens_left == 1:  # The awaited token is its last.
+                    continue
+            elif sequence.in_flight is not None or not sequence.is_decoding:
+                prefilling.append(sequence)
+                continue
+            start = sequence.next_position
+            if len(plan.scheduled) < budget and self._make_room(sequence):
+                self._schedule(plan, sequence, start, start + 1)
+        return [sequence for sequence in prefilling if sequence.target.blocks]  # The others have been preempted.
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Allocates KV space for the sequence's next token, preempting from the end of the order if needed.
@@ -234,7 +275,7 @@ class Scheduler:
         If the last in the order is in flight, this sequence sits the step out, so that no earlier one is preempted.
         """
         table = sequence.target
-        length = table.num_computed + 1
+        length = sequence.next_position + 1
         if length <= table.num_allocated:
             return True
         while table.blocks and table.capacity < length and self._running[-1].in_flight is None:
@@ -318,6 +359,7 @@ class Scheduler:
         else:
             self._deferred_releases.setdefault(sequence.in_flight, []).extend(releases)
             sequence.in_flight = None
+            sequence.earlier_in_flight = None
 
     def commit(
         self, plan: Plan, proposals: Proposals, verdicts: dict[ScheduledSequence, Verdict], states: object = None
@@ -325,21 +367,27 @@ class Scheduler:
         """Applies a step's verdicts. This is the only place where a sequence grows.
 
         A sequence without a verdict is planned again. If it has a recurrent state, which the step may or may not have
-        changed, it is recomputed. `states` refers to the hidden states that the target shared in this step.
+        changed, or if a later step has gone on from this one, it is recomputed. `states` refers to the hidden states
+        that the target shared in this step.
         """
         updates = []
         for scheduled in plan.scheduled:
-            if scheduled.is_live:
-                scheduled.sequence.in_flight = None
-                if scheduled in verdicts:
-                    proposal = proposals.get(scheduled, NO_PROPOSAL)
-                    updates += self._commit_sequence(scheduled, proposal, verdicts[scheduled], states)
-                elif any(table and table.state for table in (scheduled.sequence.target, scheduled.sequence.draft)):
-                    self.preempt(scheduled.sequence)
+            if not scheduled.is_live:
+                continue
+            sequence = scheduled.sequence
+            if is_followed := sequence.earlier_in_flight is not None:
+                sequence.earlier_in_flight = None
+            else:
+                sequence.in_flight = None
+            if (verdict := verdicts.get(scheduled)) is not None:
+                updates += self._commit_sequence(scheduled, proposals.get(scheduled, NO_PROPOSAL), verdict, states)
+            elif is_followed or any(table and table.state for table in (sequence.target, sequence.draft)):
+                self.preempt(sequence)
         for release in self._deferred_releases.pop(plan.tag.step_id, ()):
             release()
         self.drafts.unpin(plan)
-        self._stats.record_step(sum(s.end - s.start + len(proposals.get(s, NO_PROPOSAL).token_ids) for s in verdicts))
+        num_proposed = sum(len(proposal.token_ids) for s, proposal in proposals.items() if s in verdicts)
+        self._stats.record_step(num_proposed + sum(s.end - s.start for s in verdicts))
         return updates
 
     def _commit_sequence(
@@ -349,7 +397,8 @@ class Scheduler:
         request_id = sequence.request.request_id
         num_emitted = sequence.extend(verdict)
         num_accepted = max(0, len(verdict.token_ids) - 1)
-        sequence.target.advance(scheduled.end + num_accepted)
+        if num_emitted or verdict.error is None:  # Otherwise it would free the block for the next step's token.
+            sequence.target.advance(scheduled.end + num_accepted)
         if self._draft_cache is not None:
             rows = StateRows(states, verdict.shared_rows) if verdict.shared_rows else None
             self._draft_cache.commit(scheduled, proposal.draft_read, rows)

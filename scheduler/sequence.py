@@ -32,7 +32,9 @@ class Sequence:
     draft_error: str | None = None  # The next update tells the caller that its own draft is given up, for this cause.
 
     adapter_slot: int | None = None
-    in_flight: int | None = None  # This is the id of the uncommitted step that holds the sequence, if there is one.
+    in_flight: int | None = None  # This is the id of the newest uncommitted step that holds the sequence, if any.
+    earlier_in_flight: int | None = None  # If that step was planned ahead, this one is still to be committed first.
+    planned_end: int = 0  # The steps in flight compute the sequence's committed tokens, or its next one, up to here.
     num_cached_tokens: int | None = None  # This is the prefix cache's hit at first admission, and None before that.
     admitted_at: float = 0.0
     num_scored: int = 0  # This many of the prompt's log-probabilities have been sent.
@@ -55,6 +57,16 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return self.num_uncomputed == 1 and self.num_output > 0
+
+    @property
+    def next_position(self) -> int:
+        """Where the next step starts, if the one in flight has no proposal. Its token may not be known yet."""
+        return self.target.num_computed if self.in_flight is None else self.planned_end
+
+    @property
+    def awaits_token(self) -> bool:
+        """True if a step in flight chooses the sequence's next token."""
+        return self.in_flight is not None and self.planned_end >= len(self.token_ids)
 
     @property
     def max_proposal(self) -> int:
@@ -84,13 +96,14 @@ class Sequence:
         asked = request.prompt_logprobs is not None and self.sample_index == 0
         return asked and self.num_scored < len(request.prompt_ids) - 1
 
-    def sampling_metadata(self) -> SamplingMetadata:
-        """Returns the metadata of the next output position."""
+    def sampling_metadata(self, num_awaited: int = 0) -> SamplingMetadata:
+        """Returns the metadata of the next output position, after that many tokens that are yet to be committed."""
         sampling = self.request.sampling
         prompt_ids = self.request.prompt_ids
         output_ids = tuple(self.token_ids[len(prompt_ids) :]) if sampling.reads_output else ()
+        position = len(self.token_ids) - len(prompt_ids) + num_awaited
         return SamplingMetadata(
-            sampling, self.sample_index, self.num_output, prompt_ids if sampling.reads_prompt else (), output_ids
+            sampling, self.sample_index, position, prompt_ids if sampling.reads_prompt else (), output_ids
         )
 
     def chunk(self, table: BlockTable, end: int, guesses: tuple[int, ...] = ()) -> Chunk:

@@ -16,6 +16,13 @@ class _Snapshot(NamedTuple):
     position: int
 
 
+class _FollowedStep(NamedTuple):
+    """What a step in flight still holds, once the next one has been planned."""
+
+    read_slot: int
+    snapshot: _Snapshot | None
+
+
 class StateTable:
     """One sequence's slot, the position of the state in it, and the snapshot that its current step takes."""
 
@@ -30,7 +37,8 @@ class StateTable:
         self._hit = 0
         self._kv_hit = 0  # An earlier request shared the text up to here, whether or not it left a snapshot.
         self._snapshot: _Snapshot | None = None
-        self._latest_key: bytes | None = None  # This snapshot is replaced as the sequence grows.
+        self._latest = 0  # The snapshot at this position is replaced as the sequence grows.
+        self._followed: _FollowedStep | None = None
 
     def _boundary(self, position: int) -> int:
         return position - position % self.pool.block_size
@@ -53,11 +61,22 @@ class StateTable:
         self._position = self._hit = hit
         self._kv_hit = kv_hit
 
-    def begin_step(self, limit: int, snapshot_limit: int) -> None:
-        """Prepares a step that stores the state at `limit`, or where it ends before that. A snapshot is optional."""
+    def follow_step(self) -> None:
+        """Lets the next step begin where the one in flight ends. That one must have no proposal."""
+        self._followed = _FollowedStep(self._read_slot, self._snapshot)
+        self._read_slot = self._slot
+        self._position = self._limit
+        self._snapshot = None
+
+    def begin_step(self, limit: int, snapshot_limit: int, awaits_token: bool = False) -> None:
+        """Prepares a step that stores the state at `limit`, or where it ends before that. A snapshot is optional.
+
+        With `awaits_token`, the step's one token is not known yet, and so neither is the key of a block that it ends.
+        """
         self._limit = limit
-        if self.pool.prefix_caching and self._boundary(snapshot_limit) > self._position and self.pool.num_free:
-            position = self._lasting_position(snapshot_limit) or self._replace_latest(self._boundary(snapshot_limit))
+        boundary = self._boundary(snapshot_limit)
+        if self.pool.prefix_caching and boundary > self._position and self.pool.num_free:
+            position = self._lasting_position(snapshot_limit) or self._replace_latest(boundary, awaits_token)
             if position:
                 self._snapshot = _Snapshot(self.pool.allocate(), position)
 
@@ -73,16 +92,16 @@ class StateTable:
         saves_more = not self._hit or shared_end - self._hit > prompt_end - shared_end
         return shared_end if shared_end < prompt_end and saves_more else prompt_end
 
-    def _replace_latest(self, position: int) -> int:
+    def _replace_latest(self, position: int, awaits_token: bool) -> int:
         """Gives up the sequence's latest snapshot for one at this position. Returns that, or 0 if none is to be taken.
 
         With half of the slots in use, there is no room for one of each sequence, and they would evict all others.
         """
-        if 2 * self.pool.num_free <= self.pool.num_blocks or self.has_snapshot(position):
+        if 2 * self.pool.num_free <= self.pool.num_blocks or (not awaits_token and self.has_snapshot(position)):
             return 0
-        if self._latest_key is not None:
-            self.pool.discard(self._latest_key)
-        self._latest_key = self._key_at(position)
+        if self._latest:
+            self.pool.discard(self._key_at(self._latest))
+        self._latest = position
         return position
 
     def slots(self, end: int, earlier_end: int = 0) -> StateSlots:
@@ -97,13 +116,23 @@ class StateTable:
 
     def advance(self, num_computed: int) -> None:
         """Notes that the step has run, and has moved the block table's cursor there."""
+        if self._followed is not None:
+            self._complete(*self._followed)
+            self._followed = None
+            return
         self._position = min(num_computed, self._limit)
-        if self._read_slot != self._slot:
-            self.pool.release([self._read_slot])
-            self._read_slot = self._slot
-        if self._snapshot is not None and self._snapshot.position <= self._position:
-            self.pool.publish(self._snapshot.slot, self._key_at(self._snapshot.position))
-        self.end_step()
+        self._complete(self._read_slot, self._snapshot)
+        self._read_slot = self._slot
+        self._snapshot = None
+
+    def _complete(self, read_slot: int, snapshot: _Snapshot | None) -> None:
+        """Lets go of the snapshot that a step has read, and publishes the one that it has filled."""
+        if read_slot != self._slot:
+            self.pool.release([read_slot])
+        if snapshot is not None:
+            if snapshot.position <= self._position:
+                self.pool.publish(snapshot.slot, self._key_at(snapshot.position))
+            self.pool.release([snapshot.slot])
 
     def end_step(self) -> None:
         """Lets go of the snapshot's slot, whether or not the step has filled it."""
@@ -112,7 +141,12 @@ class StateTable:
             self._snapshot = None
 
     def detach(self) -> list[int]:
-        held = {self._slot, self._read_slot, self._snapshot.slot if self._snapshot else -1} - {-1}
+        held = {self._slot}
+        for read_slot, snapshot in filter(None, [(self._read_slot, self._snapshot), self._followed]):
+            held |= {read_slot, snapshot.slot if snapshot else -1}
+        if self._snapshot is not None and self._snapshot.position == self._latest:
+            self._latest = 0  # That snapshot is never published, and its last token may never be committed.
         self._slot = self._read_slot = -1
         self._snapshot = None
-        return sorted(held)
+        self._followed = None
+        return sorted(held - {-1})

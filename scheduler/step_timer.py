@@ -6,7 +6,10 @@ from ..core.stats import StepTimes
 
 
 class StepTimer:
-    """Time in which no worker has a call is the scheduler's. Time in which both have one is overlapped."""
+    """Time in which no worker has a call is the scheduler's. Time in which both have one is overlapped.
+
+    A call that was sent ahead counts as open only once the scheduler waits for it.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -31,6 +34,7 @@ class StepTimer:
         self._scheduler_s = self._draft_s = self._target_s = self._messages_s = 0.0
         self._drafting_s = self._rejected_s = 0.0
         self._num_rejected_tokens = 0
+        self._ahead_s = 0.0
         self._overlapped_before_s = self.total_overlapped_s
 
     def open_call(self) -> float:
@@ -46,8 +50,12 @@ class StepTimer:
         return now
 
     def add_call(self, is_draft: bool, call_s: float, busy_s: float) -> None:
-        """Books a call that took `call_s`, of which the worker computed for `busy_s`."""
-        self._messages_s += call_s - busy_s
+        """Books a call that took `call_s`, and for which the worker computed for `busy_s`.
+
+        That is the longer of the two if the call was sent ahead. The scheduler has then worked beside the target.
+        """
+        self._messages_s += max(0.0, call_s - busy_s)
+        self._ahead_s += max(0.0, busy_s - call_s)
         if is_draft:
             self._draft_s += busy_s
             self._drafting_s += call_s
@@ -63,6 +71,6 @@ class StepTimer:
         """Returns the account since the last restart, as one step that emitted that many tokens."""
         self._update()
         parts = (self._draft_s, self._target_s, self._scheduler_s, self._messages_s)
-        overlapped_s = self.total_overlapped_s - self._overlapped_before_s
+        overlapped_s = self.total_overlapped_s - self._overlapped_before_s + self._ahead_s
         speculation = (self._drafting_s, self._rejected_s, self._num_rejected_tokens)
         return StepTimes(1, num_sequences, num_tokens, *parts, overlapped_s, *speculation)

@@ -15,8 +15,8 @@ class WindowTable:
         self._key = key
         self._window = window
         self._most_blocks = min(pool.num_blocks, window_blocks(window, step_tokens, pool.block_size))
-        # The list is indexed by position // block_size. Stale entries stay, so that a channel sends only new ones.
-        self.blocks: list[int] = []
+        # The tuple is indexed by position // block_size. Stale entries stay, so that a channel sends only new ones.
+        self.blocks: tuple[int, ...] = ()
         self._first_held = 0
         self._resume_points: Sequence[int] = ()
 
@@ -57,10 +57,10 @@ class WindowTable:
         for block in hits:
             self.pool.share(block)
         self._first_held = num_cached_blocks - len(hits)
-        self.blocks = [0] * self._first_held + hits
+        self.blocks = (0,) * self._first_held + tuple(hits)
 
     def grow(self, num_blocks: int) -> None:
-        self.blocks += [self.pool.allocate() for _ in range(num_blocks - len(self.blocks))]
+        self.blocks += self.pool.allocate_many(num_blocks - len(self.blocks))
 
     def advance(self, num_computed: int, filled: range, num_blocks: int) -> None:
         """Publishes the `filled` blocks, then gives back those before the window and those after `num_blocks`."""
@@ -74,10 +74,10 @@ class WindowTable:
                 self.pool.evict_first(self.blocks[index])
         self._first_held = first_needed
         self.pool.release(self.blocks[num_blocks:])
-        del self.blocks[num_blocks:]
+        self.blocks = self.blocks[:num_blocks]
 
-    def detach(self) -> list[int]:
+    def detach(self) -> tuple[int, ...]:
         held = self.blocks[self._first_held :]
-        self.blocks = []
+        self.blocks = ()
         self._first_held = 0
         return held

@@ -18,7 +18,8 @@ class Target(Protocol):
     async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
         """Loads an adapter while steps that do not use the slot go on. AdapterError means that it alone is at fault."""
 
-    async def verify(self, batch: VerifyBatch) -> VerifyReply: ...
+    async def verify(self, batch: VerifyBatch) -> VerifyReply:
+        """Runs a step. A second call may begin before the first returns, and the steps then run in that order."""
 
 
 class Draft(Protocol):

@@ -96,7 +96,8 @@ class TimedEngine(LocalWorkers):
         super().__init__(stage.kernels, config.target, config.draft)
         stage.kernels.wait()
         stage.measure("start-up", weights_gib=weights / 2**30, loading_s=time.perf_counter() - started)
-        self._planned = capacity.scheduler_config(config, self._size_pools(), stage.device.type)
+        planned = capacity.scheduler_config(config, self._size_pools(), stage.device.type)
+        self._planned = replace(planned, runs_ahead=False)  # Each step is timed alone, and may be replayed.
         self._allocate(self._planned.pool_sizes)
 
     def _available_bytes(self) -> int:

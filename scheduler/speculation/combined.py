@@ -28,6 +28,8 @@ from .step_costs import StepCosts
 
 # A probe is a single guess by a draft that does not seem to pay. It keeps the acceptance rate up to date.
 _PROBE = DraftRequest(num_tokens=1, is_probe=True)
+# While steps run ahead, the lookups run for this many sequences a step, to show what they would save.
+_NUM_SURVEYED = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -56,6 +58,10 @@ class CombinedProposer:
         self._overlap = Overlap(config, cost_model)
         self._num_users: Counter[str] = Counter()  # At the last `draft_gains`, each own draft had this many sequences.
         self._steps: dict[Plan, _Step] = {}
+        self._is_adaptive = config.speculation.adaptive
+        self._surveyed: dict[Sequence, Guesses] = {}  # These are never proposed, but the next commit scores them.
+        self._num_surveyed = 0
+        self._saved_share = 0.0  # The lookups would lately have saved this share of a plain step.
 
     def set_draft_pool(self, config: SchedulerConfig) -> None:
         assert config.draft_spec is not None
@@ -114,6 +120,28 @@ class CombinedProposer:
         shared = self._sources.draft_acceptance
         rates = [self._sources.of(s).adapter.acceptance.draft_acceptance if s.draft_id else shared for s in running]
         return bool(rates) and self._overlap.wants_microbatches(self._builder, running, sum(rates) / len(rates))
+
+    def savings(self, running: list[Sequence]) -> float:
+        """The sequences take turns, so in a large batch the estimate is an average over the last few steps."""
+        if not self._is_adaptive:  # Every guess is to be proposed.
+            return inf
+        size = len(running)
+        if not (count := min(size, _NUM_SURVEYED)):
+            return 0.0
+        surveyed = [running[(self._num_surveyed + index) % size] for index in range(count)]
+        self._num_surveyed += count
+        context = self._cost_model.target.context(len(sequence.token_ids) for sequence in running)
+        costs = self._costs(size, size, context)
+        self._surveyed = {}
+        saved_s = 0.0
+        for sequence in surveyed if self._policy.wants_lookups(costs) else ():
+            if sequence.is_decoding and (limit := min(self._max_proposal, sequence.max_proposal)) > 0:
+                guesses = self._surveyed[sequence] = Guesses(sequence, self._sources.of(sequence), limit)
+                self._merge(guesses, costs, None)
+                for index, token in enumerate(guesses.worth_verifying):  # The others are taken to propose as much.
+                    saved_s += max(0.0, token.survival * costs.token_value - costs.row(index * size + size // 2))
+        self._saved_share += saved_s / costs.plain_step - self._saved_share * count / size
+        return self._saved_share * costs.plain_step
 
     def reserve(self, plan: Plan) -> dict[ScheduledSequence, Reservation]:
         """Lookups are so cheap that they run now, and so take room in the step only for what they have found."""
@@ -270,10 +298,11 @@ class CombinedProposer:
         step = self._steps.pop(plan)
         for scheduled in committed:
             sequence = scheduled.sequence
-            if guesses := step.guesses.get(scheduled):
+            if guesses := step.guesses.get(scheduled) or self._surveyed.get(sequence):
                 for token, token_id in zip(guesses.chain, sequence.token_ids[scheduled.end :], strict=False):
                     guesses.sources.adapter.acceptance.update(token.scored, token_id)
             self._sources.advance(sequence, guesses.async_draft if guesses else None)
+        self._surveyed = {}
 
     def reset_memory(self, answers: Iterable[PastAnswer]) -> None:
         self._sources.reset_memory(answers)

@@ -34,6 +34,9 @@ class Proposer(Protocol):
     def observe(self, plan: Plan, committed: Iterable[ScheduledSequence]) -> None:
         """Learns from the tokens that the step has added to these sequences."""
 
+    def savings(self, running: list[Sequence]) -> float:
+        """Returns the seconds that the lookups should save in a step of these sequences. It takes little time."""
+
     def wants_draft_prefill(self, sequence: Sequence, batch_size: int) -> bool:
         """True if the draft should read the prompt of a sequence that is about to join a batch of that size."""
 
@@ -64,6 +67,9 @@ class NoProposer:
 
     def observe(self, plan: Plan, committed: Iterable[ScheduledSequence]) -> None:
         pass
+
+    def savings(self, running: list[Sequence]) -> float:
+        return 0.0
 
     def wants_draft_prefill(self, sequence: Sequence, batch_size: int) -> bool:
         return False

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import threading
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,7 @@ import msgpack
 import pytest
 
 from outrider import EngineError
-from outrider.actors.channel import connect, listen, serve_calls
+from outrider.actors.channel import connect, listen, serve_calls, serve_overlapping_calls
 
 
 def doubled(message):
@@ -31,6 +32,28 @@ def test_calls_of_any_size_are_answered_and_a_failure_leaves_the_channel_open(en
     with pytest.raises(EngineError, match=r"^it said: no good$"):
         run(channel.call(b"fail"))
     assert run(channel.call(b"")) == b""
+    channel.close()
+
+
+def test_calls_overlap_and_each_gets_its_own_reply():
+    """No reply is sent until the last call has started. The large call shares a read with the one after it."""
+    messages = [b"a", b"x" * (2**24 + 1), b"fail", b"refuse", b"last"]
+    has_last_started = threading.Event()
+
+    def start(message):
+        if message == b"refuse":
+            raise ValueError("refused")
+        if message == b"last":
+            has_last_started.set()
+        return lambda: doubled(message) if has_last_started.wait(60) else b"alone"
+
+    channel = connect(listen("127.0.0.1", partial(serve_overlapping_calls, start=start)), "the peer")
+
+    async def main():
+        return await asyncio.gather(*map(channel.call, messages), return_exceptions=True)
+
+    replies = [str(reply) if isinstance(reply, EngineError) else reply for reply in asyncio.run(main())]
+    assert replies == [b"aa", messages[1] * 2, "no good", "refused", b"lastlast"]
     channel.close()
 
 

@@ -1,6 +1,6 @@
 """The kernels that choose tokens. Probabilities are summed as integers, which gives the same total in any order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -96,6 +96,18 @@ class SamplingKernels(BaseKernels):
         columns = self.argmax(scores, self.upload([key or NO_NOISE for key in keys]))
         return [Choice(int(token_id), probability) for token_id, probability in torch.stack(columns, 1).tolist()]
 
-    def read_tokens(self, token_ids: Tensor) -> list[int]:
-        """Waits for all that is queued on the device, and returns the ids."""
-        return token_ids.tolist()
+    def queue_read(self, token_ids: Tensor) -> Callable[[], list[int]]:
+        """Returns a function that waits for all that is queued on the device by now, and then returns the ids.
+
+        Any thread may call it. It does not wait for work that is queued later, as `tolist` would.
+        """
+        if not token_ids.is_cuda:
+            return token_ids.tolist
+        copy = token_ids.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream(token_ids.device).record_event()
+
+        def read() -> list[int]:
+            copied.synchronize()
+            return copy.tolist()
+
+        return read
