@@ -33,7 +33,7 @@ class ClientOptions:
 class BenchConfig:
     """The parsed flags of `outrider bench`. A field without a comment has the name and meaning of its flag."""
 
-    suite: Literal["speed", "scaling", "start", "families", "perplexity"]
+    suite: Literal["speed", "scaling", "start", "families", "perplexity", "gap"]
     # These options configure the engine under test, and the other engines derive from it.
     engine_options: dict[str, Any]
     variants: list[tuple[str, dict[str, Any]]]  # Each --engine gives a name, and the options that differ.
@@ -73,7 +73,7 @@ def has_suffix_memory(options: dict[str, Any]) -> bool:
 
 def select_engines(config: BenchConfig) -> NamedEngines:
     """Returns the engines to start: "plain" is the given engine without speculation, and "speculative" is with it."""
-    if config.suite == "families":
+    if config.suite in ("families", "gap"):
         return {}
     given = dict(config.engine_options)
     if config.suite == "speed":

@@ -115,6 +115,13 @@ def scaling_tables(summary: dict[str, Any]) -> str:
     )
 
 
+def gap_table(summary: dict[str, Any]) -> str:
+    headings = {"median_ms": "median gap, ms", "mean_ms": "mean", "p90_ms": "p90", "draft_ms": "draft, ms"}
+    headings |= {"scheduler_ms": "scheduler, ms", "tokens_per_sequence": "tokens a step"}
+    columns: Columns = {heading: (key, "{:.2f}".format) for key, heading in headings.items()}
+    return table("batch x context, mode", summary, columns | {"steps": ("steps", str)})
+
+
 def start_table(summary: dict[str, Any]) -> str:
     headings = {"first_token_s": "start to first token, s", "pss_gb": "PSS, GB", "beyond_weights_gb": "less the target"}
     return table("median (range)", summary, {heading: (key, _format_range) for key, heading in headings.items()})

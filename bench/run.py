@@ -6,6 +6,7 @@ from . import report
 from .config import BenchConfig, NamedEngines
 from .families import measure_families
 from .family_shapes import BASELINE, SHAPES
+from .gap import measure_gaps
 from .perplexity import measure_perplexity
 from .scaling import measure_scaling
 from .speed import measure_speed
@@ -26,6 +27,9 @@ def run_benchmark(config: BenchConfig, engines: NamedEngines) -> None:
         shapes = {name: SHAPES[name] for name in (BASELINE, *config.families)}
         content = {"configs": shapes, "summary": measure_families(config.families, config.rounds)}
         tables = report.families_table(content["summary"])
+    elif config.suite == "gap":
+        content = {"summary": measure_gaps()}
+        tables = report.gap_table(content["summary"])
     elif config.suite == "perplexity":
         assert config.text is not None
         content = {"summary": measure_perplexity(engines, config.text)}

@@ -24,6 +24,7 @@ _UNUSED_FLAGS = {
     "scaling": (*_SPEED_FLAGS, *_PROMPT_FLAGS, "families", "text", "rounds"),
     "start": (*_SPEED_FLAGS, "families", "text", "profile"),
     "families": (*_SPEED_FLAGS, *_PROMPT_FLAGS, "engine", "only", "text", "profile"),
+    "gap": (*_SPEED_FLAGS, *_PROMPT_FLAGS, "engine", "only", "families", "text", "rounds", "profile"),
     "perplexity": (*_SPEED_FLAGS, *_PROMPT_FLAGS, "families", "rounds", "profile"),
 }
 
@@ -51,7 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--suite", choices=_UNUSED_FLAGS,
         help="speed (default); serve: servers' throughput and latency by request rate; "
         "scaling: step time by batch, context and queue; start: time and memory; "
-        "families: each model family against Llama; perplexity: what quantization loses")  # fmt: skip
+        "families: each model family against Llama; perplexity: what quantization loses; "
+        "gap: how long a GPU would wait for the host between steps")  # fmt: skip
     add("--families", nargs="+", choices=SHAPES, metavar="NAME", help=f"measure only these of {', '.join(SHAPES)}")
     add("--text", type=Path, metavar="FILE", help="the text whose perplexity is measured")
     add("--prompts", type=Path, metavar="FILE", help='JSON Lines with "prompt" and "task" (default: a built-in set)')
@@ -103,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
     args.suite = args.suite or ("serve" if args.request_rate else "speed")
     foreign = (*_UNUSED_FLAGS[args.suite], *(() if args.suite == "serve" else SERVE_FLAGS))
     unused = [name for name in foreign if getattr(args, name) != args.default_of(name)]
-    if args.suite == "families":  # This suite has models and options of its own.
+    if args.suite in ("families", "gap"):  # These suites have models and options of their own.
         unused += given_options(args)
     if unused:
         raise ConfigError(f"--suite {args.suite} does not use --{unused[0].replace('_', '-')}")
