@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import AdapterError
+from ...core.model_spec import Activation
 from .. import host
 from ..batch import RowAdapters
 from ..checkpoint import ALL, Shard
@@ -138,15 +139,25 @@ class ExpertSlots:
         self._replacements.setdefault(slot, []).append(_Replacement(columns, weight, bias, places.to(kernels.device)))
         return AdapterOps.REPLACED_WEIGHTS
 
-    def apply(self, kernels: Kernels, y: Tensor, x: Tensor, routing: Routing, adapters: RowAdapters) -> None:
-        """Turns the base model's outputs y of the pairs, in place, into the outputs of each row's adapter."""
+    def is_active(self, adapters: RowAdapters) -> bool:
+        """True if any adapter in the batch changes this projection."""
+        return any(slot in self._loras.by_slot or slot in self._replacements for slot in adapters.in_use)
+
+    def apply(
+        self, kernels: Kernels, y: Tensor, x: Tensor, routing: Routing, adapters: RowAdapters,
+        activation: Activation | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Does what `LinearSlots.apply` does, for each pair."""
         per_token = routing.weights.shape[1]
         for replacements, rows in rows_by_slot(self._replacements, adapters.slots, adapters.in_use):
             pairs = (rows[:, None] * per_token + torch.arange(per_token, device=rows.device)).flatten()
             for replacement in replacements:
                 replacement.apply(kernels, y, x, routing, pairs)
+        if activation is not None:
+            return kernels.gated_expert_lora(y, x, self._loras, routing, adapters.slots, activation)
         if any(slot in self._loras.by_slot for slot in adapters.in_use):
             kernels.add_expert_lora(y, x, self._loras, routing, adapters.slots)
+        return y
 
 
 def check_room(

@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from ...core.model_spec import Activation
 from ..batch import RowAdapters
 from ..checkpoint import ALL, Shard
 from ..kernels.operands import LoraStack, Weight
@@ -193,11 +194,16 @@ class LinearSlots:
         changed = (self._lora_slots, self._rescaled_slots, self._replacements)
         return any(slot in slots for slots in changed for slot in adapters.in_use)
 
-    def apply(self, kernels: Kernels, y: Tensor, x: Tensor, adapters: RowAdapters) -> None:
-        """Turns the base model's outputs y, in place, into the outputs of each row's adapter."""
+    def apply(
+        self, kernels: Kernels, y: Tensor, x: Tensor, adapters: RowAdapters, activation: Activation | None = None
+    ) -> Tensor:
+        """Returns the outputs of each row's adapter, gated if there is an activation. It overwrites the base's, y."""
         for replacements, rows in rows_by_slot(self._replacements, adapters.slots, adapters.in_use):
             for replacement in replacements:
                 y[rows[:, None], replacement.columns] = kernels.linear(x[rows], replacement.weight, replacement.bias)
         factors = None if self._rescaled_slots.isdisjoint(adapters.in_use) else self._factors
+        if activation is not None:
+            return kernels.gated_lora(y, x, self._stack, adapters.row_slots, factors, activation)
         if factors is not None or not self._lora_slots.isdisjoint(adapters.in_use):
             kernels.add_lora(y, x, self._stack, adapters.row_slots, factors)
+        return y

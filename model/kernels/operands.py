@@ -105,7 +105,7 @@ class LoraStack:
 class RowSlots:
     """The adapter slot of each row in one pass. It must not outlive the pass, whose stacks have equally many slots."""
 
-    slots: Tensor  # [num_rows] int64, negative for a row without an adapter
+    slots: Tensor  # [num_rows] int64, -1 for a row without an adapter
     # The GPU back end sorts the rows by slot in the pass's first LoRA, and keeps the result here for the others.
     groups: tuple[Tensor, Tensor] | None = None  # These are an order and its starts, as in `Routing`.
 

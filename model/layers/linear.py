@@ -34,17 +34,20 @@ class Linear:
         self._dtype = loader.dtype
         self.slots = loader.adapter_slots(shards, weights[0].in_features, bias)
 
-    def __call__(self, x: Tensor, adapters: RowAdapters) -> Tensor:
+    def _multiply(self, x: Tensor) -> Tensor:
         parts = [self._kernels.linear(x, weight, bias) for weight, bias in self._matmuls]
-        y = parts[0] if len(parts) == 1 else self._kernels.concatenate(parts)
-        if self.slots is not None and adapters.in_use:
-            self.slots.apply(self._kernels, y, x, adapters)
-        return y
+        return parts[0] if len(parts) == 1 else self._kernels.concatenate(parts)
+
+    def __call__(self, x: Tensor, adapters: RowAdapters) -> Tensor:
+        y = self._multiply(x)
+        return self.slots.apply(self._kernels, y, x, adapters) if self.slots and adapters.in_use else y
 
     def gated(self, x: Tensor, adapters: RowAdapters, activation: Activation) -> Tensor:
         """Returns the second half of the outputs times the activation of the first, as the next matmul's input."""
-        if len(self._matmuls) > 1 or (self.slots is not None and self.slots.is_active(adapters)):
-            return self._kernels.activate(self(x, adapters), activation, self._dtype)
+        if self.slots and self.slots.is_active(adapters):
+            return self.slots.apply(self._kernels, self._multiply(x), x, adapters, activation)
+        if len(self._matmuls) > 1:
+            return self._kernels.activate(self._multiply(x), activation, self._dtype)
         return self._kernels.gated_linear(x, *self._matmuls[0], activation)
 
 
@@ -57,12 +60,23 @@ class ExpertLinear:
         biases = [bias for shards in experts if (bias := loader.bias(shards)) is not None]
         bias = torch.stack(biases) if biases else None
         self._matmuls = _with_biases(weights, bias)
+        self._dtype = loader.dtype
         self._slots = loader.expert_slots(experts, weights[0].in_features, bias)
+
+    def _multiply(self, x: Tensor, routing: Routing) -> Tensor:
+        parts = [self._kernels.expert_linear(x, weight, routing, bias) for weight, bias in self._matmuls]
+        return parts[0] if len(parts) == 1 else self._kernels.concatenate(parts)
 
     def __call__(self, x: Tensor, routing: Routing, adapters: RowAdapters) -> Tensor:
         """x has a row either for each token or for each pair."""
-        parts = [self._kernels.expert_linear(x, weight, routing, bias) for weight, bias in self._matmuls]
-        y = parts[0] if len(parts) == 1 else self._kernels.concatenate(parts)
-        if self._slots is not None and adapters.in_use:
-            self._slots.apply(self._kernels, y, x, routing, adapters)
-        return y
+        y = self._multiply(x, routing)
+        return self._slots.apply(self._kernels, y, x, routing, adapters) if self._slots and adapters.in_use else y
+
+    def gated(self, x: Tensor, routing: Routing, adapters: RowAdapters, activation: Activation) -> Tensor:
+        """Does what `Linear.gated` does, for each pair."""
+        if self._slots and self._slots.is_active(adapters):
+            return self._slots.apply(self._kernels, self._multiply(x, routing), x, routing, adapters, activation)
+        if len(self._matmuls) > 1:
+            return self._kernels.activate(self._multiply(x, routing), activation, self._dtype)
+        [(weight, bias)] = self._matmuls
+        return self._kernels.gated_expert_linear(x, weight, routing, bias, activation)

@@ -49,9 +49,9 @@ class Moe:
         routing = kernels.route(
             logits[:, : spec.num_experts], spec.experts_per_token, rows, spec.renormalizes, self._scales
         )
-        activated = kernels.activate(self._gate_up_proj(x, routing, adapters), spec.activation)
+        activated = self._gate_up_proj.gated(x, routing, adapters, spec.activation)
         y = self._down_proj(activated, routing, adapters)
         if not spec.shared_size:
             return kernels.combine(y, routing)
-        activated = kernels.activate(self._shared_gate_up_proj(x, adapters), spec.activation)
+        activated = self._shared_gate_up_proj.gated(x, adapters, spec.activation)
         return kernels.combine(y, routing, (self._shared_down_proj(activated, adapters), logits[:, spec.num_experts :]))

@@ -14,13 +14,13 @@ class ParallelExperts:
     """One rank's shard of the experts, with the norms around them and the one on the dense network's output."""
 
     def __init__(self, loader: Loader, spec: ParallelExpertsSpec, layer: int) -> None:
-        def norm(role: Role, scale: float = 1.0) -> ResidualNorm:
-            return ResidualNorm(loader, loader.layout.name(role, layer), spec.norm, scale)
+        def norm(role: Role, scale: float = 1.0, feeds_matmuls: bool = False) -> ResidualNorm:
+            return ResidualNorm(loader, loader.layout.name(role, layer), spec.norm, scale, feeds_matmuls=feeds_matmuls)
 
         self._all_reduce = loader.group.all_reduce
         self._moe = Moe(loader, spec.moe, layer)
-        self._router_norm = norm(Role.ROUTER_NORM, loader.spec.hidden_size**-0.5)
-        self._input_norm = norm(Role.EXPERTS_NORM)
+        self._router_norm = norm(Role.ROUTER_NORM, loader.spec.hidden_size**-0.5, feeds_matmuls=True)
+        self._input_norm = norm(Role.EXPERTS_NORM, feeds_matmuls=True)
         self._output_norm = norm(Role.EXPERTS_OUTPUT_NORM)
         self._dense_output_norm = norm(Role.DENSE_OUTPUT_NORM)
 

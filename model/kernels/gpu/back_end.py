@@ -106,18 +106,40 @@ class TritonKernels(Kernels):
         return experts.route(logits, per_token, rows, renormalizes, scales)
 
     def expert_linear(self, x: Tensor, weight: Weight, routing: Routing, bias: Tensor | None = None) -> Tensor:
-        if weight.scheme is not None:
-            return quantized_matmul.expert_linear(x, weight, routing, bias, self.tiles, self._tables)
-        return experts.expert_linear(dense(x.float()), weight, routing, bias, self.tiles)
+        return self._multiply_experts(x, weight, routing, bias, None)
+
+    def gated_expert_linear(
+        self, x: Tensor, weight: Weight, routing: Routing, bias: Tensor | None, activation: Activation
+    ) -> Tensor:
+        return self._multiply_experts(x, weight, routing, bias, activation)
+
+    def _multiply_experts(
+        self, x: Tensor, weight: Weight, routing: Routing, bias: Tensor | None, activation: Activation | None
+    ) -> Tensor:
+        assert x.is_contiguous()
+        operands = (x, weight, routing, bias, activation, self.tiles, self._arrivals)
+        if weight.scheme is None:
+            return experts.expert_linear(*operands)
+        return quantized_matmul.expert_linear(*operands, self._tables)
 
     def add_expert_lora(self, y: Tensor, x: Tensor, loras: ExpertLoras, routing: Routing, slots: Tensor) -> None:
-        expert_lora.add_expert_lora(dense(y), x, loras, routing, slots, self.tiles)
+        expert_lora.add_expert_lora(dense(y), x, loras, routing, slots, None, self.tiles)
+
+    def gated_expert_lora(
+        self, y: Tensor, x: Tensor, loras: ExpertLoras, routing: Routing, slots: Tensor, activation: Activation
+    ) -> Tensor:
+        return expert_lora.add_expert_lora(dense(y), x, loras, routing, slots, activation, self.tiles)
 
     def combine(self, y: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None) -> Tensor:
         return experts.combine(dense(y), routing, shared)
 
     def add_lora(self, y: Tensor, x: Tensor, stack: LoraStack, rows: RowSlots, factors: Tensor | None = None) -> None:
-        lora.add_lora(dense(y), x, stack, rows, factors, self.tiles)
+        lora.add_lora(dense(y), x, stack, rows, factors, None, self.tiles)
+
+    def gated_lora(
+        self, y: Tensor, x: Tensor, stack: LoraStack, rows: RowSlots, factors: Tensor | None, activation: Activation
+    ) -> Tensor:
+        return lora.add_lora(dense(y), x, stack, rows, factors, activation, self.tiles)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
         y = torch.empty_like(x)

@@ -1,21 +1,24 @@
 """These kernels route a batch's rows, multiply each pair by its expert's matrix, and sum each row's pairs.
 
 One launch serves all the experts. A program gets a tile of one expert's pairs, which it finds from `Routing.starts`.
+It gathers their rows, and otherwise works as in matmul.py.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ....core.model_spec import Activation
 from ..operands import Routing, Rows, Weight, dense, row_stride
+from .groups import find_tile, sort_into_groups
 from .launch import launch
-from .matmul import _scale_and_bias, inputs_for, tile_constants
-from .tiles import NO_TENSOR_CORES, MatmulTile, Tiles, tile_for
+from .matmul import finish_tile, inputs_for, multiply_tile, plan, tile_columns, tile_constants
+from .rowwise import activation_arguments
+from .tiles import MatmulTile, Tiles, tile_for
 
-_GROUPED_PAIRS = 1024  # A program that groups the pairs reads this many at a time.
 _COMBINED_COLUMNS = 512
 
 
@@ -48,63 +51,31 @@ def _route_kernel(
     tl.store(experts + row * PER_TOKEN + places, tl.where(is_padding, num_experts, chosen), places < PER_TOKEN)
 
 
-@triton.jit(do_not_specialize=["num_pairs"])
-def _group_kernel(experts, order, starts, num_pairs, PAIRS: tl.constexpr):
-    """Writes one expert's start and its range of `order`. The last program does so for the padding rows."""
-    expert = tl.program_id(0)
-    counts = tl.zeros((PAIRS,), tl.int32)
-    for first in range(0, num_pairs, PAIRS):
-        pairs = first + tl.arange(0, PAIRS)
-        counts += (tl.load(experts + pairs, pairs < num_pairs, expert) < expert).to(tl.int32)
-    start = tl.sum(counts)
-    tl.store(starts + expert, start)
-    for first in range(0, num_pairs, PAIRS):
-        pairs = first + tl.arange(0, PAIRS)
-        is_own = tl.load(experts + pairs, pairs < num_pairs, -1) == expert
-        tl.store(order + start + tl.cumsum(is_own.to(tl.int32), 0) - 1, pairs, is_own)
-        start += tl.sum(is_own.to(tl.int32))
-
-
 @triton.jit
-def _find_tile(starts, num_experts, ROWS: tl.constexpr, EXPERTS: tl.constexpr):
-    """Returns the program's expert, where its tile starts in `order`, and where that expert's pairs end.
-
-    The experts' tiles are numbered in turn along the grid's first axis. A program beyond them gets an empty range.
-    """
-    tile = tl.program_id(0)
-    ids = tl.arange(0, EXPERTS)
-    is_expert = ids < num_experts
-    num_pairs = (tl.load(starts + ids + 1, is_expert, 0) - tl.load(starts + ids, is_expert, 0)).to(tl.int32)
-    num_tiles = (num_pairs + ROWS - 1) // ROWS
-    is_earlier = is_expert & (tl.cumsum(num_tiles, 0) <= tile)
-    expert = tl.sum(is_earlier.to(tl.int32))
-    start = tl.load(starts + expert) + (tile - tl.sum(tl.where(is_earlier, num_tiles, 0))) * ROWS
-    return expert.to(tl.int64), start, tl.load(starts + tl.minimum(expert + 1, num_experts))
-
-
-@triton.jit(do_not_specialize=["pairs_per_row"])
-def _expert_matmul_kernel(
-    x, weight, bias, y, order, starts, num_experts, pairs_per_row, width, depth,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EXPERTS: tl.constexpr,
-):  # fmt: skip
-    """Computes one tile of y, which is [num_pairs, width]. The grid is (tiles of pairs, column tiles)."""
-    expert, start, stop = _find_tile(starts, num_experts, ROWS, EXPERTS)
-    if start >= stop:
-        return
+def pairs_and_rows(order, start, stop, pairs_per_row, ROWS: tl.constexpr):
+    """Returns a tile's pairs, the row of x that each reads, and a mask of those that exist."""
     is_pair = start + tl.arange(0, ROWS) < stop
     pairs = tl.load(order + start + tl.arange(0, ROWS), is_pair, 0)
-    rows = (pairs.to(tl.int32) // pairs_per_row).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    weight_rows = expert * width + columns
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for offset in range(0, depth, DEPTH):
-        ks = offset + tl.arange(0, DEPTH)
-        a = tl.load(x + rows[:, None] * depth + ks[None, :], is_pair[:, None] & (ks < depth)[None, :], 0.0)
-        is_weight = (ks < depth)[:, None] & (columns < width)[None, :]
-        b = tl.load(weight + weight_rows[None, :] * depth + ks[:, None], is_weight, 0)
-        total = tl.dot(a, b, total, input_precision="ieee")
-    total = _scale_and_bias(total, None, bias, weight_rows, (expert + 1) * width)
-    tl.store(y + pairs[:, None] * width + columns[None, :], total, is_pair[:, None] & (columns < width)[None, :])
+    return pairs, (pairs.to(tl.int32) // pairs_per_row).to(tl.int64), is_pair
+
+
+@triton.jit(do_not_specialize=["pairs_per_row", "pieces_per_program"])
+def _expert_matmul_kernel(
+    x, weight, bias, activation, y, pieces, arrivals, order, starts, num_experts, pairs_per_row, width, depth,
+    piece_depth, pieces_per_program,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EXPERTS: tl.constexpr,
+):  # fmt: skip
+    """Computes one tile of y, or one piece of it. The grid is (tiles of pairs, column tiles, pieces or 1)."""
+    expert, start, stop = find_tile(starts, num_experts, ROWS, EXPERTS)
+    if start >= stop:
+        return
+    pairs, rows, is_pair = pairs_and_rows(order, start, stop, pairs_per_row, ROWS)
+    columns = tile_columns(width, activation, COLUMNS)
+    weight += expert * width * depth
+    if bias is not None:
+        bias += expert * width
+    total = multiply_tile(x, rows, is_pair, weight, columns, width, depth, piece_depth, pieces_per_program, DEPTH)
+    finish_tile(total, pairs, is_pair, pieces, arrivals, None, bias, activation, y, width)
 
 
 @triton.jit
@@ -127,14 +98,6 @@ def _combine_kernel(
     tl.store(totals + row * width + columns, total, is_column)
 
 
-def group(keys: Tensor, num_groups: int) -> tuple[Tensor, Tensor]:
-    """Returns the `order` and the `starts` that `Routing` describes, for int64 keys. A negative key has no group."""
-    order = keys.new_empty(len(keys))
-    starts = keys.new_empty(num_groups + 1)
-    launch(_group_kernel, (num_groups + 1,), keys, order, starts, len(keys), PAIRS=_GROUPED_PAIRS)
-    return order, starts
-
-
 def route(logits: Tensor, per_token: int, rows: Rows, renormalizes: bool, scales: Tensor | None) -> Routing:
     num_rows, num_experts = logits.shape
     num_pairs = num_rows * per_token
@@ -145,37 +108,28 @@ def route(logits: Tensor, per_token: int, rows: Rows, renormalizes: bool, scales
         PER_TOKEN=per_token, RENORMALIZES=renormalizes, EXPERTS=triton.next_power_of_2(num_experts),
         CHOICES=triton.next_power_of_2(per_token), num_warps=1,
     )  # fmt: skip
-    return Routing(weights, experts, *group(experts, num_experts))
+    return Routing(weights, experts, *sort_into_groups(experts, range(num_experts)))
 
 
-def most_tiles_of(num_rows: int, num_groups: int, tile_rows: int) -> int:
-    """Returns the most tiles that any grouping of the rows can need. A group's last tile may hold a single row."""
-    num_groups = min(num_groups, num_rows)
-    return num_groups + (num_rows - num_groups) // tile_rows
+def tile_for_experts(listed: Sequence[MatmulTile], routing: Routing) -> MatmulTile:
+    """Returns the tile that suits an expert with twice its share of the pairs."""
+    return tile_for(listed, min(len(routing.weights), 2 * len(routing.experts) // routing.num_experts))
 
 
-def most_tiles(routing: Routing, tile_rows: int) -> int:
-    return most_tiles_of(len(routing.experts), routing.num_experts, tile_rows)
-
-
-def _tile(tiles: Tiles, num_rows: int) -> MatmulTile:
-    """Returns the dense matmul's tile. A small step makes it narrower instead of splitting it, to fill the card."""
-    tile = tile_for(tiles.matmul, num_rows)
-    if not tile.split or tiles.kind == NO_TENSOR_CORES:
-        return tile
-    return replace(tile, columns=tile.columns // 2, stages=tile.stages + 1)
-
-
-def expert_linear(x: Tensor, weight: Weight, routing: Routing, bias: Tensor | None, tiles: Tiles) -> Tensor:
+def expert_linear(
+    x: Tensor, weight: Weight, routing: Routing, bias: Tensor | None, activation: Activation | None, tiles: Tiles,
+    arrivals: Tensor,
+) -> Tensor:  # fmt: skip
+    inputs = inputs_for(x, weight)
     num_experts, width, depth = weight.data.shape
-    tile = _tile(tiles, len(routing.weights))
-    y = x.new_empty(len(routing.experts), width)
+    tile = tile_for_experts(tiles.matmul, routing)
+    work = plan(inputs, width, activation is not None, tile, tiles, routing)
     launch(
-        _expert_matmul_kernel, (most_tiles(routing, tile.rows), triton.cdiv(width, tile.columns)),
-        inputs_for(x, weight), weight.data, bias, y, routing.order, routing.starts, num_experts,
-        routing.pairs_per(x), width, depth, EXPERTS=triton.next_power_of_2(num_experts), **tile_constants(tile),
+        _expert_matmul_kernel, work.grid, inputs, weight.data, bias, activation and activation_arguments(activation),
+        work.y, work.pieces, arrivals, routing.order, routing.starts, num_experts, routing.pairs_per(x), width, depth,
+        work.piece_depth, work.pieces_per_program, EXPERTS=triton.next_power_of_2(num_experts), **tile_constants(tile),
     )  # fmt: skip
-    return y
+    return work.y
 
 
 def combine(y: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None) -> Tensor:

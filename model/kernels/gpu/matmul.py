@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ....core.model_spec import Activation
-from ..operands import Weight
+from ..operands import Routing, Weight
+from .groups import most_tiles
 from .launch import launch
 from .rowwise import activation_arguments, gated
 from .tiles import MatmulTile, Tiles, tile_for
@@ -24,6 +25,7 @@ _MIN_PIECE = 256
 _MAX_TILE_DEPTH = 128
 _MAX_SPLIT_TILES = 2**14
 _FULL_SHARE = 0.75  # Tiles that occupy this share of the multiprocessors are not split, since pieces cost traffic.
+_FULL_SHARE_OF_EXPERTS = 2  # This is higher, because some tiles in a grid for experts get no pairs.
 
 
 @triton.jit
@@ -67,7 +69,7 @@ def store_tile(total, activation, y, rows, is_row, width):
 
 
 @triton.jit
-def finish_tile(total, pieces, arrivals, scales, bias, activation, y, num_rows, width):
+def finish_tile(total, rows, is_row, pieces, arrivals, scales, bias, activation, y, width):
     """Stores a program's sum, which is only one piece of its tile if the grid has a third axis.
 
     Each such program writes its piece and counts itself in `arrivals`. The last one adds all the pieces, in the order
@@ -75,8 +77,6 @@ def finish_tile(total, pieces, arrivals, scales, bias, activation, y, num_rows, 
     """
     ROWS: tl.constexpr = total.shape[0]
     COLUMNS: tl.constexpr = total.shape[1]
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    is_row = rows < num_rows
     columns = tile_columns(width, activation, COLUMNS)
     num_pieces = tl.num_programs(2)
     if num_pieces == 1:
@@ -98,18 +98,13 @@ def finish_tile(total, pieces, arrivals, scales, bias, activation, y, num_rows, 
             store_tile(_scale_and_bias(whole, scales, bias, columns, width), activation, y, rows, is_row, width)
 
 
-@triton.jit(do_not_specialize=["num_rows", "pieces_per_program"])
-def _matmul_kernel(
-    x, weight, bias, activation, y, pieces, arrivals, num_rows, width, depth, piece_depth, pieces_per_program,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
-    """Computes one tile of y, or one piece of it. The grid is (row tiles, column tiles, pieces or 1)."""
-    row_offsets = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    columns = tile_columns(width, activation, COLUMNS)
+@triton.jit
+def multiply_tile(x, rows, is_row, weight, columns, width, depth, piece_depth, pieces_per_program, DEPTH: tl.constexpr):
+    """Returns the sum of the program's pieces, for some rows of x and some output features."""
+    ROWS: tl.constexpr = rows.shape[0]
+    COLUMNS: tl.constexpr = columns.shape[0]
     first_piece = tl.program_id(2)
     weight_rows = columns.to(tl.int64)
-    rows = row_offsets.to(tl.int64)
-    is_row = row_offsets < num_rows
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for piece in range(first_piece, first_piece + pieces_per_program):
         part = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -120,7 +115,21 @@ def _matmul_kernel(
             b = tl.load(weight + weight_rows[None, :] * depth + ks[:, None], is_weight, 0)
             part = tl.dot(a, b, part, input_precision="ieee")
         total += part
-    finish_tile(total, pieces, arrivals, None, bias, activation, y, num_rows, width)
+    return total
+
+
+@triton.jit(do_not_specialize=["num_rows", "pieces_per_program"])
+def _matmul_kernel(
+    x, weight, bias, activation, y, pieces, arrivals, num_rows, width, depth, piece_depth, pieces_per_program,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """Computes one tile of y, or one piece of it. The grid is (row tiles, column tiles, pieces or 1)."""
+    row_offsets = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows = row_offsets.to(tl.int64)
+    is_row = row_offsets < num_rows
+    columns = tile_columns(width, activation, COLUMNS)
+    total = multiply_tile(x, rows, is_row, weight, columns, width, depth, piece_depth, pieces_per_program, DEPTH)
+    finish_tile(total, rows, is_row, pieces, arrivals, None, bias, activation, y, width)
 
 
 def inputs_for(x: Tensor, weight: Weight) -> Tensor:
@@ -161,15 +170,26 @@ class Plan:
     pieces: Tensor  # [tiles, pieces, rows of a tile, columns of a tile], or empty if the depth is not split
 
 
-def plan(x: Tensor, width: int, is_gated: bool, tile: MatmulTile, tiles: Tiles) -> Plan:
-    """x is as the kernel reads it. The result is float32, unless it is gated: it is then the next matmul's input."""
+def plan(x: Tensor, width: int, is_gated: bool, tile: MatmulTile, tiles: Tiles, routing: Routing | None = None) -> Plan:
+    """x is as the kernel reads it. The result is float32, unless it is gated: it is then the next matmul's input.
+
+    With a routing, the result has a row for each pair.
+    """
     num_rows, depth = x.shape
-    piece_depth = piece_depth_of(width, depth, tiles.order.matmul_programs)
+    if routing is None:
+        matrices_per_row = 1
+        row_tiles = triton.cdiv(num_rows, tile.rows)
+        enough_tiles = _MAX_SPLIT_TILES if tile.split else _FULL_SHARE * tiles.multiprocessors
+    else:
+        num_rows = len(routing.experts)
+        matrices_per_row = routing.weights.shape[1]
+        row_tiles = most_tiles(routing.order, routing.starts, tile.rows)
+        enough_tiles = _FULL_SHARE_OF_EXPERTS * tiles.multiprocessors
+    piece_depth = piece_depth_of(width * matrices_per_row, depth, tiles.order.matmul_programs)
     num_pieces = triton.cdiv(depth, piece_depth)
-    row_tiles = triton.cdiv(num_rows, tile.rows)
     column_tiles = triton.cdiv(width, tile.columns)
     num_tiles = row_tiles * column_tiles
-    is_split = num_pieces > 1 and num_tiles < (_MAX_SPLIT_TILES if tile.split else _FULL_SHARE * tiles.multiprocessors)
+    is_split = num_pieces > 1 and num_tiles < enough_tiles
     y = x.new_empty(num_rows, width // 2) if is_gated else x.new_empty(num_rows, width, dtype=torch.float32)
     pieces = x.new_empty(num_tiles if is_split else 0, num_pieces, tile.rows, tile.columns, dtype=torch.float32)
     grid = (row_tiles, column_tiles, num_pieces if is_split else 1)

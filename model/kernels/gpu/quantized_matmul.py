@@ -4,7 +4,6 @@ They compute weight @ x.T, since Hopper's tensor cores take only the left operan
 widened. A tile then needs no more than 16 rows of x. The names are those of matmul.py.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,9 +12,10 @@ from ....core.model_spec import Activation
 from ..operands import Routing, Weight
 from . import dequantize
 from .dequantize import Tables, load_tile
-from .experts import _find_tile, most_tiles
+from .experts import pairs_and_rows, tile_for_experts
+from .groups import find_tile
 from .launch import launch
-from .matmul import _scale_and_bias, finish_tile, plan, tile_columns, tile_constants
+from .matmul import finish_tile, plan, tile_columns, tile_constants
 from .rowwise import activation_arguments
 from .tiles import Tiles, tile_for
 
@@ -48,17 +48,15 @@ def _add_product(total, weights, rows, is_row, step):
     return tl.dot(weights, x, total, input_precision="ieee") + 0.0
 
 
-@triton.jit(do_not_specialize=["num_rows", "piece_steps", "program_steps"])
-def _quantized_matmul_kernel(
-    x, words, group_scales, zeros, table, scales, bias, activation, y, pieces, arrivals,
-    num_rows, width, depth, piece_steps, program_steps,
+@triton.jit
+def _multiply_quantized_tile(
+    x, rows, is_row, words, group_scales, zeros, table, columns, width, depth, piece_steps, program_steps,
     ENCODING: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, RUN: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Computes one tile of y, or one piece of it. The grid is (row tiles, column tiles, pieces or 1)."""
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    columns = tile_columns(width, activation, COLUMNS)
-    is_row = rows < num_rows
+    """Returns the sum of the program's pieces, for some rows of x and some output features."""
+    ROWS: tl.constexpr = rows.shape[0]
+    COLUMNS: tl.constexpr = columns.shape[0]
     first_step = tl.program_id(2) * program_steps
     piece_end = first_step + piece_steps
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
@@ -74,38 +72,52 @@ def _quantized_matmul_kernel(
             ENCODING, BITS, GROUP, HALF, DEPTH, RUN,
         )  # fmt: skip
         part = _add_product(part, weights, x + rows * depth, is_row, step)
-    finish_tile((total + part).T, pieces, arrivals, scales, bias, activation, y, num_rows, width)
+    return (total + part).T
 
 
-@triton.jit(do_not_specialize=["pairs_per_row"])
+@triton.jit(do_not_specialize=["num_rows", "piece_steps", "program_steps"])
+def _quantized_matmul_kernel(
+    x, words, group_scales, zeros, table, scales, bias, activation, y, pieces, arrivals,
+    num_rows, width, depth, piece_steps, program_steps,
+    ENCODING: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, RUN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """Computes one tile of y, or one piece of it. The grid is (row tiles, column tiles, pieces or 1)."""
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    is_row = rows < num_rows
+    total = _multiply_quantized_tile(
+        x, rows, is_row, words, group_scales, zeros, table, tile_columns(width, activation, COLUMNS), width, depth,
+        piece_steps, program_steps, ENCODING, BITS, GROUP, HALF, RUN, DEPTH,
+    )  # fmt: skip
+    finish_tile(total, rows, is_row, pieces, arrivals, scales, bias, activation, y, width)
+
+
+@triton.jit(do_not_specialize=["pairs_per_row", "piece_steps", "program_steps"])
 def _quantized_expert_matmul_kernel(
-    x, words, group_scales, zeros, table, scales, bias, y, order, starts, num_experts, pairs_per_row, width, depth,
-    words_stride, scales_stride, zeros_stride,
+    x, words, group_scales, zeros, table, scales, bias, activation, y, pieces, arrivals, order, starts,
+    num_experts, pairs_per_row, width, depth, piece_steps, program_steps, words_stride, scales_stride, zeros_stride,
     ENCODING: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, RUN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EXPERTS: tl.constexpr,
 ):  # fmt: skip
-    """Computes one tile of y, which is [num_pairs, width]. The grid is (tiles of pairs, column tiles)."""
-    expert, start, stop = _find_tile(starts, num_experts, ROWS, EXPERTS)
+    """Computes one tile of y, or one piece of it. The grid is (tiles of pairs, column tiles, pieces or 1)."""
+    expert, start, stop = find_tile(starts, num_experts, ROWS, EXPERTS)
     if start >= stop:
         return
-    is_pair = start + tl.arange(0, ROWS) < stop
-    pairs = tl.load(order + start + tl.arange(0, ROWS), is_pair, 0)
-    rows = (pairs.to(tl.int32) // pairs_per_row).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    pairs, rows, is_pair = pairs_and_rows(order, start, stop, pairs_per_row, ROWS)
     words += expert * words_stride
     if group_scales is not None:
         group_scales += expert * scales_stride
     if zeros is not None:
         zeros += expert * zeros_stride
-    total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    for step in range(depth // DEPTH):
-        weights = load_tile(
-            words, group_scales, zeros, table, columns, step, width, depth, x.dtype.element_ty,
-            ENCODING, BITS, GROUP, HALF, DEPTH, RUN,
-        )  # fmt: skip
-        total = _add_product(total, weights, x + rows * depth, is_pair, step)
-    result = _scale_and_bias(total.T, scales, bias, expert * width + columns, (expert + 1) * width)
-    tl.store(y + pairs[:, None] * width + columns[None, :], result, is_pair[:, None] & (columns < width)[None, :])
+    if scales is not None:
+        scales += expert * width
+    if bias is not None:
+        bias += expert * width
+    total = _multiply_quantized_tile(
+        x, rows, is_pair, words, group_scales, zeros, table, tile_columns(width, activation, COLUMNS), width, depth,
+        piece_steps, program_steps, ENCODING, BITS, GROUP, HALF, RUN, DEPTH,
+    )  # fmt: skip
+    finish_tile(total, pairs, is_pair, pieces, arrivals, scales, bias, activation, y, width)
 
 
 def _arrange_inputs(x: Tensor, weight: Weight, routing: Routing | None = None) -> Tensor:
@@ -149,21 +161,22 @@ def linear(
 
 
 def expert_linear(
-    x: Tensor, weight: Weight, routing: Routing, bias: Tensor | None, tiles: Tiles, tables: Tables
-) -> Tensor:
-    num_pairs = len(routing.experts)
-    # The tile suits an expert that has twice its share of the pairs.
-    tile = tile_for(tiles.quantized_matmul, min(len(routing.weights), 2 * num_pairs // routing.num_experts))
+    x: Tensor, weight: Weight, routing: Routing, bias: Tensor | None, activation: Activation | None, tiles: Tiles,
+    arrivals: Tensor, tables: Tables,
+) -> Tensor:  # fmt: skip
     inputs = _arrange_inputs(x, weight, None if weight.input_order is None else routing)
     width = weight.out_features
-    y = x.new_empty(num_pairs, width, dtype=torch.float32)
+    tile = tile_for_experts(tiles.quantized_matmul, routing)
+    work = plan(inputs, width, activation is not None, tile, tiles, routing)
+    piece_steps = work.piece_depth // tile.depth
     operands = dequantize.operands(weight, tables)
     strides = [0 if part is None else part.stride(0) for part in operands[:3]]
     launch(
-        _quantized_expert_matmul_kernel, (most_tiles(routing, tile.rows), triton.cdiv(width, tile.columns)),
-        inputs, *operands, weight.scales, bias, y, routing.order, routing.starts,
-        routing.num_experts, routing.pairs_per(inputs), width, inputs.shape[1], *strides,
+        _quantized_expert_matmul_kernel, work.grid, inputs, *operands, weight.scales, bias,
+        activation and activation_arguments(activation), work.y, work.pieces, arrivals, routing.order, routing.starts,
+        routing.num_experts, routing.pairs_per(inputs), width, inputs.shape[1],
+        piece_steps, piece_steps * work.pieces_per_program, *strides,
         EXPERTS=triton.next_power_of_2(routing.num_experts),
         **dequantize.constants(weight, tiles), **tile_constants(tile),
     )  # fmt: skip
-    return y
+    return work.y

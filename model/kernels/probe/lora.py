@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from ....core.model_spec import Activation
 from ..operands import LoraStack, RowSlots
 from ..reference import Kernels
 from .inputs import Cases, Inputs
 
 _RANKS = [[9, 0, 4], [2, 16, 16]]  # Each slot has a rank for each of three parts.
 _MAX_RANK = 16
+ACTIVATION = Activation(limit=1.5)  # The limit keeps the errors of rounding within the probe's tolerance.
 
 
 def cases(inputs: Inputs) -> Cases:
@@ -25,9 +27,9 @@ def cases(inputs: Inputs) -> Cases:
 
     def lora(kernels: Kernels, rows: slice) -> Tensor:
         slots = RowSlots(inputs.index[rows] % 3 - 1)
-        plain, rescaled = (x[rows, :outputs].clone() for _ in range(2))
-        kernels.add_lora(plain, x[rows], stack, slots)
-        kernels.add_lora(rescaled, x[rows], stack, slots, factors)
-        return torch.cat([plain, rescaled], dim=1)
+        y, gate_up = (x[rows, :outputs].clone() for _ in range(2))
+        kernels.add_lora(y, x[rows], stack, slots)
+        activated = kernels.gated_lora(gate_up, x[rows], stack, slots, factors, ACTIVATION)
+        return torch.cat([y, activated.float()], dim=1)
 
     yield "LoRA", lora

@@ -8,6 +8,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
+from ....core.model_spec import Activation
 from ..grouping import arrange_alike
 from ..operands import ExpertLoras, LoraStack, Routing, Rows, RowSlots, Weight
 from ..quantized import Matrix, QuantizedMatrix, join, kind_of
@@ -93,6 +94,13 @@ class ExpertKernels(LoraKernels):
                 y[pairs] = self.linear(x[pairs // routing.pairs_per(x)], own, None if bias is None else bias[expert])
         return y
 
+    def gated_expert_linear(
+        self, x: Tensor, weight: Weight, routing: Routing, bias: Tensor | None, activation: Activation
+    ) -> Tensor:
+        """Does what `gated_linear` does, for each pair."""
+        y = self.expert_linear(x, weight, routing, bias)
+        return self.activate(y, activation, weight.model_dtype or torch.float32)
+
     def add_expert_lora(self, y: Tensor, x: Tensor, loras: ExpertLoras, routing: Routing, slots: Tensor) -> None:
         """Adds to y the LoRA deltas of each pair's expert under its token's adapter.
 
@@ -110,6 +118,13 @@ class ExpertKernels(LoraKernels):
             experts = RowSlots(routing.experts[pairs])
             self.add_lora(outputs, x[pairs // routing.pairs_per(x)], stack, experts, lora.factors)
             y[pairs] = outputs
+
+    def gated_expert_lora(
+        self, y: Tensor, x: Tensor, loras: ExpertLoras, routing: Routing, slots: Tensor, activation: Activation
+    ) -> Tensor:
+        """Does what `gated_lora` does, for each pair."""
+        self.add_expert_lora(y, x, loras, routing, slots)
+        return self.activate(y, activation, loras.dtype)
 
     def combine(self, y: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """Returns the weighted sum of each row's pairs in y, which is zero for a padding row.

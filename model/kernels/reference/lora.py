@@ -1,14 +1,16 @@
-"""The reference kernel of LoRA."""
+"""The reference kernels of LoRA."""
 
 from itertools import pairwise
 
 from torch import Tensor
 
+from ....core.model_spec import Activation
 from ..operands import LoraStack, RowSlots
-from .base import SCRATCH_ELEMENTS, BaseKernels, tree_sum
+from .base import SCRATCH_ELEMENTS, tree_sum
+from .rowwise import RowwiseKernels
 
 
-class LoraKernels(BaseKernels):
+class LoraKernels(RowwiseKernels):
     def add_lora(self, y: Tensor, x: Tensor, stack: LoraStack, rows: RowSlots, factors: Tensor | None = None) -> None:
         """Adds each row's LoRA deltas to y, which is the output of a fused projection of x.
 
@@ -27,3 +29,10 @@ class LoraKernels(BaseKernels):
             adapted = (slots >= 0).nonzero()[:, 0]
             gains, shifts = factors[slots[adapted]].unbind(1)
             y[adapted] = y[adapted] * gains + shifts
+
+    def gated_lora(
+        self, y: Tensor, x: Tensor, stack: LoraStack, rows: RowSlots, factors: Tensor | None, activation: Activation
+    ) -> Tensor:
+        """Runs `add_lora` on the gate and up projections, and then `activate`. It may or may not change y."""
+        self.add_lora(y, x, stack, rows, factors)
+        return self.activate(y, activation, stack.a.dtype)
