@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ...model.kernels.gpu.tiles import AttentionTile, MatmulTile, Tiles
+from ...model.kernels.gpu.tiles import AttentionTile, LoraTile, MatmulTile, Tiles
 
 _MATMUL_TILES = [
     # Each tile is (rows, columns, depth, warps, stages).
@@ -17,21 +17,23 @@ _ATTENTION_TILES = [
     (16, 4, 2), (16, 4, 5), (32, 2, 2), (32, 2, 5), (32, 4, 2), (32, 4, 5), (32, 8, 2), (64, 4, 5), (128, 8, 2),
 ]  # fmt: skip
 _OTHER_LANES = (16, 32)
+_EXPERT_TILES = [(16, 128, 64, 4, 4), (64, 64, 64, 4, 4), (64, 128, 64, 4, 4), (128, 128, 64, 8, 4)]
+_LORA_TILES = [(16, 64, 128, 2, 3), (16, 128, 256, 4, 2), (16, 256, 128, 8, 3), (32, 128, 128, 4, 3)]
 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """One tile to try, for the matmul or for attention."""
+    """One tile to try, for one kernel."""
 
     tiles: Tiles  # The tiles are the card's table entry, with the candidate as its kernel's only tile.
     fields: dict[str, Any]  # The fields describe the tile as tiles.toml would.
 
     @property
     def is_split(self) -> bool:
-        return bool(self.fields["split"])
+        return bool(self.fields.get("split"))
 
 
-def _fields(tile: MatmulTile | AttentionTile) -> dict[str, Any]:
+def _fields(tile: LoraTile | MatmulTile | AttentionTile) -> dict[str, Any]:
     return {key: value for key, value in asdict(tile).items() if key != "max_rows"}
 
 
@@ -58,3 +60,22 @@ def attention_candidates(table: Tiles) -> list[Candidate]:
         changed = replace(table, attention=(tile,), order=replace(table.order, attention_lanes=lanes))
         found.append(Candidate(changed, {**_fields(tile), "attention_lanes": lanes}))
     return found
+
+
+def expert_candidates(table: Tiles) -> list[Candidate]:
+    """Returns some of the matmul's tiles, each with the split along the depth and without it."""
+    found = []
+    for rows, columns, depth, warps, stages in _EXPERT_TILES:
+        tile = MatmulTile(split=False, rows=rows, columns=columns, depth=depth, warps=warps, stages=stages)
+        tiles = replace(table, matmul=(tile,))
+        found.append(Candidate(tiles, {**_fields(tile), "split": True}))
+        found.append(Candidate(replace(tiles, multiprocessors=0), _fields(tile)))
+    return found
+
+
+def lora_candidates(table: Tiles) -> list[Candidate]:
+    tiles = [
+        LoraTile(rows=rows, columns=columns, depth=depth, warps=warps, stages=stages)
+        for rows, columns, depth, warps, stages in _LORA_TILES
+    ]
+    return [Candidate(replace(table, lora=tile), _fields(tile)) for tile in tiles]

@@ -72,9 +72,11 @@ def launch_block_attention(tiles: Tiles, dtype: torch.dtype, heads: AttentionSpe
         _kernels(tiles).attention(qkv, cache, rope_table(heads, 1), rows, 0)
 
 
-def launch_experts(tiles: Tiles, dtype: torch.dtype, moe: MoeSpec, depth: int, num_rows: int) -> None:
+def launch_experts(
+    tiles: Tiles, dtype: torch.dtype, moe: MoeSpec, depth: int, num_rows: int, has_lora: bool = True
+) -> None:
     kernels = _kernels(tiles)
-    x = torch.zeros(num_rows, depth)
+    x = torch.zeros(num_rows, depth, dtype=dtype)
     count = moe.num_experts
     logits = torch.zeros(num_rows, count + bool(moe.shared_size))
     scales = torch.zeros(count) if moe.has_expert_scales else None
@@ -82,8 +84,13 @@ def launch_experts(tiles: Tiles, dtype: torch.dtype, moe: MoeSpec, depth: int, n
     routing = kernels.route(logits[:, :count], moe.experts_per_token, rows, moe.renormalizes, scales)
     weight = kernels.pack_experts([[torch.zeros(_OUTPUTS, depth, dtype=dtype)]], 1)
     weight = replace(weight, data=weight.data.expand(count, -1, -1))
-    y = kernels.expert_linear(x, weight, routing, torch.zeros(count, _OUTPUTS) if moe.has_bias else None)
-    kernels.add_expert_lora(y, x, ExpertLoras(1, LORA_RANK, [_OUTPUTS], dtype, x.device), routing, rows.sequences)
+    bias = torch.zeros(count, _OUTPUTS) if moe.has_bias else None
+    y = kernels.expert_linear(x, weight, routing, bias)
+    kernels.gated_expert_linear(x, weight, routing, bias, SILU)
+    if has_lora:
+        loras = ExpertLoras(1, LORA_RANK, [_OUTPUTS], dtype, x.device)
+        kernels.add_expert_lora(y, x, loras, routing, rows.sequences)
+        kernels.gated_expert_lora(y, x, loras, routing, rows.sequences, SILU)
     kernels.combine(y, routing, (y[:num_rows], logits[:, count:]) if moe.shared_size else None)
 
 
@@ -99,7 +106,9 @@ def launch_quantized(tiles: Tiles, dtype: torch.dtype, layout: str, num_rows: in
     count = moe.num_experts
     routing = group_pairs(torch.zeros(num_rows, count), torch.arange(count).repeat(num_rows), count)
     bias = torch.zeros(count, _OUTPUTS) if moe.has_bias else None
-    kernels.expert_linear(x, kernels.pack_experts([[matrix]], 1), routing, bias)
+    weight = kernels.pack_experts([[matrix]], 1)
+    kernels.expert_linear(x, weight, routing, bias)
+    kernels.gated_expert_linear(x, weight, routing, bias, SILU)
 
 
 def launch_recurrence(tiles: Tiles, spec: GatedDeltaSpec) -> None:
@@ -110,9 +119,12 @@ def launch_recurrence(tiles: Tiles, spec: GatedDeltaSpec) -> None:
 
 
 def launch_lora(tiles: Tiles, dtype: torch.dtype, depth: int) -> None:
-    x = torch.zeros(1, depth)
+    kernels = _kernels(tiles)
+    x = torch.zeros(1, depth, dtype=dtype)
     stack = LoraStack.empty(1, LORA_RANK, depth, [_OUTPUTS], dtype, x.device)
-    _kernels(tiles).add_lora(torch.zeros(1, _OUTPUTS), x, stack, RowSlots(torch.zeros(1, dtype=torch.int64)))
+    operands = (torch.zeros(1, _OUTPUTS), x, stack, RowSlots(torch.zeros(1, dtype=torch.int64)))
+    kernels.add_lora(*operands)
+    kernels.gated_lora(*operands, None, SILU)
 
 
 def _launch_rowwise(tiles: Tiles, dtype: torch.dtype, spec: ModelSpec) -> None:

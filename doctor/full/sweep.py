@@ -1,21 +1,21 @@
 """The stage `tiles` times the table's tiles and other candidates, against the floor and against torch's kernels."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from ...core.errors import first_line
-from ...core.model_spec import ModelSpec
+from ...core.model_spec import ModelSpec, MoeSpec
 from ...model.kernels.gpu.tiles import NO_TENSOR_CORES, Tiles, read_tiles
 from ...model.kernels.reference import Kernels
 from ...model.kernels.select import INTERPRETED_CAPABILITY
 from .. import models, timing
-from . import candidates, workloads
+from . import candidates, grouped_workloads, workloads
 from .candidates import Candidate
-from .compile_ahead import launch_attention, launch_matmul
+from .compile_ahead import launch_attention, launch_experts, launch_lora, launch_matmul
 from .compiler import Job, compile_jobs
 from .scale import Scale
 from .stage import Skip, Stage
@@ -34,6 +34,13 @@ class _Trial:
     fault: str | None
 
 
+def _experts_of(scale: Scale, spec: ModelSpec) -> MoeSpec:
+    """Returns a mixture in which each expert has the size of this rank's dense feed-forward network."""
+    moe = models.ffn_of(scale.experts)
+    assert isinstance(moe, MoeSpec)
+    return replace(moe, intermediate_size=models.ffn_of(spec).intermediate_size)
+
+
 def _trials(stage: Stage, table: Tiles, specs: list[ModelSpec]) -> dict[tuple[str, ModelSpec], list[_Trial]]:
     """Compiles every candidate on all cores, and returns the trials by kernel and shapes."""
     dtype = stage.dtype
@@ -46,6 +53,12 @@ def _trials(stage: Stage, table: Tiles, specs: list[ModelSpec]) -> dict[tuple[st
         for candidate in candidates.matmul_candidates(table):
             job = partial(launch_matmul, candidate.tiles, dtype, spec.hidden_size, 1)
             wanted.append(("matmul", spec, candidate, job))
+        for candidate in candidates.lora_candidates(table):
+            wanted.append(("LoRA", spec, candidate, partial(launch_lora, candidate.tiles, dtype, spec.hidden_size)))
+        moe = _experts_of(stage.scale, spec)
+        for candidate in candidates.expert_candidates(table):
+            job = partial(launch_experts, candidate.tiles, dtype, moe, spec.hidden_size, 1, has_lora=False)
+            wanted.append(("experts", spec, candidate, job))
     jobs = [job for *_, job in wanted]
     results = compile_jobs(capability, jobs) if capability else [[] for _ in jobs]  # The interpreter compiles nothing.
     trials: dict[tuple[str, ModelSpec], list[_Trial]] = {}
@@ -116,6 +129,10 @@ def _cases(stage: Stage, spec: ModelSpec) -> Iterator[tuple[str, str, Callable[[
     for count, rows_per_sequence, context in _attention_steps(scale):
         make = partial(workloads.attention, stage, spec, count, rows_per_sequence, context)
         yield "attention", f"{count} x {rows_per_sequence} rows at {context} tokens", make
+    moe = _experts_of(scale, spec)
+    for num_rows in sorted({1, scale.timed_row_counts[0], scale.timed_row_counts[-1]}):
+        yield "LoRA", f"{num_rows} rows", partial(grouped_workloads.loras, stage, spec, num_rows)
+        yield "experts", f"{num_rows} rows", partial(grouped_workloads.experts, stage, moe, spec.hidden_size, num_rows)
 
 
 def run(stage: Stage) -> None:

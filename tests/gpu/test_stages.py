@@ -117,13 +117,17 @@ def test_the_compile_stage_fails_for_an_error_or_a_fault(run, monkeypatch, resul
 @on_cpu
 def test_the_best_tile_has_the_tables_bits(run, monkeypatch):
     monkeypatch.setattr(candidates, "_MATMUL_TILES", [(16, 64, 64, 4, 4), (48, 64, 64, 4, 4)])  # Triton refuses 48
+    monkeypatch.setattr(candidates, "_EXPERT_TILES", [(16, 128, 64, 4, 4)])
+    monkeypatch.setattr(candidates, "_LORA_TILES", [(32, 256, 128, 4, 3)])
     monkeypatch.setattr(candidates, "_ATTENTION_TILES", [(16, 4, 2)])
     monkeypatch.setattr(candidates, "_OTHER_LANES", (1,))
     monkeypatch.setattr("outrider.doctor.full.sweep._attention_steps", lambda sizes: [(1, 1, 200)])
     times = iter(range(10**6, 0, -1))  # Each candidate is faster than those before it.
     monkeypatch.setattr("outrider.doctor.full.sweep._milliseconds", lambda *_: float(next(times)))
     _, measurements = run(STAGES["tiles"][0])
-    matmul, attention = measurements.values()
+    matmul, attention, *grouped = measurements.values()
+    assert {len(kernel["candidates"]) for kernel in grouped} == {1, 2}  # These are the counts of LoRA and of experts.
+    assert all(candidate["same_bits"] for kernel in grouped for candidate in kernel["candidates"])
     assert [candidate.get("same_bits") for candidate in matmul["candidates"]] == [True, None, True, None]
     assert "power of 2" in matmul["candidates"][1]["fault"]
     assert matmul["best_tile"] == {"split": False, "rows": 16, "columns": 64, "depth": 64, "warps": 4, "stages": 4}

@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from outrider.core.messages import Sampling
+from outrider.core.model_spec import SILU
+from outrider.model.kernels.gpu import matmul
 from outrider.model.kernels.select import open_triton
+from outrider.model.quantization.rounding import to_int8
 from support import reference
 from support.environment import DEVICE
 from support.experts import Operands, check_a_row_that_is_not_finite, check_lora, check_matmul, check_routing_and_sum
@@ -35,6 +38,21 @@ def test_routing_and_the_weighted_sum_match_float64(kernels, sizes, width, is_pl
 def test_the_grouped_matmul_matches_float64(device, dtype, num_rows, is_per_pair, int8):
     operands = Operands(open_triton(device, dtype), num_rows, num_experts=3, per_token=2)
     check_matmul(operands, 90, 140, dtype, is_per_pair, int8, has_bias=not is_per_pair)
+
+
+@pytest.mark.parametrize("int8", [False, slow(True)])
+def test_neither_a_split_nor_a_fused_activation_changes_a_bit(device, int8):
+    kernels = open_triton(device, HALF)
+    operands = Operands(kernels, num_rows=2, num_experts=3, per_token=2)
+    matrices = operands.normal(3, 40, 528, spread=0.04).to(HALF)
+    experts = [[replace(to_int8(matrix), rounds_inputs=False) if int8 else matrix] for matrix in matrices]
+    x = operands.normal(2, 528)
+    routing = operands.route(slice(None))
+    inputs = (x, kernels.pack_experts(experts, 3), routing, operands.normal(3, 40))
+    assert matmul.plan(x, 40, False, kernels.tiles.matmul[0], kernels.tiles, routing).grid[2] > 1
+    y = kernels.unsplit().expert_linear(*inputs)
+    assert torch.equal(kernels.expert_linear(*inputs), y)
+    assert torch.equal(kernels.gated_expert_linear(*inputs, SILU), kernels.activate(y, SILU, HALF))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from outrider.core.model_spec import SILU
 from outrider.model.kernels.operands import PADDING, ExpertLora, ExpertLoras, Rows
 from outrider.model.quantization.rounding import to_int8
 
@@ -113,7 +114,13 @@ def check_lora(operands, depth, width, dtype, is_per_pair, lora_rank):
     def run(rows):
         outputs = y[rows].flatten(0, 1).clone()
         routing = operands.route(rows)
-        operands.kernels.add_expert_lora(outputs, x[rows].flatten(0, 1), loras, routing, slots[rows].clone())
+        inputs = (x[rows].flatten(0, 1), loras, routing, slots[rows].clone())
+        operands.kernels.add_expert_lora(outputs, *inputs)
+        if width % 2 == 0:
+            gate_up = y[rows].flatten(0, 1).clone()
+            activated = operands.kernels.gated_expert_lora(gate_up, *inputs, SILU)
+            is_real = routing.experts < num_experts
+            assert torch.equal(activated[is_real], operands.kernels.activate(outputs, SILU, dtype)[is_real])
         return outputs
 
     operands.check(run, expected)

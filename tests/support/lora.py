@@ -2,13 +2,14 @@
 
 import torch
 
+from outrider.core.model_spec import SILU
 from outrider.model.kernels.operands import LoraStack, RowSlots
 
 
 def check_lora(kernels, slots, depth, widths, ranks, dtype, has_factors, tolerance=2e-4):
     """Compares a fused projection's deltas with float64, and some rows' bits with those they get in smaller batches.
 
-    `ranks` lists, for each slot, the rank of each part.
+    `ranks` lists, for each slot, the rank of each part. An activation in the same call must change no bit either.
     """
     device = kernels.device
     generator = torch.Generator().manual_seed(0)
@@ -45,3 +46,6 @@ def check_lora(kernels, slots, depth, widths, ranks, dtype, has_factors, toleran
     assert torch.equal(y[slots < 0], before[slots < 0])
     for rows in (slice(0, 1), slice(-5, None)):
         assert torch.equal(run(rows), y[rows])
+    if sum(widths) % 2 == 0:
+        activated = kernels.gated_lora(before.clone(), x, stack, RowSlots(slots), factors, SILU)
+        assert torch.equal(activated, kernels.activate(y, SILU, dtype))
