@@ -126,8 +126,8 @@ def add_expert_lora(
     )  # fmt: skip
     result = new_result(y, activation, loras.dtype)
     launch(
-        _expert_expand_kernel, (num_tiles, triton.cdiv(result.shape[1], tiles.lora.columns)), inner, *tensors,
+        _expert_expand_kernel, (num_tiles, triton.cdiv(width, tiles.lora.columns)), inner, *tensors,
         loras.bounds, activation and activation_arguments(activation), y, result, *sizes, loras.num_parts, num_pieces,
-        loras.max_rank, width, result.shape[1], **constants, **expand_constants(tiles),
+        loras.max_rank, width, result.shape[1], **constants, **expand_constants(tiles, activation),
     )  # fmt: skip
     return result

@@ -18,6 +18,7 @@ from .tiles import Tiles
 
 _RANKS = tl.constexpr(16)  # The kernels take this many LoRA ranks at a time.
 _MIN_GROUPS = 32  # Every number of groups up to this one shares a compiled kernel.
+_MAX_REGISTERS = 255  # Without a limit, ptxas spills a few values to fit one more program on a multiprocessor.
 _UNALIGNED_DEPTH = 32  # If the depth is no multiple of 16, Triton loads single values, and a deeper tile spills.
 
 
@@ -153,8 +154,11 @@ def shrink_constants(tiles: Tiles, depth: int) -> dict[str, int]:
     return {**shape, "PIECE": tiles.order.lora_piece_depth, "num_warps": tile.warps, "num_stages": tile.stages}
 
 
-def expand_constants(tiles: Tiles) -> dict[str, int]:
-    return {"ROWS": tiles.lora.rows, "COLUMNS": tiles.lora.columns, "num_warps": tiles.lora.warps}
+def expand_constants(tiles: Tiles, activation: Activation | None) -> dict[str, int]:
+    """With an activation, a program has half a tile of gates, and the values that they gate."""
+    tile = tiles.lora
+    columns = tile.columns if activation is None else tile.columns // 2
+    return {"ROWS": tile.rows, "COLUMNS": columns, "num_warps": tile.warps, "maxnreg": _MAX_REGISTERS}
 
 
 def new_result(y: Tensor, activation: Activation | None, dtype: torch.dtype) -> Tensor:
@@ -181,9 +185,9 @@ def add_lora(
         num_rows, num_slots, x.stride(0), depth, max_rank, GROUPS=padded_groups, **shrink_constants(tiles, depth),
     )  # fmt: skip
     launch(
-        _expand_kernel, (row_tiles, triton.cdiv(result.shape[1], tiles.lora.columns)), inner, stack.b, stack.ranks,
+        _expand_kernel, (row_tiles, triton.cdiv(width, tiles.lora.columns)), inner, stack.b, stack.ranks,
         stack.scales, stack.bounds, factors, activation and activation_arguments(activation), *rows.groups, y, result,
         num_rows, num_slots, num_parts, num_pieces, max_rank, width, result.shape[1],
-        GROUPS=padded_groups, **expand_constants(tiles),
+        GROUPS=padded_groups, **expand_constants(tiles, activation),
     )  # fmt: skip
     return result
