@@ -17,6 +17,7 @@ _ATTENTION_TILES = [
     (16, 4, 2), (16, 4, 5), (32, 2, 2), (32, 2, 5), (32, 4, 2), (32, 4, 5), (32, 8, 2), (64, 4, 5), (128, 8, 2),
 ]  # fmt: skip
 _OTHER_LANES = (16, 32)
+_UNFILLED_MULTIPROCESSORS = 2**12  # No small step fills a card of this size, so its experts are always split.
 _EXPERT_TILES = [(16, 128, 64, 4, 4), (64, 64, 64, 4, 4), (64, 128, 64, 4, 4), (128, 128, 64, 8, 4)]
 _LORA_TILES = [(16, 64, 128, 2, 3), (16, 128, 256, 4, 2), (16, 256, 128, 8, 3), (32, 128, 128, 4, 3)]
 
@@ -67,9 +68,9 @@ def expert_candidates(table: Tiles) -> list[Candidate]:
     found = []
     for rows, columns, depth, warps, stages in _EXPERT_TILES:
         tile = MatmulTile(split=False, rows=rows, columns=columns, depth=depth, warps=warps, stages=stages)
-        tiles = replace(table, matmul=(tile,))
-        found.append(Candidate(tiles, {**_fields(tile), "split": True}))
-        found.append(Candidate(replace(tiles, multiprocessors=0), _fields(tile)))
+        for split in (True, False):
+            tiles = replace(table, matmul=(tile,), multiprocessors=_UNFILLED_MULTIPROCESSORS if split else 0)
+            found.append(Candidate(tiles, {**_fields(tile), "split": split}))
     return found
 
 

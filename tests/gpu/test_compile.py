@@ -59,6 +59,9 @@ def test_each_kernel_compiles_without_a_fault(compile_kernels, capability, dtype
     assert {kernel["name"] for kernel in compiled} == declared
     assert [kernel["fault"] for kernel in compiled if kernel["fault"]] == []
     assert {kernel["spill_bytes"] for kernel in compiled if kernel["name"] == "_matmul_kernel"} == {0}
+    grouped = ("_expert_matmul_kernel", "_shrink_kernel", "_expand_kernel")
+    if what != "all" and dtype == "bfloat16":
+        assert {kernel["spill_bytes"] for kernel in compiled if kernel["name"].endswith(grouped)} == {0}
     assert max(kernel["shared_bytes"] for kernel in compiled) <= MAX_SHARED_KIB[capability] * 1024
     products = [
         kernel

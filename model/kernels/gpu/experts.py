@@ -111,9 +111,10 @@ def route(logits: Tensor, per_token: int, rows: Rows, renormalizes: bool, scales
     return Routing(weights, experts, *sort_into_groups(experts, range(num_experts)))
 
 
-def tile_for_experts(listed: Sequence[MatmulTile], routing: Routing) -> MatmulTile:
+def tile_for_experts(listed: Sequence[MatmulTile], routing: Routing, max_rows: int | None = None) -> MatmulTile:
     """Returns the tile that suits an expert with twice its share of the pairs."""
-    return tile_for(listed, min(len(routing.weights), 2 * len(routing.experts) // routing.num_experts))
+    num_rows = min(len(routing.weights), 2 * len(routing.experts) // routing.num_experts)
+    return tile_for(listed, min(num_rows, max_rows or num_rows))
 
 
 def expert_linear(
@@ -122,7 +123,7 @@ def expert_linear(
 ) -> Tensor:  # fmt: skip
     inputs = inputs_for(x, weight)
     num_experts, width, depth = weight.data.shape
-    tile = tile_for_experts(tiles.matmul, routing)
+    tile = tile_for_experts(tiles.matmul, routing, tiles.max_expert_rows)
     work = plan(inputs, width, activation is not None, tile, tiles, routing)
     launch(
         _expert_matmul_kernel, work.grid, inputs, weight.data, bias, activation and activation_arguments(activation),

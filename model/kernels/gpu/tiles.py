@@ -85,6 +85,7 @@ class Tiles:
     quantized_matmul: tuple[MatmulTile, ...]
     attention: tuple[AttentionTile, ...]
     wide_heads: tuple[WideHeadTile, ...]
+    max_expert_rows: int | None = None  # Unquantized experts never use the matmul's tile for a larger batch.
     multiprocessors: int = 4  # A card's own count replaces this. With so few, the interpreter takes every route.
     # Each field that is named here gets this value, once the start-up probe has seen it give the same bits on the card.
     on_trial: Mapping[str, Any] = field(default_factory=dict)
@@ -144,4 +145,5 @@ def _parse(kind: str, entry: dict[str, Any]) -> Tiles:
         tuple(MatmulTile(**tile) for tile in entry["quantized_matmul"]),
         tuple(AttentionTile(**tile) for tile in entry["attention"]),
         tuple(WideHeadTile(**tile) for tile in entry["wide_heads"]),
+        max_expert_rows=entry.get("max_expert_rows"),
     )
