@@ -45,10 +45,17 @@ def _chunks(num_tokens: int, num_sequences: int, longest: int, block_size: int) 
     return [Chunk((0,) * length, 0, tuple(range(-(-longest // block_size)))) for length in lengths]
 
 
-def _verify(runner: TargetRunner, num_tokens: int, longest: int, limits: StepLimits, slot: int | None = None) -> None:
+def _verify(
+    runner: TargetRunner,
+    num_tokens: int,
+    longest: int,
+    limits: StepLimits,
+    slot: int | None = None,
+    metadata: SamplingMetadata = _COSTLIEST_SAMPLING,
+) -> None:
     chunks = _chunks(num_tokens, limits.num_sequences, longest, runner.decoder.config.block_size)
     items = [
-        VerifyItem(chunk, min(len(chunk.token_ids) - 1, LOGIT_ROWS // len(chunks)), _COSTLIEST_SAMPLING, slot,
+        VerifyItem(chunk, min(len(chunk.token_ids) - 1, LOGIT_ROWS // len(chunks)), metadata, slot,
                    shares_states=limits.shares_states)
         for chunk in chunks
     ]  # fmt: skip
@@ -172,3 +179,5 @@ def capture_target_graphs(runner: TargetRunner, limits: StepLimits) -> None:
     with runner.graphs.pinning(sizes[0]):
         for size, slot in product(sizes, slots):
             _verify(runner, size, 1, limits, slot)
+    if decoder.group.size > 1:  # This compiles the argmax over one rank's share of the vocabulary.
+        _verify(runner, 1, 1, limits, metadata=_GREEDY_SAMPLING)

@@ -16,6 +16,7 @@ from .comparing import check_close, check_equal, in_graph
 from .experts import Mixture
 from .long_context import check_attention_variants, check_long_context
 from .recurrence import check_recurrence
+from .sampling import check_cuts
 from .scale import LORA_RANK
 from .stage import Stage
 
@@ -179,3 +180,4 @@ def run(stage: Stage) -> None:
     for family, (moe, hidden_size) in scale.mixtures.items():
         _check_experts(stage, f"{family}'s mixture of experts", moe, hidden_size)
     _check_sampling(stage, spec)
+    check_cuts(stage)

@@ -15,6 +15,7 @@ from outrider.core.messages import Sampling
 from outrider.model import graphs, profiling
 from outrider.model.kernels.reference import Kernels
 from outrider.model.kernels.select import open_triton
+from outrider.model.step_sampler import LOGIT_ROWS
 from support import reference
 from support.capturable_kernels import CapturableKernels
 from support.cuda_memory import cpu_memory_as_cuda
@@ -205,6 +206,11 @@ def test_the_profiling_pass_measures_the_largest_step(kernels, zoo, tmp_path, mo
     monkeypatch.setattr(graphs, "flatten", lambda *given: sizes.append((batch := flatten(*given)).ends[-1]) or batch)
     monkeypatch.setattr(profiling, "OTHER_GRAPHS_BYTES", 0)  # This allowance would hide a measurement of nothing.
 
+    head = setup.workers.target.decoder.head
+    logit_rows = []
+    shard = head.shard
+    monkeypatch.setattr(head, "shard", lambda x, adapters: logit_rows.append(len(x)) or shard(x, adapters))
+
     def profile(working_bytes, runner, num_tokens):
         """Returns the number of rows in the largest pass, and the memory that was measured."""
         sizes.clear()
@@ -221,5 +227,6 @@ def test_the_profiling_pass_measures_the_largest_step(kernels, zoo, tmp_path, mo
         assert num_rows == expected_rows and num_bytes >= num_rows * hidden_state_bytes
         if DEVICE == "cpu":  # CUDA's allocator reserves whole segments, which are larger than these steps
             assert profile(working_bytes, runner, 2)[1] < num_bytes / 2
+    assert max(logit_rows) == LOGIT_ROWS
     prompt = PROMPTS[1]
     assert texts(setup.generate((prompt, Sampling(), None), length=7)) == [reference.greedy(model, prompt, 7)]

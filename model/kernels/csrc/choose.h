@@ -28,7 +28,10 @@ inline Choice choose_greedily(const ScoreRow& row, int64_t first_id) {
     if (winner == row.width) winner = std::find(row.scores + begin, row.scores + end, row.peak) - row.scores;
   });
   Vec total{};
-  row.for_each_vector_near(row.peak - kMaxDeficit, [&](Vec v, int64_t) { total += exp_lanes(v - row.peak); });
+  const float floor = row.peak - kMaxDeficit;
+  row.for_each_vector_near(floor, [&](Vec v, int64_t) {
+    if (lanes_at_least(v, broadcast(floor))) total += exp_lanes(v - row.peak);
+  });
   return {first_id + winner, 1 / sum_of_lanes(total), row.peak};
 }
 
