@@ -225,8 +225,9 @@ def scale_and_cut(scores: Tensor, settings: Tensor, with_cuts: bool) -> None:
     options = {"BLOCK": triton.next_power_of_2(grid[1]), "num_warps": 8}
     launch(_histogram_kernel, grid, scores, settings, maxima, histograms, width, **options)
     launch(_candidates_kernel, grid, scores, settings, maxima, histograms, counts, candidates, width, **options)
+    # Without maxnreg, ptxas spills here on sm_89 to fit more programs, of which this launch has few.
     launch(
         _threshold_kernel, (num_rows,), settings, maxima, histograms, counts, candidates, floors, width, grid[1],
-        **options,
+        **options, maxnreg=255,
     )  # fmt: skip
     launch(_cut_kernel, grid, scores, floors, width, num_warps=8)
