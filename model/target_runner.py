@@ -108,7 +108,9 @@ class TargetRunner:
             hidden, taps = decoder.forward_tapped(batch, tapped_layers, embedded)
             return [hidden, *taps]
 
-        if (adapters_key := decoder.graph_key(batch.adapters)) is None:
+        # Only the taps known at start-up have covering graphs. One captured now would hold just this batch's LoRAs.
+        key_of = decoder.graph_key if tapped_layers == self._sharing.tapped_layers else decoder.replay_key
+        if (adapters_key := key_of(batch.adapters)) is None:
             return run(batch)
         key = (adapters_key, tapped_layers)
         if decoder.embedding.is_adapted(batch.adapters):  # A graph cannot hold an adapted embedding.

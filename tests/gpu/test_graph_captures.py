@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from outrider.core.config import StepLimits
-from outrider.core.messages import Sampling
+from outrider.core.messages import Chunk, Sampling
 from outrider.core.requests import Request, Stopping
 from outrider.model.kernels.reference import Kernels
 from support.capturable_kernels import CapturableKernels
@@ -105,3 +105,23 @@ def test_the_graphs_from_start_up_are_never_evicted(capturable, zoo, monkeypatch
     assert setup.workers.target.graphs.num_captures == 2 * NUM_SIZES + 2
     setup.generate((prompt_ids(20), Sampling(), None), length=3)
     assert setup.workers.target.graphs.num_captures == 2 * NUM_SIZES + 2
+
+
+@torch.inference_mode()
+def test_a_mix_of_adapters_leaves_no_graph_that_lacks_another_adapters_modules(capturable, zoo):
+    """An adapter's own speculator can tap layers for which start-up has captured nothing."""
+    model = zoo.model(num_hidden_layers=1)
+    setup = start(capturable, model, model, "draft_model")
+    runner = setup.workers.target
+    tapped_layers = (0,)
+
+    def load(slot, modules):
+        runner.decoder.load_adapter(slot, setup.adapter(zoo.adapter(model, slot, 4, modules)).weights)
+
+    batch = runner.graphs.flatten([Chunk((5, 6), 0, (0,)), Chunk((7, 8), 0, (1,))], [0, 1])
+    load(0, ("v_proj",))
+    load(1, ("up_proj",))
+    runner._forward(batch, tapped_layers)
+    load(0, ALL_LINEAR)
+    hidden = runner._forward(batch, tapped_layers)[0]
+    assert torch.equal(hidden[:4], runner.decoder.forward(batch)[:4])
