@@ -14,12 +14,12 @@ _MATMUL_TILES = [
 ]  # fmt: skip
 _ATTENTION_TILES = [
     # Each tile is (queries, warps, stages).
-    (16, 4, 2), (16, 4, 5), (32, 2, 2), (32, 2, 5), (32, 4, 2), (32, 4, 5), (32, 8, 2), (64, 4, 5), (128, 8, 2),
+    (16, 4, 5), (32, 2, 5), (32, 4, 2), (32, 4, 5), (64, 4, 3), (64, 4, 5), (64, 8, 5), (128, 8, 3), (128, 8, 5),
 ]  # fmt: skip
-_OTHER_LANES = (16, 32)
 _UNFILLED_MULTIPROCESSORS = 2**12  # No small step fills a card of this size, so its experts are always split.
 _EXPERT_TILES = [(16, 128, 64, 4, 4), (64, 64, 64, 4, 4), (64, 128, 64, 4, 4), (128, 128, 64, 8, 4)]
 _LORA_TILES = [(16, 64, 128, 2, 3), (16, 128, 256, 4, 2), (16, 256, 128, 8, 3), (32, 128, 128, 4, 3)]
+_OTHER_SPLITS = (256, 1024, 2048)  # These change the bits, but show what the table's `order` costs.
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,17 +49,13 @@ def matmul_candidates(table: Tiles) -> list[Candidate]:
 
 
 def attention_candidates(table: Tiles) -> list[Candidate]:
-    """Returns the attention tiles, and other numbers of lanes. Those change the bits, but show what `order` costs."""
-    tiles = [
-        AttentionTile(split=split, queries=queries, warps=warps, stages=stages)
-        for split in (True, False)
-        for queries, warps, stages in _ATTENTION_TILES
-    ]
+    """Returns the attention tiles, and the table's first tile under other lengths of a split."""
+    tiles = [AttentionTile(queries=queries, warps=warps, stages=stages) for queries, warps, stages in _ATTENTION_TILES]
     found = [Candidate(replace(table, attention=(tile,)), _fields(tile)) for tile in tiles]
     tile = replace(table.attention[0], max_rows=None)
-    for lanes in _OTHER_LANES:
-        changed = replace(table, attention=(tile,), order=replace(table.order, attention_lanes=lanes))
-        found.append(Candidate(changed, {**_fields(tile), "attention_lanes": lanes}))
+    for length in _OTHER_SPLITS:
+        changed = replace(table, attention=(tile,), order=replace(table.order, attention_split=length))
+        found.append(Candidate(changed, {**_fields(tile), "attention_split": length}))
     return found
 
 

@@ -32,11 +32,11 @@ def attend(
     options: AttentionOptions,
 ) -> Tensor:
     """Returns a layer's attention. If the layer shares a cache, a first call stands in for the layer that writes it."""
-    y = kernels.attention(qkv.clone(), cache, rope, rows, spec.window, options)
+    y = kernels.fused_attention(qkv.clone(), cache, rope, rows, spec.window, options)
     if spec.kv_source is None:
         return y
     queries = qkv[:, : spec.num_heads * spec.head_dim].clone()
-    return kernels.attention(queries, cache, rope, rows, spec.window, replace(options, writes_cache=False))
+    return kernels.fused_attention(queries, cache, rope, rows, spec.window, replace(options, writes_cache=False))
 
 
 def kernel_options(

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-# ptxas spills up to 64 bytes of attention on purpose, to fit one more program on a multiprocessor. Much more than that
+# ptxas spills up to 64 bytes of some kernels on purpose, to fit one more program on a multiprocessor. Much more
 # means that a tile does not fit the registers. Above 1 KiB, the driver also reserves more memory, and never frees it.
 MAX_SPILL_BYTES = 128
 

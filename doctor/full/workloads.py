@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.model_spec import ModelSpec
-from ...model.kernels.operands import Rows
+from ...model.kernels.operands import AttentionOptions, Rows
 from ...model.kernels.reference import Kernels
 from ...model.layers.rotary import rope_table
 from .. import models
@@ -69,6 +69,7 @@ def attention(stage: Stage, spec: ModelSpec, num_sequences: int, rows_per_sequen
     rows = Rows(context - rows_per_sequence + index % rows_per_sequence, index // rows_per_sequence, tables)
     qkv = stage.normal(num_rows, models.layer_matrices(spec)["qkv"][0]).float()
     rope = rope_table(heads, context).to(device)
+    options = AttentionOptions(model_dtype=stage.dtype)
 
     # torch's attention has no pages, so it reads the same memory as dense keys and values. Unless the step is a whole
     # prompt, it has no mask either, and a group's heads are given as more queries: its fastest form for decoding.
@@ -89,7 +90,7 @@ def attention(stage: Stage, spec: ModelSpec, num_sequences: int, rows_per_sequen
         num_rows,
         len(caches),
         stage.roofline.floor_s(num_bytes, 4 * num_pairs * heads.num_heads * head_dim),
-        lambda kernels, copy: [kernels.attention(qkv.clone(), caches[copy], rope, rows, 0)],
+        lambda kernels, copy: [kernels.fused_attention(qkv.clone(), caches[copy], rope, rows, 0, options)],
         "torch_attention",
         run_library,
     )

@@ -143,6 +143,15 @@ PLAIN_ATTENTION = AttentionOptions()
 
 
 @dataclass(frozen=True, slots=True)
+class HeadNorm:
+    """An RMS norm of each of a row's first heads (QK-norm), which comes before rope."""
+
+    gains: Tensor  # [num_normed_heads, head_dim] float32
+    eps: float
+    replaced: tuple[tuple[Tensor, Tensor], ...] = ()  # Each entry has other gains, and the rows that take them.
+
+
+@dataclass(frozen=True, slots=True)
 class DeltaWeights:
     """What the recurrence of one rank's Gated DeltaNet heads computes with. All tensors are float32."""
 

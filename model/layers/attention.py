@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ...core.model_spec import SIGMOID, AttentionSpec, Role
+from ...core.model_spec import AttentionSpec, Role
 from ..batch import RowAdapters
 from ..checkpoint import Shard
 from ..kernels.operands import FP8_CACHE, AttentionOptions, Rows
@@ -58,14 +58,10 @@ class Attention:
     def __call__(self, x: Tensor, rows: Rows, adapters: RowAdapters, cache: Tensor) -> Tensor:
         """Caches the rows' keys and values, if the layer has any, and returns this rank's partial sum of the output."""
         qkv = self._qkv_proj(x, adapters)
-        if self._head_norms is not None:
-            self._head_norms(qkv, adapters)
-        if self._gate_column is None:
-            y = self._kernels.attention(qkv, cache, self._rope, rows, self._window, self._options)
-        else:
-            qkv, gates = qkv.tensor_split([self._gate_column], dim=1)
-            y = self._kernels.attention(qkv, cache, self._rope, rows, self._window, self._options)
-            y = self._kernels.gate(gates, y, SIGMOID, self._options.model_dtype)
+        norm = None if self._head_norms is None else self._head_norms.for_batch(adapters)
+        y = self._kernels.fused_attention(
+            qkv, cache, self._rope, rows, self._window, self._options, norm, self._gate_column
+        )
         return self._o_proj(y, adapters)
 
 

@@ -10,6 +10,7 @@ from ...core.model_spec import NormSpec
 from ..adapters.slots import AdapterOps, rows_by_slot
 from ..adapters.weights import Adapter, from_bits
 from ..batch import RowAdapters
+from ..kernels.operands import HeadNorm
 from ..kernels.reference import Kernels
 from ..loader import Loader
 from ..parallel import Addend, Parts
@@ -87,11 +88,11 @@ class HeadNorms(_NormWeights):
         super().__init__(loader, modules, spec)
         self._weights = torch.cat([self._weights, self._weights.new_ones(num_weightless, self._weights.shape[1])])
 
+    def for_batch(self, adapters: RowAdapters) -> HeadNorm:
+        """Returns the kernels' operand, with the weights that this batch's adapters replace."""
+        replaced = tuple(rows_by_slot(self._replacements, adapters.slots, adapters.in_use))
+        return HeadNorm(self._weights, self._eps, replaced)
+
     def __call__(self, x: Tensor, adapters: RowAdapters) -> None:
         """Normalizes, in place, the heads at the start of each row."""
-        by_slot = rows_by_slot(self._replacements, adapters.slots, adapters.in_use)
-        replaced = [(weights, rows, x[rows]) for weights, rows in by_slot]
-        self._kernels.norm_heads(x, self._weights, self._eps)
-        for weights, rows, inputs in replaced:
-            self._kernels.norm_heads(inputs, weights, self._eps)
-            x[rows] = inputs
+        self._kernels.apply_head_norm(x, self.for_batch(adapters))

@@ -39,7 +39,8 @@ def launch_other_matmul(path, depth, int8):
 
 capability = divmod(int(sys.argv[1]), 10)
 dtype = getattr(torch, sys.argv[2])
-what = sys.argv[3]  # "decoding", "model", "wide-heads", "quantized", "all", or the path of another matmul.py
+# This is "decoding", "model", "attention", "wide-heads", "quantized", "all", or the path of another matmul.py
+what = sys.argv[3]
 tiles = read_tiles(capability, dtype)
 if what == "decoding":  # Only the first tiles are kept, and they still launch every kernel.
     matmul, attention = (replace(listed[0], max_rows=None) for listed in (tiles.matmul, tiles.attention))
@@ -54,6 +55,13 @@ elif what == "model":
         partial(compile_ahead.launch_attention, tiles, dtype, models.attention_of(models.LLAMA_8B), 1, fp8=True),
         partial(compile_ahead.launch_block_attention, tiles, dtype, models.attention_of(models.LLAMA_8B), 1),
         partial(compile_ahead.launch_experts, tiles, dtype, *REAL.mixtures["Qwen3-Next"], 1),
+    ]
+elif what == "attention":
+    shares = [models.attention_of(models.per_rank_spec(models.LLAMA_8B, count)) for count in REAL.rank_counts]
+    jobs = [
+        partial(compile_ahead.launch_attention, tiles.with_trials(), dtype, heads, num_rows)
+        for heads in shares
+        for num_rows in (1, REAL.step_tokens)
     ]
 elif what == "wide-heads":
     wide = (models.QWEN3_5_ATTENTION, models.GEMMA4_ATTENTION)

@@ -65,7 +65,6 @@ def test_tritons_kernels_guess_what_the_makers_code_does(kernels):
     name = "zlab-dflash2"
     if DEVICE == "cpu":  # The interpreter pays for every program.
         kernels = open_triton(kernels.device, torch.float16)
-        kernels.tiles = replace(kernels.tiles, order=replace(kernels.tiles.order, attention_lanes=2))
     setup, guesses = start(kernels, name)
     setup.generate((PROMPTS["base"], Sampling(), None), length=NUM_GUESSES + 2 if DEVICE == "cuda" else 4)
     expected = recorded(name)["base.logprobs"].argmax(2).tolist()

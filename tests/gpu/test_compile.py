@@ -20,7 +20,8 @@ HELPERS |= {"_radix_search"}
 HELPERS |= {"_convolve", "_softplus", "_load_token"}
 HELPERS |= {"find_tile", "pairs_and_rows", "_pairs_of_tile", "_address", "multiply_tile", "_multiply_quantized_tile"}
 HELPERS |= {"_shrink_tile", "_add_deltas", "_rescale", "_adapted_tile", "_adapted_pairs"}
-HELPERS |= {"_to_cache", "_load_cached"}
+HELPERS |= {"to_cache", "load_cached", "_load_heads", "make_plan", "_find_runs", "row_of_item", "visible_range"}
+HELPERS |= {"_sum_in_any_order", "_queries_of_tile", "_attend_to_split", "_store_output"}
 HELPERS |= {"_permute_bytes", "_mask_and_set", "_unpair", "_look_up_bytes", "_look_up", "_decode", "_load_groups"}
 HELPERS |= {"load_tile", "_add_product"}
 HELPERS |= {"tile_columns", "store_tile", "_store_half", "finish_tile", "gated", "_add_parts"}
@@ -69,6 +70,15 @@ def test_each_kernel_compiles_without_a_fault(compile_kernels, capability, dtype
         if kernel["name"].endswith(("_matmul_kernel", "_attention_kernel", "_shrink_kernel", "_expand_kernel"))
     ]
     assert {kernel["uses_tensor_cores"] for kernel in products} == {capability != "75" and dtype != "float32"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["80", "89", "90"])
+def test_an_8b_models_attention_spills_nothing_in_either_tile_on_one_rank_or_eight(compile_kernels, capability):
+    compiled, _ = compile_kernels(capability, "bfloat16", "attention")
+    assert len({kernel["key"] for kernel in compiled if kernel["name"] == "_attention_kernel"}) == 4
+    assert {(kernel["spill_bytes"], kernel["has_wgmma_race"]) for kernel in compiled} == {(0, False)}
+    assert max(kernel["shared_bytes"] for kernel in compiled) <= MAX_SHARED_KIB[capability] * 1024
 
 
 @pytest.mark.slow

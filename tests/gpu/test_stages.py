@@ -120,7 +120,7 @@ def test_the_best_tile_has_the_tables_bits(run, monkeypatch):
     monkeypatch.setattr(candidates, "_EXPERT_TILES", [(16, 128, 64, 4, 4)])
     monkeypatch.setattr(candidates, "_LORA_TILES", [(32, 256, 128, 4, 3)])
     monkeypatch.setattr(candidates, "_ATTENTION_TILES", [(16, 4, 2)])
-    monkeypatch.setattr(candidates, "_OTHER_LANES", (1,))
+    monkeypatch.setattr(candidates, "_OTHER_SPLITS", (64,))
     monkeypatch.setattr("outrider.doctor.full.sweep._attention_steps", lambda sizes: [(1, 1, 200)])
     times = iter(range(10**6, 0, -1))  # Each candidate is faster than those before it.
     monkeypatch.setattr("outrider.doctor.full.sweep._milliseconds", lambda *_: float(next(times)))
@@ -131,8 +131,8 @@ def test_the_best_tile_has_the_tables_bits(run, monkeypatch):
     assert [candidate.get("same_bits") for candidate in matmul["candidates"]] == [True, None, True, None]
     assert "power of 2" in matmul["candidates"][1]["fault"]
     assert matmul["best_tile"] == {"split": False, "rows": 16, "columns": 64, "depth": 64, "warps": 4, "stages": 4}
-    assert [candidate["same_bits"] for candidate in attention["candidates"]] == [True, True, False]
-    assert attention["best_tile"] == {"split": False, "queries": 16, "warps": 4, "stages": 2}
+    assert [candidate["same_bits"] for candidate in attention["candidates"]] == [True, False]
+    assert attention["best_tile"] == {"queries": 16, "warps": 4, "stages": 2}
 
 
 @on_cpu

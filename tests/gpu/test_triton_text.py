@@ -31,11 +31,8 @@ PROMPTS = [prompt_ids(14), prompt_ids(3, 1)]
 
 @pytest.fixture
 def kernels(device):
-    """The Triton back end. The interpreter gets large tiles and two lanes, since it pays for every program."""
-    kernels = open_triton(device, torch.float32 if DEVICE == "cuda" else torch.float16)
-    if DEVICE == "cpu":
-        kernels.tiles = replace(kernels.tiles, order=replace(kernels.tiles.order, attention_lanes=2))
-    return kernels
+    """The Triton back end. The interpreter gets large tiles, since it pays for every program."""
+    return open_triton(device, torch.float32 if DEVICE == "cuda" else torch.float16)
 
 
 @pytest.fixture(params=["triton"] if DEVICE == "cuda" else ["stand-in", pytest.param("triton", marks=pytest.mark.slow)])

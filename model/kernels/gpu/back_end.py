@@ -14,6 +14,7 @@ from ..operands import (
     AttentionOptions,
     DeltaWeights,
     ExpertLoras,
+    HeadNorm,
     LoraStack,
     Routing,
     Rows,
@@ -62,7 +63,7 @@ class TritonKernels(Kernels):
         return kernels
 
     def unsplit(self) -> Self:
-        return self.with_tiles(replace(self.tiles, multiprocessors=0))
+        return self.with_tiles(replace(self.tiles, multiprocessors=0, attention=self.tiles.attention[-1:]))
 
     def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
         data = super()._lay_out(parts)
@@ -177,7 +178,24 @@ class TritonKernels(Kernels):
         window: int,
         options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Tensor:
-        return attention.attention(qkv, cache, rope, rows, window, options, self.tiles)
+        return attention.attention(qkv, cache, rope, rows, window, options, None, None, torch.float32, self.tiles)
+
+    def fused_attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        rope: Tensor,
+        rows: Rows,
+        window: int,
+        options: AttentionOptions = PLAIN_ATTENTION,
+        norm: HeadNorm | None = None,
+        gate_column: int | None = None,
+    ) -> Tensor:
+        gates = None
+        if gate_column is not None:
+            qkv, gates = qkv.tensor_split([gate_column], dim=1)
+        dtype = options.model_dtype
+        return attention.attention(qkv, cache, rope, rows, window, options, norm, gates, dtype, self.tiles)
 
     def gated_delta(self, inputs: Tensor, weights: DeltaWeights, cache: Tensor, rows: Rows) -> Tensor:
         return recurrent.gated_delta(inputs, weights, dense(cache), rows)

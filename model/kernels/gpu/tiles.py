@@ -19,7 +19,7 @@ class SumOrder:
     """The settings that fix the order of each sum. Changing one changes the results' bits."""
 
     matmul_programs: int  # A matrix's depth is cut into enough pieces to give a decoding step about this many programs.
-    attention_lanes: int  # A context is split among this many online softmaxes.
+    attention_split: int  # Each split of this many positions has its own softmax. A tile's keys must divide it.
     attention_keys: int  # A tile has this many keys for heads of up to 128 features.
     lora_piece_depth: int  # One piece of the product with an adapter's A covers this many input features.
     quantized_run: int  # Triton gives each thread runs of this many quantized weights (its kWidth). Others are slower.
@@ -30,7 +30,6 @@ class Tile:
     """The launch settings of a kernel for one range of batch sizes. They must not change the results' bits."""
 
     max_rows: int | None = None  # The tile serves batches of up to this many rows. None means no limit.
-    split: bool  # True if each piece of a sum gets its own program, which fills the card in a small batch
     warps: int  # Triton calls this num_warps.
     stages: int  # Triton calls this num_stages.
 
@@ -39,6 +38,7 @@ class Tile:
 class MatmulTile(Tile):
     """A matmul's tile. Even without `split`, the depth is split while the tiles are too few for the card."""
 
+    split: bool  # True if each piece of a sum gets its own program, which fills the card in a small batch
     rows: int  # Triton's matmuls usually call this BLOCK_M.
     columns: int  # Triton's matmuls usually call this BLOCK_N.
     depth: int  # The depth is BLOCK_K. It must divide 128, since the depth of a piece is a multiple of that.
@@ -110,8 +110,8 @@ class Tiles:
 
     @property
     def row_limits(self) -> tuple[int, ...]:
-        """The numbers of rows above which some kernel switches to another tile."""
-        tiles = (*self.matmul, *self.quantized_matmul, *self.attention)
+        """The numbers of rows above which some matmul switches to another tile."""
+        tiles = (*self.matmul, *self.quantized_matmul)
         return tuple(sorted({tile.max_rows for tile in tiles if tile.max_rows}))
 
 

@@ -6,9 +6,16 @@ import torch
 from torch import Tensor
 
 from ....core.model_spec import SIGMOID
-from ..operands import FP8_CACHE, PLAIN_ATTENTION, AttentionOptions
+from ..operands import FP8_CACHE, PLAIN_ATTENTION, AttentionOptions, HeadNorm, Rows
 from ..reference import Kernels
 from .inputs import Case, Cases, Inputs
+
+_SPLIT_BOUNDARY = 2048  # A split of a GPU's keys ends at this position, for any length that a table of tiles may set.
+
+
+def _for_rows(kernels: Kernels, inputs: Inputs, rows: slice) -> Kernels:
+    """Returns the kernels for a batch. The whole batch stands for a large step, with its tile and without splitting."""
+    return kernels.unsplit() if rows.stop - rows.start == inputs.num_rows else kernels
 
 
 def _case(inputs: Inputs, kv_heads: int, head_dim: int, pairs: int, window: int, options: AttentionOptions) -> Case:
@@ -19,6 +26,7 @@ def _case(inputs: Inputs, kv_heads: int, head_dim: int, pairs: int, window: int,
     options = replace(options, model_dtype=inputs.dtype)
 
     def attention(kernels: Kernels, rows: slice) -> Tensor:
+        kernels = _for_rows(kernels, inputs, rows)
         cache = torch.zeros(cache_shape, dtype=dtype, device=inputs.device)
         earliest = max(0, rows.start + 1 - window) if window else 0
         for part in (slice(earliest, rows.start + 1), rows):  # The first call caches the earlier positions in sight.
@@ -35,8 +43,33 @@ def _case(inputs: Inputs, kv_heads: int, head_dim: int, pairs: int, window: int,
     return attention
 
 
+def _split_case(inputs: Inputs) -> Case:
+    """Returns a case whose last rows see keys in two splits. It also has the norm and the gate that a GPU fuses."""
+    head_dim = inputs.head_dim
+    positions = inputs.index + _SPLIT_BOUNDARY + 6 - inputs.num_rows
+    qkv = inputs.normal(inputs.num_rows, 10 * head_dim)
+    rope = inputs.normal(_SPLIT_BOUNDARY + 6, 2, head_dim // 2).tanh()
+    norm = HeadNorm(1 + 0.2 * inputs.normal(5, head_dim), 1e-6)
+    table = torch.arange(_SPLIT_BOUNDARY // 8 + 16, device=inputs.device)[None] % 32
+    earlier = inputs.normal(32, 1, 2, 8, head_dim).to(inputs.dtype)
+
+    def attention(kernels: Kernels, rows: slice) -> Tensor:
+        kernels = _for_rows(kernels, inputs, rows)
+        cache = earlier.clone()
+        for part in (slice(max(0, rows.start - 12), rows.start + 1), rows):
+            metadata = Rows(positions[part].clone(), positions[part] * 0, table)
+            y = kernels.fused_attention(
+                qkv[part].clone(), cache, rope, metadata, 12, norm=norm, gate_column=6 * head_dim
+            )
+        return y
+
+    return attention
+
+
 def cases(inputs: Inputs) -> Cases:
     yield "attention", _case(inputs, 2, inputs.head_dim, inputs.head_dim // 2, 0, PLAIN_ATTENTION)
+    if inputs.is_for_gpu:
+        yield "split attention", _split_case(inputs)
 
 
 def _case_with_options(inputs: Inputs, cache_scales: Tensor | None = None) -> Case:
@@ -54,6 +87,7 @@ def block_cases(inputs: Inputs) -> Cases:
     spans = torch.stack([inputs.index - 9, inputs.index // 4 * 4 + 3], dim=1).clamp(0, inputs.num_rows - 1)
 
     def attention(kernels: Kernels, rows: slice) -> Tensor:
+        kernels = _for_rows(kernels, inputs, rows)
         cache = torch.zeros(inputs.block_table.shape[1], 2, 2, 8, head_dim, dtype=inputs.dtype, device=inputs.device)
         kernels.attention(qkv[:, 4 * head_dim :].clone(), cache, rope, inputs.metadata(slice(None)), 0)
         metadata = replace(inputs.metadata(rows), spans=spans[rows].clone())

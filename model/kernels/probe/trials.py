@@ -11,11 +11,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ..gpu.tiles import NARROW_HEAD_DIM
+from ..operands import Rows
+
 if TYPE_CHECKING:
     from ..gpu.back_end import TritonKernels
 
 _WIDTH = 256
 _DEPTH = 1024
+_ATTENDING_ROWS = 8
+_CONTEXT = 192
 
 
 def _matmul(kernels: "TritonKernels", dtype: torch.dtype) -> list[Tensor]:
@@ -27,8 +32,22 @@ def _matmul(kernels: "TritonKernels", dtype: torch.dtype) -> list[Tensor]:
     return [kernels.linear(x[:num_rows], weight) for num_rows in row_counts]
 
 
+def _attention(kernels: "TritonKernels", dtype: torch.dtype) -> list[Tensor]:
+    """Gives a few rows the tile of the largest steps. The probe's cases repeat that for the model's options."""
+    generator = torch.Generator().manual_seed(0)
+    qkv = torch.randn(_ATTENDING_ROWS, 8 * NARROW_HEAD_DIM, generator=generator).to(kernels.device)
+    cache = torch.randn(_CONTEXT // 8, 2, 2, 8, NARROW_HEAD_DIM, generator=generator).to(kernels.device, dtype)
+    rope = torch.ones(_CONTEXT, 2, NARROW_HEAD_DIM // 2, device=kernels.device)
+    positions = torch.arange(_CONTEXT - _ATTENDING_ROWS, _CONTEXT, device=kernels.device)
+    rows = Rows(positions, positions * 0, torch.arange(len(cache), device=kernels.device)[None])
+    return [kernels.unsplit().attention(qkv, cache, rope / 2, rows, 0)]
+
+
 # A key is a field of `Tiles`. Its function repeats one computation, in steps that reach every tile on trial.
-TRIALS: dict[str, Callable[["TritonKernels", torch.dtype], list[Tensor]]] = {"matmul": _matmul}
+TRIALS: dict[str, Callable[["TritonKernels", torch.dtype], list[Tensor]]] = {
+    "matmul": _matmul,
+    "attention": _attention,
+}
 
 
 def adopt_trials(kernels: "TritonKernels", dtype: torch.dtype) -> "TritonKernels":

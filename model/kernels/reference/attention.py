@@ -3,11 +3,43 @@
 import torch
 from torch import Tensor
 
-from ..operands import FP8_CACHE, PLAIN_ATTENTION, AttentionOptions, Rows
-from .base import SCRATCH_ELEMENTS, BaseKernels, tree_sum
+from ....core.model_spec import SIGMOID
+from ..operands import FP8_CACHE, PLAIN_ATTENTION, AttentionOptions, HeadNorm, Rows
+from .base import SCRATCH_ELEMENTS, tree_sum
+from .rowwise import RowwiseKernels
 
 
-class AttentionKernels(BaseKernels):
+class AttentionKernels(RowwiseKernels):
+    def fused_attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        rope: Tensor,
+        rows: Rows,
+        window: int,
+        options: AttentionOptions = PLAIN_ATTENTION,
+        norm: HeadNorm | None = None,
+        gate_column: int | None = None,
+    ) -> Tensor:
+        """Normalizes the heads, runs `attention`, and applies the output gate, whose columns are the last of qkv.
+
+        The result is the output projection's input, so a back end may round it to `options.model_dtype`.
+        """
+        if norm is not None:
+            self.apply_head_norm(qkv, norm)
+        if gate_column is None:
+            return self.attention(qkv, cache, rope, rows, window, options)
+        qkv, gates = qkv.tensor_split([gate_column], dim=1)
+        return self.gate(gates, self.attention(qkv, cache, rope, rows, window, options), SIGMOID)
+
+    def apply_head_norm(self, x: Tensor, norm: HeadNorm) -> None:
+        """Normalizes the first heads of each row in place, with the gains that belong to that row."""
+        replaced = [(gains, rows, x[rows]) for gains, rows in norm.replaced]
+        self.norm_heads(x, norm.gains, norm.eps)
+        for gains, rows, inputs in replaced:
+            self.norm_heads(inputs, gains, norm.eps)
+            x[rows] = inputs
+
     def attention(
         self,
         qkv: Tensor,

@@ -52,7 +52,7 @@ class BaseKernels:
         self.map = self._panel_threads.map if device.type == "cpu" else map  # Loading runs its torch code through this.
 
     def unsplit(self) -> Self:
-        """Returns kernels that run a narrow matrix the way they would run one that fills the device, for the probe."""
+        """Returns kernels that run a small operand the way they would run one that fills the device, for the probe."""
         return self
 
     def uses_int8(self, quantization: str, dtype: torch.dtype) -> bool:

@@ -161,8 +161,8 @@ def test_below_capability_8_dense_layers_run_on_cublas_with_a_warning(monkeypatc
 def test_each_card_has_a_tile_for_every_size_of_step(capability, dtype, kind):
     table = read_tiles(capability, dtype)
     assert table.kind == kind
-    for tiles in (table.matmul, table.attention):
+    for tiles in (table.matmul, table.attention, table.with_trials().attention):
         *limits, last = [tile.max_rows for tile in tiles]
         assert last is None and limits == sorted(set(limits))
-        assert [tile_for(tiles, num_rows) for num_rows in (*limits, limits[-1] + 1)] == list(tiles)
+        assert [tile_for(tiles, num_rows) for num_rows in (*limits, max(limits, default=0) + 1)] == list(tiles)
     assert all(128 % tile.depth == 0 for tile in table.matmul)
