@@ -1,12 +1,41 @@
 """The scheduler's counters."""
 
+from collections import Counter
 from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 from ..core.stats import EngineStats, SpeculationStats
 from .plan import Proposal
 from .sequence import Sequence
 
 _MAX_COUNTED_ADAPTERS = 2048  # Any further adapters are counted together.
+_MAX_OUTCOMES = 512
+
+
+class _Outcome(NamedTuple):
+    """All that the counters take from one verified proposal. A batch has few different ones."""
+
+    sources: tuple[str, ...]
+    num_accepted: int
+    num_emitted: int
+    own_draft_digest: str | None
+    draft_source: str
+
+
+@lru_cache(_MAX_OUTCOMES)
+def _counts(outcome: _Outcome) -> SpeculationStats:
+    counts = SpeculationStats.of_proposal(outcome.sources, outcome.num_accepted, outcome.num_emitted)
+    if outcome.own_draft_digest and (own := counts.by_source.get(outcome.draft_source)):
+        return replace(counts, own_draft=own, own_draft_digest=outcome.own_draft_digest)
+    return counts
+
+
+def _times(counts: SpeculationStats, number: int) -> SpeculationStats:
+    if number == 1:
+        return counts
+    half = _times(counts, number // 2)
+    return half + half + counts if number % 2 else half + half
 
 
 class SchedulerStats:
@@ -15,6 +44,8 @@ class SchedulerStats:
     def __init__(self, has_prefix_cache: bool) -> None:
         self._has_prefix_cache = has_prefix_cache
         self._stats = EngineStats()
+        # These are yet to be added to the totals, which takes longer than counting them. The name is the adapter's.
+        self._outcomes: Counter[tuple[str, _Outcome]] = Counter()
 
     def record_admission(self, sequence: Sequence) -> None:
         """Counts the prompt of a sequence that runs for the first time."""
@@ -37,18 +68,23 @@ class SchedulerStats:
         self._stats.num_generation_tokens += num_emitted
         if not proposal.token_ids:
             return
-        step = SpeculationStats.of_proposal(proposal.sources, num_accepted, num_emitted)
-        if sequence.draft_id and draft_source in step.by_source:
-            step = replace(step, own_draft=step.by_source[draft_source], own_draft_digest=sequence.draft_id)
-        sequence.speculation += step
-        self._stats.speculation += step
+        outcome = _Outcome(proposal.sources, num_accepted, num_emitted, sequence.draft_id, draft_source)
+        sequence.speculation += _counts(outcome)
+        self._outcomes[sequence.request.adapter_name, outcome] += 1
+        if len(self._outcomes) > _MAX_OUTCOMES:
+            self._add_outcomes()
+
+    def _add_outcomes(self) -> None:
         by_adapter = self._stats.speculation_by_adapter
-        name = sequence.request.adapter_name
-        if name not in by_adapter and len(by_adapter) >= _MAX_COUNTED_ADAPTERS:
-            name = "(other)"
-        by_adapter[name] = by_adapter.get(name, SpeculationStats()) + step
+        for (name, outcome), number in self._outcomes.items():
+            counts = _times(_counts(outcome), number)
+            self._stats.speculation += counts
+            key = name if name in by_adapter or len(by_adapter) < _MAX_COUNTED_ADAPTERS else "(other)"
+            by_adapter[key] = by_adapter.get(key, SpeculationStats()) + counts
+        self._outcomes.clear()
 
     def snapshot(self, num_running: int, num_waiting: int, kv_cache_usage: float) -> EngineStats:
+        self._add_outcomes()
         return replace(
             self._stats,
             steps_by_size=self._stats.steps_by_size.copy(),
