@@ -6,6 +6,7 @@ The scheduler actor, the channels, the detokenizer and the target's runner are r
 import asyncio
 import random
 from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
 from statistics import mean, median, quantiles
 from typing import Any, NamedTuple
@@ -58,13 +59,14 @@ class Mode(NamedTuple):
 
 
 LOADS = {"256 x 1k": Load(256, 1024, 0.0165), "32 x 32k": Load(32, 32768, 0.0064)}
-_DRAFTING = SpeculativeConfig(method="draft_model", model="stub", adaptive=False, num_speculative_tokens=_DRAFT_TOKENS)
+_DRAFTING = partial(SpeculativeConfig, method="draft_model", model="stub", num_speculative_tokens=_DRAFT_TOKENS)
 MODES = {
     "plain": Mode(SpeculativeConfig(method="none")),
     "plain, not ahead": Mode(SpeculativeConfig(method="none"), runs_ahead=False),
     "lookup, wrong guesses": Mode(SpeculativeConfig()),
     "lookup, right guesses": Mode(SpeculativeConfig(), temperature=0.0),
-    "draft": Mode(_DRAFTING, temperature=0.0),
+    "draft": Mode(_DRAFTING(), temperature=0.0),
+    "draft, always": Mode(_DRAFTING(adaptive=False), temperature=0.0),
 }
 
 

@@ -8,11 +8,14 @@ from torch import Tensor
 
 from ..core.cache_layout import PoolSizes
 from ..core.draft_spec import DraftSpec
+from ..core.errors import EngineError
 from ..core.messages import StateSharing, StepTag, Verdict, VerifyBatch, VerifyItem, VerifyReply
 from .batch import Batch
 from .decoder import Decoder
 from .graphs import Graphs
 from .step_sampler import SampledStep
+
+_NO_LAST_STEP = "the step needs the tokens of one that has failed"
 
 
 def _reads_last_token(item: VerifyItem) -> bool:
@@ -82,11 +85,14 @@ class TargetRunner:
 
     def _take_chosen_tokens(self, items: tuple[VerifyItem, ...], batch: Batch) -> tuple[VerifyItem, ...]:
         """Copies the last step's tokens, on the device, into the rows that follow it. Returns the completed items."""
-        assert self._last_step is not None
+        if self._last_step is None:
+            raise EngineError(_NO_LAST_STEP)
         last_items, sampled = self._last_step
         # A step with a proposal is never followed, so each of its items has sampled one row or none.
         last_rows = zip(last_items, sampled.sampled_rows, strict=True)
         row_of = {item.chunk.sequence_id: rows[0] for item, rows in last_rows if len(rows) == 1}
+        if any(item.follows and item.chunk.sequence_id not in row_of for item in items):
+            raise EngineError(_NO_LAST_STEP)
         pairs = zip(items, batch.ends, strict=True)
         copies = [(row_of[item.chunk.sequence_id], end - 1) for item, end in pairs if item.follows]
         sources, rows = self.decoder.kernels.upload(copies).T

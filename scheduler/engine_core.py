@@ -19,12 +19,12 @@ from .draft_loader import DraftLoader
 from .draft_slots import DraftLoad
 from .executor import TimedExecutor
 from .grammars import Grammars
+from .host_time import HostTime
 from .outputs import OutputQueue
 from .plan import NO_PROPOSAL, Plan, Proposals, ScheduledSequence
 from .recovery import Recovery
 from .scheduler import Scheduler
 from .slots import AdapterLoad
-from .speculation.acceptance import MovingAverage
 from .speculation.calibration import calibrate_first_draft
 from .speculation.combined import CombinedProposer
 from .speculation.proposer import NoProposer, Proposer
@@ -68,7 +68,7 @@ class EngineCore:
         self._verifying: dict[Plan, Proposals] = {}  # The target takes these in order, so a crash is the first one's.
         self._decode_times = StepTimes()
         self._prefill_times = StepTimes()
-        self._host_s = MovingAverage(0.9, 1)  # This is the time of a decoding step that is not the workers'.
+        self._host_time = HostTime()
 
     async def step(self, plan: Plan) -> None:
         proposals = await self._proposer.propose(plan)  # The draft never sees an adapter.
@@ -91,7 +91,7 @@ class EngineCore:
 
     async def _send_ahead(self) -> tuple[Plan, Awaitable[_Verified]] | None:
         is_draft_changing = self.recovery.has_draft_change or self._first_draft is not None
-        if is_draft_changing or not self.scheduler.wants_run_ahead(self._host_s.given(0.0)):
+        if is_draft_changing or not self.scheduler.wants_run_ahead(self._host_time):
             return None
         if (plan := self._plan(is_ahead=True)) is None:
             return None
@@ -113,7 +113,7 @@ class EngineCore:
         self._executor.timer.restart()
         if plan.only_decodes:
             self._decode_times += times
-            self._host_s.add(times.scheduler_s + times.messages_s)
+            self._host_time.add(times.scheduler_s + times.messages_s, len(plan.scheduled), plan.is_ahead)
         else:
             self._prefill_times += times
 

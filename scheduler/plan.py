@@ -75,7 +75,7 @@ class Plan:
 
     tag: StepTag
     is_microbatch: bool  # True if it holds half of the batch, while another plan may hold the other half.
-    has_draft: bool  # False if the engine has no draft, or has lost it.
+    has_draft: bool  # False if the engine has no draft or has lost it, or if the plan is ahead.
     is_ahead: bool = False  # True if it has no proposals, and may go on from where a plan in flight ends.
     batch_size: int = 1  # A step like this one holds this many sequences, once all that are running decode.
     only_decodes: bool = True  # False if the step reads a prompt, or recomputes a sequence.

@@ -17,6 +17,7 @@ from .draft_assigner import DraftAssigner
 from .draft_cache import DraftCache
 from .draft_slots import DraftLoad
 from .grammar_matcher import CompiledGrammar, GrammarMatcher
+from .host_time import HostTime
 from .kv import BlockPool
 from .plan import NO_PROPOSAL, Plan, Proposal, Proposals, ScheduledSequence
 from .pools import Pools
@@ -155,13 +156,15 @@ class Scheduler:
     def _may_speculate(self) -> bool:
         return len(self._running) < (self._config.speculation.disable_by_batch_size or inf)
 
-    def wants_run_ahead(self, host_s: float) -> bool:
+    def wants_run_ahead(self, host_time: HostTime) -> bool:
         """True if the next step should be planned without the verdicts of the one before it, and so without proposals.
 
-        That saves `host_s`, the time for which the target would otherwise wait between the two.
+        That saves the time for which the target would otherwise wait for the host between the two.
         """
-        # A draft reads each step's tokens or states before the next.
-        if not self._config.runs_ahead or self._draft_cache or self.drafts.is_active or self._quarantine.running:
+        if not self._config.runs_ahead or self._quarantine.running:
+            return False
+        # Own drafts are assigned between steps, and a draft that reads the target's states cannot catch up later.
+        if self.drafts.is_active or (self._draft_cache is not None and self._draft_cache.spec.reads_states):
             return False
         num_full = 0
         for sequence in self._running:
@@ -171,7 +174,8 @@ class Scheduler:
             num_full += sequence.next_position >= sequence.target.num_allocated
         if num_full > self._target_pools.num_free_blocks:  # A sequence may have to be preempted.
             return False
-        return not self._may_speculate() or self._proposer.savings(self._running) <= host_s
+        saved_s = self._proposer.savings(self._running) if self._may_speculate() else 0.0
+        return saved_s <= host_time.seconds(len(self._running))
 
     def plan(self, is_microbatch: bool = False, is_ahead: bool = False) -> Plan | None:
         """Plans the next step, if anything can run.
@@ -179,7 +183,7 @@ class Scheduler:
         Sequences that are in flight in another plan are left out, unless this one `is_ahead`. Then at most one plan
         may be in flight, which must be ahead too, and `wants_run_ahead` must just have agreed.
         """
-        plan = Plan(StepTag(self.epoch, self._num_plans), is_microbatch, self._has_draft, is_ahead)
+        plan = Plan(StepTag(self.epoch, self._num_plans), is_microbatch, self._has_draft and not is_ahead, is_ahead)
         for sequence in self._running if self.drafts.is_active else ():
             if sequence.in_flight is None:
                 self.drafts.assign(sequence, self._draft_cache)

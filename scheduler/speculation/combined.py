@@ -14,6 +14,7 @@ from ..draft_cache import can_draft
 from ..plan import NO_PROPOSAL, Plan, Proposal, Proposals, Reservation, ScheduledSequence
 from ..sequence import Sequence
 from ..workers import Draft
+from .acceptance import FIRST_ACCEPTANCE
 from .adaptive import AdaptivePolicy, step_savings
 from .candidate import Lookup, as_text
 from .cost_model import CostModel
@@ -122,16 +123,29 @@ class CombinedProposer:
         return bool(rates) and self._overlap.wants_microbatches(self._builder, running, sum(rates) / len(rates))
 
     def savings(self, running: list[Sequence]) -> float:
-        """The sequences take turns, so in a large batch the estimate is an average over the last few steps."""
         if not self._is_adaptive:  # Every guess is to be proposed.
             return inf
-        size = len(running)
-        if not (count := min(size, _NUM_SURVEYED)):
-            return 0.0
-        surveyed = [running[(self._num_surveyed + index) % size] for index in range(count)]
-        self._num_surveyed += count
+        if not (size := len(running)):
+            return inf if self._builder else 0.0  # The draft may want to read the first prompts.
         context = self._cost_model.target.context(len(sequence.token_ids) for sequence in running)
         costs = self._costs(size, size, context)
+        return max(self._lookup_savings(running, costs), self._draft_savings(costs))
+
+    def _draft_savings(self, costs: StepCosts) -> float:
+        """A poor draft is priced as a fair one, since it gets no chance to show a change while steps run ahead."""
+        if self._builder is None:
+            return 0.0
+        spec = self._builder.spec
+        size = costs.num_sequences
+        acceptance = max(FIRST_ACCEPTANCE, self._sources.draft_acceptance)
+        return size * step_savings(spec, acceptance, min(spec.max_tokens, self._max_proposal), costs, size, size)[0]
+
+    def _lookup_savings(self, running: list[Sequence], costs: StepCosts) -> float:
+        """The sequences take turns, so in a large batch the estimate is an average over the last few steps."""
+        size = len(running)
+        count = min(size, _NUM_SURVEYED)
+        surveyed = [running[(self._num_surveyed + index) % size] for index in range(count)]
+        self._num_surveyed += count
         self._surveyed = {}
         saved_s = 0.0
         for sequence in surveyed if self._policy.wants_lookups(costs) else ():
@@ -165,9 +179,11 @@ class CombinedProposer:
         """Builds the sequence's chain anew, from its lookups and any guesses of the draft."""
         sources = guesses.sources
         lookups = [*sources.lookups, drafted] if drafted else sources.lookups
-        tokens = merge(sources.text, lookups, sources.adapter.acceptance, guesses.sequence.grammar)
         guesses.chain = []
         guesses.num_worth_verifying = 0
+        if not lookups and guesses.sequence.grammar is None:
+            return
+        tokens = merge(sources.text, lookups, sources.adapter.acceptance, guesses.sequence.grammar)
         for index, token in enumerate(islice(tokens, guesses.limit + 1)):
             guesses.chain.append(token)
             if index == guesses.limit or not self._policy.is_worth_verifying(guesses.sequence, token, index, costs):

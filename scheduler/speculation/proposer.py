@@ -35,7 +35,7 @@ class Proposer(Protocol):
         """Learns from the tokens that the step has added to these sequences."""
 
     def savings(self, running: list[Sequence]) -> float:
-        """Returns the seconds that the lookups should save in a step of these sequences. It takes little time."""
+        """Returns the seconds that speculation should save in a step of these sequences. It takes little time."""
 
     def wants_draft_prefill(self, sequence: Sequence, batch_size: int) -> bool:
         """True if the draft should read the prompt of a sequence that is about to join a batch of that size."""

@@ -17,7 +17,7 @@ def test_the_gap_suite_refuses_a_model(capsys):
 @pytest.mark.starts_ray
 def test_the_gap_suite_decodes_the_whole_batch_with_and_without_a_draft(monkeypatch, tmp_path):
     monkeypatch.setattr(gap, "LOADS", {"small": gap.Load(4, 64, 0.001)})
-    monkeypatch.setattr(gap, "MODES", {name: gap.MODES[name] for name in ("plain", "draft")})
+    monkeypatch.setattr(gap, "MODES", {name: gap.MODES[name] for name in ("plain", "draft, always")})
     assert main(["bench", "--suite", "gap", "--output", str(tmp_path / "out.json")]) == 0
     plain, drafted = json.loads((tmp_path / "out.json").read_text())["summary"].values()
     assert plain["steps"] > 100 and plain["tokens_per_sequence"] == 1

@@ -9,13 +9,16 @@ import pytest
 
 from outrider.core.cache_layout import CacheLayout, window_blocks
 from outrider.core.config import SchedulerConfig
+from outrider.core.draft_spec import DraftSpec
 from outrider.core.errors import EngineError
-from outrider.core.messages import Sampling, StepTag, Verdict, VerifyReply
+from outrider.core.messages import DraftOutput, DraftReply, Sampling, StepTag, Verdict, VerifyReply
 from outrider.core.options import SpeculativeConfig
 from outrider.core.requests import AdapterRef, Request, Stopping
 from outrider.scheduler.engine_core import EngineCore
 from outrider.scheduler.executor import TimedExecutor
+from outrider.scheduler.host_time import HostTime
 from support.simulation import Cache
+from support.traits import TRAITS
 
 FAILING_SEED = 13  # The target can choose no fifth token for a request with this seed.
 
@@ -72,25 +75,42 @@ class QueuedTarget:
             self.calls.popleft()[1].set_exception(EngineError("lost"))
 
 
+class CheckedDraft:
+    """A draft model that guesses one token, as the base model would. Its cache checks what it reads."""
+
+    def __init__(self, config, choose):
+        self._cache = Cache(config, config.draft_layout, config.max_proposal)
+        self._choose = choose
+
+    async def propose(self, batch):
+        texts = [self._cache.run(item.chunk, None) for item in batch.items]
+        guesses = (DraftOutput((self._choose(text, None),), (0.9,)) for text in texts)
+        pairs = zip(batch.items, guesses, strict=True)
+        return DraftReply(batch.tag, tuple(guess if item.max_tokens else DraftOutput() for item, guess in pairs), 1e-4)
+
+
 class Harness:
-    """An engine whose clock stands still while the target runs, and otherwise moves by `tick_s` at each reading."""
+    """An engine whose clock moves by `tick_s` at each reading, so that `tick_s` sets the host's share of a step."""
 
     def __init__(self, runs_ahead=True, method="none", choose=hashed, tick_s=1e-4, adaptive=True, **changes):
         settings = {"num_blocks": 400, "block_size": 4, "max_model_len": 200, "max_num_seqs": 8, "max_loras": 1}
         settings |= {"max_num_batched_tokens": 64, "enable_prefix_caching": True, **changes}
-        speculation = SpeculativeConfig(method=method, adaptive=adaptive)
+        drafting = {"model": "draft", "num_speculative_tokens": 1} if method == "draft_model" else {}
+        speculation = SpeculativeConfig(method=method, adaptive=adaptive, **drafting)
+        settings["draft_spec"] = DraftSpec(method, 200, 1, **TRAITS[method]) if drafting else None
         self.config = SchedulerConfig(speculation=speculation, runs_ahead=runs_ahead, **settings)
         self._choose = choose
         self._now = 0.0
-        self._tick_s = tick_s
+        self.tick_s = tick_s
         self.target = QueuedTarget(self.config, choose)
-        executor = TimedExecutor(self.target, None, self._clock)
+        executor = TimedExecutor(self.target, CheckedDraft(self.config, choose), self._clock)
+        executor.costs.draft.start_from([((1, 1, 1), 1e-4)])
         executor.costs.target.start_from([((1, 0, 0), 0.01), ((64, 0, 0), 0.0101)])
         self.engine = EngineCore(self.config, executor, None)
         self.steps = []
 
     def _clock(self):
-        self._now += self._tick_s
+        self._now += self.tick_s
         return self._now
 
     async def settle(self):
@@ -169,7 +189,7 @@ def random_settings(rng, seed):
     block_size = rng.choice([1, 4, 8])
     window = rng.choice([1, 3, 13]) * (seed % 2)
     return {
-        "method": rng.choice(["none", "ngram"]),
+        "method": ["none", "ngram", "draft_model"][seed % 3],
         "tick_s": rng.choice([1e-4, 1e-3]),
         "layout": CacheLayout(full_bytes=1, window_bytes=seed % 2, window=window, state_bytes=seed // 2 % 2),
         "block_size": block_size,
@@ -197,6 +217,8 @@ def test_random_traffic_gets_the_serial_orders_answers_and_leaks_nothing(seed):
         num_losses = 0
         while arriving:
             roll = rng.random()
+            if rng.random() < 0.05:  # The steps go back and forth between running ahead and speculating.
+                harness.tick_s = rng.choice([1e-5, 3e-3])
             if roll < 0.08:
                 harness.engine.submit([arriving.popleft()])
             elif roll < 0.1:
@@ -220,7 +242,7 @@ def test_random_traffic_gets_the_serial_orders_answers_and_leaks_nothing(seed):
         else:
             assert (tokens, finish) == expected[key]
     assert harness.engine.stats().num_generation_tokens == sum(len(tokens) for tokens, _ in answers.values())
-    assert settings["method"] == "ngram" or any(item.follows for item in harness.items)
+    assert settings["method"] != "none" or any(item.follows for item in harness.items)
 
 
 def request(number, prompt, max_tokens, **stopping):
@@ -261,6 +283,20 @@ def test_steps_run_ahead_until_the_lookups_would_save_more():
     harness.serve(request(0, range(10), 120))
     assert all(item.follows for item in harness.items[1:40])
     assert harness.engine.stats().speculation.num_accepted_tokens > 50
+
+
+@pytest.mark.parametrize(("tick_s", "is_ahead"), [(1e-5, False), (1e-2, True)])
+def test_a_draft_model_gives_way_only_to_a_host_that_takes_longer_than_it_saves(tick_s, is_ahead):
+    harness = Harness(method="draft_model", tick_s=tick_s)
+    harness.serve(request(0, range(10), 60))
+    assert {(item.follows, item.num_proposed) for item in harness.items[-20:-2]} == {(is_ahead, int(not is_ahead))}
+
+
+def test_the_hosts_time_follows_the_serial_steps_and_the_batch_but_not_a_stall():
+    host_time = HostTime()
+    for seconds, is_ahead in [*[(0.03, False)] * 300, (5.0, False), *[(0.03, False)] * 10, *[(0.005, True)] * 20]:
+        host_time.add(seconds, 256, is_ahead)
+    assert host_time.seconds(256) == pytest.approx(0.03, rel=0.1) and host_time.seconds(1) < 0.002
 
 
 def test_a_fixed_policy_keeps_all_its_proposals():

@@ -1,5 +1,6 @@
 """The in-process engine as tests use it, with a record of its steps, and shorthands for common settings."""
 
+import asyncio
 import threading
 from unittest import mock
 
@@ -63,6 +64,7 @@ class RecordingEngine(InProcessEngine):
         self.drafts = []
         self.adapter_loads = []
         self.before_verify = self.after_propose = self.before_load = self.before_draft_load = None
+        self._verifying = asyncio.Lock()
         self.is_started = False
         super().__init__(scheduler_config, self, config.tokenizer_json, self.clock)
         self.is_started = True
@@ -86,9 +88,10 @@ class RecordingEngine(InProcessEngine):
         return await self.workers.load_draft(draft, kept)
 
     async def verify(self, batch):
-        if self.before_verify:
-            await self.before_verify(batch)
-        reply = await self.workers.verify(batch)
+        async with self._verifying:  # A step that was sent ahead must not overtake one that a test holds up.
+            if self.before_verify:
+                await self.before_verify(batch)
+            reply = await self.workers.verify(batch)
         self.steps.append(list(zip(batch.items, reply.verdicts, strict=True)))
         return reply.replace(busy_s=self.clock.verify(batch))
 
