@@ -31,6 +31,7 @@ from .step_costs import StepCosts
 _PROBE = DraftRequest(num_tokens=1, is_probe=True)
 # While steps run ahead, the lookups run for this many sequences a step, to show what they would save.
 _NUM_SURVEYED = 8
+_PAYBACK_STEPS = 128  # What the draft has yet to read of a sequence must be earned back within this many steps.
 
 
 @dataclass(eq=False, slots=True)
@@ -129,16 +130,18 @@ class CombinedProposer:
             return inf if self._builder else 0.0  # The draft may want to read the first prompts.
         context = self._cost_model.target.context(len(sequence.token_ids) for sequence in running)
         costs = self._costs(size, size, context)
-        return max(self._lookup_savings(running, costs), self._draft_savings(costs))
+        return max(self._lookup_savings(running, costs), self._draft_savings(running, costs))
 
-    def _draft_savings(self, costs: StepCosts) -> float:
+    def _draft_savings(self, running: list[Sequence], costs: StepCosts) -> float:
         """A poor draft is priced as a fair one, since it gets no chance to show a change while steps run ahead."""
         if self._builder is None:
             return 0.0
         spec = self._builder.spec
         size = costs.num_sequences
         acceptance = max(FIRST_ACCEPTANCE, self._sources.draft_acceptance)
-        return size * step_savings(spec, acceptance, min(spec.max_tokens, self._max_proposal), costs, size, size)[0]
+        saved_s, _ = step_savings(spec, acceptance, min(spec.max_tokens, self._max_proposal), costs, size, size)
+        unread_token_s = costs.drafting(num_rows=1) / _PAYBACK_STEPS
+        return sum(max(0.0, saved_s - unread_token_s * (len(s.token_ids) - s.num_draft_computed)) for s in running)
 
     def _lookup_savings(self, running: list[Sequence], costs: StepCosts) -> float:
         """The sequences take turns, so in a large batch the estimate is an average over the last few steps."""

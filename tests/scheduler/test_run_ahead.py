@@ -285,6 +285,13 @@ def test_steps_run_ahead_until_the_lookups_would_save_more():
     assert harness.engine.stats().speculation.num_accepted_tokens > 50
 
 
+def test_a_draft_that_would_first_have_to_read_too_much_does_not_hold_the_steps_back():
+    harness = Harness(method="draft_model", tick_s=1e-5)
+    harness.engine._executor.costs.draft.start_from([((1, 1, 1), 0.0052), ((1, 1, 100), 0.5)])
+    harness.serve(request(0, range(150), 30))
+    assert all(item.follows for item in harness.items[-20:])
+
+
 @pytest.mark.parametrize(("tick_s", "is_ahead"), [(1e-5, False), (1e-2, True)])
 def test_a_draft_model_gives_way_only_to_a_host_that_takes_longer_than_it_saves(tick_s, is_ahead):
     harness = Harness(method="draft_model", tick_s=tick_s)
