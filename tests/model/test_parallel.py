@@ -73,15 +73,18 @@ def test_ranks_that_normalize_their_own_rows_give_the_same_states(tmp_path, monk
         decoder = Decoder(config, group._kernels, group)
         decoder.allocate_cache(PoolSizes.uniform(2))
         decoder.load_adapter(0, adapter)
-        hidden, taps = decoder.forward_tapped(
-            flatten(chunks, decoder.kernels, [None, 0], layout=config.cache_layout()), (1, 2)
-        )
-        return torch.stack([hidden, *taps])
 
-    expected, *_ = on_ranks(["reference"] * 4, tmp_path, run)
-    monkeypatch.setattr("outrider.model.parallel._MAX_GATHERED", 0)
-    for states in on_ranks(["reference"] * 4, tmp_path, run):
-        assert torch.equal(states, expected)
+        def forward(chunks, slots):
+            batch = flatten(chunks, decoder.kernels, slots, layout=config.cache_layout())
+            hidden, taps = decoder.forward_tapped(batch, (1, 2))
+            return torch.cat([hidden, *taps], dim=1)
+
+        return forward(chunks, [None, 0]), torch.cat([forward(chunks[:1], [None]), forward(chunks[1:], [0])])
+
+    # Alone, each chunk is small enough for every rank to add all its rows.
+    monkeypatch.setattr("outrider.model.parallel._MAX_GATHERED", 7 * TINY.hidden_size)
+    for together, alone in on_ranks(["reference"] * 4, tmp_path, run):
+        assert torch.equal(together, alone)
 
 
 def test_without_batch_invariance_the_librarys_all_reduce_is_used(tmp_path, monkeypatch):
