@@ -141,12 +141,13 @@ class EarlyExit(Message, frozen=True):
     # After i + 1 tokens, the draft goes on only if the product of its confidences is above thresholds[i].
     thresholds: tuple[float, ...]
     num_skipped: int = 0  # The rule ignores this many leading tokens.
+    exponent: float = 1.0  # The product is first raised to this power, which is above 1 for an overconfident draft.
 
     def margin(self, confidences: Sequence[float]) -> float:
         """Returns how far the product of these confidences is above its threshold."""
         if not (confidences := confidences[self.num_skipped :]):
             return inf
-        return prod(confidences) - self.thresholds[len(confidences) - 1]
+        return prod(confidences) ** self.exponent - self.thresholds[len(confidences) - 1]
 
 
 class DraftItem(Message, frozen=True):

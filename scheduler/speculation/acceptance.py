@@ -7,7 +7,7 @@ therefore stay up to date at no cost to the target.
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from math import exp
+from math import exp, log
 from typing import NamedTuple
 
 from .candidate import Candidate
@@ -19,6 +19,7 @@ FIRST_ACCEPTANCE = 0.7  # This is assumed of a draft that has not run yet.
 FIRST_OWN_ACCEPTANCE = 0.87  # This is assumed of a fine-tune's own draft, which has learnt from its answers.
 _FADING = 0.8
 _FEW_GUESSES = 8
+_MAX_EXPONENT = 2.0
 
 
 @dataclass(slots=True)
@@ -63,12 +64,24 @@ class AcceptanceModel:
         self._draft_source = draft_source
         self._overall = overall
         self._draft_hits = MovingAverage(0.98, 4)
+        # These two change slowly, since the ratio of their logarithms is noisy.
+        self._lasting_hits = MovingAverage(0.995, 32)
+        self._confidences = MovingAverage(0.995, 32)
         self._biases: defaultdict[Hashable, float] = defaultdict(float)
 
     @property
     def draft_acceptance(self) -> float:
         """The share of the draft's recent guesses that were right."""
         return self._draft_hits.given(self._overall.given(FIRST_ACCEPTANCE) if self._overall else FIRST_OWN_ACCEPTANCE)
+
+    @property
+    def confidence_exponent(self) -> float:
+        """The power that takes the draft's mean confidence down to its acceptance.
+
+        A confidence is the draft's probability for its own token, which knows nothing of the target or the adapter.
+        """
+        exponent = log(self._lasting_hits.given(FIRST_ACCEPTANCE)) / log(self._confidences.given(FIRST_ACCEPTANCE))
+        return min(max(1.0, exponent), _MAX_EXPONENT)
 
     @property
     def is_draft_tried(self) -> bool:
@@ -96,12 +109,14 @@ class AcceptanceModel:
 
     def update(self, scored: ScoredToken, token_id: int) -> None:
         """Learns from the token that the target chose at that position."""
-        for source, guessed, _, bucket in scored.candidates:
+        for source, guessed, log_odds, bucket in scored.candidates:
             is_right = guessed == token_id
             change = _LEARNING_RATE * (is_right - scored.probabilities[guessed])
             self._biases[source] += change
             self._biases[source, bucket] += change
             if source == self._draft_source:
                 self._draft_hits.add(is_right)
+                self._lasting_hits.add(is_right)
+                self._confidences.add(1 / (1 + exp(-log_odds)))
                 if self._overall is not None:
                     self._overall.add(is_right)

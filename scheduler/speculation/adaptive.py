@@ -170,18 +170,22 @@ class AdaptivePolicy(FixedPolicy):
         return True
 
     def early_exit(self, guesses: Guesses, count: int, costs: StepCosts, num_drafted: int) -> EarlyExit:
-        acceptance = guesses.sources.adapter.acceptance.draft_acceptance
-        rows = _row_costs(costs, count, acceptance, num_drafted, 1)
-        return EarlyExit(tuple((row_s + costs.draft_row) / (acceptance * costs.token_value) for row_s, _ in rows)[1:])
+        model = guesses.sources.adapter.acceptance
+        rate = model.draft_acceptance
+        rows = _row_costs(costs, count, rate, num_drafted, 1)
+        thresholds = tuple((row_s + costs.draft_row) / (rate * costs.token_value) for row_s, _ in rows)
+        return EarlyExit(thresholds[1:], exponent=model.confidence_exponent)
 
     def call_limits(self, items: dict[Guesses, DraftItem], costs: StepCosts, exposure: float) -> tuple[float, int]:
         rates = [guesses.sources.adapter.acceptance.draft_acceptance for guesses in items]
+        pairs = zip(items.values(), rates, strict=True)
         min_margin = exposure * costs.draft_pass / (sum(rates) / len(rates) * costs.token_value)
-        # A draft that cannot exit early goes as far as it would if each confidence were its acceptance rate.
+        # A draft that cannot exit early goes as far as it would if each guess were as likely as its average one.
+        confidences = [rate ** (1 / item.early_exit.exponent if item.early_exit else 1) for item, rate in pairs]
         count = 1
         while min_margin < sum(
-            max(0, item.margin([-1] * count, [rate] * count))
-            for item, rate in zip(items.values(), rates, strict=True)
+            max(0, item.margin([-1] * count, [confidence] * count))
+            for item, confidence in zip(items.values(), confidences, strict=True)
             if count < item.max_tokens
         ):
             count += 1

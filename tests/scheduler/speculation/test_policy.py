@@ -87,3 +87,12 @@ def test_a_request_can_lower_its_limit(limit):
     machine.serve(2, predict=lambda answer: answer[:40], max_proposal=limit)
     assert len(machine.engine.stats().speculation.num_accepted_tokens_per_pos) == limit
     assert bool(machine.draft_calls) == bool(limit)
+
+
+def test_an_overconfident_draft_is_told_to_discount_its_confidences():
+    def exponent(honesty):
+        machine = Machine(model="d")
+        machine.serve(6, honesty=honesty)
+        return [item for items in machine.draft_calls for item in items if item.early_exit][-1].early_exit.exponent
+
+    assert exponent(1.0) < 1.2 and 1.4 < exponent(0.75) <= 2
