@@ -32,10 +32,11 @@ class Operands:
         positions = self.positions[rows].clone()
         return self.kernels.route(self.logits[rows], self.per_token, Rows(positions, positions, positions), *options)
 
-    def check(self, run, expected):
+    def check(self, run, expected, least_tolerance=0.0):
         """`run` takes a slice of the rows. The last two also run as a batch of their own, with one as padding."""
         whole = run(slice(None)).view(expected.shape)
-        torch.testing.assert_close(whole.double(), expected, atol=self.tolerance, rtol=self.tolerance)
+        tolerance = max(self.tolerance, least_tolerance)
+        torch.testing.assert_close(whole.double(), expected, atol=tolerance, rtol=tolerance)
         if len(whole) > 1:
             self.positions[-2] = PADDING
             assert torch.equal(run(slice(-2, None)).view_as(whole[-2:])[1], whole[-1])
@@ -82,7 +83,8 @@ def check_matmul(operands, depth, width, dtype, is_per_pair, int8, has_bias):
         return operands.kernels.expert_linear(x[rows].flatten(0, 1), weight, routing, bias if has_bias else None)
 
     products = (matrices[operands.chosen].double() @ x.double()[..., None])[..., 0]
-    operands.check(run, products + has_bias * bias[operands.chosen])
+    is_fixed_point = weight.data.dtype is torch.int16
+    operands.check(run, products + has_bias * bias[operands.chosen], 1e-3 * is_fixed_point)
 
 
 def check_lora(operands, depth, width, dtype, is_per_pair, lora_rank):

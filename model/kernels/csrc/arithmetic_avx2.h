@@ -56,8 +56,7 @@ struct Int4InIntegers {
   static Vec total(Words sum) { return to_floats((Words)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1))); }
 };
 
-// AVX2 has no product of bf16 values, so a bf16 model's inputs stay in float32 too.
-using Bfloat16Product = Product<bf16>;
+// AVX2 has no product of bf16 values, so the inputs of a bf16 model's quantized matrices stay in float32 too.
 using Int8InBfloat16 = Int8InFloats;
 using Fp8InBfloat16 = Fp8InFloats;
 using TableInBfloat16 = TableInFloats;

@@ -2,7 +2,6 @@
 #pragma once
 #include "quantized.h"
 
-using Bfloat16Product = Product<bf16, bf16>;
 using Halves = uint16_t __attribute__((vector_size(64)));
 
 struct TableInFloats : FloatArithmetic<4> {

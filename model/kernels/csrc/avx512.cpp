@@ -9,6 +9,7 @@ using Vec = __m512;
 using Words = __v16su;
 using Ints = __v16si;
 constexpr int kLanes = 16, kMaxRows = 12, kQuantizedRows = 8, kPanelStreams = 4;
+constexpr bool kHasBfloat16 = true;
 
 constexpr int panels_for(int rows) { return rows <= 5 ? 2 : 1; }
 
@@ -42,33 +43,21 @@ inline Vec exp_lanes(Vec x) {
   return _mm512_scalef_ps(series, n);
 }
 
-// weights_at(v) is the address of the weights for the v-th vector of sums.
-template <class W, int kRows, int kVecs, class WeightsAt>
-inline void accumulate(Vec (&acc)[kRows][kVecs], const float* x, const WeightsAt& weights_at) {
-  const auto multiply_add = [&](const float* inputs, int stride, const auto& widened) {
-#pragma GCC unroll 32
-    for (int i = 0; i < kRows * kVecs; ++i)
-      add_product(acc[i / kVecs][i % kVecs], broadcast(inputs[i / kVecs * stride]), widened(weights_at(i % kVecs)));
-  };
-  if constexpr (std::is_same_v<W, bf16>) {
-    // Each 32-bit word holds a column's weights for k and k + 1: a shift widens the first, and a mask the second.
-    multiply_add(x, 2, [](const W* w) { return (Vec)((Words)_mm512_loadu_si512(w) << 16); });
-    multiply_add(x + 1, 2, [](const W* w) { return (Vec)((Words)_mm512_loadu_si512(w) & 0xFFFF0000); });
-  } else {
-    multiply_add(x, 1, [](const W* w) { return load(w); });
-  }
-}
-
-// The dot-product instruction takes a pair of bf16 values on each side.
-template <class W, int kRows, int kVecs, class WeightsAt>
-inline void accumulate(Vec (&acc)[kRows][kVecs], const bf16* x, const WeightsAt& weights_at) {
+// Adds one step's products to a tile's sums. weights_at(v) is the address of the weights for the v-th vector of sums.
+template <class W, int kRows, int kVecs, class X, class WeightsAt>
+inline void accumulate(Vec (&acc)[kRows][kVecs], const X* x, const WeightsAt& weights_at) {
 #pragma GCC unroll 32
   for (int i = 0; i < kRows * kVecs; ++i) {
     const int r = i / kVecs, v = i % kVecs;
-    int32_t pair;
-    std::memcpy(&pair, x + 2 * r, sizeof pair);
-    const __m512bh weights = (__m512bh)_mm512_loadu_si512(weights_at(v));
-    acc[r][v] = _mm512_dpbf16_ps(acc[r][v], (__m512bh)_mm512_set1_epi32(pair), weights);
+    if constexpr (std::is_same_v<X, float>) {
+      add_product(acc[r][v], broadcast(x[r]), load(weights_at(v)));
+    } else {  // The dot-product instructions take a pair of values on each side.
+      int32_t pair;
+      std::memcpy(&pair, x + 2 * r, sizeof pair);
+      const __m512i inputs = _mm512_set1_epi32(pair), weights = _mm512_loadu_si512(weights_at(v));
+      if constexpr (std::is_same_v<X, bf16>) acc[r][v] = _mm512_dpbf16_ps(acc[r][v], (__m512bh)inputs, (__m512bh)weights);
+      else acc[r][v] = (Vec)_mm512_dpwssd_epi32((__m512i)acc[r][v], inputs, weights);
+    }
   }
 }
 

@@ -1,10 +1,11 @@
 // These kernels share a matmul between the threads, for one matrix or for a stack of experts, plain or quantized.
 //
-// A product type, which is Product or QuantizedProduct, does the arithmetic for one stripe of kWidth outputs at a time.
+// A product type, such as Product, does the arithmetic for one stripe of kWidth outputs at a time.
 #pragma once
 #include <atomic>
 #include <vector>
 
+#include "fixed_point.h"
 #include "kernel.h"
 #include "matmul.h"
 #include "quantized.h"
@@ -80,11 +81,13 @@ struct Grouped {
   }
 };
 
-// With `in_bfloat16`, the weights are bf16, and the processor's products of that type may be used.
+// Weights that have scales are in fixed point. Others are in bf16 only where the processor multiplies that type.
 template <class Job>
-void plain(Pool& pool, Job job, const void* w, int64_t dtype, int64_t in_bfloat16) {
-  if (in_bfloat16) return job.template multiply<Bfloat16Product>(pool, static_cast<const bf16*>(w));
-  with_float_type(dtype, [&]<class W>(W*) { job.template multiply<Product<W>>(pool, static_cast<const W*>(w)); });
+void plain(Pool& pool, Job job, const void* w, const float* scales, int64_t dtype) {
+  if (scales) job.template multiply<FixedPointProduct>(pool, FixedPoint{static_cast<const int16_t*>(w), scales});
+  else if (dtype == kFloat16) job.template multiply<Product<f16>>(pool, static_cast<const f16*>(w));
+  else if (dtype == kFloat32) job.template multiply<Product<float>>(pool, static_cast<const float*>(w));
+  else if constexpr (kHasBfloat16) job.template multiply<Product<bf16, bf16>>(pool, static_cast<const bf16*>(w));
 }
 
 // Multiplies in the first of two arithmetics if `is_first` is true, and otherwise in the second.
@@ -109,8 +112,19 @@ constexpr auto quantized_expert_linear = quantized<Grouped>;
 
 void pack_weight(Pool& pool, const void* from, void* to, int64_t dtype, int64_t in, int64_t first, int64_t count) {
   with_float_type(dtype, [&]<class W>(W*) {
-    pack(pool, static_cast<const W*>(from), static_cast<W*>(to), in, first, count);
+    const auto rows_at = [&](int64_t top, int64_t) { return static_cast<const W*>(from) + top * in; };
+    pack(pool, rows_at, static_cast<W*>(to), in, first, count);
   });
+}
+
+void pack_fixed_point(Pool& pool, const bf16* from, int16_t* to, float* scales, int64_t in, int64_t first, int64_t count) {
+  const auto rows_at = [&](int64_t top, int64_t height) {
+    static thread_local std::vector<int16_t> rows;
+    rows.resize(height * in + 8);
+    for (int64_t r = 0; r < height; ++r) scales[first + top + r] = fix_weights(from + (top + r) * in, in, &rows[r * in]);
+    return rows.data();
+  };
+  pack(pool, rows_at, to, in, first, count);
 }
 
 // This joins the results of matrices that share an input but not a format.
@@ -125,4 +139,5 @@ EXPORT(expert_linear)
 EXPORT(quantized_linear)
 EXPORT(quantized_expert_linear)
 EXPORT(pack_weight)
+EXPORT(pack_fixed_point)
 EXPORT(copy_rows)

@@ -1,7 +1,7 @@
 // This kernel computes y = x W^T. Each output is one chain of multiply-adds in the order of k, whichever tile or thread
 // computes it, so the result is batch-invariant.
 //
-// W is packed as [panel][k / group][kPanel columns][group], with a group of 2 for bf16 and 1 for other types. The file
+// W is packed as [panel][k / group][kPanel columns][group], with a group of 2 for bf16 and int16, or else 1. The file
 // that includes this one supplies Vec, kLanes, kMaxRows, kPanelStreams, panels_for(), load(), store() and accumulate().
 // X is the type that the inputs are rounded to.
 #pragma once
@@ -16,7 +16,7 @@ constexpr int kPanel = 2 * kLanes;
 constexpr int kStripe = 64;  // A stripe is the columns of one task. W is padded to whole stripes.
 
 template <class W>
-constexpr int kGroup = std::is_same_v<W, bf16> ? 2 : 1;
+constexpr int kGroup = std::is_same_v<W, bf16> || std::is_same_v<W, int16_t> ? 2 : 1;
 
 // Each panel of a stripe is prefetched in kPanelStreams parts.
 constexpr int kStripeStreams = kStripe / kPanel * kPanelStreams;
@@ -69,12 +69,13 @@ struct Product {
 
   Product(const W* w, int64_t rows, int64_t in, int64_t /* expert */)
       : w(w), rows(rows), in(in), depth(round_up(in, kG)), tiles(ceil_div(rows, kMaxRows)) {
-    // One or two rows are bound by memory, and do best with a short prefetch distance unless the block must be cut into
-    // streams. More rows need a block of weights that stays in cache.
-    const int64_t max_block = rows > 2 || kPanelStreams > 1 ? 512 : 64 / sizeof(W);
+    const int64_t max_block = has_short_blocks() ? 64 / sizeof(W) : 512;
     block = round_up(ceil_div(depth, ceil_div(depth, max_block)), kG);
   }
 
+  // One or two rows are bound by memory, and do best with a short prefetch distance unless the block must be cut into
+  // streams. More rows need a block of weights that stays in cache.
+  bool has_short_blocks() const { return rows <= 2 && kPanelStreams == 1; }
   int64_t first_row(int64_t t) const { return t * rows / tiles; }
   int64_t input_size() const { return rows * depth; }
   const float* scales() const { return nullptr; }
@@ -100,6 +101,16 @@ struct Product {
   // Returns the [rows][kStripe] sums of one stripe, in a buffer of this thread. It prefetches the start of `next_stripe`.
   const float* multiply(const X* inputs, int64_t stripe, int64_t next_stripe) const {
     float* sums = zeroed_sums(rows * kStripe);
+    for_each_tile(inputs, stripe, next_stripe, [&](int64_t top, int64_t, int64_t, const auto& add_products) {
+      add_products(sums + top * kStripe);
+    });
+    return sums;
+  }
+
+  // Calls body for each block and tile, with the tile's first row and height, the block's end, and a function that adds
+  // their products to [height][kStripe] sums.
+  template <class Body>
+  void for_each_tile(const X* inputs, int64_t stripe, int64_t next_stripe, const Body& body) const {
     for (int64_t begin = 0; begin < depth; begin += block) {
       const int64_t length = std::min(block, depth - begin);
       const W* weights = w + stripe * kStripe * depth + begin * kPanel;
@@ -111,24 +122,25 @@ struct Product {
       }
       StripePrefetcher prefetcher(starts, tiles);
       for (int64_t t = 0; t < tiles; ++t) {
-        const int64_t top = first_row(t);
-        row_of_tiles<W>(first_row(t + 1) - top, inputs + begin * rows + top * length, weights, depth * kPanel, length,
-                        sums + top * kStripe, prefetcher);
+        const int64_t top = first_row(t), height = first_row(t + 1) - top;
+        body(top, height, begin + length, [&](float* sums) {
+          row_of_tiles<W>(height, inputs + begin * rows + top * length, weights, depth * kPanel, length, sums, prefetcher);
+        });
       }
     }
-    return sums;
   }
 };
 
 // Packs a row-major [count, in] matrix as the output features of W from `first` on. `to` must be zeroed.
-template <class W>
-void pack(Pool& pool, const W* from, W* to, int64_t in, int64_t first, int64_t count) {
+// rows_at(first, count) returns some consecutive rows of the matrix.
+template <class W, class RowsAt>
+void pack(Pool& pool, const RowsAt& rows_at, W* to, int64_t in, int64_t first, int64_t count) {
   constexpr int kG = kGroup<W>;
   const int64_t depth = round_up(in, kG), whole = in / kG * kG, skipped = first / kPanel;
   pool.run(ceil_div(first + count, kPanel) - skipped, [&](int64_t task) {
     const int64_t start = (skipped + task) * kPanel;
     const int64_t left = std::max(start, first), width = std::min(start + kPanel, first + count) - left;
-    const W* source = from + (left - first) * in;
+    const W* source = rows_at(left - first, width);
     W* panel = to + start * depth + (left - start) * kG;
     for (int64_t begin = 0; begin < whole; begin += 64)
       for (int64_t c = 0; c < width; ++c)

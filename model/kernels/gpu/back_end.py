@@ -1,5 +1,6 @@
 """`TritonKernels` implements the kernel interface by launching the Triton kernels of this package."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Self
@@ -65,10 +66,10 @@ class TritonKernels(Kernels):
     def unsplit(self) -> Self:
         return self.with_tiles(replace(self.tiles, multiprocessors=0, attention=self.tiles.attention[-1:]))
 
-    def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
-        data = super()._lay_out(parts)
-        missing = -data.shape[1] % matmul.DEPTH_MULTIPLE
-        return F.pad(data, (0, missing)) if missing else data
+    def _pack_plain(self, parts: Sequence[Tensor]) -> Weight:
+        weight = super()._pack_plain(parts)
+        missing = -weight.in_features % matmul.DEPTH_MULTIPLE
+        return replace(weight, data=F.pad(weight.data, (0, missing))) if missing else weight
 
     def _lay_out_quantized(self, weight: Weight) -> Weight:
         return dequantize.lay_out(weight, self.tiles)

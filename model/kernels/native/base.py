@@ -35,7 +35,7 @@ class NativeBase(Kernels):
         super().__init__(torch.device("cpu"), threads)
         self.name = name
         self._library_path = library_path
-        self._has_bfloat16 = name == "avx512"  # Only this back end multiplies bf16 values without widening them.
+        self._has_bfloat16 = name == "avx512"  # Only this back end multiplies bf16 values as they are.
         self.library = Library(library_path, threads)
         self._call = self.library.call
         self._arena = Arena()
@@ -70,10 +70,19 @@ class NativeBase(Kernels):
             self._scratch = eager_scratch
         return _Recording(inputs, torch.frombuffer(tape, dtype=torch.int64), output)
 
-    def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
-        packed = self.empty(self._packed_shape(parts), parts[0].dtype)
-        self._pack_into(packed, parts)
-        return packed
+    def _pack_plain(self, parts: Sequence[Tensor]) -> Weight:
+        weight = self._allocate_weight(parts)
+        self._pack_into(weight, parts)
+        return weight
+
+    def _allocate_weight(self, parts: Sequence[Tensor], *num_experts: int) -> Weight:
+        """Allocates room for a plain matrix, or for that of each expert. csrc/fixed_point.h explains int16."""
+        dtype = parts[0].dtype
+        out_features = sum(map(len, parts))
+        is_fixed_point = dtype is torch.bfloat16 and not self._has_bfloat16
+        data = self.empty((*num_experts, *self._packed_shape(parts)), torch.int16 if is_fixed_point else dtype)
+        scales = self.empty((*num_experts, out_features), torch.float32) if is_fixed_point else None
+        return Weight(data, out_features, parts[0].shape[1], scales, dtype)
 
     def _packed_shape(self, parts: Sequence[Tensor]) -> tuple[int, ...]:
         """Returns the shape of a matrix in panels of columns, as csrc/matmul.h describes."""
@@ -83,11 +92,13 @@ class NativeBase(Kernels):
         num_panels = (out_features + -out_features % self.library.stripe_width) // panel
         return num_panels, -(-parts[0].shape[1] // group), panel, group
 
-    def _pack_into(self, packed: Tensor, parts: Sequence[Tensor]) -> None:
+    def _pack_into(self, weight: Weight, parts: Sequence[Tensor]) -> None:
         for part, start in zip(parts, accumulate(map(len, parts[:-1]), initial=0), strict=True):
-            self._call(
-                "pack_weight", part.contiguous(), packed, DTYPE_CODES[part.dtype], part.shape[1], start, len(part)
-            )
+            place = (part.shape[1], start, len(part))
+            if weight.scales is None:
+                self._call("pack_weight", part.contiguous(), weight.data, DTYPE_CODES[part.dtype], *place)
+            else:
+                self._call("pack_fixed_point", part.contiguous(), weight.data, weight.scales, *place)
 
     def _lay_out_quantized(self, weight: Weight) -> Weight:
         return in_panels(weight, self.library.panel_width)
@@ -115,10 +126,8 @@ class NativeBase(Kernels):
     def _multiply(self, kernel: str, operands: Sequence[Tensor | int | None], weight: Weight) -> None:
         """Calls a kernel of csrc/linear.h, or its counterpart for a quantized weight."""
         if weight.scheme is None:
-            dtype = weight.data.dtype
-            self._call(
-                kernel, *operands, weight.data, DTYPE_CODES[dtype], self._has_bfloat16 and dtype is torch.bfloat16
-            )
+            assert weight.model_dtype is not None
+            self._call(kernel, *operands, weight.data, weight.scales, DTYPE_CODES[weight.model_dtype])
         else:
             self._call(f"quantized_{kernel}", *operands, *quantized_arguments(weight, self._has_bfloat16))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -15,10 +16,10 @@ class NativeExperts(NativeBase):
     def _pack_plain_experts(self, experts: Iterator[Sequence[Tensor]], num_experts: int) -> Weight:
         """Packs each expert straight into its place, because the arena would never free a copy."""
         first = next(experts)
-        data = self.empty((num_experts, *self._packed_shape(first)), first[0].dtype)
-        for packed, parts in zip(data, chain([first], experts), strict=True):
-            self._pack_into(packed, parts)
-        return Weight(data, sum(map(len, first)), first[0].shape[1], model_dtype=data.dtype)
+        weight = self._allocate_weight(first, num_experts)
+        for index, parts in zip(range(num_experts), chain([first], experts), strict=True):
+            self._pack_into(weight.map(itemgetter(index)), parts)
+        return weight
 
     def _indices(self, count: int) -> Tensor:
         return self._scratch.allocate(1, 2 * count)[0].view(torch.int64)

@@ -91,14 +91,14 @@ class BaseKernels:
         must hold for them.
         """
         if isinstance(parts[0], Tensor):
-            data = self._lay_out(cast(tuple[Tensor, ...], parts))
-            return Weight(data, sum(map(len, parts)), parts[0].shape[1], model_dtype=data.dtype)
+            return self._pack_plain(cast(tuple[Tensor, ...], parts))
         matrix = join(cast(tuple[QuantizedMatrix, ...], parts)).to(self.device)
         weight = self._lay_out_quantized(arrange(matrix, choose_grouping([matrix])))
         return weight.map(lambda tensor: self.empty(tensor.shape, tensor.dtype).copy_(tensor))
 
-    def _lay_out(self, parts: tuple[Tensor, ...]) -> Tensor:
-        return torch.cat(parts).to(self.device, memory_format=torch.contiguous_format)
+    def _pack_plain(self, parts: Sequence[Tensor]) -> Weight:
+        data = torch.cat(list(parts)).to(self.device, memory_format=torch.contiguous_format)
+        return Weight(data, len(data), data.shape[1], model_dtype=data.dtype)
 
     def _lay_out_quantized(self, weight: Weight) -> Weight:
         """Returns a row-major weight in this back end's layout. The caller copies its tensors to where they stay."""

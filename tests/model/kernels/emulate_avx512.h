@@ -37,6 +37,11 @@ inline __m512i emulated_dpbusd(__m512i sum, __m512i a, __m512i b) {
     return total;
   });
 }
+inline __m512i emulated_dpwssd(__m512i sum, __m512i a, __m512i b) {
+  return (__m512i)((__v16su)sum + (__v16su)by_lane<__v16si>([&](int i) {
+    return ((__v32hi)a)[2 * i] * ((__v32hi)b)[2 * i] + ((__v32hi)a)[2 * i + 1] * ((__v32hi)b)[2 * i + 1];
+  }));
+}
 inline __m512 emulated_fmadd(__m512 a, __m512 b, __m512 c) {
   return by_lane<__m512>([&](int i) { return std::fma(a[i], b[i], c[i]); });
 }
@@ -64,6 +69,7 @@ inline __m512i emulated_set1(int32_t v) { return (__m512i)by_lane<__v16si>([&](i
 #define _mm512_roundscale_ps emulated_round
 #define _mm512_scalef_ps emulated_scalef
 #define _mm512_dpbf16_ps emulated_dpbf16
+#define _mm512_dpwssd_epi32 emulated_dpwssd
 #define _mm512_dpbusd_epi32 emulated_dpbusd
 #define _mm512_permutexvar_ps(indices, v) __builtin_shuffle(v, (__v16si)(indices))
 #define _mm512_permutexvar_epi16(indices, v) __builtin_shuffle((__v32hu)(v), (__v32hu)(indices))

@@ -35,9 +35,13 @@ def test_linear_and_embed_match_float64_in_any_batch(kernels, rows, width, out, 
     matrix = normal(out, width).to(dtype)
     weight = kernels.pack(*matrix.split(out // 3 + 1))
     stored = kernels.embed(torch.arange(out), weight)
-    assert torch.equal(stored, matrix.float())
     y = kernels.linear(x, weight)
-    assert_close(y, x.double() @ stored.double().T)
+    if weight.data.is_floating_point():
+        assert torch.equal(stored, matrix.float())
+        assert_close(y, x.double() @ stored.double().T)
+    else:  # test_fixed_point.py checks this arithmetic's precision.
+        assert_close(stored, matrix)
+        torch.testing.assert_close(y.double(), x.double() @ matrix.double().T, atol=1e-3 * width**0.5, rtol=0)
     assert torch.equal(kernels.linear(x, weight, normal(out)), y + normal(out))
     for row in range(0, rows, 3):
         assert torch.equal(kernels.linear(x[row : row + 1], weight)[0], y[row])

@@ -94,7 +94,7 @@ def test_a_misspelt_back_end_is_refused(monkeypatch):
 @needs_avx2
 def test_the_int8_matmul_is_probed_only_for_a_model_that_uses_it(monkeypatch):
     linear = NativeKernels.linear
-    monkeypatch.setattr(NativeKernels, "linear", lambda k, x, w, *b: linear(k, x, w, *b) * (w.scales is None))
+    monkeypatch.setattr(NativeKernels, "linear", lambda k, x, w, *b: linear(k, x, w, *b) * (w.scheme is None))
     assert select_on_cpu()[0] != "reference"
     selection = select.select_kernels(torch.device("cpu"), torch.bfloat16, 2, quantization="auto", is_draft=True)
     assert selection.kernels.name == "reference" and "int8 matmul disagrees" in selection.warnings[0]
