@@ -92,7 +92,6 @@ class _Inbox:
 
 async def _receive(connection: socket.socket, inbox: _Inbox) -> bytes | str:
     loop = asyncio.get_running_loop()
-    message: bytes | str | None
     while (message := inbox.take()) is None:
         inbox.feed(await loop.sock_recv(connection, _READ_BYTES))
     return message

@@ -123,7 +123,7 @@ def _measure(load: Load, mode: Mode, target: Any, draft: Any) -> dict[str, float
     config = scheduler_config(load, mode)
     ray.get(target.load_stub.remote(stub_config(config), load.step_s))
     with ExitStack() as stack:
-        scheduler = ray.remote(SchedulerActor).options(**on_callers_node()).remote(_tokenizer_json(), None)
+        scheduler: Any = ray.remote(SchedulerActor).options(**on_callers_node()).remote(_tokenizer_json(), None)
         stack.callback(ray.kill, scheduler)
         client = SchedulerClient(scheduler)
         stack.callback(client.close)

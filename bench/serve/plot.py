@@ -2,7 +2,7 @@
 
 from math import nan
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -13,7 +13,7 @@ from .report import describe_limits
 from .summary import rate_label
 
 _LATENCIES = {"ttft": "time to first token", "itl": "time between chunks", "tpot": "time per output token"}
-_LINE_STYLES = {"median": "-", "p99": "--"}
+_LINE_STYLES: dict[str, Literal["-", "--"]] = {"median": "-", "p99": "--"}
 _LIMIT_STYLE: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1}
 
 

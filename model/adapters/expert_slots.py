@@ -68,7 +68,7 @@ class ExpertSlots:
         parts = range(len(self._columns))
         wanted_rows = sum(len(values) for part in parts for values in self._replaced(adapter, part).values())
         held_rows = sum(len(own.weight.data) * own.weight.out_features for own in self._replacements.get(slot, ()))
-        return (lora_values + (wanted_rows - held_rows) * self._in_features) * self._loras.dtype.itemsize
+        return int(lora_values + (wanted_rows - held_rows) * self._in_features) * self._loras.dtype.itemsize
 
     def _lora_rank(self, adapter: Adapter) -> int:
         """Returns the highest LoRA rank among these shards, to which the others are padded."""

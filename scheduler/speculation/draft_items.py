@@ -79,11 +79,10 @@ class DraftItemBuilder:
         if not sequence.states:
             return None
         end = sequence.target.num_computed
-        if (table := sequence.draft) is None:
-            start, blocks, fills_block = end - 1, [], False
-        else:
-            start, blocks = table.num_computed, table.blocks
-            fills_block = end // table.pool.block_size > start // table.pool.block_size
+        table = sequence.draft
+        start = end - 1 if table is None else table.num_computed
+        blocks = () if table is None else table.blocks
+        fills_block = table is not None and end // table.pool.block_size > start // table.pool.block_size
         # With nothing to guess, states wait until they fill a block, which the prefix cache can then keep.
         if not (count or fills_block):
             return None

@@ -1,5 +1,5 @@
 // This kernel multiplies by a bf16 matrix on a processor that has no bf16 products. It uses 16-bit integers, of which one
-// instruction multiplies twice as many as of floats. The error is about a tenth of that from rounding inputs to bf16.
+// instruction multiplies twice as many as of floats. The error is about an eighth of that from rounding inputs to bf16.
 //
 // The depth is cut into groups. Each row of inputs has a scale for each group, and each output's weights have one scale.
 // The scales bound a group's Euclidean norms, whose product bounds its sum, so that sum fits 32 bits and is exact.
@@ -18,16 +18,18 @@ inline int64_t fixed_group_size(int64_t depth) {
 }
 
 // Returns the smallest scale that keeps `count` values in 16 bits and their norm within `max_norm`, or NaN if one of them
-// is not finite. `count` is a multiple of 8.
+// is not finite. It is a power of two, so that all but the smallest bf16 values stay exact. `count` is a multiple of 8.
 inline float fixed_scale(const float* values, int64_t count, float max_norm) {
   __m256 maxima = _mm256_set1_ps(1e-30f), squares = _mm256_setzero_ps();
-  for (int64_t i = 0; i < count; i += 8) maxima = _mm256_max_ps(maxima, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), load8(values + i)));
+  for (int64_t i = 0; i < count; i += 8)
+    maxima = _mm256_max_ps(maxima, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), load8(values + i)));
   const float largest = max8(maxima), reciprocal = 1 / largest;  // The squares of the values themselves could overflow.
   for (int64_t i = 0; i < count; i += 8) {
     const __m256 ratios = load8(values + i) * reciprocal;
     squares = _mm256_fmadd_ps(ratios, ratios, squares);
   }
-  return largest * std::max(std::sqrt(sum8(squares)) / max_norm, 1.0f / 32767);
+  const float least = largest * std::max(std::sqrt(sum8(squares)) / max_norm, 1.0f / 32767);
+  return std::isnan(least) ? least : std::bit_cast<float>((std::bit_cast<uint32_t>(least) + 0x7FFFFF) & 0x7F800000);
 }
 
 inline void round_to_fixed(const float* values, int64_t count, float scale, int16_t* to) {
@@ -50,15 +52,13 @@ const float* padded_floats(const T* row, int64_t count) {
   return buffer.data();
 }
 
-// Converts one output's weights, and returns their scale. That is a power of two, so all but the smallest stay exact.
-// `to` has room for a multiple of 8.
+// Converts one output's weights, and returns their scale. `to` has room for a multiple of 8.
 inline float fix_weights(const bf16* row, int64_t in, int16_t* to) {
   const float* values = padded_floats(row, in);
   const int64_t padded = round_up(in, 8), group = fixed_group_size(round_up(in, 2));
   float scale = 0;
-  for (int64_t k = 0; k < in && scale == scale; k += group)
+  for (int64_t k = 0; k < in && !std::isnan(scale); k += group)
     scale = std::max(fixed_scale(values + k, std::min(group, padded - k), kMaxWeightNorm), scale);
-  scale = std::exp2(std::ceil(std::log2(scale)));
   round_to_fixed(values, padded, scale, to);
   return scale;
 }

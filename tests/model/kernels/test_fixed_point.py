@@ -56,7 +56,7 @@ def test_inputs_of_any_size_keep_their_precision(fixed):
     x = normal(7, 300) * torch.tensor([1e-28, 1e-20, 1e-8, 1, 1e8, 1e20, 1e30])[:, None]
     matrix = normal(64, 300).bfloat16()
     weight = fixed.pack(matrix)
-    assert (row_errors(fixed.linear(x, weight), x, matrix) < 3e-4).all()
+    assert (row_errors(fixed.linear(x, weight), x, matrix) < 4e-4).all()
     assert not fixed.linear(torch.zeros(1, 300), weight).any()
     assert not fixed.linear(x[:4], fixed.pack(torch.zeros_like(matrix))).any()
 

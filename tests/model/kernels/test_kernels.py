@@ -40,7 +40,7 @@ def test_linear_and_embed_match_float64_in_any_batch(kernels, rows, width, out, 
         assert torch.equal(stored, matrix.float())
         assert_close(y, x.double() @ stored.double().T)
     else:  # test_fixed_point.py checks this arithmetic's precision.
-        assert_close(stored, matrix)
+        torch.testing.assert_close(stored, matrix.float(), atol=2**-13 * float(matrix.abs().max()), rtol=0)
         torch.testing.assert_close(y.double(), x.double() @ matrix.double().T, atol=1e-3 * width**0.5, rtol=0)
     assert torch.equal(kernels.linear(x, weight, normal(out)), y + normal(out))
     for row in range(0, rows, 3):
