@@ -80,9 +80,9 @@ class _Inbox:
             raise EOFError
         self._unpacker.feed(received)
 
-    def take(self) -> Any:
+    def take(self) -> bytes | str | None:
         """Returns the next message if it is complete, and otherwise None."""
-        message = next(self._unpacker, None)
+        message: bytes | str | None = next(self._unpacker, None)
         if message is not None and len(message) > _MAX_IDLE_BUFFER_BYTES:  # msgpack's buffer never shrinks.
             rest = self._unpacker.read_bytes(_READ_BYTES)  # The last `recv` may have brought some of the next message.
             self._unpacker = self._new_unpacker()
