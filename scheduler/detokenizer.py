@@ -24,11 +24,15 @@ class Vocabulary:
         self._changed: dict[int, Token] = {}
         self._added = {token_id: token.special for token_id, token in tokenizer.get_added_tokens_decoder().items()}
         self._decoder: Any = tokenizer.decoder
+        # Both caches fill as tokens come, and so have at most an entry for each token of the vocabulary.
+        self._tokens: dict[int, Token] = {}
+        self._lone_texts: dict[str, str] = {}  # This has the text of a spelling that is decoded alone.
 
     def changed_by(self, own: OwnTokens) -> "Vocabulary":
         vocabulary = copy(self)
         vocabulary._changed = own.changed
         vocabulary._decoder = own.decoder
+        vocabulary._lone_texts = {}
         return vocabulary
 
     def changes_to(self, other: "Vocabulary") -> OwnTokens:
@@ -38,9 +42,19 @@ class Vocabulary:
     def token(self, token_id: int) -> Token:
         if token_id in self._changed:
             return self._changed[token_id]
-        return Token(self.tokenizer.id_to_token(token_id), token_id in self._added, self._added.get(token_id, False))
+        if (token := self._tokens.get(token_id)) is None:
+            spelling = self.tokenizer.id_to_token(token_id)
+            token = self._tokens[token_id] = Token(spelling, token_id in self._added, self._added.get(token_id, False))
+        return token
 
     def decode(self, spellings: list[str]) -> str:
+        if len(spellings) != 1:
+            return self._decode(spellings)
+        if (text := self._lone_texts.get(spellings[0])) is None:
+            text = self._lone_texts[spellings[0]] = self._decode(spellings)
+        return text
+
+    def _decode(self, spellings: list[str]) -> str:
         return str(self._decoder.decode(spellings)) if self._decoder else " ".join(spellings)
 
 

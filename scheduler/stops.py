@@ -60,7 +60,7 @@ class StopChecker:
             self._unshown += self._detokenizer.add(token_id)
         if self.finish is not None:
             self._unshown += self._detokenizer.peek()
-        if self._num_tokens >= rules.min_tokens:
+        if rules.stop_strings and self._num_tokens >= rules.min_tokens:
             self._cut_at_stop_string(checked)
 
     def _cut_at_stop_string(self, checked: int) -> None:

@@ -95,6 +95,10 @@ class AcceptanceModel:
 
     def score(self, candidates: Sequence[Candidate]) -> ScoredToken:
         """Returns the likeliest token among the sources' guesses for one position."""
+        if len(candidates) == 1:  # This is the usual case, for which the rest comes down to a sigmoid.
+            source, token_id, log_odds, bucket = candidates[0]
+            own = exp(min(_MAX_LOG_ODDS, log_odds + (self._biases[source] + self._biases[source, bucket])))
+            return ScoredToken(token_id, source, {token_id: own / (1 + own)}, candidates)
         guessed = [candidate.token_id for candidate in candidates]
         drafted = next((c.token_id for c in candidates if c.source == self._draft_source), None)
         odds = dict.fromkeys(guessed, 0.0)

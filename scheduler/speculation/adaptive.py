@@ -1,7 +1,7 @@
 """The default policy. It drafts and verifies a token only if that should save more time than it costs."""
 
 from collections import Counter, abc, defaultdict
-from collections.abc import Iterator
+from functools import lru_cache
 
 from ...core.draft_spec import DraftSpec
 from ...core.messages import DraftItem, EarlyExit
@@ -19,22 +19,26 @@ _PROBES_AFTER_READING = 3  # Once the draft has read a sequence, a few probes co
 _INDEPENDENCE = 0.75  # The draft's mistakes are taken to be this independent of a lookup's.
 _HORIZON = 128  # An answer is taken to go on for this many tokens, unless max_tokens ends it sooner.
 _LOADING_HORIZON = 8  # An own draft that is being loaded is taken to be there after this many tokens.
+_NUM_CACHED = 256  # A step's sequences mostly ask the same few questions, so this many answers are kept.
 
 
+@lru_cache(_NUM_CACHED)
 def _row_costs(
     costs: StepCosts, count: int, acceptance: float, num_drafted: int, num_sharing: int
-) -> Iterator[tuple[float, float]]:
-    """Yields, for each token that the draft may guess, the cost of verifying it and its share of a draft pass.
+) -> tuple[tuple[float, float], ...]:
+    """Returns, for each token that the draft may guess, the cost of verifying it and its share of a draft pass.
 
     The `num_drafted` sequences fill the step, and the `num_sharing` of them that use this draft share its passes.
     Fewer of the others are left at each depth.
     """
     share_left = 1.0
     their_rows = 0.0
+    rows = []
     for depth in range(count):
         their_rows += (num_drafted - 1) * share_left * acceptance
-        yield costs.row(depth + int(their_rows)), costs.draft_pass / (1 + (num_sharing - 1) * share_left)
+        rows.append((costs.row(depth + int(their_rows)), costs.draft_pass / (1 + (num_sharing - 1) * share_left)))
         share_left *= acceptance
+    return tuple(rows)
 
 
 def step_savings(
@@ -71,6 +75,9 @@ def step_savings(
     return saved_s, tokens_per_step
 
 
+_savings_without_lookups = lru_cache(_NUM_CACHED)(step_savings)
+
+
 def _saved_s(
     builder: DraftItemBuilder, guesses: Guesses, count: int, costs: StepCosts, num_drafted: int, num_sharing: int
 ) -> float:
@@ -81,7 +88,8 @@ def _saved_s(
     sequence = guesses.sequence
     acceptance = guesses.sources.adapter.acceptance.draft_acceptance
     found = guesses.worth_verifying
-    saved_s, tokens_per_step = step_savings(builder.spec, acceptance, count, costs, num_drafted, num_sharing, found)
+    case = (builder.spec, acceptance, count, costs, num_drafted, num_sharing)
+    saved_s, tokens_per_step = step_savings(*case, found) if found else _savings_without_lookups(*case)
     horizon = _LOADING_HORIZON if sequence.awaits_own_draft and sequence.is_decoding else _HORIZON
     num_steps = max(1, min(sequence.num_tokens_left, horizon) * costs.speedup / tokens_per_step)
     return saved_s - costs.drafting(num_rows=builder.backlog(sequence)) / num_steps
@@ -94,6 +102,13 @@ def _paying(builder: DraftItemBuilder, counts: dict[Guesses, int], costs: StepCo
     share_s = costs.drafting(1 / num_drafted, 1 / len(counts))
     chosen = [guesses for guesses in counts if saved_s[guesses] > -share_s]
     return chosen if sum(saved_s[guesses] for guesses in chosen) > share_s * (len(counts) - len(chosen)) else []
+
+
+@lru_cache(_NUM_CACHED)
+def _early_exit(acceptance: float, exponent: float, count: int, costs: StepCosts, num_drafted: int) -> EarlyExit:
+    rows = _row_costs(costs, count, acceptance, num_drafted, 1)
+    thresholds = tuple((row_s + costs.draft_row) / (acceptance * costs.token_value) for row_s, _ in rows)
+    return EarlyExit(thresholds[1:], exponent=exponent)
 
 
 def _is_predicted(builder: DraftItemBuilder, guesses: Guesses) -> bool:
@@ -171,10 +186,7 @@ class AdaptivePolicy(FixedPolicy):
 
     def early_exit(self, guesses: Guesses, count: int, costs: StepCosts, num_drafted: int) -> EarlyExit:
         model = guesses.sources.adapter.acceptance
-        rate = model.draft_acceptance
-        rows = _row_costs(costs, count, rate, num_drafted, 1)
-        thresholds = tuple((row_s + costs.draft_row) / (rate * costs.token_value) for row_s, _ in rows)
-        return EarlyExit(thresholds[1:], exponent=model.confidence_exponent)
+        return _early_exit(model.draft_acceptance, model.confidence_exponent, count, costs, num_drafted)
 
     def call_limits(self, items: dict[Guesses, DraftItem], costs: StepCosts, exposure: float) -> tuple[float, int]:
         rates = [guesses.sources.adapter.acceptance.draft_acceptance for guesses in items]
