@@ -56,9 +56,13 @@ class DraftAssigner:
             self._reviewed = batch
             self._num_steps = 0
 
+    def is_concerned(self, sequence: Sequence) -> bool:
+        """True if the sequence has an own draft, or has yet to be moved off one."""
+        return sequence.own_draft is not None or sequence.draft_id != self.fallback or sequence.awaits_own_draft
+
     def assign(self, sequence: Sequence, cache: DraftCache | None) -> None:
         """Moves a sequence that is in no plan to the draft that it should use, where the drafter's traits allow it."""
-        if sequence.own_draft is None and sequence.draft_id == self.fallback and not sequence.awaits_own_draft:
+        if not self.is_concerned(sequence):
             return
         slots = self.slots
         if sequence.own_draft is not None and (error := slots.error(sequence.own_draft.digest)):

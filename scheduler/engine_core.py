@@ -65,7 +65,7 @@ class EngineCore:
         self._compiling: dict[int, Request] = {}  # These requests reach the scheduler once their grammar is compiled.
         self._background = BackgroundTasks(self._on_task_done)
         self._step_loop: asyncio.Task[None] | None = None
-        self._verifying: dict[Plan, Proposals] = {}  # The target takes these in order, so a crash is the first one's.
+        self._verifying: dict[Plan, Proposals] = {}  # The target takes these in order.
         self._decode_times = StepTimes()
         self._prefill_times = StepTimes()
         self._host_time = HostTime()
@@ -202,8 +202,9 @@ class EngineCore:
 
     def _on_target_lost(self, reason: str) -> None:
         if self._verifying:
-            plan, proposals = next(iter(self._verifying.items()))
-            self._outputs.put(self.scheduler.record_crash(plan, proposals, reason))
+            plan, *later = self._verifying
+            ahead = next((other for other in later if other.is_ahead), None)
+            self._outputs.put(self.scheduler.record_crash(plan, self._verifying[plan], reason, ahead))
         self._loader.record_crash(reason)
         self.scheduler.new_epoch()
 

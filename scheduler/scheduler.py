@@ -163,8 +163,9 @@ class Scheduler:
         """
         if not self._config.runs_ahead or self._quarantine.running:
             return False
-        # Own drafts are assigned between steps, and a draft that reads the target's states cannot catch up later.
-        if self.drafts.is_active or (self._draft_cache is not None and self._draft_cache.spec.reads_states):
+        # A draft that reads the target's states cannot catch up later, and own drafts are assigned between steps.
+        shared_draft = self._config.draft_spec
+        if (shared_draft is not None and shared_draft.reads_states) or self._may_step_use_own_draft():
             return False
         num_full = 0
         for sequence in self._running:
@@ -176,6 +177,14 @@ class Scheduler:
             return False
         saved_s = self._proposer.savings(self._running) if self._may_speculate() else 0.0
         return saved_s <= host_time.seconds(len(self._running))
+
+    def _may_step_use_own_draft(self) -> bool:
+        """True if a sequence that runs, or that the next step may admit, has to do with an own draft."""
+        if not self.drafts.is_active:
+            return False
+        num_seats = self._config.max_num_seqs - len(self._running)
+        admissible = islice(self._waiting, num_seats and num_seats + _MAX_PASSED_OVER)
+        return any(map(self.drafts.is_concerned, chain(self._running, admissible)))
 
     def plan(self, is_microbatch: bool = False, is_ahead: bool = False) -> Plan | None:
         """Plans the next step, if anything can run.
@@ -194,7 +203,7 @@ class Scheduler:
         if not plan.scheduled:
             # A quarantined sequence may just have been admitted, or have preempted itself.
             has_changed = had_quarantine or self._quarantine.running
-            return self.plan() if has_changed and not self._has_plan_in_flight() else None
+            return self.plan(is_ahead=is_ahead) if has_changed and not self._has_plan_in_flight() else None
         if self._target_pools.states is not None:  # This follows admission, so snapshots get only the slots left over.
             for scheduled in plan.scheduled:
                 self._begin_state_step(scheduled)
@@ -427,12 +436,15 @@ class Scheduler:
             updates += self.end(request_id, Finish("error", error=error))
         return updates
 
-    def record_crash(self, plan: Plan, proposals: Proposals, reason: str) -> list[Update]:
-        """Counts a lost target against the step that it was running, and fails a request that ran alone in it."""
+    def record_crash(self, plan: Plan, proposals: Proposals, reason: str, ahead: Plan | None = None) -> list[Update]:
+        """Counts a lost target against the step that it was running, and fails a request that ran alone in it.
+
+        `ahead` is a step that was sent ahead. The target may have begun it before it replied to the first.
+        """
         updates = []
-        for scheduled in plan.live():
-            sequence = scheduled.sequence
-            position = scheduled.end + len(proposals.get(scheduled, NO_PROPOSAL).token_ids)
+        live = plan.live() + (ahead.live() if ahead else [])
+        positions = {s.sequence: s.end + len(proposals.get(s, NO_PROPOSAL).token_ids) for s in live}
+        for sequence, position in positions.items():
             if self._quarantine.record_crash(sequence, position):
                 times = self._quarantine.crash_count(sequence)
                 error = f"the target was lost {times} times while it ran this request: {reason}"

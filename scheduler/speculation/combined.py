@@ -127,14 +127,14 @@ class CombinedProposer:
         if not self._is_adaptive:  # Every guess is to be proposed.
             return inf
         if not (size := len(running)):
-            return inf if self._builder else 0.0  # The draft may want to read the first prompts.
+            return inf if self._has_shared_draft else 0.0  # The draft may want to read the first prompts.
         context = self._cost_model.target.context(len(sequence.token_ids) for sequence in running)
         costs = self._costs(size, size, context)
         return max(self._lookup_savings(running, costs), self._draft_savings(running, costs))
 
     def _draft_savings(self, running: list[Sequence], costs: StepCosts) -> float:
         """A poor draft is priced as a fair one, since it gets no chance to show a change while steps run ahead."""
-        if self._builder is None:
+        if self._builder is None or not self._has_shared_draft:  # No step with an own draft runs ahead.
             return 0.0
         spec = self._builder.spec
         size = costs.num_sequences

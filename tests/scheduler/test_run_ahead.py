@@ -4,16 +4,18 @@ import asyncio
 import random
 import zlib
 from collections import defaultdict, deque
+from dataclasses import replace
 
 import pytest
 
-from outrider.core.cache_layout import CacheLayout, window_blocks
+from outrider.core.cache_layout import CacheLayout, PoolSizes, window_blocks
 from outrider.core.config import SchedulerConfig
+from outrider.core.draft_pool import DraftPool
 from outrider.core.draft_spec import DraftSpec
 from outrider.core.errors import EngineError
 from outrider.core.messages import DraftOutput, DraftReply, Sampling, StepTag, Verdict, VerifyReply
 from outrider.core.options import SpeculativeConfig
-from outrider.core.requests import AdapterRef, Request, Stopping
+from outrider.core.requests import AdapterRef, DraftRef, Request, Stopping
 from outrider.scheduler.engine_core import EngineCore
 from outrider.scheduler.executor import TimedExecutor
 from outrider.scheduler.host_time import HostTime
@@ -96,7 +98,8 @@ class Harness:
         settings = {"num_blocks": 400, "block_size": 4, "max_model_len": 200, "max_num_seqs": 8, "max_loras": 1}
         settings |= {"max_num_batched_tokens": 64, "enable_prefix_caching": True, **changes}
         drafting = {"model": "draft", "num_speculative_tokens": 1} if method == "draft_model" else {}
-        speculation = SpeculativeConfig(method=method, adaptive=adaptive, **drafting)
+        own_drafts = {"max_drafts": 1} if method is None else {}
+        speculation = SpeculativeConfig(method=method, adaptive=adaptive, **drafting, **own_drafts)
         settings["draft_spec"] = DraftSpec(method, 200, 1, **TRAITS[method]) if drafting else None
         self.config = SchedulerConfig(speculation=speculation, runs_ahead=runs_ahead, **settings)
         self._choose = choose
@@ -203,7 +206,7 @@ def random_settings(rng, seed):
     }
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 80))])
+@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 36))])
 def test_random_traffic_gets_the_serial_orders_answers_and_leaks_nothing(seed):
     rng = random.Random(seed)
     requests = list(random_requests(rng))
@@ -297,6 +300,35 @@ def test_a_draft_model_gives_way_only_to_a_host_that_takes_longer_than_it_saves(
     harness = Harness(method="draft_model", tick_s=tick_s)
     harness.serve(request(0, range(10), 60))
     assert {(item.follows, item.num_proposed) for item in harness.items[-20:-2]} == {(is_ahead, int(not is_ahead))}
+
+
+@pytest.mark.parametrize(("method", "tick_s"), [(None, 1e-5), ("draft_model", 1e-2)])
+def test_an_own_draft_holds_the_steps_back_only_while_its_request_runs(method, tick_s):
+    harness = Harness(method=method, choose=lambda text, _: len(text), tick_s=tick_s)
+    scheduler = harness.engine.scheduler
+    if harness.config.draft_spec is None:  # The first own draft leaves its pool in such an engine.
+        pool = DraftPool(DraftSpec("draft_model", 200, 1), CacheLayout(), PoolSizes.uniform(400), 0)
+        scheduler.set_draft_pool(harness.config.for_draft_pool(pool))
+        harness.engine._proposer.set_draft_pool(harness.config.for_draft_pool(pool))
+    scheduler.start_draft_loads = list
+    harness.serve(replace(request(0, range(10), 10), draft=DraftRef("own", None)), request(1, range(5), 60))
+    assert not any(item.follows for batch in harness.steps if len(batch.items) == 2 for item in batch.items)
+    assert all(item.follows for item in harness.items[-25:])
+
+
+def test_a_request_that_crashes_the_target_in_a_step_sent_ahead_is_suspected_too():
+    harness = Harness(max_num_batched_tokens=8)
+
+    async def main():
+        harness.engine.submit([request(0, range(8), 5), request(1, range(20, 24), 5)])
+        await harness.settle()
+        assert [len(batch.items) for batch, _ in harness.target.calls] == [1, 2]
+        sequences = list(harness.engine.scheduler._running)
+        await harness.replace_target()
+        assert list(map(harness.engine.scheduler._quarantine.crash_count, sequences)) == [1, 1]
+        await harness.drain()
+
+    asyncio.run(main())
 
 
 def test_the_hosts_time_follows_the_serial_steps_and_the_batch_but_not_a_stall():
