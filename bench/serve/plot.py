@@ -46,7 +46,7 @@ def write_plot(path: Path, summary: dict[str, Any], config: ServeConfig, title: 
         panels["ttft"].yaxis.set_major_formatter("{x:g}")
         panels["ttft"].yaxis.set_minor_formatter(LogFormatter())
     for key in ("itl", "tpot", "throughput"):
-        panels[key].set_ylim(bottom=0)
+        panels[key].set_ylim(0, 1.05 * panels[key].get_ylim()[1])
     panels["throughput"].set_ylabel("output tokens/s")
     panels["attainment"].set_ylim(-3, 103)
     panels["attainment"].set_ylabel("requests within the limits, %" if config.goodput else "requests answered, %")

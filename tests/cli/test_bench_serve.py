@@ -4,6 +4,7 @@ tests/deploy/test_openai_api.py runs it against a real one.
 """
 
 import json
+import signal
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -12,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from matplotlib.image import imread
 
+from outrider.bench.serve.sending import send_run
 from outrider.cli.main import main
 
 KEY = "sesame"
@@ -154,6 +156,23 @@ def test_a_server_that_answers_nothing_is_an_error_after_the_files_are_written(b
     result = bench(["full"], "--num-prompts", 2, "--plot", tmp_path / "plot.svg", status=1)
     assert result["summary"]["one"]["rates"]["inf"]["failed"] == 2 and (tmp_path / "plot.svg").exists()
     assert "error: every request to one failed" in capsys.readouterr().err
+
+
+def test_an_interruption_keeps_the_runs_that_every_server_had_finished(bench, server, monkeypatch, capsys):
+    started = []
+
+    async def interrupt_the_fourth_run(*arguments):
+        started.append(arguments)
+        if len(started) == 4:
+            signal.raise_signal(signal.SIGTERM)  # Unlike SIGINT, a background job does not ignore it.
+        return await send_run(*arguments)
+
+    monkeypatch.setattr("outrider.bench.serve.run.send_run", interrupt_the_fourth_run)
+    flags = ["--url", f"two={server.url}", "--request-rate", 500, 1000, "--num-prompts", 2, "--goodput", "ttft:60000"]
+    result = bench(["x"], *flags, status=143)
+    assert {name: list(rates) for name, rates in result["rounds"].items()} == {"one": ["500"], "two": ["500"]}
+    printed = capsys.readouterr().out
+    assert "was interrupted" in printed and "500 requests/s, the highest that was tried" in printed
 
 
 @pytest.mark.slow
