@@ -52,8 +52,8 @@ class Weight:
     data: Tensor
     out_features: int
     in_features: int
-    scales: Tensor | None = None  # [out_features] float32
-    model_dtype: torch.dtype | None = None  # A kernel may round its inputs to this. A plain weight's data has it.
+    scales: Tensor | None = None  # [out_features] float32; a plain weight in fixed point has them too
+    model_dtype: torch.dtype | None = None  # A kernel may round its inputs to this. A plain weight came in it.
     scheme: Scheme | None = None
     group_scales: Tensor | None = None  # [out_features, depth / group_size]
     zeros: Tensor | None = None  # [out_features, depth / group_size] int8

@@ -33,6 +33,15 @@ def test_the_error_is_far_below_that_of_rounding_the_inputs_to_bfloat16(fixed, d
     assert error.mean() < rounded.mean() / 5
 
 
+@pytest.mark.parametrize(("outlier", "bound"), [(400, 0.002), (4000, 0.015)])
+def test_an_outlier_without_weights_costs_precision_in_proportion_to_its_size(fixed, outlier, bound):
+    x = normal(16, 2048)
+    x[:, 5] = outlier
+    matrix = normal(256, 2048).bfloat16()
+    matrix[:, 5] = 0
+    assert row_errors(fixed.linear(x, fixed.pack(matrix)), x, matrix).mean() < bound
+
+
 def test_nearly_every_weight_keeps_its_exact_value(fixed):
     matrix = (normal(64, 2048) * 10 ** torch.linspace(-20, 20, 64)[:, None]).bfloat16()
     stored = fixed.embed(torch.arange(64), fixed.pack(matrix))
