@@ -42,10 +42,11 @@ dtype = getattr(torch, sys.argv[2])
 # This is "decoding", "model", "attention", "wide-heads", "quantized", "all", or the path of another matmul.py
 what = sys.argv[3]
 tiles = read_tiles(capability, dtype)
-if what == "decoding":  # Only the first tiles are kept, and they still launch every kernel.
-    matmul, attention = (replace(listed[0], max_rows=None) for listed in (tiles.matmul, tiles.attention))
-    first_tiles = replace(tiles, matmul=(matmul,), attention=(attention,), on_trial={})
-    jobs = list(compile_ahead.model_jobs(first_tiles, dtype, models.MIXTRAL_4_LAYERS))
+if what == "decoding":  # These are the kernels that most of a dense model's step is spent in.
+    jobs = [
+        partial(compile_ahead.launch_attention, tiles, dtype, models.attention_of(models.LLAMA_8B), 1),
+        partial(compile_ahead.launch_matmul, tiles, dtype, 4096, 1),
+    ]
 elif what == "model":
     jobs = [
         *compile_ahead.model_jobs(tiles, dtype, models.MIXTRAL_4_LAYERS),
@@ -74,9 +75,9 @@ elif what == "all":
 else:
     jobs = [partial(launch_other_matmul, what, *case) for case in ((4096, False), (4096, True), (ODD_DEPTH, False))]
 
-if what in ("decoding", "model"):
+if what == "model":
     jobs.append(partial(compile_ahead.launch_recurrence, tiles, models.QWEN3_5_RECURRENCE))
-if what in ("decoding", "model", "all"):
+if what in ("model", "all"):
     jobs.append(partial(compile_ahead.launch_quantized, tiles, dtype, "int4", 1))
     jobs.append(partial(compile_ahead.launch_quantized, tiles, dtype, "int4", 1, REAL.quantized_mixture[0]))
 
