@@ -26,7 +26,7 @@ from .attention_plan import (
     visible_range,
 )
 from .cache_elements import E4M3_PER_HALF, load_cached
-from .launch import launch
+from .launch import MAX_REGISTERS, launch
 from .tiles import Tiles
 
 WORKSPACE_BYTES = 2**27  # The splits' results take at most this. A tile that finds no room there is not split.
@@ -301,6 +301,6 @@ def attention(
     )  # fmt: skip
     launch(
         _merge_splits_kernel, (num_rows, head_blocks), plan, *workspace, *output, num_rows,
-        **shape, HEADS_BLOCK=heads_block,
+        **shape, HEADS_BLOCK=heads_block, maxnreg=MAX_REGISTERS,
     )  # fmt: skip
     return y

@@ -12,13 +12,12 @@ from torch import Tensor
 from ....core.model_spec import Activation
 from ..operands import LoraStack, RowSlots
 from .groups import find_tile, most_tiles, sort_into_groups
-from .launch import launch
+from .launch import MAX_REGISTERS, launch
 from .rowwise import activation_arguments, gated
 from .tiles import Tiles
 
 _RANKS = tl.constexpr(16)  # The kernels take this many LoRA ranks at a time.
 _MIN_GROUPS = 32  # Every number of groups up to this one shares a compiled kernel.
-_MAX_REGISTERS = 255  # Without a limit, ptxas spills a few values to fit one more program on a multiprocessor.
 _UNALIGNED_DEPTH = 32  # If the depth is no multiple of 16, Triton loads single values, and a deeper tile spills.
 
 
@@ -158,7 +157,7 @@ def expand_constants(tiles: Tiles, activation: Activation | None) -> dict[str, i
     """With an activation, a program has half a tile of gates, and the values that they gate."""
     tile = tiles.lora
     columns = tile.columns if activation is None else tile.columns // 2
-    return {"ROWS": tile.rows, "COLUMNS": columns, "num_warps": tile.warps, "maxnreg": _MAX_REGISTERS}
+    return {"ROWS": tile.rows, "COLUMNS": columns, "num_warps": tile.warps, "maxnreg": MAX_REGISTERS}
 
 
 def new_result(y: Tensor, activation: Activation | None, dtype: torch.dtype) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ....core.model_spec import Activation
 from ..operands import Routing, Weight
 from .groups import most_tiles
-from .launch import launch
+from .launch import MAX_REGISTERS, launch
 from .rowwise import activation_arguments, gated
 from .tiles import MatmulTile, Tiles, tile_for
 
@@ -24,7 +24,6 @@ _PIECE_COLUMNS = 128  # Pieces are counted as if tiles were this wide, so that t
 _MIN_PIECE = 256
 _MAX_TILE_DEPTH = 128
 _MAX_SPLIT_TILES = 2**14
-_MAX_REGISTERS = 255  # Without this limit, ptxas picks a lower one for some tiles, and spills to meet it.
 _FULL_SHARE = 0.75  # Tiles that occupy this share of the multiprocessors are not split, since pieces cost traffic.
 _FULL_SHARE_OF_EXPERTS = 2  # This is higher, because some tiles in a grid for experts get no pairs.
 
@@ -207,6 +206,6 @@ def linear(
     launch(
         _matmul_kernel, work.grid, inputs, weight.data, bias, activation and activation_arguments(activation), work.y,
         work.pieces, arrivals, len(x), width, depth, work.piece_depth, work.pieces_per_program, **tile_constants(tile),
-        maxnreg=_MAX_REGISTERS,
+        maxnreg=MAX_REGISTERS,
     )  # fmt: skip
     return work.y
