@@ -103,6 +103,7 @@ def _calls(connection: socket.socket) -> Iterator[bytes]:
     while True:
         while (call := inbox.take()) is None:
             inbox.feed(connection.recv(_READ_BYTES))
+        assert isinstance(call, bytes)
         yield call
 
 

@@ -28,6 +28,7 @@ struct Attention {
   const int64_t* spans;  // This is [row][first, last], or null for a causal mask.
 
   static constexpr int kMaxQueries = 6;
+  static constexpr int kPrefillQueries = kMaxRows;  // Where registers allow, a long run of queries takes taller tiles.
   static constexpr int64_t kRowsInTask = 4 * kMaxQueries;
   static constexpr int64_t kMaxWidened = 1 << 21;  // A thread's copy of an fp8 context has about this many elements at most.
 
@@ -76,10 +77,15 @@ struct Attention {
   // It clobbers up to 7 entries after the scores.
   float softmax_in_place(float* scores, int64_t count, int64_t head) const {
     std::fill_n(scores + count, 7, scores[0]);
-    __m256 maxima = load8(scores), totals = _mm256_setzero_ps();
-    for (int64_t j = 8; j < count; j += 8) maxima = _mm256_max_ps(maxima, load8(scores + j));
-    const float max_score = max8(maxima);
-    for (int64_t j = 0; j < count; j += 8) {
+    __m256 maxima = load8(scores), others = maxima, totals = _mm256_setzero_ps();  // Two chains hide the latency.
+    for (int64_t j = 8; j < count; j += 8) std::swap(others, maxima = _mm256_max_ps(maxima, load8(scores + j)));
+    const float max_score = max8(_mm256_max_ps(maxima, others));
+    int64_t j = 0;
+    for (; j + kLanes <= count; j += kLanes) {  // The total has 8 lanes whatever the vectors' width.
+      store(scores + j, exp_lanes((load(scores + j) - max_score) * scale));
+      for (int lane = 0; lane < kLanes; lane += 8) totals += load8(scores + j + lane);
+    }
+    for (; j < count; j += 8) {
       const __m256 weights = exp8((load8(scores + j) - max_score) * scale);
       _mm256_storeu_ps(scores + j, weights);
       totals += _mm256_and_ps(weights, _mm256_castsi256_ps(first_lanes(count - j)));
@@ -105,7 +111,7 @@ struct Attention {
   // numbered by row, then by head within the group. Each one's sums still run over its own positions, in their order.
   template <int kCount = kMaxQueries, class T>
   void attend(Blocks<T> blocks, int64_t count, int64_t first, int64_t kv_head) const {
-    if constexpr (kCount > 1)
+    if constexpr (kCount > 1 && kCount <= kMaxQueries)
       if (count < kCount) return attend<kCount - 1>(blocks, count, first, kv_head);
     const int64_t group = heads / kv_heads, half_block = block_size * d;
     const auto head_at = [&](int q) { return kv_head * group + (first + q) % group; };
@@ -188,7 +194,10 @@ struct Attention {
       if ((bottom - top) * group > 2 * kMaxQueries && 2 * context * d < kMaxWidened)
         return attend_rows(widened_copy(blocks, top, bottom), top, bottom, kv_head);
     }
-    for (int64_t first = top * group; first < bottom * group; first += kMaxQueries)
+    int64_t first = top * group;
+    for (; first + kPrefillQueries <= bottom * group; first += kPrefillQueries)
+      attend<kPrefillQueries>(blocks, kPrefillQueries, first, kv_head);
+    for (; first < bottom * group; first += kMaxQueries)
       attend(blocks, std::min<int64_t>(kMaxQueries, bottom * group - first), first, kv_head);
   }
 

@@ -93,11 +93,7 @@ struct FixedPointProduct : Product<int16_t, int16_t> {
         std::memcpy(inputs + scale_at(first, top + r), &scale, sizeof scale);
         int16_t rounded[kMaxFixedGroup];
         round_to_fixed(row + first, padded, scale, rounded);
-        for (int64_t begin = first; begin < end; begin += block) {
-          const int64_t length = std::min(block, end - begin);
-          int16_t* to = inputs + begin * rows + top * length + 2 * r;
-          for (int64_t k = 0; k < length; k += 2) std::memcpy(to + k * height, rounded + begin - first + k, 4);
-        }
+        for (int64_t begin = first; begin < end; begin += block) place(rounded + begin - first, begin, top, height, r, inputs);
       }
     }
   }

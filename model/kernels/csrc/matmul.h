@@ -63,13 +63,13 @@ inline float* zeroed_sums(int64_t count) {
 template <class W, class X = float>
 struct Product {
   using Buffer = X;
-  static constexpr int kG = kGroup<W>, kWidth = kStripe;
+  static constexpr int kG = kGroup<W>, kWidth = kStripe, kMaxBlock = 512;
   const W* w;
   int64_t rows, in, depth, tiles, block;
 
   Product(const W* w, int64_t rows, int64_t in, int64_t /* expert */)
       : w(w), rows(rows), in(in), depth(round_up(in, kG)), tiles(ceil_div(rows, kMaxRows)) {
-    const int64_t max_block = has_short_blocks() ? 64 / sizeof(W) : 512;
+    const int64_t max_block = has_short_blocks() ? 64 / sizeof(W) : kMaxBlock;
     block = round_up(ceil_div(depth, ceil_div(depth, max_block)), kG);
   }
 
@@ -88,14 +88,20 @@ struct Product {
     for (int64_t r = 0; r < height; ++r) {
       const float* row = row_at(top + r);
       for (int64_t begin = 0; begin < depth; begin += block) {
-        const int64_t length = std::min(block, depth - begin), whole = std::min(length, in - begin) / kG * kG;
-        const float* from = row + begin;
-        X* to = inputs + begin * rows + top * length + r * kG;
-        for (int64_t k = 0; k < whole; k += kG)
-          for (int g = 0; g < kG; ++g) narrow(from[k + g], to + k * height + g);
-        if (whole < length) narrow(from[whole], to + whole * height), narrow(0.0f, to + whole * height + 1);
+        const int64_t count = std::min(block, in - begin);
+        X rounded[kMaxBlock + 1];
+        for (int64_t k = 0; k < count; ++k) narrow(row[begin + k], rounded + k);  // Apart from `place`, this is vectorized.
+        rounded[count] = X{};
+        place(rounded, begin, top, height, r, inputs);
       }
     }
+  }
+
+  // Copies the block that starts at `begin` to its place as row r of a tile.
+  void place(const X* values, int64_t begin, int64_t top, int64_t height, int64_t r, X* inputs) const {
+    const int64_t length = std::min(block, depth - begin);
+    X* to = inputs + begin * rows + top * length + r * kG;
+    for (int64_t k = 0; k < length; k += kG) std::memcpy(to + k * height, values + k, kG * sizeof(X));
   }
 
   // Returns the [rows][kStripe] sums of one stripe, in a buffer of this thread. It prefetches the start of `next_stripe`.

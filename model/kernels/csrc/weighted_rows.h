@@ -32,19 +32,19 @@ inline void add_weighted_rows(Strided<float> out, Strided<const float> weights, 
     using Lanes = decltype(broadcast_lanes<kWidth>(0));
     for (; i + kWidth * kVecs <= n; i += kWidth * kVecs) {
       Lanes sums[kRows * kVecs];
-#pragma GCC unroll 12
+#pragma GCC unroll 24
       for (int s = 0; s < kRows * kVecs; ++s) sums[s] = load_lanes<kWidth>(out[s / kVecs] + i + s % kVecs * kWidth);
       for (int64_t j = 0; j < count; ++j) {
         for (size_t at = 0; at < kWidth * kVecs; at += 64 / sizeof(T))
           __builtin_prefetch(next_rows + j * rows.stride + i + at);
         Lanes terms[kVecs];
-#pragma GCC unroll 12
+#pragma GCC unroll 24
         for (int s = 0; s < kRows * kVecs; ++s) {
           if (s < kVecs) terms[s] = load_lanes<kWidth>(rows[j] + i + s * kWidth);
           add_product(sums[s], broadcast_lanes<kWidth>(weights[s / kVecs][j]), terms[s % kVecs]);
         }
       }
-#pragma GCC unroll 12
+#pragma GCC unroll 24
       for (int s = 0; s < kRows * kVecs; ++s) {
         float* to = out[s / kVecs] + i + s % kVecs * kWidth;
         if constexpr (kWidth == 8) _mm256_storeu_ps(to, sums[s]);
