@@ -22,6 +22,9 @@ from .base import DraftModel
 from .context import ConfigKeys, DraftContext
 from .hints import StoredPhrases
 
+# A fine-tune's own draft is often right for this long. With the newest token, that fills a tile of the CPU's matmul.
+_ADAPTIVE_MAX_TOKENS = 11
+
 
 class _TrainedKeys(ConfigKeys):
     """The key that `outrider train` adds to a draft's config."""
@@ -42,7 +45,10 @@ class LanguageModel(DraftModel):
     @classmethod
     def configure(cls, context: DraftContext) -> DraftConfig[ModelSpec]:
         model = read_spec(context.folder, context.name)
-        spec = DraftSpec(cls.method, context.max_model_len(model.max_positions), context.max_tokens())
+        # A recurrent layer's state grows with the longest proposal, and a fixed length would pay for every row.
+        is_free = context.options.speculation.adaptive and not context.target.cache_layout().state_bytes
+        max_tokens = context.max_tokens(_ADAPTIVE_MAX_TOKENS if is_free else None)
+        spec = DraftSpec(cls.method, context.max_model_len(model.max_positions), max_tokens)
         stored = context.read_keys(_TrainedKeys).outrider_phrases
         vocab_size = shared_vocab_size(model.vocab_size, context.target.spec.vocab_size)
         phrases = tuple(tuple(phrase) for phrase in (stored.phrases if stored else ()) if max(phrase) < vocab_size)
