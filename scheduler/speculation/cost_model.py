@@ -71,12 +71,13 @@ class _Fit:
 class TargetCost(_Fit):
     """The time of a target step, as a smoothed roofline.
 
-    Reading the weights overlaps with the rows' arithmetic, so a step costs about the larger of the two. Each
-    sequence's caches are read on top of that, and a draft that computes meanwhile may slow it down.
+    Reading the weights overlaps with the rows' arithmetic, so a step costs about the larger of the two. Part of a
+    row's time is never hidden, such as its attention and sampling. Each sequence's caches are read on top of that, and
+    a draft that computes meanwhile may slow it down.
     """
 
     def __init__(self) -> None:
-        super().__init__(0.1, 0.01, 5e-6, 0.05)
+        super().__init__(0.1, 0.009, 5e-6, 0.05, 0.001)
         self.layout = CacheLayout()  # Calibration sets this to the target's.
 
     def context(self, lengths: Iterable[int]) -> float:
@@ -89,19 +90,21 @@ class TargetCost(_Fit):
         return self._coefficients[3]
 
     def _parts(self, size: Size) -> Sequence[float]:
-        weights, row, cached_token, contention = self._coefficients
+        weights, row, cached_token, contention, exposed_row = self._coefficients
         num_rows, context, overlapped_s = size
         reading, computing = weights**3, (row * num_rows) ** 3
         scale = (reading + computing) ** (-2 / 3)
-        return reading * scale, computing * scale, cached_token * context, contention * overlapped_s
+        added = (cached_token * context, contention * overlapped_s, exposed_row * num_rows)
+        return reading * scale, computing * scale, *added
 
     def seconds(self, num_rows: float, context: float) -> float:
         return sum(self._parts((num_rows, context, 0)))
 
     def row_seconds(self, num_rows: int) -> float:
         """Returns the cost of one more row in a step that has this many."""
-        reading, row = self._coefficients[0] ** 3, self._coefficients[1]
-        return cbrt(reading + (row * (num_rows + 1)) ** 3) - cbrt(reading + (row * num_rows) ** 3)
+        weights, row, *_, exposed_row = self._coefficients
+        reading = weights**3
+        return cbrt(reading + (row * (num_rows + 1)) ** 3) - cbrt(reading + (row * num_rows) ** 3) + exposed_row
 
     def size(self, batch: VerifyBatch, overlapped_s: float = 0.0) -> Size:
         num_rows = sum(len(item.chunk.token_ids) for item in batch.items)
