@@ -69,7 +69,8 @@ def test_a_decoding_steps_matmul_and_attention_compile_without_a_spill_or_a_race
 )
 def test_each_kernel_compiles_without_a_fault(compile_kernels, capability, dtype, what):
     compiled, declared = compile_kernels(capability, dtype, what)
-    assert {kernel["name"] for kernel in compiled} == declared
+    unneeded = {"_arrange_inputs_kernel"} if dtype == "float32" else set()  # These jobs use it only to round inputs.
+    assert {kernel["name"] for kernel in compiled} == declared - unneeded
     assert [kernel["fault"] for kernel in compiled if kernel["fault"]] == []
     assert {kernel["spill_bytes"] for kernel in compiled if kernel["name"] == "_matmul_kernel"} == {0}
     if what == "model" and dtype == "bfloat16":
