@@ -31,6 +31,7 @@ class DraftChooser:
         self._load_times = MovingAverage(0.8, 0.01)
         self._load_s = 0.0
         self._recent_size = 0.0
+        self._peak_size = 0  # This is the largest batch since the engine was last idle.
         self._gain_s: dict[str, float] = {}
         self._expected_s: dict[str, float] = {}  # Each draft should gain this on the requests that have yet to decode.
         self._debt_s = 0.0  # Decoding has yet to pay off this much of the time that evicting loads took.
@@ -41,9 +42,7 @@ class DraftChooser:
     def review(self, sequences: list[Sequence], num_steps: int) -> dict[Sequence, bool]:
         """Books the steps since the last review, and returns whether each sequence should use its own draft."""
         self._book(num_steps)
-        # A batch shrinks for a moment whenever answers end, and a choice lasts much longer than that.
-        self._recent_size = max(len(sequences), self._recent_size * _SIZE_DECAY**num_steps) if sequences else 0.0
-        size = max(1, round(self._recent_size))
+        size = self._expected_size(len(sequences), num_steps)
         gains = self._proposer.draft_gains(sequences, size)
         self._load_s = self._load_times.given(_PASSES_PER_LOAD * gains.pass_s)
         self._step_s = gains.step_s
@@ -63,6 +62,19 @@ class DraftChooser:
             advantage_s = own_s - shared_s + _SHARED_MARGIN * max(0.0, shared_s)
             choices[sequence] = self._prefers_own(sequence, advantage_s, steps_left, gains.row_s, num_steps)
         return choices
+
+    def _expected_size(self, size: int, num_steps: int) -> int:
+        """Returns the size of batch to choose for, since a choice lasts much longer than the present batch.
+
+        A batch shrinks for a moment whenever answers end. The first request of a burst is alone for a moment too, so
+        after a pause the batch is taken to grow as it did before.
+        """
+        self._recent_size = max(size, self._recent_size * _SIZE_DECAY**num_steps)
+        self._peak_size = max(size, self._peak_size)
+        if self._peak_size and not size:
+            self._recent_size = self._peak_size
+            self._peak_size = 0
+        return max(1, round(self._recent_size))
 
     def _book(self, num_steps: int) -> None:
         if not (decoded_s := num_steps * self._step_s):

@@ -97,6 +97,19 @@ def test_eight_fine_tunes_at_once_are_no_slower_than_with_the_shared_draft(clock
     assert own_s < 1.02 * shared_s
 
 
+def test_the_first_request_of_a_burst_is_not_taken_for_a_lone_one():
+    def first_draft_of_a_lone_request():
+        machine.serve_in_turn("a", 1)
+        return next((item.draft_id for items in machine.draft_calls for item in items), None)
+
+    machine = FineTunes(ZEN_4)
+    machine.serve_in_turn("a", 2)
+    assert first_draft_of_a_lone_request() == "a"
+    machine.serve_in_turn("abcdefgh", 8, 8)
+    assert first_draft_of_a_lone_request() != "a"
+    assert first_draft_of_a_lone_request() == "a"
+
+
 def test_no_draft_is_loaded_while_none_would_run():
     machine = FineTunes(ICE_LAKE)
     machine.serve_in_turn("abcd", 32, 32)
