@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "matmul.h"
+#include "quantized_inputs.h"
 
 // With the most that rounding can add to each, the product of these two is below 2^31.
 constexpr float kMaxInputNorm = 32750, kMaxWeightNorm = 65500;
@@ -34,11 +35,7 @@ inline float fixed_scale(const float* values, int64_t count, float max_norm) {
 
 inline void round_to_fixed(const float* values, int64_t count, float scale, int16_t* to) {
   const float reciprocal = 1 / scale;
-  for (int64_t i = 0; i < count; i += 8) {
-    const __m256i words = _mm256_cvtps_epi32(load8(values + i) * reciprocal);
-    const __m128i packed = _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-    std::memcpy(to + i, &packed, sizeof packed);
-  }
+  for (int64_t i = 0; i < count; i += 8) round8(load8(values + i) * reciprocal, to + i);
 }
 
 // Returns a row in float32, followed by zeros up to a multiple of 8. The result lasts until this thread's next call.
