@@ -20,6 +20,7 @@ class AdapterRef:
     digest: str  # This hash of the weights identifies the adapter in slots and prefix keys.
     weights: object = field(compare=False)  # This is a reference, which only the target's ranks resolve.
     vocab_size: int = field(default=0, compare=False)  # This is 0 unless the size differs from the model's.
+    invocation_ids: tuple[int, ...] = field(default=(), compare=False)  # Only an activated LoRA has these tokens.
 
 
 @dataclass(frozen=True, slots=True)

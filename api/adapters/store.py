@@ -289,7 +289,7 @@ class AdapterStore:
             vocab_size = weights.vocab_size or config.target.spec.vocab_size
             tokenizer_info = self.tokenizers.get(key) or read_tokenizer_info(folder, vocab_size, self._resolved)
             pinned_path = source.pinned(path, folder)
-        ref = AdapterRef(digest, self._engine.share(weights), weights.vocab_size)
+        ref = AdapterRef(digest, self._engine.share(weights), weights.vocab_size, weights.invocation_ids)
         registration = Registration(path, digest, pinned_path, checksums, tokenizer_key=key, read_at=read_at)
         return key, registration, CachedAdapter(ref, tokenizer_info)
 

@@ -64,6 +64,7 @@ class PeftConfig(Settings):
     modules_to_save: list[str] = Field(default_factory=list)
     trainable_token_indices: _TokenIds | dict[str, _TokenIds] = Field(default_factory=list)
     ensure_weight_tying: bool = False
+    alora_invocation_tokens: _TokenIds = Field(default_factory=list)
     # Unsloth records the order of B's columns on stacked experts under these three keys.
     auto_mapping: Any = None
     lora_B_layout: Any = None

@@ -29,6 +29,7 @@ def read_adapter(folder: Path, target: RunnerConfig, base: Base | None = None) -
     adapter = Adapter(
         loras.modules,
         vocab_size=0 if vocab_size == target.spec.vocab_size else vocab_size,
+        invocation_ids=tuple(files.config.alora_invocation_tokens),
         shifts=loras.shifts,
         tensors=_read_replacements(files),
         tables=read_tables(files, vocab_size, base),
@@ -71,6 +72,8 @@ def _digest(files: AdapterFiles, loras: Loras) -> str:
         matrices.update(repr((module, lora.a.shape, lora.scale)).encode())
         matrices.update(lora.a.data)
         matrices.update(lora.b.data)
+    if invocation_ids := files.config.alora_invocation_tokens:
+        matrices.update(repr(invocation_ids).encode())
     if not (keys := sorted(key for key in files.checkpoint.shapes if not key.endswith(_LORA_MATRICES))):
         return matrices.hexdigest()
     rest = hashlib.sha256()

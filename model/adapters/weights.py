@@ -55,6 +55,7 @@ class Adapter:
     modules: dict[str, LoraMatrices]
     digest: str
     vocab_size: int = 0  # The size is 0 unless it differs from the model's.
+    invocation_ids: tuple[int, ...] = ()  # An activated LoRA applies from the last occurrence of these tokens on.
     gains: dict[str, Floats] = field(default_factory=dict)  # A gain is DoRA's magnitude over the merged weight's norm.
     shifts: dict[str, Floats] = field(default_factory=dict)  # A shift is B's bias, multiplied by the LoRA's scale.
     tensors: dict[str, Bits] = field(default_factory=dict)  # These replace tensors other than the tables.
