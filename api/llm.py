@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tqdm.auto import tqdm
 
 from ..core.errors import OutriderError, RequestError
-from ..core.lora_request import LoRARequest
+from ..core.lora_request import LoRARequest, without_tensors
 from ..core.sampling_params import SamplingParams
 from ..core.stats import EngineStats
 from .base import EngineClient
@@ -36,7 +36,7 @@ def _per_prompt(name: str, value: Any, count: int) -> list[Any]:
 
 def _refused_output(index: int, prompt: object, adapter: object, error: OutriderError) -> RequestOutput:
     """Returns the output of a request that was refused before it reached the engine."""
-    lora_request = adapter if isinstance(adapter, LoRARequest) else None
+    lora_request = without_tensors(adapter) if isinstance(adapter, LoRARequest) else None
     samples = [CompletionOutput(0, finish_reason="error", lora_request=lora_request)]
     text = prompt if isinstance(prompt, str) else None
     metrics = RequestMetrics(time.time())

@@ -4,7 +4,7 @@ import logging
 import math
 import pickle
 import zipfile
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,15 +71,18 @@ class Checkpoint:
     def of_model(cls, source: ModelSource, shapes: Shapes, device: torch.device = CPU) -> "Checkpoint":
         """Opens a model's weight files. A dummy model has none, and gets random tensors of `shapes` on `device`."""
         checkpoint = cls(fetch_weights(source) if source.tensors is None else ())
-        for name, tensor in (source.tensors or {}).items():
-            checkpoint._mapped[name] = tensor
-            checkpoint.shapes[name] = tensor.shape
+        checkpoint.add_tensors(source.tensors or {})
         checkpoint.model_name = source.name
         checkpoint.rename(lambda name: None if is_derived(name) else unwrapped(name))
         if source.is_dummy:
             checkpoint.shapes = dict(shapes)
             checkpoint._mapped = {name: DummyTensor(name, shape, device) for name, shape in shapes.items()}
         return checkpoint
+
+    def add_tensors(self, tensors: Mapping[str, Any]) -> None:
+        """Adds tensors that are in no file. They are not copied."""
+        self._mapped |= tensors
+        self.shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
     def _open(self, path: Path, copy_small: bool) -> None:
         if path.suffix == ".safetensors":

@@ -5,7 +5,15 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from ...core.requests import AdapterRef
+from ...model.adapters.weights import Adapter
+from ..engine.protocol import Engine
 from ..inputs.tokenizer_info import TokenizerInfo
+from .registry import Registration
+
+
+def share_adapter(engine: Engine, weights: Adapter, digest: str) -> AdapterRef:
+    """Offers the weights to the ranks, and returns what the scheduler needs to know of them."""
+    return AdapterRef(digest, engine.share(weights), weights.vocab_size, weights.invocation_ids)
 
 
 @dataclass(slots=True)
@@ -14,6 +22,7 @@ class CachedAdapter:
     tokenizer_info: TokenizerInfo
     num_pins: int = 0  # Each request that is with the scheduler holds one.
     names: set[str] = field(default_factory=set)  # It was read for these. Without any, it leaves with its last pin.
+    registration: Registration | None = None  # This keeps an adapter from memory known for as long as it is cached.
 
 
 class HostCache:

@@ -15,6 +15,6 @@ class AdapterLease:
     because one call may lease more adapters than the cache has room for.
     """
 
-    lora_request: LoRARequest
+    lora_request: LoRARequest  # It has no tensors, because the outputs carry it. The registration keeps them.
     registration: Registration
     tokenizer_info: TokenizerInfo

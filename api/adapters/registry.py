@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 
 from ...core.errors import StorageError
+from ...core.lora_request import LoRARequest
 from .. import storage
 from ..timed_calls import TimedCalls
 
@@ -27,11 +28,11 @@ class DraftSource:
     version: str = ""  # An engine reads the files again when this changes. It is empty if they could not be seen.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Registration:
     """The version of an adapter that a name stands for."""
 
-    path: str
+    path: str  # It is empty for an adapter from memory.
     digest: str  # It covers the weights and the tokenizer files.
     pinned_path: str | None = field(default=None, compare=False)  # For a hub adapter, it names the commit.
     checksums: Mapping[str, str] = field(default_factory=dict, compare=False)  # They tell which file has changed.
@@ -42,6 +43,12 @@ class Registration:
     stamp: object = field(default=None, compare=False)  # This is `source.stamp_at` before the read, if it was taken.
     tokenizer_key: TokenizerKey | None = field(default=None, compare=False)
     read_at: float = field(default=0.0, compare=False)  # This is `time.monotonic()` at the start of the read.
+    # An adapter from memory is read again from this request's tensors, as any other is from its path.
+    tensor_request: LoRARequest | None = field(default=None, compare=False)
+
+    @property
+    def origin(self) -> str | LoRARequest:
+        return self.tensor_request or self.path
 
 
 def _encode(registration: Registration) -> str:

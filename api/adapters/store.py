@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from weakref import WeakValueDictionary
 
 from ...core.errors import (
@@ -17,15 +18,15 @@ from ...core.errors import (
     StorageError,
     first_line,
 )
-from ...core.lora_request import LoRARequest
+from ...core.lora_request import LoRARequest, without_tensors
 from ...core.requests import AdapterRef, DraftRef
 from ...core.storage_faults import explain
 from ...model.adapters.reader import read_adapter
 from ..engine.protocol import Engine
 from ..engine.resolve import Resolved
 from ..inputs.tokenizer_info import TokenizerInfo, files_digest, read_tokenizer_info
-from . import source
-from .cache import CachedAdapter, HostCache
+from . import source, tensors
+from .cache import CachedAdapter, HostCache, share_adapter
 from .checked_files import checked_files
 from .draft_store import Draft, DraftStore
 from .lease import AdapterLease
@@ -51,9 +52,11 @@ def _has_draft_path(registration: Registration, request: LoRARequest) -> bool:
 
 def _if_meant(registration: Registration | None, request: LoRARequest) -> Registration | None:
     """Returns the registration, unless the request asks for new files: by another path, or as in vLLM by another id."""
-    if registration is None or not request.lora_path:
-        return registration
+    if registration is None:
+        return None
     has_same_id = registration.lora_int_id in (None, request.lora_int_id)
+    if not request.lora_path:  # A name is enough for files, but each version from memory has its own id.
+        return registration if has_same_id or registration.tensor_request is None else None
     return registration if has_same_id and _has_path(registration, request) else None
 
 
@@ -79,12 +82,16 @@ class AdapterStore:
         # Adapters with the same tokenizer files share one tokenizer, for as long as the cache or a lease holds it.
         self.tokenizers: WeakValueDictionary[TokenizerKey, TokenizerInfo] = WeakValueDictionary()
         self.tokenizers["", 0] = model_tokenizer
+        # These versions from memory are held by a name, a lease or the cache. The key is their tensors' `copy_id`.
+        self._tensor_versions: WeakValueDictionary[str, Registration] = WeakValueDictionary()
         self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._reading = asyncio.Semaphore(_MAX_READING)
         self._waiting_for_room = asyncio.Semaphore(_MAX_READING)
 
     def find(self, request: LoRARequest, verify: bool = False) -> AdapterLease | None:
         """Returns what `lease` would, or None if that needs a read or a shared registry."""
+        if request.tensors is not None:
+            return self._find_tensors(request, request.load_inplace)
         registration = None if request.load_inplace else _if_meant(self.registry.peek(request.lora_name), request)
         if registration is None or not _has_draft_path(registration, request):
             return None
@@ -92,7 +99,10 @@ class AdapterStore:
 
     async def add(self, request: LoRARequest, verify: bool = False, on_first_use: bool = False) -> None:
         """Reads an adapter ahead of its first request, and its draft too if the host cache has room for that."""
-        await self.lease(request, verify, on_first_use)
+        if request.tensors is None:
+            await self.lease(request, verify, on_first_use)
+        else:
+            await self._lease_tensors(request, is_forced=True)
         await self.drafts.wait_for(request.lora_name)
 
     async def load(self, name: str, path: str, draft_path: str | None, root: str, in_place: bool) -> None:
@@ -113,10 +123,11 @@ class AdapterStore:
         With `root`, the links of a new adapter's draft must stay in that folder. This never waits for room in the
         cache, or for a draft's weights.
         """
+        if request.tensors is not None:
+            return await self._lease_tensors(request, request.load_inplace)
         name = request.lora_name
         asked_at = time.monotonic()
-        if not self._options.enable_lora:
-            raise AdapterError(f"adapter {name!r} cannot be used: the engine was started without enable_lora")
+        self._check_enabled(name)
         on_arrival = None if request.load_inplace else await self._registered(request)
         is_unchanged = on_arrival is not None and _has_draft_path(on_arrival, request)
         if on_arrival and is_unchanged and (lease := self.lease_from_memory(request, on_arrival, verify)):
@@ -126,8 +137,10 @@ class AdapterStore:
             # The name may have been unloaded while the request waited for the lock. It is served all the same.
             registration = await self._registered(request) or on_arrival
             if registration is None and not request.lora_path:
-                raise AdapterError(f"adapter {name!r} is not loaded, and the request gives no lora_path")
-            if registration is None or (request.load_inplace and registration.read_at <= asked_at):
+                raise _not_loaded(request, self.registry.peek(name))
+            if registration is None or (
+                request.load_inplace and registration.path and registration.read_at <= asked_at
+            ):
                 registration, adapter = await self._read_new(request, registration, on_first_use, stamp, root)
             else:
                 if not _has_draft_path(registration, request):
@@ -135,9 +148,38 @@ class AdapterStore:
                     registration = await self._register(name, registration, draft)
                 if lease := self.lease_from_memory(request, registration, verify):
                     return lease
-                _, adapter = await self._read(name, registration.path, registration)
+                _, adapter = await self._read(name, registration.origin, registration)
             await self._cache(name, adapter)
             return AdapterLease(request, registration, adapter.tokenizer_info)
+
+    def _check_enabled(self, name: str) -> None:
+        if not self._options.enable_lora:
+            raise AdapterError(f"adapter {name!r} cannot be used: the engine was started without enable_lora")
+
+    def _find_tensors(self, request: LoRARequest, is_forced: bool) -> AdapterLease | None:
+        """Returns a lease on the request's own tensors, or None if they have yet to be read or to take the name."""
+        known = self._tensor_versions.get(tensors.copy_id(request))
+        if known is None or tensors.replaces(request, self.registry.peek(request.lora_name), is_forced):
+            return None
+        return self.lease_from_memory(without_tensors(request), known, verify=False)
+
+    async def _lease_tensors(self, request: LoRARequest, is_forced: bool) -> AdapterLease:
+        """Returns a lease on the request's own tensors. `tensors.replaces` says whether they take the name."""
+        name = request.lora_name
+        self._check_enabled(name)
+        async with self._name_lock(name):
+            if lease := self._find_tensors(request, is_forced):
+                return lease
+            registration, adapter = await self._read(name, request)
+            draft = await self._find_draft(request, registration)
+            if tensors.replaces(request, await self.registry.get(name), is_forced):
+                registration = await self._register(name, registration, draft)
+            else:  # An earlier version stays in the cache until the name's next update, at the longest.
+                registration = replace(registration, draft=draft.source if draft else None)
+            self._tensor_versions[tensors.copy_id(request)] = registration
+            if cached := self.cache.add(name, adapter):
+                cached.registration = registration
+            return AdapterLease(without_tensors(request), registration, adapter.tokenizer_info)
 
     async def _take_id_if_unchanged(self, request: LoRARequest) -> object:
         """Gives the name a request's new id if the files are untouched, so that ids which merely vary cause no reads.
@@ -173,6 +215,8 @@ class AdapterStore:
     async def _find_draft(
         self, request: LoRARequest, registration: Registration, root: str | None = None
     ) -> Draft | None:
+        if registration.tensor_request is not None and request.draft_path is None:
+            return None
         location = registration.pinned_path or registration.path
         return await self.drafts.find(request.lora_name, source.locate_draft(location, request.draft_path, root))
 
@@ -245,11 +289,12 @@ class AdapterStore:
         async with self._name_lock(name):
             # After load_inplace the leased files may be gone, so the request gets those that replaced them.
             latest = await self.registry.get(name)
-            registration = latest if latest and latest.path == lease.registration.path else lease.registration
+            has_same_files = latest is not None and latest.path and latest.path == lease.registration.path
+            registration = latest if latest and has_same_files else lease.registration
             if cached := await self.cache.pin(registration.digest):
                 return cached
             async with self._waiting_for_room:
-                _, adapter = await self._read(name, registration.path, registration)
+                _, adapter = await self._read(name, registration.origin, registration)
                 cached = await self.cache.add_and_pin(name, adapter)
             try:
                 await self._remove_name_if_stale(name)
@@ -259,14 +304,19 @@ class AdapterStore:
             return cached
 
     async def _read(
-        self, name: str, path: str, expected: Registration | None = None
+        self, name: str, origin: str | LoRARequest, expected: Registration | None = None
     ) -> tuple[Registration, CachedAdapter]:
-        """Reads an adapter in a thread. Given an earlier registration, it refuses files that differ from that one's."""
+        """Reads an adapter in a thread, from a path or a request's tensors. It must be `expected`, if that is given."""
         try:
             async with self._reading:
-                key, registration, adapter = await asyncio.to_thread(self._read_files, path, expected)
+                if isinstance(origin, str):
+                    read = partial(self._read_files, origin, expected)
+                else:
+                    read = partial(tensors.read_tensors, origin, expected, self._resolved, self._engine)
+                key, registration, adapter = await asyncio.to_thread(read)
         except Exception as error:
-            failure = _explain(error, name, path, expected)
+            is_path = isinstance(origin, str)
+            failure = _explain(error, name, str(origin) if is_path else "its tensors", expected if is_path else None)
             if isinstance(failure, StorageError):  # The caller may be a client, who cannot mend it.
                 logger.error("%s", failure)
             raise failure from (error.__cause__ if isinstance(error, OutriderError) else error)
@@ -289,9 +339,19 @@ class AdapterStore:
             vocab_size = weights.vocab_size or config.target.spec.vocab_size
             tokenizer_info = self.tokenizers.get(key) or read_tokenizer_info(folder, vocab_size, self._resolved)
             pinned_path = source.pinned(path, folder)
-        ref = AdapterRef(digest, self._engine.share(weights), weights.vocab_size, weights.invocation_ids)
+        ref = share_adapter(self._engine, weights, digest)
         registration = Registration(path, digest, pinned_path, checksums, tokenizer_key=key, read_at=read_at)
         return key, registration, CachedAdapter(ref, tokenizer_info)
+
+
+def _not_loaded(request: LoRARequest, current: Registration | None) -> AdapterError:
+    name = request.lora_name
+    if current is None:
+        return AdapterError(f"adapter {name!r} is not loaded, and the request gives no lora_path or tensors")
+    return AdapterError(
+        f"adapter {name!r} holds the tensors of lora_int_id={current.lora_int_id}, not of {request.lora_int_id}. "
+        "To run another version, pass the LoRARequest that has its tensors"
+    )
 
 
 def _explain(error: Exception, name: str, path: str, expected: Registration | None) -> OutriderError:

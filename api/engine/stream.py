@@ -80,7 +80,7 @@ class Stream:
             self._num_unfinished -= 1
             if not self._num_unfinished:
                 self.end(RequestError(finish.error, finish.param) if finish.error else None)
-        if update.token_ids:
+        if update.token_ids and not output.finished:
             self._handle.note_change(self._index)
 
     def end(self, error: OutriderError | None = None) -> None:
@@ -94,6 +94,7 @@ class Stream:
         self.output.finished = True
         self.output.metrics.finished_time = time.time()
         self._handle.note_change(self._index)
+        del self._handle  # The cycle would keep the lease, and so an adapter's tensors, until the next full collection.
 
     def snapshot(self) -> RequestOutput:
         """Returns a copy of the output that later updates do not change."""

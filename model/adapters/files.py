@@ -1,4 +1,4 @@
-"""Opens an adapter's folder, and classifies its tensors by the names that PEFT gave them.
+"""Opens an adapter's folder or state dict, and classifies its tensors by the names that PEFT gave them.
 
 A "table" is a module with a row for each token: the embedding, the head, or Gemma 4's per-layer embedding.
 """
@@ -7,8 +7,9 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 LORA_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _NEW_ROW_FILES = ("new_embeddings.safetensors", "new_embeddings.bin")
+_NEW_ROW_KEYS = ("input_embeddings", "output_embeddings")
 WEIGHT_FILES = ("adapter_config.json", *LORA_FILES, *_NEW_ROW_FILES)
 
 LORA_A = "lora_A.weight"
@@ -36,6 +38,14 @@ _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
 
+class InMemory(NamedTuple):
+    """What an adapter's folder would hold. The tensors must never change, because the reader does not copy them."""
+
+    label: str  # Messages use this in place of the folder's path.
+    options: dict[str, Any]
+    tensors: Mapping[str, Tensor]
+
+
 def _first_present(folder: Path, names: tuple[str, ...]) -> list[Path]:
     return [folder / name for name in names if (folder / name).is_file()][:1]
 
@@ -43,24 +53,14 @@ def _first_present(folder: Path, names: tuple[str, ...]) -> list[Path]:
 class AdapterFiles:
     """An adapter's config and tensors. A "key" is the name under which PEFT saves a tensor. Others lack its prefix."""
 
-    def __init__(self, folder: Path, target: RunnerConfig) -> None:
-        if not os.path.isdir(folder):
-            raise AdapterNotFoundError(f"there is no folder at {folder}")
-        self._folder = folder
-        options = read_json(folder / "adapter_config.json", AdapterError)
-        self.config = PeftConfig(**options)
-        self._unknown_options = unknown_options(options)
+    def __init__(self, source: Path | InMemory, target: RunnerConfig) -> None:
         self.target = target
         self.spec = target.spec
         self.dtype = getattr(torch, target.dtype)
-        if not (paths := _first_present(folder, LORA_FILES)):
-            raise AdapterError(f"{folder} has neither {' nor '.join(LORA_FILES)}")
-        new_rows = _first_present(folder, _NEW_ROW_FILES)
-        self.checkpoint = Checkpoint(paths + new_rows, AdapterError, copy_small=True)
-        self.has_new_rows = bool(new_rows)
+        self._is_in_memory = isinstance(source, InMemory)
+        lora_file = self._open_memory(source) if isinstance(source, InMemory) else self._open_folder(source)
 
         self.layout = layout = Layout(target.spec)
-        self.checkpoint.model_name = str(folder)
         stored_keys = list(self.checkpoint.shapes)
         self._has_tinker_head = any(map(tinker.HEAD.search, stored_keys))
         self.checkpoint.rename(lambda key: tinker.peft_key(key, layout.head))
@@ -68,7 +68,7 @@ class AdapterFiles:
         self.checkpoint.rename(standard_keys(self.checkpoint.shapes, self.config, layout).get)
         self.main_tables = (layout.embedding, layout.head)  # These may be tied, and they decide the vocabulary's size.
         self.tables = (*layout.embeddings, layout.head)
-        self.new_row_keys = {layout.embedding: "input_embeddings", layout.head: "output_embeddings"}
+        self.new_row_keys = dict(zip(self.main_tables, _NEW_ROW_KEYS, strict=True))
         self.model = Targets(layout)
         if idle := tuple(f"{PREFIX}{module}." for module in layout.idle_modules()):
             self.checkpoint.rename(lambda key: None if key.startswith(idle) else key)
@@ -79,13 +79,39 @@ class AdapterFiles:
         self.overwritten: dict[str, str] = {}  # These keys replace a base tensor, and so any tensor tied to it.
         # These keys belong to `modules_to_save`, which are untied from the base model.
         self.copies: dict[str, str] = {}
-        keys = self.checkpoint.shapes.keys() - (self.new_row_keys.values() if new_rows else ())
+        keys = self.checkpoint.shapes.keys() - set(_NEW_ROW_KEYS if self.has_new_rows else ())
         if unknown := [key for key in sorted(keys) if not self._classify(key)]:
             raise AdapterError(f"these tensors belong to no layer of the model: {self.listed(unknown)}")
         if not keys:
             others = f" for the text model, only {name_some(stored_keys)}" if stored_keys else ""
-            raise AdapterError(f"{paths[0]} holds no LoRA tensors{others}")
+            raise AdapterError(f"{lora_file} holds no LoRA tensors{others}")
         self._check_copies()
+
+    def _read_options(self, options: dict[str, Any]) -> None:
+        self.config = PeftConfig(**options)
+        self._unknown_options = unknown_options(options)
+
+    def _open_folder(self, folder: Path) -> str:
+        """Reads the config and opens the tensors. Returns the path of the file that holds the LoRAs."""
+        if not os.path.isdir(folder):
+            raise AdapterNotFoundError(f"there is no folder at {folder}")
+        self._read_options(read_json(folder / "adapter_config.json", AdapterError))
+        if not (paths := _first_present(folder, LORA_FILES)):
+            raise AdapterError(f"{folder} has neither {' nor '.join(LORA_FILES)}")
+        new_rows = _first_present(folder, _NEW_ROW_FILES)
+        self.checkpoint = Checkpoint(paths + new_rows, AdapterError, copy_small=True)
+        self.checkpoint.model_name = str(folder)
+        self.has_new_rows = bool(new_rows)
+        return str(paths[0])
+
+    def _open_memory(self, source: InMemory) -> str:
+        """Works like `_open_folder`, and returns the label in place of a path."""
+        self._read_options(source.options)
+        self.checkpoint = Checkpoint((), AdapterError)
+        self.checkpoint.add_tensors(source.tensors)
+        self.checkpoint.model_name = source.label
+        self.has_new_rows = any(key in source.tensors for key in _NEW_ROW_KEYS)
+        return source.label
 
     def listed(self, keys: Iterable[str]) -> str:
         """Lists a few keys for an error message, as the file has them."""
@@ -93,11 +119,12 @@ class AdapterFiles:
 
     def log_extras(self) -> None:
         """Logs the options and the tensors that have no effect, and a layout that PEFT would read differently."""
+        label = self.checkpoint.model_name
         stacks = (stack for module in self.loras for stack in self.model.stacks_of(module))
         if any(unsloth.groups_by_expert(self.config, stack) for stack in stacks):
-            logger.warning("Reading %s with Unsloth's lora_B_layout=grouped_by_expert, unlike PEFT", self._folder)
+            logger.warning("Reading %s with Unsloth's lora_B_layout=grouped_by_expert, unlike PEFT", label)
         if self._unknown_options:
-            logger.warning("Ignoring options of %s that PEFT ignores too: %r", self._folder, self._unknown_options)
+            logger.warning("Ignoring options of %s that PEFT ignores too: %r", label, self._unknown_options)
         self.checkpoint.log_left_out()
 
     def _classify(self, key: str) -> bool:
@@ -194,9 +221,12 @@ class AdapterFiles:
         return tensor
 
     def floats(self, key: str, *wanted: int) -> Tensor:
-        """Returns a float32 copy of a tensor, after checking its shape and its values."""
-        tensor = self.view(key, *wanted).to(torch.float32, copy=True).contiguous()
-        self.finite(self.checkpoint.file_name(key), tensor)
+        """Returns a tensor in float32, after checking its shape and its values. It is never a view of a file."""
+        tensor = self.view(key, *wanted).to(torch.float32, copy=not self._is_in_memory).contiguous()
+        values = tensor.numpy()
+        limit = torch.finfo(self.dtype).max
+        if not -limit <= values.min() <= values.max() <= limit:  # This is much faster than `finite`, and NaN fails it.
+            self.finite(self.checkpoint.file_name(key), tensor)
         return tensor
 
 

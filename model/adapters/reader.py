@@ -1,4 +1,4 @@
-"""Reads a PEFT LoRA folder, and checks all of it against the model before any rank sees it."""
+"""Reads a PEFT LoRA from a folder or from memory, and checks all of it against the model before any rank sees it."""
 
 import hashlib
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 
 from ...core.config import RunnerConfig
 from .base import Base, BaseWeights
-from .files import AdapterFiles
+from .files import AdapterFiles, InMemory
 from .loras import Loras, read_loras
 from .tables import read_tables, vocab_size_of
 from .weights import Adapter, Bits, to_bits
@@ -16,12 +16,12 @@ from .weights import Adapter, Bits, to_bits
 _LORA_MATRICES = (".lora_A.weight", ".lora_B.weight")
 
 
-def read_adapter(folder: Path, target: RunnerConfig, base: Base | None = None) -> Adapter:
+def read_adapter(source: Path | InMemory, target: RunnerConfig, base: Base | None = None) -> Adapter:
     """Reads and checks an adapter.
 
     DoRA and saved tables need the base weights. They come from `base`, or else from the checkpoint on this node.
     """
-    files = AdapterFiles(folder, target)
+    files = AdapterFiles(source, target)
     files.log_extras()
     base = base or BaseWeights(target)
     vocab_size = vocab_size_of(files)
