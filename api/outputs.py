@@ -14,6 +14,13 @@ class Logprob:
 
 
 @dataclass(slots=True)
+class SamplingMask:
+    """For each token of a sample, the ids that it was sampled from, in ascending order."""
+
+    token_ids: list[list[int]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class CompletionOutput:
     """One of a request's `n` samples."""
 
@@ -25,6 +32,7 @@ class CompletionOutput:
     finish_reason: str | None = None  # Once the sample has ended, this is one of core.requests.FinishReason.
     stop_reason: int | str | None = None  # This is the stop string or id. It is None after an end token.
     lora_request: LoRARequest | None = None
+    sampling_mask: SamplingMask | None = None  # It needs `return_sampling_mask`, and sampling with `top_k`.
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -40,6 +40,8 @@ def measure_perplexity(engines: NamedEngines, path: Path) -> dict[str, Any]:
     text = read_text(path).replace("\r\n", "\n")
     losses = {}
     for name, options in engines.items():
+        if str(options.get("logprobs_mode")).endswith("_logits"):
+            raise ConfigError(f"the logprobs_mode of the engine {name!r} returns logits, which give no perplexity")
         with LLM(**options) as llm:
             losses[name] = _losses(llm, text, path)
     first = next(iter(losses.values()))

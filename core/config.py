@@ -11,7 +11,7 @@ from .cache_layout import CacheLayout, PoolSizes, read_layout
 from .draft_pool import DraftPool
 from .draft_spec import DraftSpec
 from .model_spec import DTYPE_BYTES, ModelSource, ModelSpec
-from .options import DEFAULT_SPECULATIVE_TOKENS, EngineOptions, SpeculativeConfig
+from .options import DEFAULT_SPECULATIVE_TOKENS, EngineOptions, LogprobsMode, SpeculativeConfig
 from .weight_sizes import weight_bytes
 
 STEP_TIMEOUT_S = 600.0  # This is long enough for the slowest rank's share of a large step on a busy CPU.
@@ -39,6 +39,7 @@ class RunnerConfig:
     max_proposal: int = DEFAULT_SPECULATIVE_TOKENS  # A recurrent layer must be able to take back this many tokens.
     kv_cache_dtype: str = "auto"  # This is "fp8", or "auto" for the model's dtype.
     is_draft: bool = False
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     @property
     def max_blocks_per_sequence(self) -> int:

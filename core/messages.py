@@ -59,6 +59,7 @@ class Sampling(Message, frozen=True):
     logprobs: int | None = None
     logprob_token_ids: tuple[int, ...] = ()  # These tokens' log-probabilities take the place of the likeliest ones'.
     thinking_budget: ThinkingBudget | None = None
+    returns_mask: bool = False  # True if the caller wants the ids that each token was sampled from.
 
     @property
     def reads_prompt(self) -> bool:
@@ -274,13 +275,14 @@ class VerifyBatch(Message, frozen=True):
 
 
 class TokenLogprobs(Message, frozen=True):
-    """The target's raw log-probabilities at one position."""
+    """The target's log-probabilities at one position, or its logits, as the engine's `logprobs_mode` says."""
 
     logprob: float  # This belongs to the token at that position, like the rank.
     rank: int  # The likeliest token has rank 1.
     top_ids: tuple[int, ...]
     top_logprobs: tuple[float, ...]
     top_ranks: tuple[int, ...] = ()  # This is empty if top_ids are the likeliest tokens, whose ranks count up from 1.
+    sampling_mask: tuple[int, ...] = ()  # With returns_mask, these are the ids that the settings left, in order.
 
 
 class Verdict(Message, frozen=True):

@@ -37,6 +37,8 @@ FLAT_SPECULATIVE_OPTIONS = {
 }
 _WITHOUT_EFFECT = ("swap_space", "disable_custom_all_reduce", "use_v2_block_manager", "trust_remote_code")
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
 _NameOrPath = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
 ]
@@ -201,6 +203,10 @@ class EngineOptions(Settings):
     """On GPUs, run without CUDA graphs."""
     batch_invariant: bool = True
     """On GPUs, keep the text independent of the batch. Off, cuBLAS and NCCL's own all-reduce are used."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    """What logprobs holds: log-probabilities or logits, from before (raw) or after (processed) a request's settings."""
+    return_sampling_mask: bool = False
+    """Return the token ids that each token was sampled from, for requests with top_k. It needs processed_logprobs."""
 
     tensor_parallel_size: int = Field(default=1, ge=1)
     """How many ranks share the target."""
@@ -314,6 +320,10 @@ class EngineOptions(Settings):
             raise ValueError(f"max_cpu_loras={self.max_cpu_loras} is below max_loras={self.max_loras}")
         if self.load_format == "bitsandbytes" and self.quantization != "bitsandbytes":
             raise ValueError("load_format='bitsandbytes' needs quantization='bitsandbytes'")
+        if self.return_sampling_mask and self.logprobs_mode != "processed_logprobs":
+            raise ValueError(
+                "return_sampling_mask needs logprobs_mode='processed_logprobs', whose values add up over a mask's ids"
+            )
         if self.gpus_per_rank == 0 and self.device != "cpu":
             raise ValueError("gpus_per_rank=0 needs device='cpu'")
         if self.draft_placement == "shared" and self.wants_another_gpu_type:

@@ -116,6 +116,8 @@ class ServerOptions(ServiceOptions):
     """Keys that clients must send as a bearer token (default: OUTRIDER_API_KEY or VLLM_API_KEY, else none)."""
     allow_runtime_lora_updating: bool = False
     """Switch on the routes that load and unload adapters, as VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 does."""
+    enable_scale_out: bool = False
+    """Switch on /inference/v1/generate, which takes and returns token ids. The name is vLLM's."""
     disable_log_requests: bool = False
     """Do not log a line for each request."""
     log_prompts: bool = False

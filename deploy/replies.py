@@ -9,7 +9,7 @@ from starlette.types import Message, Send
 
 from ..api.openai.errors import RETRY_AFTER_S, ApiError
 
-GENERATION_ROUTES = ("/v1/completions", "/v1/chat/completions")
+GENERATION_ROUTES = ("/v1/completions", "/v1/chat/completions", "/inference/v1/generate")
 REPLICA_LOST = ApiError(503, "the replica that had this request was lost; send the request again")
 END_OF_STREAM = "data: [DONE]\n\n"
 

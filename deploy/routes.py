@@ -15,6 +15,7 @@ from starlette.types import Scope
 
 from ..api.openai import protocol
 from ..api.openai.errors import ApiError, invalid_body, to_api_error
+from ..api.openai.generate import GENERATE_ROUTE, GenerateBody, reported_version
 from ..api.openai.service import Service
 from ..core.errors import OutriderError
 from ..core.service_options import ServerOptions
@@ -95,6 +96,12 @@ def build_routes(service: Service, admission: Admission, options: ServerOptions,
     async def chat_completions(body: protocol.ChatBody, request: Request) -> Response:
         return await generate("/v1/chat/completions", body, request)
 
+    if options.enable_scale_out:
+
+        @app.post(GENERATE_ROUTE)
+        async def generate_tokens(body: GenerateBody, request: Request) -> Response:
+            return await generate(GENERATE_ROUTE, body.as_completion(), request)
+
     @app.get("/v1/models")
     async def models() -> Response:
         return json_response(await service.models())
@@ -125,7 +132,7 @@ def build_routes(service: Service, admission: Admission, options: ServerOptions,
 
     @app.get("/version")
     async def show_version() -> Response:
-        return json_response({"version": app.version})
+        return json_response({"version": reported_version(app.version, options.return_sampling_mask)})
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -49,6 +49,8 @@ class _Row:
 def _sampled_rows(item: VerifyItem, metadata: SamplingMetadata, end: int, route: _Route) -> list[_Row]:
     """Returns a row for each proposed token, and one for the bonus token. `end` is the batch's row after the item's."""
     listed = metadata.sampling.logprob_token_ids or metadata.sampling.logprobs
+    if listed is None and metadata.sampling.returns_mask:
+        listed = 0  # A sampling mask travels in a table.
     token_ids = item.chunk.token_ids
     masks = iter(item.masks)
     rows = []
@@ -86,6 +88,7 @@ class SampledStep:
         self._head = decoder.head
         self._group = decoder.group
         self._kernels = decoder.kernels
+        self._logprobs_mode = decoder.config.logprobs_mode
         self._rows: list[_Row] = []
         self.sampled_rows = [range(0)] * len(items)  # These are each item's indices in `token_ids`, and in `_rows`.
         self._prompt_rows = [range(0)] * len(items)
@@ -185,17 +188,20 @@ class SampledStep:
         kernels = self._kernels
         metadata = [row.metadata for row in rows if row.metadata]
         scored = [index for index, row in enumerate(rows) if row.listed is not None]
-        raw = logits[kernels.upload(scored)] if scored else None
+        is_raw = self._logprobs_mode.startswith("raw")
+        scores = logits[kernels.upload(scored)] if scored and is_raw else None
         sampler.process(logits, metadata, kernels, [row.mask for row in rows])
+        if scored and not is_raw:
+            scores = logits[kernels.upload(scored)]
         token_ids, _ = kernels.argmax(logits, sampler.upload_keys(metadata, kernels))
         self._chosen.append(token_ids)
-        if raw is None:
+        if scores is None:
             return
         places = {first + index: place for place, index in enumerate(scored)}
         if not kernels.is_capturable:  # The tokens are known by now, so rejected rows can be spared their tables.
             are_reached = _are_reached(rows, token_ids.tolist())
             places = {index: place for index, place in places.items() if are_reached[index - first]}
-        self._queue_tables(places, raw, token_ids[kernels.upload(scored)].clamp(min=0))
+        self._queue_tables(places, scores, token_ids[kernels.upload(scored)].clamp(min=0))
 
     def _score_prompt(self, first: int, rows: list[_Row], logits: Tensor) -> None:
         token_ids = self._kernels.upload([row.next_token_id or 0 for row in rows])
@@ -204,13 +210,15 @@ class SampledStep:
     def _queue_tables(self, places: dict[int, int], logits: Tensor, token_ids: Tensor) -> None:
         """Queues the tables of some rows. `places` maps each one's index to its place in the two tensors."""
         upload = self._kernels.upload
-        by_listed: defaultdict[_Listed, list[int]] = defaultdict(list)
+        by_content: defaultdict[tuple[_Listed, bool], list[int]] = defaultdict(list)
         for index in places:
-            by_listed[self._rows[index].listed or 0].append(index)
+            row = self._rows[index]
+            by_content[row.listed or 0, row.metadata is not None and row.metadata.sampling.returns_mask].append(index)
+        as_logits = self._logprobs_mode.endswith("logits")
         size = _CPU_SCORED_ROWS if logits.device.type == "cpu" else _COPIED_ROWS
-        for listed, indices in by_listed.items():
+        for (listed, with_masks), indices in by_content.items():
             wanted = listed if isinstance(listed, int) else upload(listed)
             for part in (indices[start : start + size] for start in range(0, len(indices), size)):
                 own = upload([places[index] for index in part])
-                tables = LogprobTables(logits[own], token_ids[own], wanted)
+                tables = LogprobTables(logits[own], token_ids[own], wanted, as_logits, with_masks)
                 self._tables.update((index, (tables, place)) for place, index in enumerate(part))

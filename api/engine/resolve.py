@@ -60,6 +60,7 @@ def resolve(options: EngineOptions, log_idle_options: bool = True, needs_default
         max_lora_rank=options.max_lora_rank,
         enforce_eager=options.enforce_eager,
         kv_cache_dtype=options.kv_cache_dtype_for(dtype),
+        logprobs_mode=options.logprobs_mode,
     )
 
     if log_idle_options:

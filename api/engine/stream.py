@@ -9,7 +9,12 @@ from ...core.errors import OutriderError, RequestError
 from ...core.messages import TokenLogprobs
 from ...core.requests import Update
 from ..inputs.prompts import Prepared
-from ..outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from ..outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, SamplingMask
+
+
+def _copied(sample: CompletionOutput) -> CompletionOutput:
+    mask = sample.sampling_mask and SamplingMask(copy(sample.sampling_mask.token_ids))
+    return replace(sample, token_ids=copy(sample.token_ids), logprobs=copy(sample.logprobs), sampling_mask=mask)
 
 
 class Stream:
@@ -28,6 +33,9 @@ class Stream:
             for sample in samples:
                 sample.logprobs = []
                 sample.cumulative_logprob = 0.0
+        if request.sampling.returns_mask:
+            for sample in samples:
+                sample.sampling_mask = SamplingMask()
         self.output = RequestOutput(
             request_id=str(request.request_id) if handle.request_id is None else handle.request_id,
             prompt=prepared.prompt,
@@ -72,6 +80,8 @@ class Stream:
             for token_id, scores in zip(update.token_ids, update.logprobs, strict=True):
                 sample.logprobs.append(self._logprob_table(token_id, scores))
                 sample.cumulative_logprob += scores.logprob
+        if sample.sampling_mask is not None:
+            sample.sampling_mask.token_ids += [list(scores.sampling_mask) for scores in update.logprobs]
         if update.speculation is not None:
             output.metrics.speculation += update.speculation
         if (finish := update.finish) is not None:
@@ -99,7 +109,7 @@ class Stream:
     def snapshot(self) -> RequestOutput:
         """Returns a copy of the output that later updates do not change."""
         output = self.output
-        samples = [replace(s, token_ids=copy(s.token_ids), logprobs=copy(s.logprobs)) for s in output.outputs]
+        samples = [_copied(sample) for sample in output.outputs]
         scored = copy(output.prompt_logprobs)
         return replace(output, outputs=samples, metrics=copy(output.metrics), prompt_logprobs=scored)
 

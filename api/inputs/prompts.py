@@ -32,6 +32,7 @@ _MOST_CHARACTERS_PER_TOKEN = 8  # No real text has a higher average.
 # Each log-probability becomes a Python object in three processes, so a long text's whole vocabulary would exhaust them.
 _MANY_LOGPROBS = 128
 _MAX_LOGPROB_ENTRIES = 2**22
+_MAX_MASK_ENTRIES = 2**25  # An entry of a sampling mask is only an int.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,7 @@ class RequestBuilder:
         self.lease: AdapterLease | None = None
         self._max_model_len = max_model_len
         self._seeds = random.Random(resolved.config.options.seed)
+        self._returns_masks = resolved.config.options.return_sampling_mask
         self._ids = itertools.count()
         # This returns an earlier value that is equal, so that prompts with settings of their own share the large parts.
         self._shared: Callable[[Any], Any] = lru_cache(_MAX_SHARED)(lambda value: value)
@@ -66,6 +68,12 @@ class RequestBuilder:
         builder = copy.copy(self)
         builder.lease = lease
         builder.tokenizer_info = lease.tokenizer_info
+        return builder
+
+    def without_sampling_masks(self) -> "RequestBuilder":
+        """Returns a builder for a caller that has no place for the masks, so that it does not pay for them."""
+        builder = copy.copy(self)
+        builder._returns_masks = False
         return builder
 
     def default_sampling_params(self) -> SamplingParams:
@@ -163,6 +171,8 @@ class RequestBuilder:
         max_tokens = min(shared.stopping.max_tokens, room)
         self._check_logprobs("logprobs", shared.sampling.logprobs, shared.n * max_tokens)
         self._check_logprobs("prompt_logprobs", shared.prompt_logprobs, len(prompt_ids))
+        if shared.sampling.returns_mask:
+            self._check_mask_size(shared.sampling.top_k, shared.n * max_tokens)
         fits = max_tokens == shared.stopping.max_tokens
         request = replace(
             shared,
@@ -197,6 +207,22 @@ class RequestBuilder:
             raise RequestError(
                 f"{field}={count} at {num_positions} positions is more than {_MAX_LOGPROB_ENTRIES} entries", field
             )
+
+    def _check_mask_size(self, top_k: int, num_positions: int) -> None:
+        if min(top_k, self.tokenizer_info.vocab_size) * num_positions > _MAX_MASK_ENTRIES:
+            raise RequestError(
+                f"the sampling masks of top_k={top_k} at {num_positions} positions may hold more than "
+                f"{_MAX_MASK_ENTRIES} ids; lower top_k, max_tokens or n",
+                "top_k",
+            )
+
+    def _returns_mask(self, params: SamplingParams) -> bool:
+        """True if the request gets sampling masks. A greedy one has none, nor has one that truncates nothing."""
+        if not (self._returns_masks and params.temperature):
+            return False
+        if params.top_k <= 0 and (params.top_p < 1 or params.min_p):
+            raise RequestError("with return_sampling_mask, top_p and min_p need a top_k, which bounds a mask", "top_k")
+        return params.top_k > 0
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, tuple[int, ...], str | None]:
         """Returns the text, the token ids and the cache salt of a prompt in any of its forms."""
@@ -263,4 +289,5 @@ class RequestBuilder:
             logprobs=len(listed_ids) or params.logprobs,
             logprob_token_ids=listed_ids,
             thinking_budget=budget,
+            returns_mask=self._returns_mask(params),
         )

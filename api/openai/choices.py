@@ -28,7 +28,7 @@ class ChoiceProgress:
 
 
 class ChoiceWriter:
-    """The base class of the two endpoints' writers, which writes the fields that they have in common."""
+    """The base class of the endpoints' writers, which writes the fields that they have in common."""
 
     id_prefix: str
     whole_object: str
@@ -40,6 +40,10 @@ class ChoiceWriter:
         if body.logprob_token_ids:
             num_top = -1  # The tables hold just the tokens that were asked for.
         self._logprobs = None if num_top is None else LogprobWriter(tokenizer, num_top, body.return_tokens_as_token_ids)
+
+    def heading(self, response_id: str, is_chunk: bool) -> dict[str, Any]:
+        """Returns the fields that name a whole response, or a stream's chunk."""
+        return {"id": response_id, "object": self.chunk_object if is_chunk else self.whole_object}
 
     def num_tokens(self, sample: CompletionOutput) -> int:
         return len(sample.token_ids)
@@ -60,6 +64,7 @@ class ChoiceWriter:
             "index": index,
             "finish_reason": sample.finish_reason,
             "stop_reason": sample.stop_reason,
+            **self._of_sample(sample, sent.num_tokens),
         }
         if self.body.return_token_ids:
             choice["token_ids"] = token_ids
@@ -72,6 +77,10 @@ class ChoiceWriter:
         sent.num_characters = len(sample.text)
         sent.num_tokens = len(sample.token_ids)
         return choice
+
+    def _of_sample(self, sample: CompletionOutput, start: int) -> dict[str, Any]:
+        """Returns the endpoint's own fields for the sample's tokens from `start` on."""
+        return {}
 
     def _content(
         self, output: RequestOutput, text: str, token_ids: list[int], tables: list[LogprobTable], sent: ChoiceProgress

@@ -1,4 +1,4 @@
-"""Formats log-probabilities for the completion and chat endpoints."""
+"""Formats log-probabilities for the endpoints that generate."""
 
 import re
 from collections.abc import Sequence
@@ -83,4 +83,19 @@ class LogprobWriter:
             {**entry(token_id, table), "top_logprobs": [entry(i, table) for i in _best(table, self._count)]}
             for token_id, table in zip(token_ids, tables, strict=True)
         ]
+        return {"content": content}
+
+    def for_token_ids(self, token_ids: Sequence[int], tables: Sequence[LogprobTable]) -> dict[str, Any]:
+        """Returns the `logprobs` field of /inference/v1/generate. Each top list starts with the sampled token."""
+
+        def entry(token_id: int, table: LogprobTable) -> dict[str, Any]:
+            value = table[token_id]
+            # A client of a vLLM before 0.32 reads the id from `token`.
+            names = {"token_id": token_id, "token": f"token_id:{token_id}"}
+            return names | {"logprob": _finite(value.logprob), "rank": value.rank}
+
+        content = []
+        for token_id, table in zip(token_ids, tables, strict=True):
+            listed = dict.fromkeys([token_id, *_best(table, self._count)])
+            content.append({**entry(token_id, table), "top_logprobs": [entry(i, table) for i in listed]})
         return {"content": content}

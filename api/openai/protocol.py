@@ -179,6 +179,10 @@ class GenerationBody(Body):
             fields["logit_bias"] = {i: max(-_BIAS_LIMIT, min(_BIAS_LIMIT, b)) for i, b in self.logit_bias.items()}
         return fields
 
+    def field_names(self) -> dict[str, str]:
+        """Returns the body's own names for the fields that the engine's errors name."""
+        return {"prompt_token_ids": "prompt", "structured_outputs": (self.answer_form() or ["tools"])[0]}
+
     def check_supported(self) -> None:
         super().check_supported()
         if self.stream_options is not None and not self.stream:
@@ -267,6 +271,12 @@ class ChatBody(GenerationBody, TemplateFields):
             fields["max_tokens"] = self.max_completion_tokens
         return fields
 
+    def field_names(self) -> dict[str, str]:
+        names = {"prompt": "messages", "prompt_token_ids": "messages", "logprobs": "top_logprobs"}
+        if self.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        return super().field_names() | names
+
     def check_supported(self) -> None:
         super().check_supported()
         if self.top_logprobs and not self.logprobs:
@@ -279,11 +289,7 @@ def naming_fields(body: GenerationBody) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        names = {"prompt_token_ids": "prompt", "structured_outputs": (body.answer_form() or ["tools"])[0]}
-        if isinstance(body, ChatBody):
-            names |= {"prompt": "messages", "prompt_token_ids": "messages", "logprobs": "top_logprobs"}
-            names |= {} if body.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
-        error.param = names.get(error.param or "", error.param)
+        error.param = body.field_names().get(error.param or "", error.param)
         raise
 
 

@@ -101,8 +101,9 @@ class ResponseBuilder:
             }
         return usage
 
-    def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        return {"id": self.id, "object": kind, "created": self._created, "model": self.model, "choices": choices}
+    def _envelope(self, choices: list[dict[str, Any]], is_chunk: bool) -> dict[str, Any]:
+        heading = self._writer.heading(self.id, is_chunk)
+        return heading | {"created": self._created, "model": self.model, "choices": choices}
 
     async def whole(self, observe: Observer | None = None) -> dict[str, Any]:
         """Returns the body of a non-streamed response."""
@@ -111,7 +112,7 @@ class ResponseBuilder:
 
         def write() -> dict[str, Any]:
             choices = [choice for number in sorted(self.outputs) for choice in self._choices(number)]
-            answer = self._envelope(self._writer.whole_object, choices)
+            answer = self._envelope(choices, is_chunk=False)
             return answer | {"usage": self.usage()} | self._writer.top_level(self.outputs[0])
 
         return await asyncio.to_thread(write)  # An echoed prompt's log-probabilities take a while to write.
@@ -124,7 +125,7 @@ class ResponseBuilder:
         async with aclosing(self._progress(observe)) as progress:
             async for number in progress:
                 for choice in self._choices(number):
-                    chunk = self._envelope(self._writer.chunk_object, [choice])
+                    chunk = self._envelope([choice], is_chunk=True)
                     if is_first:
                         chunk = chunk | self._writer.top_level(self.outputs[number])
                         is_first = False
@@ -132,4 +133,4 @@ class ResponseBuilder:
                         chunk["usage"] = self.usage() if options.continuous_usage_stats else None
                     yield chunk
         if with_usage:
-            yield self._envelope(self._writer.chunk_object, []) | {"usage": self.usage()}
+            yield self._envelope([], is_chunk=True) | {"usage": self.usage()}

@@ -16,6 +16,7 @@ from ..inputs.prompts import Prepared, Prompt, RequestBuilder
 from ..inputs.template_process import TemplateProcess
 from ..notices import warn_once
 from .choices import ChatWriter, ChoiceWriter, CompletionWriter
+from .generate import GenerateWriter, TokenCompletionBody
 from .parsing import reasoning_after
 from .parsing.formats.harmony import TURN_START, Channels, Harmony
 from .protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TemplateFields, TokenizeBody, naming_fields
@@ -56,7 +57,7 @@ class Service:
 
     def _sampling_params(self, body: CompletionBody | ChatBody) -> SamplingParams:
         defaults = self._builder.default_sampling_params().model_dump(exclude_unset=True)
-        unlimited = {"max_tokens": None} if isinstance(body, ChatBody) else {}
+        unlimited = {"max_tokens": None} if isinstance(body, ChatBody | TokenCompletionBody) else {}
         params = SamplingParams(**{**unlimited, **defaults, **body.sampling_fields()})
         has_reasoning = isinstance(body, ChatBody) and self.options.reasoning_parser is not None
         if body.thinking_token_budget not in (None, -1) and not has_reasoning:
@@ -81,11 +82,12 @@ class Service:
         self, builder: RequestBuilder, body: CompletionBody | ChatBody, params: SamplingParams
     ) -> tuple[list[Prepared], ChoiceWriter]:
         tokenizer = builder.tokenizer_info.tokenizer
+        returns_tokens = isinstance(body, TokenCompletionBody)
+        if not returns_tokens:
+            builder = builder.without_sampling_masks()
         if not isinstance(body, ChatBody):
-            prepare = builder.preparer(params, body.priority)
-            return self._prepare_prompts(builder, body, body.prompts(), prepare), CompletionWriter(
-                body, tokenizer, params.logprobs
-            )
+            prepared = self._prepare_prompts(builder, body, body.prompts(), builder.preparer(params, body.priority))
+            return prepared, (GenerateWriter if returns_tokens else CompletionWriter)(body, tokenizer, params.logprobs)
         tools = read_tool_use(body, self.options)
         prompt = self._render(builder, body.messages, body)
         reasoning_parser = self._reasoning_parser(prompt)
