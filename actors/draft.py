@@ -55,6 +55,16 @@ class DraftActor(Worker):
 
         self._drafts = ResidentDrafts(self._shared, room, partial(self._open_kernels, request))
 
+    def sleep(self, level: int) -> None:
+        from ..model.sleep import return_freed_memory
+
+        self._drafts.sleep(level)
+        return_freed_memory()
+
+    def wake_weights(self) -> None:
+        assert self._shared is not None
+        self._shared.wake_weights()
+
     def _open_kernels(self, request: KernelRequest, config: AnyDraftConfig) -> "Kernels":
         """Returns new kernels for an own draft. All drafts are alike, so only the first waits for the probe."""
         import torch

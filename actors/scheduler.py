@@ -99,5 +99,17 @@ class SchedulerActor:
     async def reset_memory(self, answers: list[PastAnswer]) -> None:
         self._engine.reset_memory(answers)
 
+    async def pause(self) -> None:
+        await self._engine.pause()
+
+    async def resume(self) -> None:
+        self._engine.resume()
+
+    async def reset_prefix_cache(self, preempts: bool) -> bool:
+        return await self._engine.reset_prefix_cache(preempts)
+
+    async def forget_device_memory(self) -> None:
+        self._engine.forget_device_memory()
+
     async def stats(self) -> EngineStats:
         return self._engine.stats()

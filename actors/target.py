@@ -69,6 +69,15 @@ class TargetActor(Worker):
         self._runner.allocate_cache(sizes)
         capture_target_graphs(self._runner, limits)
 
+    def sleep(self, level: int) -> None:
+        from ..model.sleep import return_freed_memory
+
+        self._runner.sleep(level)
+        return_freed_memory()
+
+    def wake_weights(self) -> None:
+        self._runner.wake_weights()
+
     def open_channel(self, max_sequences: int, runs_ahead: bool) -> Endpoint:
         decoder = wire.BatchDecoder(VerifyBatch, max_sequences)
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager
 from typing import Any, Self
 
 from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
+from ..core.sleep import PauseMode
 from ..core.stats import EngineStats
 from .base import EngineClient
 from .engine.frontend import Frontend
@@ -75,6 +76,37 @@ class AsyncLLM(EngineClient):
 
     async def stats(self) -> EngineStats:
         return await self._frontend.ask(self._frontend.stats())
+
+    async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Gives back the workers' memory, as `LLM.sleep` does."""
+        await self._frontend.ask(self._frontend.control.sleep(level, mode))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Restores the workers' memory, as `LLM.wake_up` does."""
+        await self._frontend.ask(self._frontend.control.wake_up(tags))
+
+    async def is_sleeping(self) -> bool:
+        return self._frontend.control.is_sleeping
+
+    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """Empties the prefix cache, as `LLM.reset_prefix_cache` does."""
+        return await self._frontend.ask(self._frontend.control.reset_prefix_cache(reset_running_requests))
+
+    async def pause_generation(
+        self, *, mode: PauseMode = "abort", wait_for_inflight_requests: bool | None = None, clear_cache: bool = True
+    ) -> None:
+        """Stops the steps, and makes new requests wait. `mode` aborts open requests, waits for them, or keeps them.
+
+        `wait_for_inflight_requests` is vLLM's older spelling of the mode "wait".
+        """
+        mode = "wait" if wait_for_inflight_requests else mode
+        await self._frontend.ask(self._frontend.control.pause(mode, clear_cache))
+
+    async def resume_generation(self) -> None:
+        await self._frontend.ask(self._frontend.control.resume())
+
+    async def is_paused(self) -> bool:
+        return self._frontend.control.is_paused
 
     async def __aenter__(self) -> Self:
         return self

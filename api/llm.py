@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from ..core.errors import OutriderError, RequestError
 from ..core.lora_request import LoRARequest, without_tensors
 from ..core.sampling_params import SamplingParams
+from ..core.sleep import PauseMode
 from ..core.stats import EngineStats
 from .base import EngineClient
 from .engine.batch_call import BatchCall
@@ -113,6 +114,27 @@ class LLM(EngineClient):
 
     def stats(self) -> EngineStats:
         return self._wait(self._frontend.stats())
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Gives back the KV pools' memory, and at level 2 the weights' too. Requests are refused until `wake_up`.
+
+        On a GPU, level 1 moves the weights to the host. `mode` aborts open requests, waits for them, or keeps them.
+        """
+        self._wait(self._frontend.control.sleep(level, mode))
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Restores the "weights", the "kv_cache", or by default both. After level 2, it reads the checkpoint again."""
+        self._wait(self._frontend.control.wake_up(tags))
+
+    def is_sleeping(self) -> bool:
+        return self._frontend.control.is_sleeping
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """Empties the prefix cache. While requests run it returns False, unless it is told to recompute them.
+
+        There are no KV connectors, so `reset_connector` has nothing to reset.
+        """
+        return self._wait(self._frontend.control.reset_prefix_cache(reset_running_requests))
 
     def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Runs a coroutine on the frontend's loop, and blocks until it returns."""

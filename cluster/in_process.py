@@ -19,6 +19,7 @@ from ..core.draft_pool import DraftPool, DraftRoom
 from ..core.errors import ModelError, first_line
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef, DraftRef, PastAnswer, Request, Update
+from ..core.sleep import DROPS_WEIGHTS, Tag
 from ..core.stats import EngineStats
 from ..model import profiling
 from ..model.adapters.base import BaseWeights
@@ -32,6 +33,7 @@ from ..model.kernels.reference import Kernels
 from ..model.kernels.select import requested_back_end, select_kernels
 from ..model.parallel import Group
 from ..model.resident_drafts import ResidentDrafts
+from ..model.sleep import return_freed_memory
 from ..model.target_runner import TargetRunner
 from ..scheduler.engine_core import EngineCore
 from ..scheduler.executor import TimedExecutor
@@ -85,10 +87,12 @@ class InProcessWorkers:
         draft_spec = draft.config.spec if draft else None
         self.rank_runners = [TargetRunner(decoder, draft_spec) for decoder in ranks.decoders]
         self.pool_sizes = PoolSizes.uniform(0)
+        self._limits: StepLimits | None = None
         self.open_for_own_drafts(DraftRoom(self.pool_sizes))
 
     def open_for_own_drafts(self, room: DraftRoom) -> None:
         """Starts the drafts afresh, with the shared one alone."""
+        self._room = room
         self.drafts = ResidentDrafts(self.draft, room, cpu_kernels)
 
     @property
@@ -99,6 +103,7 @@ class InProcessWorkers:
     def allocate_caches(self, sizes: PoolSizes, limits: StepLimits | None = None) -> None:
         """Allocates the KV pools. Given limits, it also captures the CUDA graphs that a worker captures at start."""
         self.pool_sizes = sizes
+        self._limits = limits
         self.ranks.run(lambda runner: runner.allocate_cache(sizes), self.rank_runners)
         if self.draft is not None:
             self.draft.allocate_cache(sizes)
@@ -107,6 +112,24 @@ class InProcessWorkers:
             self.ranks.run(lambda runner: profiling.capture_target_graphs(runner, limits), self.rank_runners)
             if self.draft is not None:
                 profiling.capture_draft_graphs(self.draft, sizes, limits)
+
+    def free_memory(self, level: int) -> None:
+        """Puts the runners to sleep."""
+        self.ranks.decoders = []
+        self.ranks.run(lambda runner: runner.sleep(level), self.rank_runners)
+        self.drafts.sleep(level)
+        return_freed_memory()
+
+    def restore_memory(self, tag: Tag) -> None:
+        if tag == "weights":
+            self.ranks.run(TargetRunner.wake_weights, self.rank_runners)
+            self.ranks.decoders = [runner.decoder for runner in self.rank_runners]
+            if self.draft is not None:
+                self.draft.wake_weights()
+        else:
+            room = self._room
+            self.allocate_caches(self.pool_sizes, self._limits)
+            self.open_for_own_drafts(room)
 
     async def load_adapter(self, slot: int, adapter: AdapterRef) -> None:
         weights = cast(Adapter, adapter.weights)  # `InProcessEngine.share` returns the adapter itself
@@ -179,6 +202,8 @@ class InProcessEngine:
             with ThreadPoolExecutor(1) as thread:  # The calling thread may already run an event loop.
                 thread.submit(asyncio.run, executor.calibrate(config)).result()
         self.core = EngineCore(config, executor, tokenizer_json)
+        self._workers = workers
+        self._sleep_level = 0
 
     async def submit(self, requests: list[Request]) -> None:
         self.core.submit(requests)
@@ -201,6 +226,30 @@ class InProcessEngine:
     async def reset_memory(self, answers: list[PastAnswer]) -> None:
         self.core.reset_memory(answers)
 
+    async def pause(self) -> None:
+        await self.core.pause()
+
+    async def resume(self) -> None:
+        self.core.resume()
+
+    async def reset_prefix_cache(self, preempts: bool) -> bool:
+        return await self.core.reset_prefix_cache(preempts)
+
+    async def sleep(self, level: int) -> None:
+        self._sleep_level = level
+        self.core.forget_device_memory()
+        await asyncio.to_thread(self._workers.free_memory, level)
+
+    async def wake_up(self, tag: Tag) -> None:
+        def restore() -> None:
+            reads_files = tag == "weights" and self._sleep_level == DROPS_WEIGHTS
+            versions = [files.verified() for files in self.weight_files.values() if reads_files]
+            self._workers.restore_memory(tag)
+            for files in versions:
+                files.check_untouched()
+
+        await asyncio.to_thread(restore)
+
     async def watch(self) -> None:
         """Returns at once, because a worker in this process cannot be lost on its own."""
 
@@ -215,4 +264,4 @@ class InProcessEngine:
 
     def close(self) -> None:
         """Lets go of the step loop and its workers. Their memory and threads end with the last reference to them."""
-        del self.core
+        del self.core, self._workers

@@ -7,6 +7,7 @@ import ray
 from ..core.config import EngineConfig, EngineInfo
 from ..core.errors import ConfigError, EngineError
 from ..core.requests import DraftRef, PastAnswer, Request, Update
+from ..core.sleep import Tag
 from ..core.stats import EngineStats
 from ..model.adapters.weights import Adapter, Floats
 from ..model.drafts.own import OwnDraft
@@ -19,6 +20,7 @@ from .heartbeats import watching_start
 from .placement import Layout, choose_device, lay_out, node_resources, reserved
 from .restart_budget import RestartBudget
 from .scheduler_client import SchedulerClient
+from .sleep import WorkerSleep
 from .watchdog import Watchdog
 from .worker_group import WorkerGroup
 
@@ -62,6 +64,7 @@ class RayEngine:
 
             self._restart_budget = RestartBudget(options.max_restarts, config.draft_spec)
             self._watchdog = Watchdog(options, scheduler, self.worker_group, self._actors, self._restart_budget)
+            self._sleep = WorkerSleep(self.worker_group, self._watchdog)
             self._base = RemoteBaseWeights(self.worker_group.ranks[0], options.max_restarts, self._actors.stopped)
             self.info = EngineInfo(device, config.target.dtype, kernels, scheduler_config.max_model_len)
             self.weight_files = {worker.kind: worker.files for worker in self.worker_group.with_models()}
@@ -99,6 +102,22 @@ class RayEngine:
 
     async def reset_memory(self, answers: list[PastAnswer]) -> None:
         await self._scheduler.reset_memory(answers)
+
+    async def pause(self) -> None:
+        await self._scheduler.pause()
+
+    async def resume(self) -> None:
+        await self._scheduler.resume()
+
+    async def reset_prefix_cache(self, preempts: bool) -> bool:
+        return await self._scheduler.reset_prefix_cache(preempts)
+
+    async def sleep(self, level: int) -> None:
+        await self._scheduler.forget_device_memory()
+        await self._sleep.sleep(level)
+
+    async def wake_up(self, tag: Tag) -> None:
+        await self._sleep.wake_up(tag)
 
     def table_digests(self, table: str) -> list[bytes]:
         return self._base.table_digests(table)

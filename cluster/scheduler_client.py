@@ -82,6 +82,18 @@ class SchedulerClient:
     async def reset_memory(self, answers: list[PastAnswer]) -> None:
         await _result(self._actor.reset_memory.remote(answers))
 
+    async def pause(self) -> None:
+        await _result(self._actor.pause.remote())
+
+    async def resume(self) -> None:
+        await _result(self._actor.resume.remote())
+
+    async def reset_prefix_cache(self, preempts: bool) -> bool:
+        return bool(await _result(self._actor.reset_prefix_cache.remote(preempts)))
+
+    async def forget_device_memory(self) -> None:
+        await _result(self._actor.forget_device_memory.remote())
+
     def close(self) -> None:
         if self._channel is not None:
             self._channel.close()

@@ -39,6 +39,8 @@ class Watchdog:
         self._actors = actors
         self._budget = budget
         self._restarts: dict[WorkerKind, asyncio.Task[None]] = {}
+        self._loading = {worker.kind: asyncio.Lock() for worker in group.workers}  # A sleeping engine holds these.
+        self._has_stopped = asyncio.Event()
 
     async def run(self) -> None:
         """Watches until it is cancelled. Raises EngineError once the engine cannot go on."""
@@ -47,11 +49,12 @@ class Watchdog:
             while True:
                 call = self._scheduler.losses.remote(HEARTBEAT_S, [*self._restarts])
                 for kind, reason in (await self._result("the scheduler", call)).items():
-                    self._begin_restart(kind, reason)
+                    self.begin_restart(kind, reason)
                 for task in [*heartbeats, *self._restarts.values()]:
                     if task.done():
                         task.result()
         finally:
+            self._has_stopped.set()
             for task in [*heartbeats, *self._restarts.values()]:
                 task.cancel()
 
@@ -70,9 +73,28 @@ class Watchdog:
                 await asyncio.to_thread(self._actors.kill, actor)  # This also ends a restart that waits for it.
                 if worker.actor is actor and worker.is_placed:
                     worker.is_placed = False
-                    self._begin_restart(worker.kind, str(error))
+                    self.begin_restart(worker.kind, str(error))
 
-    def _begin_restart(self, kind: WorkerKind, reason: str) -> None:
+    def is_lost(self, kind: WorkerKind) -> bool:
+        """True while the workers of this kind are being replaced, and for a draft that has been given up."""
+        return kind in self._restarts
+
+    async def hold_loads(self) -> None:
+        """Waits for the replacements that are loading, and keeps later ones from taking any memory."""
+        for lock in self._loading.values():
+            await lock.acquire()
+
+    async def release_loads(self) -> None:
+        """Lets the replacements load, and waits for them. Raises EngineError if the engine cannot go on."""
+        for lock in self._loading.values():
+            lock.release()
+        for task in list(self._restarts.values()):
+            await asyncio.wait([task])
+            if task.cancelled() or task.exception():
+                await self._has_stopped.wait()  # `run` reports the cause first.
+                raise EngineError("the engine has stopped")
+
+    def begin_restart(self, kind: WorkerKind, reason: str) -> None:
         if kind not in self._restarts:
             self._budget.on_loss(kind)
             self._restarts[kind] = asyncio.create_task(self._restart(kind, reason))
@@ -110,9 +132,10 @@ class Watchdog:
         for worker, actor in zip(self._group.of_kind(kind), actors, strict=True):
             worker.actor = actor
         timeout_s = self._options.placement_timeout_s + _LOAD_TIMEOUT_S
-        try:
-            await asyncio.wait_for(asyncio.to_thread(self._group.restart, kind), timeout_s)
-        except TimeoutError:
-            raise EngineError(f"the new {kind} did not load within {timeout_s:g} s") from None
-        for warning in await self._scheduler.replace.remote(kind, actors):
-            logger.warning(warning)
+        async with self._loading[kind]:
+            try:
+                await asyncio.wait_for(asyncio.to_thread(self._group.restart, kind), timeout_s)
+            except TimeoutError:
+                raise EngineError(f"the new {kind} did not load within {timeout_s:g} s") from None
+            for warning in await self._scheduler.replace.remote(kind, actors):
+                logger.warning(warning)

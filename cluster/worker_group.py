@@ -13,8 +13,9 @@ from ray.exceptions import RayError
 from ..actors.remote import root_cause
 from ..actors.worker import KernelReport, KernelRequest, Location
 from ..core.cache_layout import CacheLayout, PoolSizes
-from ..core.config import EngineConfig, ModelConfig, SchedulerConfig
+from ..core.config import STEP_TIMEOUT_S, EngineConfig, ModelConfig, SchedulerConfig
 from ..core.errors import ConfigError, EngineError, ModelError, OutriderError, first_line
+from ..core.sleep import DROPS_WEIGHTS, Tag
 from ..model.file_versions import WeightFiles, changed_names
 from ..model.host import BFLOAT16_CAPABILITY, DeviceFacts
 from ..model.hub import fetch_weights
@@ -48,8 +49,10 @@ class WorkerHandle:
         return f"{self.name} on node {self.location.address}" if self.is_placed else self.name
 
 
-def _gather(workers: Sequence[WorkerHandle], calls: list[Any], timeout_s: float | None = None) -> list[Any]:
-    """Returns the result of one Ray call to each worker.
+def _gather(
+    workers: Sequence[WorkerHandle], calls: list[Any], timeout_s: float | None = None, goal: str = "start"
+) -> list[Any]:
+    """Returns the result of one Ray call to each worker. An error says that the worker failed to reach this `goal`.
 
     It raises as soon as any call fails, because the other workers may be waiting for that one in a collective.
     """
@@ -66,7 +69,7 @@ def _gather(workers: Sequence[WorkerHandle], calls: list[Any], timeout_s: float 
             cause = root_cause(error)
             if isinstance(cause, OutriderError):
                 raise type(cause)(f"{label}: {cause}") from None
-            raise EngineError(f"{label} failed to start: {type(cause).__name__}: {first_line(cause)}") from error
+            raise EngineError(f"{label} failed to {goal}: {type(cause).__name__}: {first_line(cause)}") from error
     return list(ray.get(calls))
 
 
@@ -144,6 +147,25 @@ class WorkerGroup:
                 f"the new ranks run the {kernels} kernels and not {self._kernels}, so their text would differ"
             )
         self._allocate_caches(workers)
+
+    def sleep(self, kind: WorkerKind, level: int) -> None:
+        """Has the workers of one kind give their memory back."""
+        workers = self.of_kind(kind)
+        try:
+            _gather(workers, [worker.actor.sleep.remote(level) for worker in workers], STEP_TIMEOUT_S, "sleep")
+        except TimeoutError as error:
+            raise EngineError(f"{error} did not go to sleep within {STEP_TIMEOUT_S:g} s") from None
+
+    def wake_up(self, kind: WorkerKind, tag: Tag, level: int) -> None:
+        """Brings back the weights or the pools. Weights that are read again must be those of the start."""
+        if tag == "kv_cache":
+            self._allocate_caches(self.of_kind(kind))
+        elif workers := self.with_models(self.of_kind(kind)):
+            readers = workers if level == DROPS_WEIGHTS else []
+            if readers:
+                self._set_files(readers, lambda worker: worker.actor.verify_weight_files.remote(worker.files))
+            _call_each(workers, "wake_weights")
+            _gather(readers, [worker.actor.check_untouched.remote(worker.files) for worker in readers])
 
     def _allocate_caches(self, workers: list[WorkerHandle]) -> None:
         _call_each(self.with_models(workers), "allocate_cache", *self._pools)

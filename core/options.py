@@ -187,6 +187,8 @@ class EngineOptions(Settings):
     """Values that replace those in the target's config.json, as a JSON object. LLM also takes a function."""
     language_model_only: bool = False
     """Accepted for compatibility with vLLM: a multimodal model is always served as its text model alone."""
+    enable_sleep_mode: bool = False
+    """Accepted for compatibility with vLLM: every engine can sleep."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the weights and KV caches (auto: as the target's config says)."""
     quantization: QuantizationName | None = None

@@ -21,18 +21,19 @@ from .drafts.hints import Hinter
 from .drafts.registry import load_draft
 from .graphs import Graphs
 from .kernels.reference import Kernels
+from .sleep import SleepingRunner
 
 # A pass costs about the same for up to this many rows, which the chains and their hints share.
 _FREE_ROWS = 6
 _MAX_HINTS = 4
 
 
-class DraftRunner:
+class DraftRunner(SleepingRunner):
     """It runs any drafter through the DraftModel interface, and keeps no request state."""
 
     def __init__(self, config: AnyDraftConfig, kernels: Kernels) -> None:
+        super().__init__(kernels)
         self.model = load_draft(config, kernels)
-        self._kernels = kernels
         self.config = config
         self.graphs = Graphs(kernels, config)
         self._hinter = Hinter(config.phrases)
@@ -40,6 +41,15 @@ class DraftRunner:
     def allocate_cache(self, sizes: PoolSizes) -> None:
         self.graphs.clear()
         self.model.allocate_cache(sizes)
+
+    def _current_model(self) -> object:
+        return self.model
+
+    def _drop_model(self) -> None:
+        del self.model
+
+    def _load_model(self) -> None:
+        self.model = load_draft(self.config, self._kernels)
 
     @torch.inference_mode()
     def propose(self, message: DraftBatch) -> DraftReply:

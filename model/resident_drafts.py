@@ -70,6 +70,13 @@ class ResidentDrafts:
         self._first = self._first or config
         return DraftPool(config.spec, layout, sizes, config.state_width)
 
+    def sleep(self, level: int) -> None:
+        """Drops the own drafts, and puts the shared one to sleep. The next step needs a new `ResidentDrafts`."""
+        self.runners = {key: runner for key, runner in self.runners.items() if key == SHARED_DRAFT}
+        self._caches = ()
+        for runner in self.runners.values():
+            runner.sleep(level)
+
     def _check_room(self, config: AnyDraftConfig, kernels: Kernels, pool_bytes: int) -> None:
         needed = config.model_bytes(1) + pool_bytes
         spare = max(0, host.unused_bytes(kernels.device) - self._room.working_bytes)

@@ -13,6 +13,7 @@ from ..core.messages import StateSharing, StepTag, Verdict, VerifyBatch, VerifyI
 from .batch import Batch
 from .decoder import Decoder
 from .graphs import Graphs
+from .sleep import SleepingRunner
 from .step_sampler import SampledStep
 
 _NO_LAST_STEP = "the step needs the tokens of one that has failed"
@@ -28,10 +29,11 @@ def _with_output(item: VerifyItem, token_id: int) -> VerifyItem:
     return item.replace(metadata=item.metadata.replace(output_ids=(*item.metadata.output_ids, token_id)))
 
 
-class TargetRunner:
+class TargetRunner(SleepingRunner):
     """All that a step needs is in its message, or among the tokens that the step before it has chosen."""
 
     def __init__(self, decoder: Decoder, draft_spec: DraftSpec | None = None) -> None:
+        super().__init__(decoder.kernels)
         self.decoder = decoder
         self._sharing = StateSharing.of(draft_spec)  # A message may name another.
         self.graphs = Graphs(decoder.kernels, decoder.config)
@@ -39,8 +41,21 @@ class TargetRunner:
         self._replied_at = 0.0
 
     def allocate_cache(self, sizes: PoolSizes) -> None:
+        self._last_step = None
         self.graphs.clear()
         self.decoder.allocate_cache(sizes)
+
+    def _current_model(self) -> Decoder:
+        return self.decoder
+
+    def _drop_model(self) -> None:
+        self._dropped = (self.decoder.config, self.decoder.group, self.decoder.working_bytes)
+        del self.decoder
+
+    def _load_model(self) -> None:
+        config, group, working_bytes = self._dropped
+        self.decoder = Decoder(config, self._kernels, group)
+        self.decoder.working_bytes = working_bytes
 
     def verify(self, message: VerifyBatch) -> VerifyReply | None:
         """Runs one step. Only rank 0 returns a reply."""

@@ -69,6 +69,7 @@ class EngineCore:
         self._decode_times = StepTimes()
         self._prefill_times = StepTimes()
         self._host_time = HostTime()
+        self._is_paused = False  # While this is True, no step and no load begins.
 
     async def step(self, plan: Plan) -> None:
         proposals = await self._proposer.propose(plan)  # The draft never sees an adapter.
@@ -143,7 +144,7 @@ class EngineCore:
         return (dict(zip(live, reply.verdicts, strict=True)), reply.states) if reply.tag == plan.tag else ({}, None)
 
     def _plan(self, is_microbatch: bool = False, is_ahead: bool = False) -> Plan | None:
-        if "target" in self.recovery.lost or (is_microbatch and self.recovery.has_draft_change):
+        if self._is_paused or "target" in self.recovery.lost or (is_microbatch and self.recovery.has_draft_change):
             return None
         for load in self._loader.new_loads():
             self._background.start(self._load(load, self._executor.target))
@@ -176,9 +177,7 @@ class EngineCore:
                 if self._first_draft is not None and not self.recovery.has_draft_change:
                     await self._use_draft_pool(*self._first_draft)
                 if self.recovery.has_draft_change:
-                    self.scheduler.reset_draft(self.recovery.apply_draft_change())
-                    self._first_draft = None
-                    self._sharing = None
+                    self._reset_draft(self.recovery.apply_draft_change())
                 if await self._run_ahead():
                     continue
                 if (plan := self._plan()) is None:
@@ -186,10 +185,15 @@ class EngineCore:
                 await self.step(plan)
                 if plan.tag.step_id % _STEPS_BETWEEN_PAUSES == 0:
                     await asyncio.sleep(0)
-            if not (self._background.running or "target" in self.recovery.lost):
+            if not (self._is_paused or self._background.running or "target" in self.recovery.lost):
                 self.scheduler.check_idle()
         except Exception as error:
             self._outputs.fail(error)
+
+    def _reset_draft(self, has_draft: bool) -> None:
+        self.scheduler.reset_draft(has_draft)
+        self._first_draft = None
+        self._sharing = None
 
     def _wake(self) -> None:
         if self._outputs.failure is None and (self._step_loop is None or self._step_loop.done()):
@@ -292,6 +296,29 @@ class EngineCore:
             await asyncio.wait(pending)
         if self._outputs.failure is not None:
             raise self._outputs.failure
+
+    async def pause(self) -> None:
+        """Returns once the workers have no call to answer. Until `resume`, requests only arrive and are aborted."""
+        self._is_paused = True
+        await self.wait_until_idle()
+
+    def resume(self) -> None:
+        self._is_paused = False
+        self._wake()
+
+    async def reset_prefix_cache(self, preempts: bool) -> bool:
+        """Does what `Scheduler.reset_prefix_cache` does, between two steps."""
+        was_paused = self._is_paused
+        await self.pause()
+        is_reset = self.scheduler.reset_prefix_cache(preempts)
+        if not was_paused:
+            self.resume()
+        return is_reset
+
+    def forget_device_memory(self) -> None:
+        """Forgets the blocks, adapters and own drafts that the workers are about to free. It must be paused."""
+        self.scheduler.new_epoch()
+        self._reset_draft(self.recovery.has_draft)
 
     def stats(self) -> EngineStats:
         return replace(self.scheduler.stats(), decode_times=self._decode_times, prefill_times=self._prefill_times)

@@ -103,6 +103,11 @@ class Recovery:
         self._wake()
 
     @property
+    def has_draft(self) -> bool:
+        """False while the scheduler goes on without a lost draft."""
+        return self._has_draft
+
+    @property
     def has_draft_change(self) -> bool:
         """True if the draft was lost or replaced, and the scheduler does not know it yet."""
         is_lost = self._draft_error is not None or "draft" in self.lost

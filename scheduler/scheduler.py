@@ -483,6 +483,16 @@ class Scheduler:
             pool.forget_prefixes()
         self._slots.forget_weights()
 
+    def reset_prefix_cache(self, preempts: bool) -> bool:
+        """Empties every pool's prefix cache. If sequences are running, it `preempts` them or returns False."""
+        if self._running and not preempts:
+            return False
+        for sequence in list(self._running):
+            self.preempt(sequence)
+        for pool in self._pools():
+            pool.forget_prefixes()
+        return True
+
     def _pools(self) -> list[BlockPool]:
         draft_pools = self._draft_cache.pools if self._draft_cache else None
         return [*self._target_pools, *(draft_pools or ())]

@@ -6,7 +6,7 @@ Its state lives on an event loop in a thread of its own, so callers may come fro
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +20,7 @@ from ..adapters.store import AdapterStore
 from ..inputs.prompts import Prepared, RequestBuilder
 from ..inputs.tokenizer_info import model_tokenizer_info
 from ..outputs import RequestOutput
+from .control import Control
 from .protocol import Engine
 from .resolve import Resolved
 from .stream import RequestHandle, Stream
@@ -44,9 +45,11 @@ class Frontend:
         self.max_drafts = resolved.config.max_drafts
         self.builder = RequestBuilder(resolved, model_tokenizer_info(resolved), self.engine.info.max_model_len)
         self.adapters = AdapterStore(resolved, self.builder.tokenizer_info, self.engine, self._set_draft)
+        self.control = Control(engine, self)
 
         # A request is first in `_pinning`, then in `_admitted`, and in `_streams` throughout. All keys are request ids.
         self._streams: dict[int, Stream] = {}
+        self._held: set[int] = set()  # These came during a pause, and reach `_pinning` when it ends.
         self._pinning: dict[int, asyncio.Task[None]] = {}  # These tasks wait for a request's adapter.
         self._admitted: dict[int, Request] = {}  # These are with the scheduler, or about to be sent.
         self._submitted: set[int] = set()  # The scheduler has confirmed that it has these.
@@ -54,6 +57,7 @@ class Frontend:
         self._to_abort: list[int] = []
         self._new_drafts: dict[int, DraftRef | None] = {}
         self._has_pending = asyncio.Event()
+        self._has_ended = asyncio.Event()  # This is set whenever a request ends.
         self._failure: EngineError | None = None
         self.has_answered = False  # True once a request has finished without an error.
 
@@ -68,6 +72,15 @@ class Frontend:
     @property
     def has_stopped(self) -> bool:
         return self._failure is not None
+
+    @property
+    def num_open(self) -> int:
+        return len(self._streams)
+
+    def check_running(self) -> None:
+        """Raises the error that stopped the engine, if any."""
+        if self._failure is not None:
+            raise self._failure
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """Starts a coroutine on the frontend's loop, and returns a future for its result. Any thread may call it."""
@@ -237,20 +250,38 @@ class Frontend:
 
     async def stats(self) -> EngineStats:
         """Returns the scheduler's counters, or raises the error that stopped the engine."""
-        if self._failure is not None:
-            raise self._failure
+        self.check_running()
         stats = await self.engine.stats()
+        num_held = sum(self._streams[request_id].prepared.request.n for request_id in self._held)
+        stats = replace(stats, num_waiting=stats.num_waiting + num_held)
         return replace(stats, num_draft_failures=stats.num_draft_failures + self.adapters.drafts.num_failures)
 
     def open(self, prepared: Mapping[int, Prepared], handle: RequestHandle) -> None:
         """Adds a stream to the handle under each index, and starts the requests on their way to the scheduler."""
+        refusal = self._failure or (None if handle.aborted else self.control.refusal())
         for index, item in prepared.items():
             stream = Stream(item, handle, index)
-            if handle.aborted or self._failure is not None:
-                stream.end(self._failure)
+            if handle.aborted or refusal is not None:
+                stream.end(refusal)
+                continue
+            self._streams[stream.request_id] = stream
+            if self.control.is_paused:
+                self._held.add(stream.request_id)
             else:
-                self._streams[item.request.request_id] = stream
-                self._pinning[item.request.request_id] = asyncio.create_task(self._admit(item))
+                self._pinning[stream.request_id] = asyncio.create_task(self._admit(item))
+
+    def admit_held(self) -> None:
+        """Starts the requests that came during a pause, in their order of arrival."""
+        for request_id, stream in self._streams.items():
+            if request_id in self._held:
+                self._pinning[request_id] = asyncio.create_task(self._admit(stream.prepared))
+        self._held.clear()
+
+    async def drain(self) -> None:
+        """Waits until all open requests have ended, except those that a pause holds."""
+        while len(self._streams) > len(self._held):
+            self._has_ended.clear()
+            await self._has_ended.wait()
 
     async def _admit(self, prepared: Prepared) -> None:
         """Pins the request's adapter, if it has one, and queues the request with the draft that is at hand."""
@@ -273,6 +304,16 @@ class Frontend:
 
     async def abort(self, handle: RequestHandle) -> None:
         """Aborts the handle's requests. A stream ends when the scheduler confirms, with all its tokens so far."""
+        self._abort(handle)
+
+    def abort_where(self, is_meant: Callable[[str], bool]) -> int:
+        """Aborts each open call whose outputs' `request_id` is meant, and returns how many those are."""
+        handles = {stream.handle for stream in self._streams.values() if is_meant(stream.output.request_id)}
+        for handle in handles:
+            self._abort(handle)
+        return len(handles)
+
+    def _abort(self, handle: RequestHandle) -> None:
         handle.aborted = True
         for request_id in (stream.request_id for stream in handle.streams.values()):
             if request_id in self._admitted:
@@ -285,6 +326,8 @@ class Frontend:
         """Ends the request's stream, and unpins its adapter."""
         self._streams.pop(request_id).end(error)
         self._submitted.discard(request_id)
+        self._held.discard(request_id)
+        self._has_ended.set()
         if (pinning := self._pinning.pop(request_id, None)) is not None:
             pinning.cancel()
         if (request := self._admitted.pop(request_id, None)) is not None and request.adapter is not None:

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from ...core.config import EngineInfo
 from ...core.requests import DraftRef, PastAnswer, Request, Update
+from ...core.sleep import Tag
 from ...core.stats import EngineStats
 from ...model.adapters.base import Base
 from ...model.adapters.weights import Adapter
@@ -42,6 +43,21 @@ class Engine(Base, Protocol):
 
     async def reset_memory(self, answers: list[PastAnswer]) -> None:
         """Replaces the earlier answers that suffix lookup draws on."""
+
+    async def pause(self) -> None:
+        """Stops planning, and returns once no step or load is under way. Requests are still queued and aborted."""
+
+    async def resume(self) -> None:
+        """Goes on with the steps. The workers must be awake."""
+
+    async def reset_prefix_cache(self, preempts: bool) -> bool:
+        """Empties the prefix caches. If requests are running, it either `preempts` them or returns False."""
+
+    async def sleep(self, level: int) -> None:
+        """Frees the memory of a paused engine's workers, at level 1 or 2. Running requests go back to the queue."""
+
+    async def wake_up(self, tag: Tag) -> None:
+        """Restores the weights, or after them the pools. After an error the engine is intact, and needs `sleep`."""
 
     async def watch(self) -> None:
         """Replaces lost workers until it is cancelled. It may return at once if no worker can be lost."""

@@ -22,7 +22,7 @@ class Stream:
 
     def __init__(self, prepared: Prepared, handle: "RequestHandle", index: int) -> None:
         self.prepared = prepared
-        self._handle = handle
+        self.handle = handle
         self._index = index
         handle.streams[index] = self
         request = prepared.request
@@ -91,7 +91,7 @@ class Stream:
             if not self._num_unfinished:
                 self.end(RequestError(finish.error, finish.param) if finish.error else None)
         if update.token_ids and not output.finished:
-            self._handle.note_change(self._index)
+            self.handle.note_change(self._index)
 
     def end(self, error: OutriderError | None = None) -> None:
         """Finishes the output. A sample that is still open counts as aborted, or as failed if there is an error."""
@@ -103,8 +103,8 @@ class Stream:
         self.output.error = str(error) if error else None
         self.output.finished = True
         self.output.metrics.finished_time = time.time()
-        self._handle.note_change(self._index)
-        del self._handle  # The cycle would keep the lease, and so an adapter's tensors, until the next full collection.
+        self.handle.note_change(self._index)
+        del self.handle  # The cycle would keep the lease, and so an adapter's tensors, until the next full collection.
 
     def snapshot(self) -> RequestOutput:
         """Returns a copy of the output that later updates do not change."""

@@ -39,7 +39,7 @@ class ResponseBuilder:
         self.num_finished = 0  # This counts prompts, not samples.
         self.on_prompt_end: Callable[[], None] = lambda: None
         self._frontend = frontend
-        self._handle = RequestHandle()
+        self._handle = RequestHandle(self.id)
         self._writer = writer
         self._created = int(time.time())
         self._sent: defaultdict[int, ChoiceProgress] = defaultdict(ChoiceProgress)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 class Arena:
-    """A bump allocator of zeroed memory, which is never freed.
+    """A bump allocator of zeroed memory, which is freed only with the arena and the tensors made from it.
 
     It asks for huge pages, which save a pass over the weights a page-table walk every 4 KiB. A page takes physical
     memory only once it has been written.
@@ -39,8 +39,8 @@ class Arena:
 class Scratch:
     """A pool of float32 buffers for activations. A buffer returns to the pool when its tensor is garbage-collected.
 
-    Memory never goes back to the system: fresh pages for every activation would cost a tenth of a prefill's time,
-    and a recorded tape needs addresses that stay valid.
+    Memory goes back to the system only with the pool: fresh pages for every activation would cost a tenth of a
+    prefill's time, and a recorded tape needs addresses that stay valid.
     """
 
     def __init__(self, arena: Arena) -> None:

@@ -53,7 +53,7 @@ class Attention:
 
     def empty_cache(self, num_blocks: int) -> Tensor:
         """Allocates this layer's KV cache, as [num_blocks, num_kv_heads, 2, block_size, head_dim]."""
-        return self._kernels.empty((num_blocks, *self._block_shape), self._cache_dtype)
+        return self._kernels.empty_pool((num_blocks, *self._block_shape), self._cache_dtype)
 
     def __call__(self, x: Tensor, rows: Rows, adapters: RowAdapters, cache: Tensor) -> Tensor:
         """Caches the rows' keys and values, if the layer has any, and returns this rank's partial sum of the output."""

@@ -55,7 +55,7 @@ class BlockAttention:
         self._k_norms = HeadNorms(loader, [name(Role.K_NORM)] * spec.num_kv_heads, spec.qk_norm)
 
     def empty_cache(self, num_blocks: int) -> Tensor:
-        return self._kernels.empty((num_blocks, *self._cache_shape), self._cache_dtype)
+        return self._kernels.empty_pool((num_blocks, *self._cache_shape), self._cache_dtype)
 
     def _keys_and_values(self, x: Tensor) -> Tensor:
         keys_values = self._kv_proj(x, NO_ADAPTERS)

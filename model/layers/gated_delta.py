@@ -59,7 +59,7 @@ class GatedDelta:
 
     def empty_cache(self, num_blocks: int) -> Tensor:
         """Allocates this many state slots, as [num_slots, slot_size]."""
-        return self._kernels.empty((num_blocks, self._slot_size), torch.float32)
+        return self._kernels.empty_pool((num_blocks, self._slot_size), torch.float32)
 
     def __call__(self, x: Tensor, rows: Rows, adapters: RowAdapters, cache: Tensor) -> Tensor:
         """Updates the states as the rows' block tables say, and returns this rank's partial sum of the output."""

@@ -56,9 +56,7 @@ class RecordingEngine(InProcessEngine):
         self.ranks = self.workers.ranks
         self.target = self.workers.target
         self.draft = self.workers.draft
-        self.ranks.run(spoil)
-        if self.draft is not None:
-            spoil(getattr(self.draft.model, "decoder", self.draft.model))
+        self._spoil_caches()
         self.clock = Clock()
         self.steps = []
         self.drafts = []
@@ -86,6 +84,19 @@ class RecordingEngine(InProcessEngine):
         if self.before_draft_load:
             await self.before_draft_load(draft)
         return await self.workers.load_draft(draft, kept)
+
+    def free_memory(self, level):
+        self.workers.free_memory(level)
+
+    def restore_memory(self, tag):
+        self.workers.restore_memory(tag)
+        if tag == "kv_cache":
+            self._spoil_caches()
+
+    def _spoil_caches(self):
+        self.ranks.run(spoil)
+        if self.draft is not None:
+            spoil(getattr(self.draft.model, "decoder", self.draft.model))
 
     async def verify(self, batch):
         async with self._verifying:  # A step that was sent ahead must not overtake one that a test holds up.

@@ -38,14 +38,21 @@ class NativeBase(Kernels):
         self._has_bfloat16 = name == "avx512"  # Only this back end multiplies bf16 values as they are.
         self.library = Library(library_path, threads)
         self._call = self.library.call
+        self.release_memory()
+
+    def release_memory(self) -> None:
         self._arena = Arena()
-        self._scratch = Scratch(self._arena)
+        self._step_arena = Arena()  # This holds the caches and the activations, and no weights.
+        self._scratch = Scratch(self._step_arena)
         # A replay overwrites the buffers of the recorded run, so recordings draw from a pool that no caller sees.
-        self._replay_scratch = Scratch(self._arena)
+        self._replay_scratch = Scratch(self._step_arena)
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()  # The least recently used one is first.
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._arena.allocate(shape, dtype)
+
+    def empty_pool(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._step_arena.allocate(shape, dtype)
 
     def run_or_replay(self, function: Callable[..., Tensor], key: Hashable, *inputs: Tensor) -> Tensor:
         key = (key, *(tensor.shape for tensor in inputs))

@@ -65,6 +65,13 @@ class BaseKernels:
         """Allocates a tensor for the model's lifetime. On CPU, a page takes memory only once it has been written."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def empty_pool(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Allocates a cache as `empty` does, but apart from the weights, so that it can be freed without them."""
+        return self.empty(shape, dtype)
+
+    def release_memory(self) -> None:
+        """Lets go of the steps' buffers. From then on, all that was allocated so far is freed with its tensors."""
+
     def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
         """Copies host values to the device without synchronizing."""
         tensor = torch.from_numpy(np.asarray(values, dtype))
