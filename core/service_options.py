@@ -118,6 +118,8 @@ class ServerOptions(ServiceOptions):
     """Switch on the routes that load and unload adapters, as VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 does."""
     enable_scale_out: bool = False
     """Switch on /inference/v1/generate, which takes and returns token ids. The name is vLLM's."""
+    server_dev_mode: bool = False
+    """Switch on /pause, /sleep, /server_info and the other routes for trainers, as VLLM_SERVER_DEV_MODE=1 does."""
     disable_log_requests: bool = False
     """Do not log a line for each request."""
     log_prompts: bool = False
@@ -151,6 +153,8 @@ class ServerOptions(ServiceOptions):
     def _check_server(self) -> Self:
         if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in _TRUE:
             self.allow_runtime_lora_updating = True
+        if os.environ.get("VLLM_SERVER_DEV_MODE", "").lower() in _TRUE:
+            self.server_dev_mode = True
         if self.allow_runtime_lora_updating and self.lora_root is None:
             raise ValueError("loading adapters at run time needs lora_root, the only place they may be read from")
         if "max_recorded_answers" in self.model_fields_set and self.record_answers is None:

@@ -107,6 +107,11 @@ class Peers:
         rooms = [room for room in answers if isinstance(room, Room) and room.replica_id != self._own_id]
         return sorted((room for room in rooms if room.num_prompts > 0), key=lambda room: -room.num_prompts)
 
+    async def ask_all(self, method: str, *arguments: object) -> list[Any]:
+        """Calls a method of every running replica, this one too. Returns each one's result or exception."""
+        asked = self._handle.broadcast(method, *arguments)
+        return list(await asked.results_async(return_exceptions=True))
+
     async def _messages(self, replica_id: str, request: HandedRequest) -> AsyncGenerator[list[Message], None]:
         """Yields a peer's response, which ends early if the peer is lost. Closing it aborts the request there."""
         response: Any = self._handle.options(session_id=replica_id).remote(request)

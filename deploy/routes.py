@@ -21,6 +21,7 @@ from ..core.errors import OutriderError
 from ..core.service_options import ServerOptions
 from ..core.versions import installed_version
 from .admission import Admission
+from .control import add_control_routes
 from .events import Event, EventStream
 from .middleware import RequestMiddleware
 from .peers import FROM_PEER, NO_ROOM, Peers
@@ -150,4 +151,6 @@ def build_routes(service: Service, admission: Admission, options: ServerOptions,
             await service.served_models.unload(body.lora_name)
             return f"Success: the adapter {body.lora_name!r} is unloaded."
 
+    if options.server_dev_mode:
+        add_control_routes(app, service.frontend, options, peers)
     return app

@@ -71,6 +71,10 @@ class _Replica:
             async for batch in batches:
                 yield batch
 
+    async def control(self, command: Any) -> Any:
+        """Runs a `Command` of control.py on this replica's engine."""
+        return await self._app.state.control(command)
+
     async def check_health(self) -> None:
         await self._admission.check_health()
 
