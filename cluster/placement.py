@@ -1,7 +1,7 @@
 """Decides which bundle each worker runs in, and reserves the bundles as one placement group."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,9 @@ from ..scheduler.workers import WorkerKind
 # Ray's CPUs are only bookkeeping. A small share lets many ranks, and several engines, start on a small machine.
 _NOMINAL_CPUS = 0.1
 _TYPE_SHARE = 0.001  # A node has 1 of the resource that names its GPUs, and Ray itself asks for this much.
+
+GroupHook = Callable[[PlacementGroup], None]
+"""A function that is called with an engine's placement group as soon as that exists, before it is placed."""
 
 
 def _type_resource(gpu_type: str) -> str:
@@ -120,7 +123,9 @@ def _describe(resources: dict[str, float], names: list[str]) -> str:
 
 
 @contextmanager
-def reserved(layout: Layout, timeout_s: float, can_grow: bool) -> Iterator[PlacementGroup]:
+def reserved(
+    layout: Layout, timeout_s: float, can_grow: bool, on_group: GroupHook | None = None
+) -> Iterator[PlacementGroup]:
     """Holds the layout's placement group for the length of the context, or says which resources are missing.
 
     A cluster that is too small and cannot grow is refused at once, without waiting for the timeout.
@@ -133,6 +138,8 @@ def reserved(layout: Layout, timeout_s: float, can_grow: bool) -> Iterator[Place
     can_never_fit = not can_grow and any(total.get(name, 0) < round(amount, 4) for name, amount in needed.items())
     group = placement_group(bundles, strategy="PACK")
     try:
+        if on_group is not None:
+            on_group(group)
         if can_never_fit or not group.wait(timeout_s):
             free = ray.available_resources()
             missing = {

@@ -17,7 +17,7 @@ from .base_weights import RemoteBaseWeights
 from .connection import connected
 from .engine_actors import EngineActors
 from .heartbeats import watching_start
-from .placement import Layout, choose_device, lay_out, node_resources, reserved
+from .placement import GroupHook, Layout, choose_device, lay_out, node_resources, reserved
 from .restart_budget import RestartBudget
 from .scheduler_client import SchedulerClient
 from .sleep import WorkerSleep
@@ -39,13 +39,13 @@ def _plan_placement(config: EngineConfig, is_private_ray: bool) -> tuple[str, La
 class RayEngine:
     """A scheduler actor, the target's ranks and a draft actor. A start that fails frees all that it had taken."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, on_group: GroupHook | None = None) -> None:
         options = config.options
         fastest_kernels = requested_back_end()
         with ExitStack() as stack:
             is_private_ray = stack.enter_context(connected())
             device, layout = _plan_placement(config, is_private_ray)
-            reservation = reserved(layout, options.placement_timeout_s, can_grow=not is_private_ray)
+            reservation = reserved(layout, options.placement_timeout_s, can_grow=not is_private_ray, on_group=on_group)
             self._actors = EngineActors(stack.enter_context(reservation), layout, device)
             stack.callback(self._actors.kill_all)
 

@@ -13,6 +13,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # peft imports bitsandbytes, which would then fetch a kernel from the hub. It is sent to a folder without one instead.
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.path.dirname(__file__)}"
 os.environ["RAY_ADDRESS"] = "local"  # A test must never join the developer's own cluster.
+os.environ["RAY_DATA_USAGE_DISABLED"] = "1"
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
 
