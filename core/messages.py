@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import msgspec
 
+from .cache_layout import CacheKind
 from .draft_spec import DraftSpec
 
 SHARED_DRAFT = ""  # This is the shared draft's id. A fine-tune's own draft has its digest as its id.
@@ -101,11 +102,19 @@ class StateSlots(Message, frozen=True):
         return StateSlots(self.write_slot, self.write_position, self.write_slot, self.write_position)
 
 
+class BlockCopy(Message, frozen=True):
+    """A KV block to be copied, in every layer with this kind of cache."""
+
+    kind: CacheKind
+    source: int
+    destination: int
+
+
 class Chunk(Message, frozen=True):
     """Consecutive tokens of one sequence, to be run through a model.
 
-    A dummy step may leave out the last two fields. Its sliding layers then use `block_table`, and its state is in the
-    slot that has the number of its first block.
+    A dummy step may leave out `window_table` and `state`. Its sliding layers then use `block_table`, and its state is
+    in the slot that has the number of its first block.
     """
 
     token_ids: tuple[int, ...]
@@ -114,6 +123,7 @@ class Chunk(Message, frozen=True):
     sequence_id: int = 0  # This id is never reused. A channel leaves out what it has already sent for it.
     window_table: tuple[int, ...] = ()  # The sliding layers use these blocks. Entries before the window are stale.
     state: StateSlots | None = None
+    copies: tuple[BlockCopy, ...] = ()  # The worker makes these first. They give a sample the end of its prompt.
 
     def followed_by(self, token_id: int) -> "Chunk":
         """Returns the chunk in which the draft reads its own guess."""
@@ -253,6 +263,7 @@ class VerifyItem(Message, frozen=True):
     # True if the chunk's one token is a placeholder for the token that the target chose for this sequence in the step
     # before, which the scheduler has not seen yet. The metadata's output_ids lack that token too.
     follows: bool = False
+    num_unadapted: int = 0  # This many of the chunk's tokens come before an activated LoRA's invocation.
 
 
 class StateSharing(Message, frozen=True):

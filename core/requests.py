@@ -21,6 +21,7 @@ class AdapterRef:
     weights: object = field(compare=False)  # This is a reference, which only the target's ranks resolve.
     vocab_size: int = field(default=0, compare=False)  # This is 0 unless the size differs from the model's.
     invocation_ids: tuple[int, ...] = field(default=(), compare=False)  # Only an activated LoRA has these tokens.
+    changes_prefix: bool = field(default=False, compare=False)  # True if it changes the KV before them too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +112,7 @@ class Request:
 
     @property
     def owner(self) -> tuple[str | None, str | None]:
-        """The cache salt and the adapter. Only requests with the same owner share cached prefixes and past answers."""
+        """The cache salt and the adapter. Only requests with the same owner share past answers."""
         return self.cache_salt, self.adapter.digest if self.adapter else None
 
 

@@ -110,11 +110,12 @@ class EngineStats:
     """The totals since the engine started, followed by its state at this moment."""
 
     steps_by_size: Counter[int] = field(default_factory=Counter)  # The key is a step's number of tokens.
-    num_prompt_tokens: int = 0
+    num_prompt_tokens: int = 0  # A prompt counts once, however many samples it has.
     num_generation_tokens: int = 0
     num_preemptions: int = 0
     prefix_cache_queries: int = 0  # Both count prompt tokens.
     prefix_cache_hits: int = 0
+    num_computed_prompt_tokens: int = 0  # The target ran this many, for all samples and after preemptions too.
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
     decode_times: StepTimes = field(default_factory=StepTimes)  # This covers the steps that read no prompt.
     prefill_times: StepTimes = field(default_factory=StepTimes)  # This covers all other steps.

@@ -179,9 +179,9 @@ class BatchEncoder:
         metadata = None if item.metadata is None else self._metadata_delta(item.metadata, sent)
         short_chunk: tuple[object, ...] = (chunk.token_ids, chunk.start, new_blocks, chunk.sequence_id)
         rest: tuple[object, ...] = (num_kept, metadata)
-        if chunk.window_table or chunk.state:
+        if chunk.window_table or chunk.state or chunk.copies:
             num_window_kept, new_window = split_at_change(sent.window_table, chunk.window_table)
-            short_chunk += (new_window, chunk.state)
+            short_chunk += (new_window, chunk.state, chunk.copies)
             rest += (num_window_kept,)
         sent.window_table = chunk.window_table
         short_item = replace(item, chunk=short_chunk, metadata=None)

@@ -37,6 +37,7 @@ _GAUGES = {
 }
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens admitted.",
+    "prompt_tokens_computed": "Prompt tokens that the target ran, for all samples and after preemptions too.",
     "generation_tokens": "Tokens generated.",
     "request_success": "Samples that ended without an error.",
     "request_storage_failures": "Requests that got a 503 because their adapter's version could not be read.",
@@ -76,6 +77,7 @@ def _totals(stats: EngineStats) -> dict[str, int]:
     """Returns the engine's running totals, by the names of their counters."""
     return {
         "prompt_tokens": stats.num_prompt_tokens,
+        "prompt_tokens_computed": stats.num_computed_prompt_tokens,
         "generation_tokens": stats.num_generation_tokens,
         "num_preemptions": stats.num_preemptions,
         "prefix_cache_queries": stats.prefix_cache_queries,

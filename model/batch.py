@@ -25,6 +25,13 @@ class RowAdapters:
 
     slots: Tensor  # [num_rows] int64, -1 for the base model
     in_use: frozenset[int]  # With this, a layer can skip its LoRA kernel without reading from the device.
+    # A row before an activated LoRA's invocation has -1 above. If there are such rows, this has their slots too.
+    all_slots: Tensor | None = None
+
+    @property
+    def weight_slots(self) -> Tensor:
+        """The slot whose replaced weights each row uses. They apply to the whole text, and never in a replayed pass."""
+        return self.slots if self.all_slots is None else self.all_slots
 
     @cached_property
     def row_slots(self) -> RowSlots:
@@ -32,7 +39,9 @@ class RowAdapters:
         return RowSlots(self.slots)
 
     def select(self, rows: Tensor) -> "RowAdapters":
-        return RowAdapters(self.slots[rows], self.in_use) if self.in_use else self
+        if not self.in_use:
+            return self
+        return RowAdapters(self.slots[rows], self.in_use, None if self.all_slots is None else self.all_slots[rows])
 
 
 NO_ADAPTERS = RowAdapters(torch.empty(0, dtype=torch.int64), frozenset())
@@ -104,8 +113,12 @@ def flatten(
     min_rows: int = 0,
     layout: CacheLayout | None = None,
     block_tables: BlockTables | None = None,
+    num_unadapted: Sequence[int] = (),
 ) -> Batch:
-    """Returns the chunks as one batch, padded to `min_rows`. `slots` gives each chunk's adapter slot, if it has one."""
+    """Returns the chunks as one batch, padded to `min_rows`.
+
+    `slots` gives each chunk's adapter slot, if it has one, and `num_unadapted` its rows before the LoRA starts.
+    """
     token_ids: list[int] = []
     positions: list[int] = []
     sequences: list[int] = []
@@ -118,11 +131,16 @@ def flatten(
     tables = (block_tables or BlockTables()).of(chunks, layout)
     chunk_slots = [-1 if slot is None else slot for slot in slots or [None] * len(chunks)]
 
-    columns = (token_ids, positions, sequences, [chunk_slots[index] for index in sequences])
+    lora_slots = [chunk_slots[index] for index in sequences]
+    columns = [token_ids, positions, sequences, lora_slots]
+    if any(num_unadapted):
+        columns.append(lora_slots.copy())
+        for start, count in zip([0, *ends], num_unadapted, strict=False):
+            lora_slots[start : start + count] = [-1] * count
     num_rows = max(min_rows, len(token_ids))
     # An even length keeps each column aligned to 16 bytes. Triton would compile again for an unaligned one.
     missing = num_rows + num_rows % 2 - len(token_ids)
-    padded = [column + [filler] * missing for column, filler in zip(columns, (0, PADDING, 0, -1), strict=True)]
-    row_token_ids, row_positions, row_sequences, row_slots = kernels.upload(padded)[:, :num_rows]
+    padded = [column + [filler] * missing for column, filler in zip(columns, (0, PADDING, 0, -1, -1), strict=False)]
+    row_token_ids, row_positions, row_sequences, row_slots, *all_slots = kernels.upload(padded)[:, :num_rows]
     rows = Rows(row_positions, row_sequences, kernels.upload(tables))
-    return Batch(row_token_ids, rows, RowAdapters(row_slots, frozenset(chunk_slots) - {-1}), ends)
+    return Batch(row_token_ids, rows, RowAdapters(row_slots, frozenset(chunk_slots) - {-1}, *all_slots), ends)

@@ -32,5 +32,8 @@ class Caches:
             assert self._kinds[owner] is not CacheKind.STATE, "`flatten` needs the layout of a recurrent model"
         return rows, self._tensors[owner]
 
+    def of_kind(self, kind: CacheKind) -> list[Tensor]:
+        return [tensor for layer, tensor in self._tensors.items() if self._kinds[layer] is kind]
+
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self._tensors.values())

@@ -138,7 +138,7 @@ class Decoder:
             if first in tapped_layers:
                 taps[first] = hidden * self.config.spec.residual_scale  # `ResidualNorm` explains this factor.
             inputs = (hidden, rows.positions, rows.sequences, rows.block_tables, batch.adapters.slots, *more)
-            run = partial(self._run_layers, first, stop, batch.adapters.in_use)
+            run = partial(self._run_layers, first, stop, batch.adapters)
             if key is None:
                 hidden = run(*inputs)
             else:
@@ -151,7 +151,7 @@ class Decoder:
         self,
         first: int,
         stop: int,
-        slots_in_use: frozenset[int],
+        batch_adapters: RowAdapters,
         residual: Tensor,
         positions: Tensor,
         sequences: Tensor,
@@ -161,7 +161,7 @@ class Decoder:
     ) -> Tensor:
         """Runs a range of layers and returns the residual stream, normalized if the range includes the final norm."""
         rows = Rows(positions, sequences, block_tables)
-        adapters = RowAdapters(slots, slots_in_use)
+        adapters = RowAdapters(slots, batch_adapters.in_use, batch_adapters.all_slots)
         output: Addend | None = None  # Each norm first adds the previous block's output to the residual stream.
         for index, layer in enumerate(self._layers[first:stop], first):
             own_rows, cache = self.caches.of_layer(index, rows)

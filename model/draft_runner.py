@@ -14,6 +14,7 @@ from ..core.config import AnyDraftConfig
 from ..core.messages import Chunk, DraftBatch, DraftOutput, DraftReply
 from . import draft_chain, draft_loop
 from .batch import Batch
+from .block_copies import copy_blocks
 from .draft_blocks import BlockGuesser
 from .draft_chain import Chain
 from .drafts.block import BlockDrafter
@@ -55,6 +56,7 @@ class DraftRunner(SleepingRunner):
     def propose(self, message: DraftBatch) -> DraftReply:
         started = time.perf_counter()
         num_captures = self.graphs.num_captures
+        copy_blocks((item.chunk for item in message.items), self.model.caches_of, self._kernels)
         states = self._target_states(message)
         num_spared = 0
         if isinstance(self.model, BlockDrafter):

@@ -104,10 +104,12 @@ class Graphs:
         """Returns the number of rows after padding to a graph's size."""
         return next(size for size in SIZES if size >= num_rows) if self.holds(num_rows) else num_rows
 
-    def flatten(self, chunks: Sequence[Chunk], slots: Sequence[int | None] | None = None) -> Batch:
+    def flatten(
+        self, chunks: Sequence[Chunk], slots: Sequence[int | None] | None = None, num_unadapted: Sequence[int] = ()
+    ) -> Batch:
         """Returns the chunks as one batch, padded to a graph's size."""
         num_rows = self.padded(sum(len(chunk.token_ids) for chunk in chunks))
-        return flatten(chunks, self._kernels, slots, num_rows, self.layout, self._host_tables)
+        return flatten(chunks, self._kernels, slots, num_rows, self.layout, self._host_tables, num_unadapted)
 
     def run(self, key: Hashable, function: Pass, *inputs: Tensor, warm_up: Pass | None = None) -> Outputs:
         """Replays function(*inputs), and captures it first if this key and these shapes have no graph yet.

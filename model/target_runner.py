@@ -11,6 +11,7 @@ from ..core.draft_spec import DraftSpec
 from ..core.errors import EngineError
 from ..core.messages import StateSharing, StepTag, Verdict, VerifyBatch, VerifyItem, VerifyReply
 from .batch import Batch
+from .block_copies import copy_blocks
 from .decoder import Decoder
 from .graphs import Graphs
 from .sleep import SleepingRunner
@@ -70,7 +71,9 @@ class TargetRunner(SleepingRunner):
         started = time.perf_counter()
         items = message.items
         num_captures = self.graphs.num_captures
-        batch = self.graphs.flatten([item.chunk for item in items], [item.adapter_slot for item in items])
+        chunks = [item.chunk for item in items]
+        copy_blocks(chunks, self.decoder.caches.of_kind, self.decoder.kernels)
+        batch = self.graphs.flatten(chunks, [i.adapter_slot for i in items], [i.num_unadapted for i in items])
         if any(item.follows for item in items):
             items = self._take_chosen_tokens(items, batch)
         sharing = message.sharing or self._sharing

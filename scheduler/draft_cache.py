@@ -43,13 +43,10 @@ class DraftCache:
         self.pools = Pools("draft", config.draft_layout, config) if spec.has_cache else None
 
     def _new_table(self, sequence: Sequence, draft_id: str | None) -> BlockTable | None:
-        """Returns an empty table. Its prefix keys include the adapter only if the target's states go into the cache."""
         if self.pools is None or draft_id is None:
             return None
-        request = sequence.request
-        if self.spec.reads_states:
-            return self.pools.new_table(sequence.token_ids, (draft_id, *request.owner), lookahead=1)
-        return self.pools.new_table(sequence.token_ids, (draft_id, request.cache_salt))
+        scope = sequence.target.scope.of_draft(draft_id, self.spec.reads_states)
+        return self.pools.new_table(sequence.token_ids, scope)
 
     def switch(self, sequence: Sequence, draft_id: str | None) -> bool:
         """Moves a sequence that is in no plan to another draft, or to none. Returns False if it cannot move.
@@ -93,6 +90,8 @@ class DraftCache:
         if not sequence.target.open(max_cached):
             return False
         table.open(sequence.target.num_computed if reads_states else None)
+        if reads_states and table.num_computed != sequence.target.num_computed:  # It had no room to copy the tail.
+            self.drop(sequence)
         return True
 
     def prepare(self, scheduled: ScheduledSequence) -> None:

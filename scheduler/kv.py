@@ -1,19 +1,19 @@
 """Keeps the books of the paged KV cache. Every pool, of the target or the draft, is a `BlockPool`."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..core.messages import Chunk
+from ..core.cache_layout import CacheKind
+from ..core.messages import BlockCopy, Chunk
+from .prefix_keys import CacheScope, PrefixKeys
 
 if TYPE_CHECKING:
     from .states import StateTable
 
 
 class BlockPool:
-    """Counts references to blocks. A full block keeps its key after its last user leaves, until its space is needed."""
+    """Counts references to blocks. A cached block outlasts its last user, until its space is needed."""
 
     def __init__(self, name: str, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
         self.name = name
@@ -24,7 +24,7 @@ class BlockPool:
         self._blank = list(reversed(range(num_blocks)))  # This is a stack, so that touched memory is reused first.
         self._evictable: OrderedDict[int, None] = OrderedDict()  # These are cached but unused, oldest first.
         self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._keys_of: dict[int, list[bytes]] = {}  # A block may have a key as a tail, and another once it is full.
 
     @property
     def num_free(self) -> int:
@@ -35,7 +35,8 @@ class BlockPool:
             block = self._blank.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            for key in self._keys_of.pop(block):
+                del self._block_of[key]
         self._ref_counts[block] = 1
         return block
 
@@ -45,6 +46,10 @@ class BlockPool:
     def find(self, key: bytes) -> int | None:
         return self._block_of.get(key)
 
+    def find_all(self, keys: Iterable[bytes]) -> list[int]:
+        """Returns the blocks of those keys that are cached."""
+        return [block for key in keys if (block := self._block_of.get(key)) is not None]
+
     def is_held(self, block: int) -> bool:
         return self._ref_counts[block] > 0
 
@@ -53,23 +58,27 @@ class BlockPool:
         self._ref_counts[block] += 1
 
     def publish(self, block: int, key: bytes) -> None:
-        """Enters a full block into the prefix cache, in place of an unused copy, which would be evicted sooner."""
+        """Enters a block into the prefix cache, in place of an unused copy, which would be evicted sooner."""
         self.discard(key)
         if key not in self._block_of:
             self._block_of[key] = block
-            self._key_of[block] = key
+            self._keys_of.setdefault(block, []).append(key)
 
     def discard(self, key: bytes) -> None:
-        """Takes a block out of the prefix cache, unless it is in use."""
-        if (block := self._block_of.get(key)) is not None and not self.is_held(block):
-            del self._evictable[block], self._block_of[key], self._key_of[block]
+        """Takes a key out of the prefix cache, unless its block is in use."""
+        if (block := self._block_of.get(key)) is None or self.is_held(block):
+            return
+        del self._block_of[key]
+        self._keys_of[block].remove(key)
+        if not self._keys_of[block]:
+            del self._evictable[block], self._keys_of[block]
             self._blank.append(block)
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # A sequence's tail is evicted before its head, which more prompts share.
             self._ref_counts[block] -= 1
             if self._ref_counts[block] == 0:
-                if block in self._key_of:
+                if block in self._keys_of:
                     self._evictable[block] = None
                 else:
                     self._blank.append(block)
@@ -83,7 +92,7 @@ class BlockPool:
         self._blank += self._evictable
         self._evictable.clear()
         self._block_of.clear()
-        self._key_of.clear()
+        self._keys_of.clear()
 
     def check_idle(self) -> None:
         if self.num_free != self.num_blocks:
@@ -101,44 +110,28 @@ class Holding(NamedTuple):
         self.pool.release(self.blocks)
 
 
-class _PrefixKeys:
-    """The prefix cache's keys for one sequence. Each covers a block and all the text before it."""
-
-    def __init__(
-        self, token_ids: list[int], block_size: int, namespace: tuple[str | None, ...], lookahead: int
-    ) -> None:
-        self._token_ids = token_ids
-        self._block_size = block_size
-        self._lookahead = lookahead
-        self._keys = [hashlib.sha256(repr(namespace).encode()).digest()]  # Key i + 1 covers blocks 0 to i.
-
-    def of_block(self, index: int) -> bytes:
-        size = self._block_size
-        while (known := len(self._keys) - 1) <= index:
-            tokens = array("I", self._token_ids[known * size : (known + 1) * size + self._lookahead])
-            self._keys.append(hashlib.sha256(self._keys[-1] + tokens.tobytes()).digest())
-        return self._keys[index + 1]
-
-
 class BlockTable:
-    """One sequence's blocks in one pool, and the cursor up to which they hold its committed tokens."""
+    """One sequence's blocks in one pool, and the cursor up to which they hold its committed tokens.
+
+    A request's samples share the full blocks before `scope.fork_at`. The block in which that position lies is their
+    *tail*. It is cached while it is partly filled, and each sample goes on in a copy of it.
+    """
 
     state: "StateTable | None" = None  # Only a `HybridTable` has one.
 
-    def __init__(
-        self, pool: BlockPool, token_ids: list[int], namespace: tuple[str | None, ...], lookahead: int = 0
-    ) -> None:
-        """Tables share cached blocks only within a `namespace`.
-
-        A block's content may also depend on the `lookahead` tokens after it, which then go into its key.
-        """
+    def __init__(self, pool: BlockPool, token_ids: list[int], scope: CacheScope) -> None:
         self.pool = pool
+        self.scope = scope
         # Messages hold this very tuple, so a channel and a worker see at once that the table has not changed.
         self.blocks: tuple[int, ...] = ()
         self.num_computed = 0  # This stays below len(token_ids), since the newest token has no KV yet.
         self._token_ids = token_ids  # This is the sequence's own list, which only ever grows.
-        self._keys = _PrefixKeys(token_ids, pool.block_size, namespace, lookahead)
+        self._keys = PrefixKeys(token_ids, pool.block_size, scope)
+        self._uses_cache = pool.prefix_caching or scope.fork_at > 0
         self._num_published = 0
+        self._has_tail_to_publish = False
+        self._copies: tuple[BlockCopy, ...] = ()  # The first step makes these, and `_sources` holds what they read.
+        self._sources: list[Holding] = []
 
     @property
     def capacity(self) -> int:
@@ -153,48 +146,112 @@ class BlockTable:
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.pool.block_size)
 
-    def _hits(self, max_cached: int | None = None) -> list[int]:
+    def _max_cached(self, max_cached: int | None) -> int:
         # The last token always runs, for its logits, so nothing is ever written into a shared block.
-        most = len(self._token_ids) - 1 if max_cached is None else max_cached
+        return len(self._token_ids) - 1 if max_cached is None else max_cached
+
+    def _hits(self, max_cached: int | None = None) -> list[int]:
         hits = []
-        for index in range(most // self.pool.block_size if self.pool.prefix_caching else 0):
+        for index in range(self._max_cached(max_cached) // self.pool.block_size if self._uses_cache else 0):
             if (block := self.pool.find(self._keys.of_block(index))) is None:
                 break
             hits.append(block)
         return hits
 
+    def _resumable(self, num_blocks: int) -> int:
+        """Returns the longest part of a hit from which the sequence can start, in blocks."""
+        return num_blocks
+
+    def _find_tail(self, num_hits: int, max_cached: int | None = None) -> bytes | None:
+        """Returns the tail's key if the sequence can start from it, after a hit of that many blocks."""
+        fork_at = self.scope.fork_at
+        if not 0 < fork_at - num_hits * self.pool.block_size < self.pool.block_size:
+            return None
+        key = self._keys.before(fork_at)
+        return key if fork_at <= self._max_cached(max_cached) and self.pool.find(key) is not None else None
+
     def count_cached(self) -> int:
         """Returns how many tokens `open` would find in the cache."""
-        return len(self._hits()) * self.pool.block_size
+        num_hits = len(self._hits())
+        return self.scope.fork_at if self._find_tail(num_hits) else self._resumable(num_hits) * self.pool.block_size
+
+    def _key_after(self, position: int) -> bytes | None:
+        """Returns the key of the next block or tail that ends after this position, and before the newest token."""
+        end = position - position % self.pool.block_size + self.pool.block_size
+        if position < self.scope.fork_at:
+            end = min(end, self.scope.fork_at)
+        return self._keys.before(end) if self._uses_cache and end < len(self._token_ids) else None
+
+    def upcoming_key(self) -> bytes | None:
+        """Returns the next key that an open table will add to the cache for the tokens so far, if there is one."""
+        return self._key_after(self.num_computed)
+
+    def missing_key(self) -> bytes | None:
+        """Returns the first key that `open` would look for in vain, if there is one."""
+        key = self._key_after(len(self._hits()) * self.pool.block_size)
+        return key if key and self.pool.find(key) is None else None
 
     def open(self, max_cached: int | None = None) -> bool:
         """Takes blocks for all the tokens so far, cached ones first, or takes nothing if they do not fit."""
-        return self._open_with(self._hits(max_cached))
+        hits = self._hits(max_cached)
+        if (tail := self._find_tail(len(hits), max_cached)) and self._open_with(hits, len(hits), tail):
+            return True
+        return self._open_with(hits, self._resumable(len(hits)), None)
 
-    def _open_with(self, hits: list[int]) -> bool:
+    def _open_with(self, hits: list[int], num_used: int, tail: bytes | None) -> bool:
+        """Starts from the first `num_used` of the hits, followed by the tail with this key."""
         assert not self.blocks
         pool = self.pool
+        hits = hits[:num_used]
+        sources = pool.find_all([tail] if tail else [])
         num_blocks = self._blocks_for(len(self._token_ids))
-        if num_blocks - sum(map(pool.is_held, hits)) > pool.num_free:
+        if num_blocks + len(sources) - sum(map(pool.is_held, hits + sources)) > pool.num_free:
             return False
-        for block in hits:
+        for block in hits + sources:
             pool.share(block)
-        self.blocks = (*hits, *pool.allocate_many(num_blocks - len(hits)))
-        self._num_published = len(hits)
-        self.num_computed = len(hits) * pool.block_size
+        self.blocks = (*hits, *pool.allocate_many(num_blocks - num_used))
+        self._num_published = num_used
+        self.num_computed = self.scope.fork_at if tail else num_used * pool.block_size
+        self._has_tail_to_publish = self.num_computed <= self.scope.fork_at and self.scope.fork_at % pool.block_size > 0
+        for source in sources:
+            self._plan_copy(pool, BlockCopy(CacheKind.FULL, source, self.blocks[num_used]))
         return True
+
+    def _plan_copy(self, pool: BlockPool, copy: BlockCopy) -> None:
+        self._copies += (copy,)
+        self._sources.append(Holding(pool, [copy.source]))
+
+    def _end_copies(self) -> list[Holding]:
+        sources = self._sources
+        self._sources = []
+        self._copies = ()
+        return sources
+
+    def step_end(self, start: int) -> int:
+        """Returns the position at which a prefill step from `start` must end, however large its budget is."""
+        return len(self._token_ids)
 
     def grow(self, num_tokens: int) -> None:
         self.blocks += self.pool.allocate_many(self._blocks_for(num_tokens) - len(self.blocks))
 
+    def _copies_before(self, start: int, earlier_end: int = 0) -> tuple[BlockCopy, ...]:
+        """Returns the copies that a chunk from `start` needs. Only the table's first chunk has any."""
+        return self._copies if start == self.num_computed and not earlier_end else ()
+
     def chunk(self, token_ids: tuple[int, ...], start: int, sequence_id: int, earlier_end: int = 0) -> Chunk:
         """Returns the message for these tokens. `earlier_end` is how far an earlier call of this step has read."""
-        return Chunk(token_ids, start, self.blocks, sequence_id)
+        copies = self._copies and self._copies_before(start, earlier_end)
+        return Chunk(token_ids, start, self.blocks, sequence_id, (), None, copies)
 
     def advance(self, num_computed: int) -> None:
         """Moves the cursor after a step, and gives back the blocks that held only rejected tokens."""
         self.num_computed = min(num_computed, len(self._token_ids) - 1)
-        if self.pool.prefix_caching:
+        if self._has_tail_to_publish and self.num_computed >= self.scope.fork_at:
+            self._has_tail_to_publish = False
+            for source in self._end_copies():
+                source.release()
+            self._publish_tail(self.scope.fork_at // self.pool.block_size, self._keys.before(self.scope.fork_at))
+        if self._uses_cache:
             for index in range(self._num_published, self.num_computed // self.pool.block_size):
                 self.pool.publish(self.blocks[index], self._keys.of_block(index))
                 self._num_published = index + 1
@@ -202,8 +259,13 @@ class BlockTable:
             self.pool.release(self.blocks[keep:])
             self.blocks = self.blocks[:keep]
 
+    def _publish_tail(self, index: int, key: bytes) -> None:
+        """The sequence goes on writing to the block, but only at positions that the key does not cover."""
+        self.pool.publish(self.blocks[index], key)
+
     def detach(self) -> list[Holding]:
         """Empties the table. The caller releases the blocks, once no plan in flight names them."""
         blocks, self.blocks = self.blocks, ()
         self.num_computed = self._num_published = 0
-        return [Holding(self.pool, blocks)]
+        self._has_tail_to_publish = False
+        return [*self._end_copies(), Holding(self.pool, blocks)]

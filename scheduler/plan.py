@@ -47,6 +47,7 @@ class ScheduledSequence:
 
     def verify_item(self, proposed: tuple[int, ...] = ()) -> VerifyItem:
         sequence = self.sequence
+        adapter_start = sequence.target.scope.adapter_start
         if self.start == len(sequence.token_ids):  # The step before this one is still choosing the token to read.
             return VerifyItem(
                 chunk=sequence.target.chunk((0,), self.start, sequence.sequence_id),
@@ -54,6 +55,7 @@ class ScheduledSequence:
                 adapter_slot=sequence.adapter_slot,
                 returns_states=sequence.request.returns_states,
                 follows=True,
+                num_unadapted=int(adapter_start > self.start),
             )
         samples = self.end == len(sequence.token_ids)  # A prefill chunk yields a token only if it is the last.
         token_ids = (*sequence.token_ids[self.start : self.end], *proposed)
@@ -66,6 +68,7 @@ class ScheduledSequence:
             shares_states=self.shares_states,
             returns_states=sequence.request.returns_states,
             masks=sequence.grammar.masks(proposed) if samples and sequence.grammar else (),
+            num_unadapted=min(adapter_start - self.start, len(token_ids)) if adapter_start > self.start else 0,
         )
 
 

@@ -1,12 +1,11 @@
 """Plans each step and commits its results: which sequences run, how many tokens, in which blocks and adapter slots."""
 
 import time
-from bisect import bisect_left, insort
-from collections.abc import Callable, Iterable
+from bisect import insort
+from collections.abc import Callable
 from functools import partial
 from itertools import chain, count, islice
 from math import inf
-from operator import attrgetter
 
 from ..core.config import SchedulerConfig
 from ..core.messages import StateRows, StepTag, Verdict
@@ -21,18 +20,14 @@ from .host_time import HostTime
 from .kv import BlockPool
 from .plan import NO_PROPOSAL, Plan, Proposal, Proposals, ScheduledSequence
 from .pools import Pools
+from .prefix_keys import CacheScope
 from .quarantine import Quarantine
 from .sequence import Sequence
 from .slots import AdapterLoad, AdapterSlots
 from .speculation.proposer import Proposer
 from .stats import SchedulerStats
 from .stops import StopChecker
-
-# For this many steps, later requests on loaded adapters may overtake one that finds every slot taken.
-SLOT_PATIENCE = 16
-# A step looks at no more waiting sequences than this, so that its cost does not grow with the queue.
-_MAX_PASSED_OVER = 256
-_ORDER = attrgetter("order")
+from .waiting import MAX_PASSED_OVER, ORDER, WaitingQueue
 
 
 class Scheduler:
@@ -51,10 +46,8 @@ class Scheduler:
         self._stats = SchedulerStats(config.enable_prefix_caching)
 
         self._samples: dict[int, list[Sequence]] = {}  # These are the unfinished sequences, by request id.
-        self._waiting: list[Sequence] = []  # Both queues are sorted by Sequence.order.
-        self._running: list[Sequence] = []
-        # A request's other samples wait here for its first one to read the prompt, whose blocks they then share.
-        self._unforked: dict[Sequence, list[Sequence]] = {}
+        self._waiting = WaitingQueue(config.max_num_seqs, self._slots)
+        self._running: list[Sequence] = []  # This is sorted by Sequence.order too.
         # Blocks and adapter slots that a step in flight still names are released when that step is committed.
         self._deferred_releases: dict[int, list[Callable[[], None]]] = {}
         self.epoch = 0
@@ -68,15 +61,15 @@ class Scheduler:
 
     def add(self, request: Request, grammar: CompiledGrammar | None = None) -> None:
         arrival = next(self._arrivals)
-        samples = [self._new_sequence(request, arrival, index, grammar) for index in range(request.n)]
-        first, *others = self._samples[request.request_id] = samples
+        scope = CacheScope.of_target(request, arrival, self._config.enable_prefix_caching)
+        samples = [self._new_sequence(request, arrival, index, scope, grammar) for index in range(request.n)]
+        self._samples[request.request_id] = samples
         self.set_draft(request.request_id, request.draft)
-        if others and self._config.enable_prefix_caching:
-            self._unforked[first] = others
-            others = []
-        self._enqueue([first, *others])
+        self._waiting.add_request(samples)
 
-    def _new_sequence(self, request: Request, arrival: int, index: int, grammar: CompiledGrammar | None) -> Sequence:
+    def _new_sequence(
+        self, request: Request, arrival: int, index: int, scope: CacheScope, grammar: CompiledGrammar | None
+    ) -> Sequence:
         token_ids = list(request.prompt_ids)
         detokenizer = None
         if request.text is not None:
@@ -89,7 +82,7 @@ class Scheduler:
             order=(request.priority, arrival, index),
             token_ids=token_ids,
             stop_checker=StopChecker(request.stopping, detokenizer),
-            target=self._target_pools.new_table(token_ids, request.owner),
+            target=self._target_pools.new_table(token_ids, scope),
             draft=None,
             grammar=GrammarMatcher(grammar, request) if grammar else None,
         )
@@ -103,20 +96,14 @@ class Scheduler:
             sequence.own_draft = draft
             self.drafts.is_active |= draft is not None
 
-    def _enqueue(self, sequences: Iterable[Sequence]) -> None:
-        for sequence in sequences:
-            insort(self._waiting, sequence, key=_ORDER)
-
     def end(self, request_id: int, finish: Finish) -> list[Update]:
         """Ends a request from outside, at any moment. It may have finished already."""
         updates = []
-        samples = self._samples.pop(request_id, [])
-        unforked = set(self._unforked.pop(samples[0], ())) if samples else set()
+        if samples := self._samples.pop(request_id, []):
+            self._waiting.remove_request(samples)
         for sequence in samples:
             if sequence.target.blocks:
                 self._stop_running(sequence)
-            elif sequence not in unforked:
-                del self._waiting[bisect_left(self._waiting, sequence.order, key=_ORDER)]
             sequence.stop_checker.finish = finish
             updates.append(sequence.update(Verdict(), 0))
         return updates
@@ -128,7 +115,7 @@ class Scheduler:
 
     def start_loads(self) -> list[AdapterLoad]:
         """Gives slots to the waiting requests' adapters, before their turn, and returns the loads to start."""
-        waiting = islice(self._waiting, _MAX_PASSED_OVER if self._config.max_loras else 0)
+        waiting = islice(self._waiting, MAX_PASSED_OVER if self._config.max_loras else 0)
         return self._slots.assign(adapter for sequence in waiting if (adapter := sequence.request.adapter))
 
     def end_load(self, load: AdapterLoad, error: str | None = None) -> list[Update]:
@@ -143,7 +130,7 @@ class Scheduler:
         """Gives slots to the own drafts of the running sequences and the next in line, and returns the loads."""
         if not (self.drafts.is_active and self._is_draft_up and self._may_speculate()):
             return []
-        next_in_line = self._waiting[: self._config.max_num_seqs - len(self._running)]
+        next_in_line = self._waiting.next_in_line(len(self._running))
         # A sequence that waits for an adapter's slot may wait long, and must not keep a draft's slot from the others.
         upcoming = [s for s in next_in_line if not s.request.adapter or self._slots.has_slot(s.request.adapter.digest)]
         return self.drafts.start_loads(self._running, upcoming)
@@ -183,7 +170,7 @@ class Scheduler:
         if not self.drafts.is_active:
             return False
         num_seats = self._config.max_num_seqs - len(self._running)
-        admissible = islice(self._waiting, num_seats and num_seats + _MAX_PASSED_OVER)
+        admissible = islice(self._waiting, num_seats and num_seats + MAX_PASSED_OVER)
         return any(map(self.drafts.is_concerned, chain(self._running, admissible)))
 
     def plan(self, is_microbatch: bool = False, is_ahead: bool = False) -> Plan | None:
@@ -253,7 +240,7 @@ class Scheduler:
         """Plans as many of a sequence's tokens as the budget and the free blocks allow, and returns how many."""
         table = sequence.target
         start = sequence.next_position
-        if num_tokens := min(len(sequence.token_ids) - start, budget, table.capacity - start):
+        if num_tokens := min(table.step_end(start) - start, budget, table.capacity - start):
             table.grow(start + num_tokens)
             plan.only_decodes &= sequence.is_decoding
             self._schedule(plan, sequence, start, start + num_tokens)
@@ -314,29 +301,16 @@ class Scheduler:
         return budget - left
 
     def _admit(self, plan: Plan, budget: int) -> None:
-        """Starts waiting sequences in their order, passing over those whose adapter is not on the device."""
-        index = 0
-        is_draining = False
-        next_in_line = self._waiting[: self._config.max_num_seqs - len(self._running)]
+        """Starts waiting sequences, for as long as the budget and the free blocks last."""
+        if not (budget and (next_in_line := self._waiting.next_in_line(len(self._running)))):
+            return
         batch_size = max(1, len(self._running) + sum(sequence.passed_over_at is None for sequence in next_in_line))
-        while budget and index < min(len(self._waiting), _MAX_PASSED_OVER):
-            if len(self._running) >= self._config.max_num_seqs:
-                return
-            sequence = self._waiting[index]
-            adapter = sequence.request.adapter
-            if adapter is not None and (is_draining or not self._slots.is_loaded(adapter.digest)):
-                if not self._slots.has_slot(adapter.digest):
-                    if sequence.passed_over_at is None:
-                        sequence.passed_over_at = self._num_plans
-                    # From here on no adapter gains a user, so a slot must come free for this sequence.
-                    is_draining = is_draining or self._num_plans - sequence.passed_over_at >= SLOT_PATIENCE
-                index += 1
-                continue
+        for sequence in self._waiting.admissible(self._running, self._num_plans):
             if not self._open_tables(sequence, batch_size):
                 return
-            del self._waiting[index]
-            insort(self._running, sequence, key=_ORDER)
-            if adapter is not None:
+            self._waiting.remove(sequence)
+            insort(self._running, sequence, key=ORDER)
+            if (adapter := sequence.request.adapter) is not None:
                 sequence.adapter_slot = self._slots.acquire(adapter.digest)
             if sequence.num_cached_tokens is None:
                 sequence.num_cached_tokens = sequence.target.num_computed
@@ -344,6 +318,8 @@ class Scheduler:
                 self._stats.record_admission(sequence)
             if not self._quarantine.admit(sequence):
                 budget -= self._schedule_chunk(plan, sequence, budget)
+            if not budget:
+                return
 
     def _open_tables(self, sequence: Sequence, batch_size: int) -> bool:
         if self.drafts.is_active:
@@ -355,7 +331,7 @@ class Scheduler:
     def preempt(self, sequence: Sequence) -> None:
         """Frees a sequence's blocks. It keeps its tokens and its place, and is recomputed when there is room."""
         self._stop_running(sequence)
-        self._enqueue([sequence])
+        self._waiting.put(sequence)
         self._stats.record_preemption()
 
     def _stop_running(self, sequence: Sequence) -> None:
@@ -401,6 +377,8 @@ class Scheduler:
         self.drafts.unpin(plan)
         num_proposed = sum(len(proposal.token_ids) for s, proposal in proposals.items() if s in verdicts)
         self._stats.record_step(num_proposed + sum(s.end - s.start for s in verdicts))
+        if not plan.only_decodes:
+            self._stats.record_prefill(verdicts)
         return updates
 
     def _commit_sequence(
@@ -423,7 +401,7 @@ class Scheduler:
         finish = sequence.stop_checker.finish
         is_draft_behind = sequence.draft and sequence.states and sequence.num_output == 1 and not finish
         if num_emitted and not is_draft_behind:
-            self._enqueue(self._unforked.pop(sequence, ()))
+            self._waiting.fork(sequence)
         updates = [sequence.update(verdict, num_emitted)] if num_emitted or verdict.prompt_logprobs else []
         if finish:
             if digest := sequence.speculation.own_draft_digest:
@@ -475,7 +453,7 @@ class Scheduler:
         self.epoch += 1
         for sequence in list(self._running):
             self._stop_running(sequence)
-            self._enqueue([sequence])
+            self._waiting.put(sequence)
         while self._deferred_releases:
             for release in self._deferred_releases.popitem()[1]:
                 release()
@@ -499,7 +477,8 @@ class Scheduler:
 
     def check_idle(self) -> None:
         """Raises AssertionError if a request, a block or an adapter slot is still held."""
-        assert not (self._samples or self._waiting or self._running or self._unforked or self._deferred_releases)
+        assert not (self._samples or self._running or self._deferred_releases)
+        self._waiting.check_idle()
         for pool in self._pools():
             pool.check_idle()
         self._slots.check_idle()

@@ -1,7 +1,8 @@
 """Keeps the books of the recurrent layers' state slots, and decides where snapshots are taken.
 
 A running sequence has one slot, which each step updates in place. A snapshot is a copy of its state at a block
-boundary. It lies in the same pool under that block's key, and is evicted like a cached block.
+boundary, or where a request's samples part. It lies in the same pool under the key of the text before it, and is
+evicted like a cached block.
 """
 
 from collections.abc import Callable
@@ -26,10 +27,11 @@ class _FollowedStep(NamedTuple):
 class StateTable:
     """One sequence's slot, the position of the state in it, and the snapshot that its current step takes."""
 
-    def __init__(self, pool: BlockPool, key: Callable[[int], bytes], prompt_end: int) -> None:
-        """`key` returns the prefix cache's key for the block with that index. `prompt_end` is a block boundary."""
+    def __init__(self, pool: BlockPool, key_at: Callable[[int], bytes], prompt_end: int, fork_at: int) -> None:
+        """`key_at` returns the prefix cache's key for the text before a position. `prompt_end` is a block boundary."""
         self.pool = pool
-        self._key = key
+        self._key_at = key_at
+        self._fork_at = fork_at
         self._prompt_end = prompt_end
         self._slot = self._read_slot = -1  # They differ until the first step after a prefix hit.
         self._position = 0  # The slot's log holds the tokens from here to the block table's cursor.
@@ -42,9 +44,6 @@ class StateTable:
 
     def _boundary(self, position: int) -> int:
         return position - position % self.pool.block_size
-
-    def _key_at(self, position: int) -> bytes:
-        return self._key(position // self.pool.block_size - 1)
 
     def has_snapshot(self, position: int) -> bool:
         return self.pool.find(self._key_at(position)) is not None
@@ -75,10 +74,13 @@ class StateTable:
         """
         self._limit = limit
         boundary = self._boundary(snapshot_limit)
-        if self.pool.prefix_caching and boundary > self._position and self.pool.num_free:
+        position = 0
+        if self._position < self._fork_at <= snapshot_limit and not self.has_snapshot(self._fork_at):
+            position = self._fork_at
+        elif self.pool.prefix_caching and boundary > self._position and self.pool.num_free:
             position = self._lasting_position(snapshot_limit) or self._replace_latest(boundary, awaits_token)
-            if position:
-                self._snapshot = _Snapshot(self.pool.allocate(), position)
+        if position and self.pool.num_free:
+            self._snapshot = _Snapshot(self.pool.allocate(), position)
 
     def _lasting_position(self, end: int) -> int:
         """Returns where the step passes the end of a shared prefix or of the prompt, or 0 if it passes neither."""

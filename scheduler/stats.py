@@ -1,12 +1,13 @@
 """The scheduler's counters."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from ..core.stats import EngineStats, SpeculationStats
-from .plan import Proposal
+from .plan import Proposal, ScheduledSequence
 from .sequence import Sequence
 
 _MAX_COUNTED_ADAPTERS = 2048  # Any further adapters are counted together.
@@ -54,6 +55,11 @@ class SchedulerStats:
             if self._has_prefix_cache:
                 self._stats.prefix_cache_queries += len(sequence.token_ids)
                 self._stats.prefix_cache_hits += sequence.target.num_computed
+
+    def record_prefill(self, step: Iterable[ScheduledSequence]) -> None:
+        for scheduled in step:
+            end = min(scheduled.end, len(scheduled.sequence.request.prompt_ids))
+            self._stats.num_computed_prompt_tokens += max(0, end - scheduled.start)
 
     def record_preemption(self) -> None:
         self._stats.num_preemptions += 1

@@ -42,13 +42,13 @@ class WindowTable:
 
     def _hits(self, num_cached_blocks: int) -> list[int]:
         indices = range(self._first_needed(num_cached_blocks * self.pool.block_size), num_cached_blocks)
-        return [block for index in indices if (block := self.pool.find(self._key(index))) is not None]
+        return self.pool.find_all(map(self._key, indices))
 
-    def can_open(self, num_cached_blocks: int, num_blocks: int) -> bool:
-        """True if the free blocks suffice for the largest step from that hit to that length."""
+    def can_open(self, num_cached_blocks: int, num_blocks: int, sources: list[int]) -> bool:
+        """True if the free blocks suffice for the largest step from that hit to that length, and to hold `sources`."""
         hits = self._hits(num_cached_blocks)
         needed = min(self._most_blocks, len(hits) + num_blocks - num_cached_blocks)
-        return needed - sum(map(self.pool.is_held, hits)) <= self.pool.num_free
+        return needed + len(sources) - sum(map(self.pool.is_held, hits + sources)) <= self.pool.num_free
 
     def open(self, num_cached_blocks: int, resume_points: Sequence[int]) -> None:
         """Takes the window of a hit. Later requests are likely to start at the `resume_points`, counted in blocks."""

@@ -13,7 +13,7 @@ from .registry import Registration
 
 def share_adapter(engine: Engine, weights: Adapter, digest: str) -> AdapterRef:
     """Offers the weights to the ranks, and returns what the scheduler needs to know of them."""
-    return AdapterRef(digest, engine.share(weights), weights.vocab_size, weights.invocation_ids)
+    return AdapterRef(digest, engine.share(weights), weights.vocab_size, weights.invocation_ids, weights.changes_prefix)
 
 
 @dataclass(slots=True)

@@ -13,13 +13,12 @@ from ..tensor_names import BASE_PREFIX, under_prefix
 
 # These options describe the training run, or matter only together with another option.
 HARMLESS = {
-    "base_model_name_or_path", "revision", "task_type", "inference_mode",
+    "base_model_name_or_path", "revision", "inference_mode",
     "lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "loftq_config", "eva_config",
     "corda_config", "lora_ga_config", "astra_config", "modules_to_tie", "target_modules_to_tie",
     "fan_in_fan_out",  # PEFT itself turns this off for linear layers.
 }  # fmt: skip
 REFUSED = {
-    "alora_invocation_tokens": "an activated LoRA is on for only a part of the text",
     "layer_replication": "it changes the model's layers",
     "megatron_config": "it is for Megatron's layers",
     "use_qalora": "it is for a quantized model",
@@ -65,6 +64,7 @@ class PeftConfig(Settings):
     trainable_token_indices: _TokenIds | dict[str, _TokenIds] = Field(default_factory=list)
     ensure_weight_tying: bool = False
     alora_invocation_tokens: _TokenIds = Field(default_factory=list)
+    task_type: Any = None  # This matters only for an activated LoRA.
     # Unsloth records the order of B's columns on stacked experts under these three keys.
     auto_mapping: Any = None
     lora_B_layout: Any = None

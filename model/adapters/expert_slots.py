@@ -149,7 +149,7 @@ class ExpertSlots:
     ) -> Tensor:  # fmt: skip
         """Does what `LinearSlots.apply` does, for each pair."""
         per_token = routing.weights.shape[1]
-        for replacements, rows in rows_by_slot(self._replacements, adapters.slots, adapters.in_use):
+        for replacements, rows in rows_by_slot(self._replacements, adapters.weight_slots, adapters.in_use):
             pairs = (rows[:, None] * per_token + torch.arange(per_token, device=rows.device)).flatten()
             for replacement in replacements:
                 replacement.apply(kernels, y, x, routing, pairs)

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from ...core.config import RunnerConfig
+from .activated import checked_activated
 from .base import Base, BaseWeights
 from .files import AdapterFiles, InMemory
 from .loras import Loras, read_loras
@@ -35,6 +36,8 @@ def read_adapter(source: Path | InMemory, target: RunnerConfig, base: Base | Non
         tables=read_tables(files, vocab_size, base),
         digest=_digest(files, loras),
     )
+    if adapter.invocation_ids:
+        return checked_activated(files, adapter)
     if not loras.magnitudes:
         return adapter
     gains = {}

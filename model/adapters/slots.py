@@ -198,7 +198,7 @@ class LinearSlots:
         self, kernels: Kernels, y: Tensor, x: Tensor, adapters: RowAdapters, activation: Activation | None = None
     ) -> Tensor:
         """Returns the outputs of each row's adapter, gated if there is an activation. It overwrites the base's, y."""
-        for replacements, rows in rows_by_slot(self._replacements, adapters.slots, adapters.in_use):
+        for replacements, rows in rows_by_slot(self._replacements, adapters.weight_slots, adapters.in_use):
             for replacement in replacements:
                 y[rows[:, None], replacement.columns] = kernels.linear(x[rows], replacement.weight, replacement.bias)
         factors = None if self._rescaled_slots.isdisjoint(adapters.in_use) else self._factors

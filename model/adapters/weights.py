@@ -56,6 +56,7 @@ class Adapter:
     digest: str
     vocab_size: int = 0  # The size is 0 unless it differs from the model's.
     invocation_ids: tuple[int, ...] = ()  # An activated LoRA applies from the last occurrence of these tokens on.
+    changes_prefix: bool = False  # True if it replaces weights other than the head's, which apply before them too.
     gains: dict[str, Floats] = field(default_factory=dict)  # A gain is DoRA's magnitude over the merged weight's norm.
     shifts: dict[str, Floats] = field(default_factory=dict)  # A shift is B's bias, multiplied by the LoRA's scale.
     tensors: dict[str, Bits] = field(default_factory=dict)  # These replace tensors other than the tables.

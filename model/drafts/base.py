@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ...core.cache_layout import PoolSizes
+from ...core.cache_layout import CacheKind, PoolSizes
 from ...core.config import AnyDraftConfig, DraftConfig
 from ..batch import Batch
 from ..kernels.reference import Kernels
@@ -63,6 +63,10 @@ class DraftModel(ABC):
     def caches(self) -> Sequence[Tensor]:
         """The KV cache of each layer."""
         return ()
+
+    def caches_of(self, kind: CacheKind) -> Sequence[Tensor]:
+        """Returns the caches of one kind. A speculator's all keep every position."""
+        return self.caches if kind is CacheKind.FULL else ()
 
     def allocate_cache(self, sizes: PoolSizes) -> None:  # noqa: B027 (a drafter without a cache has nothing to do)
         """Replaces the caches with empty ones of these sizes."""

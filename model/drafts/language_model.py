@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...core.cache_layout import PoolSizes
+from ...core.cache_layout import CacheKind, PoolSizes
 from ...core.config import DraftConfig
 from ...core.draft_spec import DraftSpec
 from ...core.model_spec import ModelSpec, shared_vocab_size
@@ -66,6 +66,9 @@ class LanguageModel(DraftModel):
     @property
     def caches(self) -> Sequence[Tensor]:
         return list(self.decoder.caches)
+
+    def caches_of(self, kind: CacheKind) -> Sequence[Tensor]:
+        return self.decoder.caches.of_kind(kind)
 
     def allocate_cache(self, sizes: PoolSizes) -> None:
         self.decoder.allocate_cache(sizes)

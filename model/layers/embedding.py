@@ -105,7 +105,7 @@ class _Table:
         if self._group.size == 1 and not self.is_adapted(adapters):
             return kernels.embed(token_ids, self.weight)
         x = self._base_rows(token_ids)
-        for replaced, rows in rows_by_slot(self._replaced, adapters.slots, adapters.in_use):
+        for replaced, rows in rows_by_slot(self._replaced, adapters.weight_slots, adapters.in_use):
             indices = replaced.indices[token_ids[rows]]
             x[rows] = torch.where(indices[:, None] < 0, x[rows], kernels.embed(indices.clamp(min=0), replaced.weight))
         x = self._group.all_reduce(x)

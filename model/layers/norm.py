@@ -66,9 +66,9 @@ class ResidualNorm(_NormWeights):
         Given `Parts`, it updates only their rows of x, and takes the other rows of its result from the other ranks.
         """
         if not isinstance(addend, Parts):
-            return self._normalize(x, adapters.slots, adapters.in_use, addend)
+            return self._normalize(x, adapters.weight_slots, adapters.in_use, addend)
         rows = addend.rows
-        y = self._normalize(x[rows], adapters.slots[rows], adapters.in_use, addend.values, addend.spare_rows)
+        y = self._normalize(x[rows], adapters.weight_slots[rows], adapters.in_use, addend.values, addend.spare_rows)
         return self._group.join_rows(y, addend)
 
     def _normalize(
@@ -90,7 +90,7 @@ class HeadNorms(_NormWeights):
 
     def for_batch(self, adapters: RowAdapters) -> HeadNorm:
         """Returns the kernels' operand, with the weights that this batch's adapters replace."""
-        replaced = tuple(rows_by_slot(self._replacements, adapters.slots, adapters.in_use))
+        replaced = tuple(rows_by_slot(self._replacements, adapters.weight_slots, adapters.in_use))
         return HeadNorm(self._weights, self._eps, replaced)
 
     def __call__(self, x: Tensor, adapters: RowAdapters) -> None:

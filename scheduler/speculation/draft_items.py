@@ -81,12 +81,15 @@ class DraftItemBuilder:
         end = sequence.target.num_computed
         table = sequence.draft
         start = end - 1 if table is None else table.num_computed
-        blocks = () if table is None else table.blocks
         fills_block = table is not None and end // table.pool.block_size > start // table.pool.block_size
-        # With nothing to guess, states wait until they fill a block, which the prefix cache can then keep.
-        if not (count or fills_block):
+        fills_tail = table is not None and start < table.scope.fork_at <= end
+        # With nothing to guess, states wait until they fill a block or the samples' tail, which the cache can keep.
+        if not (count or fills_block or fills_tail):
             return None
-        chunk = Chunk(tuple(sequence.token_ids[start + 1 : end + 1]), start, tuple(blocks), sequence.sequence_id)
+        token_ids = tuple(sequence.token_ids[start + 1 : end + 1])
+        chunk = Chunk(token_ids, start, (), sequence.sequence_id)
+        if table is not None:
+            chunk = table.chunk(token_ids, start, sequence.sequence_id)
         return DraftItem(chunk, count, tuple(sequence.states))
 
     def max_async_tokens(self, sequence: Sequence, num_proposed: int) -> int:

@@ -67,7 +67,7 @@ def test_the_samples_of_one_request_differ_and_are_reproducible(engine, zoo, tar
     prefilled = sum(
         len(item.chunk.token_ids) for step in inside(llm).steps for item, _ in step if item.chunk.start == 0
     )
-    assert prefilled == len(PROMPTS[5]) * (1 if caching else 4)
+    assert prefilled == len(PROMPTS[5])
 
     [fewer] = engine(target).generate([PROMPTS[5]], sampled(3, n=2))
     assert [sample.token_ids for sample in fewer.outputs] == samples[:2]

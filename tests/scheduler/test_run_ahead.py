@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from outrider.core.cache_layout import CacheLayout, PoolSizes, window_blocks
+from outrider.core.cache_layout import CacheKind, CacheLayout, PoolSizes, window_blocks
 from outrider.core.config import SchedulerConfig
 from outrider.core.draft_pool import DraftPool
 from outrider.core.draft_spec import DraftSpec
@@ -133,6 +133,8 @@ class Harness:
             first = max(0, chunk.start + 1 - self.config.layout.window) // size
             assert all(map(pools.full.is_held, chunk.block_table[:stop]))
             assert all(pools.window.is_held(block) for block in chunk.window_table[first:stop])
+            for copy in chunk.copies:
+                assert (pools.window if copy.kind is CacheKind.WINDOW else pools.full).is_held(copy.source)
             if state := chunk.state:
                 assert all(map(pools.states.is_held, {state.read_slot, state.write_slot, state.snapshot_slot} - {-1}))
 

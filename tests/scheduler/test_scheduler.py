@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from outrider.scheduler.scheduler import SLOT_PATIENCE
+from outrider.scheduler.waiting import SLOT_PATIENCE
 from support.simulation import ABORT, Simulation
 
 

@@ -2,7 +2,9 @@
 
 import zlib
 from collections import defaultdict
+from functools import partial
 
+from outrider.core.cache_layout import CacheKind
 from outrider.core.config import SchedulerConfig
 from outrider.core.draft_spec import DraftSpec
 from outrider.core.messages import DraftOutput, DraftReply, Sampling, Verdict
@@ -19,6 +21,27 @@ ABORT = Finish("abort")
 CONV_INPUTS = 2  # A recurrent layer also reads this many inputs from before its state.
 
 
+# Two adapters are activated LoRAs, and the second of them also replaces weights.
+ACTIVATED = {"on": AdapterRef("on", None, 0, (1, 2)), "whole": AdapterRef("whole", None, 0, (0, 0, 1), True)}
+
+
+def lora_start(request):
+    """Returns the position of the last invocation, 0 if none is needed, or one that is never reached."""
+    if not (invocation := request.adapter and request.adapter.invocation_ids):
+        return 0
+    start = bytes(request.prompt_ids).rfind(bytes(invocation))
+    return start if start >= 0 else 10**6
+
+
+def adapter_at(request, position):
+    """Returns all that the request's adapter has done to the text up to a position."""
+    if not (adapter := request.adapter) or not adapter.invocation_ids:
+        return adapter and adapter.digest
+    if position >= (start := lora_start(request)):
+        return adapter.digest, start
+    return adapter.digest if adapter.changes_prefix else None
+
+
 def next_token(text, adapter):
     return zlib.crc32(repr((text, adapter)).encode()) % 3
 
@@ -26,7 +49,7 @@ def next_token(text, adapter):
 def reference(request):
     text = request.prompt_ids
     for _ in range(request.stopping.max_tokens):
-        text += (next_token(text, request.adapter and request.adapter.digest),)
+        text += (next_token(text, adapter_at(request, len(text) - 1)),)
     return list(text[len(request.prompt_ids) :])
 
 
@@ -52,12 +75,21 @@ class Cache:
         self._logs = {}
 
     def run(self, chunk, adapter):
-        """Checks all that the chunk reads, writes its entries, and returns the text up to its end."""
+        """Checks all that the chunk reads, writes its entries, and returns the text up to its end.
+
+        `adapter` may be a function of the position.
+        """
+        is_guess = adapter == "guess"
+        adapter = adapter if callable(adapter) else lambda _, constant=adapter: constant
+        for copy in chunk.copies:
+            entries = self._window if copy.kind is CacheKind.WINDOW else self._full
+            for offset in range(self._size):
+                entries[copy.destination, offset] = entries.get((copy.source, offset))
         start = chunk.start
         text = self._full[self._entry(chunk.block_table, start - 1)][0] if start else ()
         assert len(text) == start
         text += chunk.token_ids
-        self._attend(self._full, chunk.block_table, 0, start, text, adapter)
+        self._attend(self._full, chunk.block_table, len(text) if is_guess else 0, start, text, adapter)
         if window := self._layout.window:
             self._attend(self._window, chunk.window_table, max(0, start + 1 - window), start, text, adapter)
         if self._layout.state_bytes:
@@ -69,16 +101,17 @@ class Cache:
 
     def _attend(self, entries, table, first, start, text, adapter):
         for position in range(start, len(text)):
-            entries[self._entry(table, position)] = (text[: position + 1], adapter)
-        for position in range(first, len(text)) if adapter != "guess" else ():
-            assert entries[self._entry(table, position)] == (text[: position + 1], adapter)
+            entries[self._entry(table, position)] = (text[: position + 1], adapter(position))
+        for position in range(first, len(text)):
+            assert entries[self._entry(table, position)] == (text[: position + 1], adapter(position))
 
     def _recur(self, slots, start, text, adapter):
         """Does what `StateColumn` asks of a kernel."""
         assert slots.read_position <= start and slots.read_position <= slots.write_position <= len(text)
-        assert not slots.read_position or self._states[slots.read_slot] == (text[: slots.read_position], adapter)
+        if read := slots.read_position:
+            assert self._states[slots.read_slot] == (text[:read], adapter(read - 1))
         for position in range(max(0, slots.read_position - CONV_INPUTS), start):
-            assert self._logs[slots.read_slot, position % self._log_length] == (text[: position + 1], adapter)
+            assert self._logs[slots.read_slot, position % self._log_length] == (text[: position + 1], adapter(position))
         self._store(slots.write_slot, slots.write_position, text, adapter)
         if slots.snapshot_slot >= 0:
             assert slots.read_position < slots.snapshot_position <= slots.write_position
@@ -87,9 +120,9 @@ class Cache:
 
     def _store(self, slot, state_position, text, adapter):
         assert len(text) - state_position + CONV_INPUTS <= self._log_length
-        self._states[slot] = (text[:state_position], adapter)
+        self._states[slot] = (text[:state_position], adapter(state_position - 1))
         for position in range(max(0, state_position - CONV_INPUTS), len(text)):
-            self._logs[slot, position % self._log_length] = (text[: position + 1], adapter)
+            self._logs[slot, position % self._log_length] = (text[: position + 1], adapter(position))
 
     def check_independent(self, chunks):
         """Checks that no chunk writes a block or slot that another uses, since a kernel runs them all at once."""
@@ -147,7 +180,7 @@ class Simulation:
         return Cache(self.config, self.config.draft_layout, 2 * self.config.max_proposal)
 
     def add(self, prompt, max_tokens, adapter=None, **settings):
-        adapter = adapter and AdapterRef(adapter, None)
+        adapter = adapter and ACTIVATED.get(adapter, AdapterRef(adapter, None))
         request = Request(
             len(self.requests), tuple(prompt), Sampling(), Stopping(max_tokens), adapter=adapter, **settings
         )
@@ -166,13 +199,13 @@ class Simulation:
 
         if self.method == "draft_model":
             return self.draft.run(chunk, item.draft_id), lambda text, token: read_guess(token, item.draft_id)
-        # A state is the text up to its position and the adapter.
+        # A state is the text up to its position, and the adapter as a function of the position.
         states = [part.states[row] for part in item.states for row in part.rows]
         assert [len(text) for text, _ in states] == [chunk.start + 1 + i for i in range(len(chunk.token_ids))]
         (seen, adapter), newest = states[-1], chunk.token_ids[-1]
         if self.method == "mlp_speculator":
             return (*seen, newest), lambda text, token: (*text, token)
-        assert self.draft.run(chunk, (seen[0], adapter, item.draft_id)) == (*seen[1:], newest)
+        assert self.draft.run(chunk, lambda at: (seen[0], adapter(at), item.draft_id)) == (*seen[1:], newest)
         return (*seen, newest), lambda text, token: (seen[0], *read_guess(token, "guess"))
 
     async def propose(self, batch):
@@ -220,12 +253,15 @@ class Simulation:
         verdicts = {}
         states = []
         for scheduled, item in items.items():
-            adapter, wanted = slots.get(item.adapter_slot), scheduled.sequence.request.adapter
-            assert adapter == (wanted and wanted.digest)
+            request = scheduled.sequence.request
+            assert slots.get(item.adapter_slot) == (request.adapter and request.adapter.digest)
+            positions = range(item.chunk.start, item.chunk.start + len(item.chunk.token_ids))
+            assert item.num_unadapted == sum(position < lora_start(request) for position in positions)
+            adapter = partial(adapter_at, request)
             text = cache.run(item.chunk, adapter)
             emitted = []
             for length in range(len(text) - item.num_proposed, len(text) + 1) if item.metadata else ():
-                emitted.append(next_token(text[:length], adapter))
+                emitted.append(next_token(text[:length], adapter(length - 1)))
                 if tuple(emitted[-1:]) != text[length : length + 1]:
                     break
             stop = scheduled.end + max(0, len(emitted) - 1)
@@ -258,27 +294,29 @@ class Simulation:
         stems = [[rng.randrange(3) for _ in range(30)] for _ in range(2)]
         for _ in range(250):
             roll = rng.random()
-            if roll < 0.12:
+            if roll < 0.09:
                 prompt = rng.choice(stems)[: rng.randint(1, 30)]
                 settings = {
-                    "n": rng.choice([1, 1, 3]),
+                    "n": rng.choice([1, 1, 3, 5]),
                     "priority": rng.choice([0, 0, 0, -1]),
                     "cache_salt": rng.choice([None, "s"]),
                     "prediction_ids": tuple(rng.choices(range(3), k=rng.choice([0, 0, 20]))),
                     "max_proposal": rng.choice([None, None, None, 0, 2]),
                 }
-                self.add(prompt, rng.randint(1, 48 - len(prompt)), rng.choice([None, None, "A", "B", "C"]), **settings)
-            elif roll < 0.16 and self.requests:
+                adapter = rng.choice([None, None, "A", "B", "on", "on", "whole"])
+                for _ in range(rng.choice([1, 1, 1, 2])):
+                    self.add(prompt, rng.randint(1, 48 - len(prompt)), adapter, **settings)
+            elif roll < 0.13 and self.requests:
                 self.record(self.scheduler.end(rng.choice(list(self.requests)), ABORT))
-            elif roll < 0.18 and self.scheduler._running:
+            elif roll < 0.16 and self.scheduler._running:
                 self.scheduler.preempt(rng.choice(self.scheduler._running))
-            elif roll < 0.185:
+            elif roll < 0.165:
                 self.scheduler.new_epoch()
                 self.replace_workers()
-            elif roll < 0.2 and not self.in_flight:
+            elif roll < 0.18 and not self.in_flight:
                 self.scheduler.reset_draft(has_draft=rng.random() < 0.8)
                 self.draft = self.new_draft()
-            elif roll < 0.205 and self.in_flight and self.config.layout.state_bytes:
+            elif roll < 0.185 and self.in_flight and self.config.layout.state_bytes:
                 self.complete_step(has_reply=False)
             elif len(self.in_flight) == 2 or (self.in_flight and rng.random() < 0.6):
                 self.complete_step()
