@@ -33,7 +33,7 @@ class ClientOptions:
 class BenchConfig:
     """The parsed flags of `outrider bench`. A field without a comment has the name and meaning of its flag."""
 
-    suite: Literal["speed", "scaling", "start", "families", "perplexity", "gap"]
+    suite: Literal["speed", "scaling", "start", "families", "perplexity", "gap", "update"]
     # These options configure the engine under test, and the other engines derive from it.
     engine_options: dict[str, Any]
     variants: list[tuple[str, dict[str, Any]]]  # Each --engine gives a name, and the options that differ.
@@ -91,7 +91,7 @@ def select_engines(config: BenchConfig) -> NamedEngines:
 
     no_own_drafts = {"max_drafts": 0} if config.lora else {}  # Otherwise the engine would advise turning them on.
     engines = [("plain", with_changes({"speculative_config": {"method": "none", **no_own_drafts}}))]
-    if EngineOptions(**given).speculation.method != "none" and config.suite != "perplexity":
+    if EngineOptions(**given).speculation.method != "none" and config.suite not in ("perplexity", "update"):
         engines.append(("speculative", given))
     engines += [(name, with_changes(changes)) for name, changes in config.variants]
     for _, options in engines:

@@ -11,6 +11,7 @@ from .perplexity import measure_perplexity
 from .scaling import measure_scaling
 from .speed import measure_speed
 from .start import measure_start
+from .update import measure_updates, update_table
 
 
 def run_benchmark(config: BenchConfig, engines: NamedEngines) -> None:
@@ -30,6 +31,9 @@ def run_benchmark(config: BenchConfig, engines: NamedEngines) -> None:
     elif config.suite == "gap":
         content = {"summary": measure_gaps()}
         tables = report.gap_table(content["summary"])
+    elif config.suite == "update":
+        content = {"summary": measure_updates(engines, config.rounds)}
+        tables = update_table(content["summary"])
     elif config.suite == "perplexity":
         assert config.text is not None
         content = {"summary": measure_perplexity(engines, config.text)}

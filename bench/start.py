@@ -33,7 +33,7 @@ with LLM(**options) as llm:
 """
 
 
-def _pss_bytes(pid: int) -> int:
+def pss_bytes(pid: int) -> int:
     """Returns the proportional set size of that process and its descendants.
 
     PSS charges a part of each shared library to this measuring process, so that part is added back.
@@ -64,7 +64,7 @@ def _run_once(options: dict[str, Any], cases: list[Case], max_tokens: int) -> tu
         seconds = time.perf_counter() - started
         if not signals.read(1):
             raise EngineError("the engine under measurement failed; its error is above")
-        return seconds, _pss_bytes(child.pid)
+        return seconds, pss_bytes(child.pid)
 
 
 def measure_start(engines: NamedEngines, cases: list[Case], num_rounds: int, max_tokens: int) -> dict[str, Any]:

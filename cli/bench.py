@@ -26,6 +26,7 @@ _UNUSED_FLAGS = {
     "families": (*_SPEED_FLAGS, *_PROMPT_FLAGS, "engine", "only", "text", "profile"),
     "gap": (*_SPEED_FLAGS, *_PROMPT_FLAGS, "engine", "only", "families", "text", "rounds", "profile"),
     "perplexity": (*_SPEED_FLAGS, *_PROMPT_FLAGS, "families", "rounds", "profile"),
+    "update": (*_SPEED_FLAGS, *_PROMPT_FLAGS, "families", "text", "profile"),
 }
 
 
@@ -53,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="speed (default); serve: servers' throughput and latency by request rate; "
         "scaling: step time by batch, context and queue; start: time and memory; "
         "families: each model family against Llama; perplexity: what quantization loses; "
+        "update: how long a new adapter from tensors takes; "
         "gap: how long a GPU would wait for the host between steps")  # fmt: skip
     add("--families", nargs="+", choices=SHAPES, metavar="NAME", help=f"measure only these of {', '.join(SHAPES)}")
     add("--text", type=Path, metavar="FILE", help="the text whose perplexity is measured")
@@ -61,7 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--per-task", type=positive_int, metavar="N", help="prompts from each task (default: 1; serve: all)")
     add("--max-tokens", type=positive_int, default=128, metavar="N", help="the longest answer (default: 128)")
     add("--ignore-eos", action="store_true", help="make every answer that long")
-    add("--rounds", type=positive_int, metavar="N", help="how often everything is run (default: 3; serve: 1)")
+    add(
+        "--rounds",
+        type=positive_int,
+        metavar="N",
+        help="how often everything is run (default: 3; serve: 1; update: 20)",
+    )
     add("--concurrency", type=positive_int, default=1, metavar="N", help="requests at once (default: 1)")
     add("--decode-only", action="store_true", help="start those requests together, with their prompts already cached")
     add(
@@ -137,7 +144,7 @@ def _run_engine_suite(args: argparse.Namespace) -> None:
         cases=read_cases(args.prompts or DEFAULT_PROMPTS, args.per_task or 1, args.tasks),
         max_tokens=args.max_tokens,
         ignore_eos=args.ignore_eos,
-        rounds=args.rounds or 3,
+        rounds=args.rounds or (20 if args.suite == "update" else 3),
         concurrency=args.concurrency,
         decode_only=args.decode_only,
         lora=args.lora,
