@@ -97,7 +97,7 @@ def _measure(llm: LLM, num_updates: int) -> dict[str, Any]:
 
 
 def measure_updates(engines: NamedEngines, num_updates: int) -> dict[str, Any]:
-    """Returns the time that each engine takes for an update, in parts, and how much its memory grew over all of them."""
+    """Returns each engine's time for an update and for its parts, and how much its memory grew over all updates."""
     summary = {}
     for name, options in engines.items():
         with LLM(**{"enable_lora": True, **options}) as llm:

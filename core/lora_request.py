@@ -24,7 +24,7 @@ class LoRARequest:
     # This names the adapter's own draft. The default is the folder `draft/` inside the adapter's, if there is one.
     draft_path: str | os.PathLike[str] | None = field(default=None, compare=False)
     # These two give an adapter from memory: PEFT's `LoraConfig`, and the result of `get_peft_model_state_dict`. The
-    # request keeps copies of both, because a trainer goes on to change them in place.
+    # request keeps copies of both, because a trainer goes on to change them in place. The copies must not be changed.
     peft_config: Any = field(default=None, compare=False, repr=False, kw_only=True)
     tensors: Mapping[str, Any] | None = field(default=None, compare=False, kw_only=True)
 

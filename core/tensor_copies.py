@@ -12,7 +12,7 @@ from .errors import AdapterError, first_line, name_some
 class TensorCopies(dict[str, Any]):
     """Contiguous CPU tensors that share no memory with the trainer's, by their keys in PEFT's state dict."""
 
-    copy_id: str  # It survives pickling, so an engine recognizes tensors that it has read without hashing them again.
+    copy_id: str  # This random id stands for the values in slots and in prefix keys. It survives pickling.
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors, copy {self.copy_id}>"

@@ -33,7 +33,7 @@ class Registration:
     """The version of an adapter that a name stands for."""
 
     path: str  # It is empty for an adapter from memory.
-    digest: str  # It covers the weights and the tokenizer files.
+    digest: str  # It covers the weights and the tokenizer files. For an adapter from memory, it is the `copy_id`.
     pinned_path: str | None = field(default=None, compare=False)  # For a hub adapter, it names the commit.
     checksums: Mapping[str, str] = field(default_factory=dict, compare=False)  # They tell which file has changed.
     draft: DraftSource | None = field(default=None, compare=False)

@@ -82,7 +82,7 @@ class AdapterStore:
         # Adapters with the same tokenizer files share one tokenizer, for as long as the cache or a lease holds it.
         self.tokenizers: WeakValueDictionary[TokenizerKey, TokenizerInfo] = WeakValueDictionary()
         self.tokenizers["", 0] = model_tokenizer
-        # These versions from memory are held by a name, a lease or the cache. The key is their tensors' `copy_id`.
+        # These versions from memory are held by a name, a lease or the cache. The key is the digest.
         self._tensor_versions: WeakValueDictionary[str, Registration] = WeakValueDictionary()
         self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._reading = asyncio.Semaphore(_MAX_READING)
@@ -168,6 +168,7 @@ class AdapterStore:
         name = request.lora_name
         self._check_enabled(name)
         async with self._name_lock(name):
+            request = await self._first_made(request)
             if lease := self._find_tensors(request, is_forced):
                 return lease
             registration, adapter = await self._read(name, request)
@@ -176,10 +177,19 @@ class AdapterStore:
                 registration = await self._register(name, registration, draft)
             else:  # An earlier version stays in the cache until the name's next update, at the longest.
                 registration = replace(registration, draft=draft.source if draft else None)
-            self._tensor_versions[tensors.copy_id(request)] = registration
+            self._tensor_versions[registration.digest] = registration
             if cached := self.cache.add(name, adapter):
                 cached.registration = registration
             return AdapterLease(without_tensors(request), registration, adapter.tokenizer_info)
+
+    async def _first_made(self, request: LoRARequest) -> LoRARequest:
+        """Returns the request of a known version that this one only repeats, or else this one."""
+        if tensors.copy_id(request) not in self._tensor_versions:
+            for known in list(self._tensor_versions.values()):
+                earlier = known.tensor_request if known.lora_int_id == request.lora_int_id else None
+                if earlier == request and earlier and await asyncio.to_thread(tensors.is_repeat, request, earlier):
+                    return earlier
+        return request
 
     async def _take_id_if_unchanged(self, request: LoRARequest) -> object:
         """Gives the name a request's new id if the files are untouched, so that ids which merely vary cause no reads.
@@ -306,13 +316,13 @@ class AdapterStore:
     async def _read(
         self, name: str, origin: str | LoRARequest, expected: Registration | None = None
     ) -> tuple[Registration, CachedAdapter]:
-        """Reads an adapter in a thread, from a path or a request's tensors. It must be `expected`, if that is given."""
+        """Reads a path or a request's tensors in a thread. It refuses files that differ from those of `expected`."""
         try:
             async with self._reading:
                 if isinstance(origin, str):
                     read = partial(self._read_files, origin, expected)
                 else:
-                    read = partial(tensors.read_tensors, origin, expected, self._resolved, self._engine)
+                    read = partial(tensors.read_tensors, origin, self._resolved, self._engine)
                 key, registration, adapter = await asyncio.to_thread(read)
         except Exception as error:
             is_path = isinstance(origin, str)

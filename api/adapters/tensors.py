@@ -1,6 +1,11 @@
 """Reads an adapter from the tensors of its request, and decides which version its name then stands for."""
 
-from ...core.errors import AdapterError
+from operator import attrgetter
+
+import numpy as np
+import torch
+from torch import Tensor
+
 from ...core.lora_request import LoRARequest
 from ...core.tensor_copies import TensorCopies
 from ...model.adapters.files import InMemory
@@ -10,6 +15,8 @@ from ..engine.resolve import Resolved
 from ..inputs.tokenizer_info import TokenizerInfo
 from .cache import CachedAdapter, share_adapter
 from .registry import Registration, TokenizerKey
+
+_settings = attrgetter("lora_name", "lora_int_id", "draft_path", "peft_config")
 
 
 def copy_id(request: LoRARequest) -> str:
@@ -24,25 +31,36 @@ def replaces(request: LoRARequest, current: Registration | None, is_forced: bool
     """
     if current is None or current.tensor_request is None:
         return True
-    if copy_id(current.tensor_request) == copy_id(request):
+    if current.digest == copy_id(request):
         return False
     return is_forced or request.lora_int_id >= current.tensor_request.lora_int_id
 
 
+def _has_same_bits(first: Tensor, second: Tensor) -> bool:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return np.array_equal(first.flatten().view(torch.uint8).numpy(), second.flatten().view(torch.uint8).numpy())
+
+
+def is_repeat(request: LoRARequest, earlier: LoRARequest) -> bool:
+    """True if a request was made again from the same arguments. It then shares the earlier one's slot and prefixes."""
+    assert request.tensors is not None and earlier.tensors is not None
+    if _settings(request) != _settings(earlier) or request.tensors.keys() != earlier.tensors.keys():
+        return False
+    return all(_has_same_bits(tensor, earlier.tensors[key]) for key, tensor in request.tensors.items())
+
+
 def read_tensors(
-    request: LoRARequest, expected: Registration | None, resolved: Resolved, engine: Engine
+    request: LoRARequest, resolved: Resolved, engine: Engine
 ) -> tuple[TokenizerKey, Registration, CachedAdapter]:
     """Checks the tensors against the model, and shares them with the ranks. It blocks."""
     assert request.tensors is not None
     target = resolved.config.target
-    source = InMemory(f"the state dict of {request.lora_name!r}", request.peft_config, request.tensors)
+    digest = copy_id(request)
+    source = InMemory(f"the state dict of {request.lora_name!r}", digest, request.peft_config, request.tensors)
     weights = read_adapter(source, target, engine)
-    digest = f"{weights.digest}@{request.lora_int_id}"  # A new id is a new version, even with the same values.
-    if expected is not None and digest != expected.digest:
-        raise AdapterError("the request's own copies, in LoRARequest.tensors, were changed. Make a new request instead")
-    ref = share_adapter(engine, weights, digest)
     key = ("", weights.vocab_size)
     vocab_size = weights.vocab_size or target.spec.vocab_size
     tokenizer_info = TokenizerInfo(resolved.tokenizer, vocab_size, resolved.defaults.end_token_ids)
     registration = Registration("", digest, lora_int_id=request.lora_int_id, tokenizer_key=key, tensor_request=request)
-    return key, registration, CachedAdapter(ref, tokenizer_info)
+    return key, registration, CachedAdapter(share_adapter(engine, weights, digest), tokenizer_info)

@@ -42,6 +42,7 @@ class InMemory(NamedTuple):
     """What an adapter's folder would hold. The tensors must never change, because the reader does not copy them."""
 
     label: str  # Messages use this in place of the folder's path.
+    digest: str  # The caller names the version, because hashing the tensors would take longer than checking them.
     options: dict[str, Any]
     tensors: Mapping[str, Tensor]
 

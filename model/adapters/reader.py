@@ -34,7 +34,7 @@ def read_adapter(source: Path | InMemory, target: RunnerConfig, base: Base | Non
         shifts=loras.shifts,
         tensors=_read_replacements(files),
         tables=read_tables(files, vocab_size, base),
-        digest=_digest(files, loras),
+        digest=source.digest if isinstance(source, InMemory) else _digest(files, loras),
     )
     if adapter.invocation_ids:
         return checked_activated(files, adapter)

@@ -148,7 +148,8 @@ class LinearSlots:
             if (matrices := adapter.modules.get(shard.module)) is not None:
                 lora_rank = len(matrices.a)
                 stack.a[slot, part, :lora_rank] = torch.tensor(matrices.a[:, shard.inputs or ALL])
-                stack.b[slot, :lora_rank, columns] = _shard_outputs(shard, matrices.b).T
+                b = torch.from_numpy(matrices.b[shard.outputs].T.copy())  # numpy transposes faster than torch.
+                stack.b[slot, :lora_rank, columns][:, : b.shape[1]] = b  # A smaller vocabulary leaves zeros.
                 stack.ranks[slot, part] = lora_rank
                 stack.scales[slot, part] = matrices.scale
         self._lora_slots.add(slot)

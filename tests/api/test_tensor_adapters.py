@@ -113,10 +113,12 @@ def test_no_cached_prefix_crosses_versions(llm, policy):
     first = policy.step()
     remade = policy.request("policy", 1)
     renumbered = policy.request("policy", 7)
+    rescaled = policy.request("policy", 7, peft_config=first.peft_config | {"lora_alpha": 9})
     policy.step()
     reusing_the_id = policy.request("policy", 7)
-    outputs = [run(llm, request, LONG_PROMPT) for request in (first, first, remade, renumbered, reusing_the_id)]
-    assert [output.num_cached_tokens > 0 for output in outputs] == [False, True, True, False, False]
+    requests = (first, first, remade, renumbered, rescaled, renumbered, reusing_the_id)
+    outputs = [run(llm, request, LONG_PROMPT) for request in requests]
+    assert [output.num_cached_tokens > 0 for output in outputs] == [False, True, True, False, False, True, False]
     policy.assert_wrote(outputs[-1].outputs[0], LONG_PROMPT)
 
 
@@ -267,15 +269,6 @@ def test_a_value_that_overflows_the_models_dtype_is_refused(engine, target, poli
     bad = policy.request("policy", 1, tensors=policy.tensors() | {KEY: with_value(policy.tensors()[KEY], 3.4e38)})
     with pytest.raises(AdapterError, match="not finite in bfloat16"):
         engine(target, enable_lora=True, dtype="bfloat16").add_lora(bad)
-
-
-def test_a_version_whose_copies_were_changed_is_refused_when_it_is_read_again(llm, policy):
-    llm.add_lora(version := policy.step())
-    for name in "ab":
-        llm.add_lora(policy.step(name))
-    version.tensors[KEY].zero_()
-    with pytest.raises(AdapterError, match="were changed"):
-        run(llm, version)
 
 
 CONFIG = {"peft_type": "LORA"}

@@ -143,6 +143,15 @@ def test_perplexity_is_transformers_on_the_second_half_of_each_chunk(bench, zoo,
     assert summary["int4"]["percent_above_first"] == pytest.approx(rise) and rise != 0
 
 
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("family", ["llama", pytest.param("phi3", marks=pytest.mark.slow)])
+def test_the_update_suite_loads_a_new_adapter_in_each_round(bench, zoo, in_process, family):
+    summary = bench("--suite", "update", "--rounds", 2, "--max-lora-rank", 4, model=zoo.model(family))["summary"]
+    assert list(summary) == ["plain"]
+    assert len({digest for _, digest in in_process[0].adapter_loads}) == 5 + 2  # Five updates are the warm-up.
+    assert summary["plain"]["ready_ms"]["min"] >= summary["plain"]["read_ms"]["min"] > 0
+
+
 @pytest.mark.slow
 @pytest.mark.starts_ray
 def test_the_start_suite_counts_the_memory_of_rays_processes(bench, prompts):
