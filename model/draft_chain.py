@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.messages import Chunk, DraftItem, DraftOutput, SamplingMetadata
 from . import sampler
+from .drafts.hints import Hint
 from .kernels.operands import Choice
 from .kernels.reference import Kernels
 
@@ -24,7 +25,8 @@ class Chain:
     token_ids: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
     margin: float = 0.0  # This is DraftItem.margin after the latest token.
-    hints: tuple[int, ...] = ()  # The next pass reads these after the chunk. See drafts/hints.py.
+    found_hints: tuple[Hint, ...] = ()  # See drafts/hints.py.
+    hints: tuple[int, ...] = ()  # The next pass reads these first few of them after the chunk.
 
     @property
     def hinted_chunk(self) -> Chunk:

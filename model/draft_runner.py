@@ -24,8 +24,8 @@ from .graphs import Graphs
 from .kernels.reference import Kernels
 from .sleep import SleepingRunner
 
-# A pass costs about the same for up to this many rows, which the chains and their hints share.
-_FREE_ROWS = 6
+# Up to this many rows, which the chains and their hints share, a pass is bound mostly by reading the weights.
+_CHEAP_ROWS = 6
 _MAX_HINTS = 4
 
 
@@ -98,12 +98,13 @@ class DraftRunner(SleepingRunner):
         return tuple(chain.output for chain in chains), max(0, longest - depth - 1)
 
     def _give_hints(self, chains: list[Chain]) -> None:
-        """Fills the free rows of the next pass. A hint never lies beyond the positions that the guesses would fill."""
-        room = min(_MAX_HINTS, _FREE_ROWS // len(chains) - 1)
+        """Chooses the hints of the next pass. A hint never lies beyond the positions that the guesses would fill."""
+        room = min(_MAX_HINTS, _CHEAP_ROWS // len(chains) - 1)
         for chain in chains:
             if chain.item.recent_ids:
                 num_hints = min(room, chain.item.max_tokens - len(chain.token_ids) - 1)
-                chain.hints = self._hinter.hints((*chain.item.recent_ids, *chain.token_ids), num_hints)
+                chain.found_hints = self._hinter.hints((*chain.item.recent_ids, *chain.token_ids), num_hints)
+                chain.hints = self._hinter.worth_reading(chain.found_hints)
 
     def _extend(self, chains: list[Chain], states: Tensor | None, depth: int) -> tuple[list[Chain], Tensor | None]:
         """Runs a pass, which adds tokens to the chains. Returns those that want more, and a speculator's states."""
@@ -119,7 +120,9 @@ class DraftRunner(SleepingRunner):
 
         growing, rows = [], []
         for chain, end in sampling:
+            num_earlier = len(chain.token_ids)
             if chain.add_hinted(list(islice(choices, 1 + len(chain.hints)))):
                 growing.append(chain)
                 rows.append(end - 1)
+            self._hinter.record(chain.found_hints, chain.token_ids[num_earlier:])
         return growing, None if states is None else hidden[self._kernels.upload(rows)]

@@ -74,10 +74,22 @@ def test_a_large_batch_gets_no_hints(engine, target):
 
 def test_the_longest_match_gives_the_hint_and_the_texts_own_wins_a_tie():
     hinter = Hinter(((1, 2, 3), (2, 9), (3, 4)))
-    assert hinter.hints([2, 5, 1, 2], 4) == (3, 4)
-    assert hinter.hints([2, 5, 6, 2], 3) == (5, 6, 2)
-    assert hinter.hints([6, 2], 4) == (9,)
+    assert hinter.worth_reading(hinter.hints([2, 5, 1, 2], 4)) == (3, 4)
+    assert hinter.worth_reading(hinter.hints([2, 5, 6, 2], 3)) == (5, 6, 2)
+    assert hinter.worth_reading(hinter.hints([6, 2], 4)) == (9,)
     assert hinter.hints([1, 2], 0) == ()
+
+
+def test_a_kind_of_hint_that_is_seldom_right_is_not_read_until_it_is_right_again():
+    hinter = Hinter(())
+    short = hinter.hints([2, 5, 6, 2], 1)
+    long = hinter.hints([1, 2, 5, 1, 2], 1)
+    for _ in range(50):
+        hinter.record(short, [7])
+    assert hinter.worth_reading(short) == () and hinter.worth_reading(long) == (5,)
+    for _ in range(5):
+        hinter.record(short, [5])
+    assert hinter.worth_reading(short) == (5,)
 
 
 def test_only_phrases_of_several_answers_are_kept():
