@@ -16,14 +16,15 @@ _POLL_S = 0.02
 async def make_draft_resident(frontend: Frontend, adapter: LoRARequest) -> None:
     """Returns once the adapter's draft is on the draft actor, or if it has none, or the engine does not load it.
 
-    Only a request starts a load. The one sent here is as short as can be, since it teaches the policy nothing useful.
+    Only a request starts a load. The one sent here ends before any guess is made, since the policy would learn a
+    wrong acceptance from its meaningless prompt.
     """
     await frontend.ask(frontend.adapters.add(adapter))
     if (digest := await frontend.ask(frontend.adapters.drafts.wait_for(adapter.lora_name))) is None:
         return
     await _stats_after_loads(frontend)  # A draft that is still being loaded could not be evicted for this one.
     builder = await frontend.builder_for(adapter)
-    params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, seed=0)
+    params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, seed=0)
     async for _ in frontend.outputs([builder.prepare([0], params)]):
         pass
     stats = await _stats_after_loads(frontend)

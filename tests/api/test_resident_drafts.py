@@ -200,6 +200,7 @@ def test_a_swapped_draft_takes_the_slot_of_the_one_that_it_replaces(engine, zoo,
     drafts = Drafts(zoo, target, tmp_path)
     llm = engine(target, speculative_config=drafts.config(max_drafts=2, adaptive=adaptive), **LORA)
     other, old = make_resident(llm, *drafts.loras[1:])
+    assert not any(item.max_tokens for call in inside(llm).drafts for item, _ in call if item.metadata.output_position)
     swapped = LoRARequest("own2", 4, drafts.loras[2].lora_path, draft_path=zoo.blurred(target, 0.03))
     resident = make_resident(llm, swapped)
     assert len(resident) == 2 and other in resident and old not in resident
