@@ -6,12 +6,12 @@ from functools import lru_cache
 from ...core.draft_spec import DraftSpec
 from ...core.messages import DraftItem, EarlyExit
 from ..sequence import Sequence
-from .acceptance import MovingAverage
 from .draft_items import DraftItemBuilder
 from .guesses import DraftRequest, Guesses
 from .merge import ChainToken
 from .policy import FixedPolicy
 from .sources import SequenceSources
+from .speedups import Speedups
 from .step_costs import StepCosts
 
 PROBE_SHARE = 0.01  # A draft that does not seem to pay gets this share of the decoding time, to show that it now does.
@@ -130,9 +130,10 @@ class AdaptivePolicy(FixedPolicy):
     def __init__(self) -> None:
         self._probe_credit_s = 0.0
         self._num_probes = 0
-        # Both averages are relative to a step without speculation.
-        self._tokens_per_step = MovingAverage(0.95, 1)
-        self._time_per_step = MovingAverage(0.95, 1)
+        self._speedups = Speedups()
+
+    def speedup(self, num_sequences: int) -> float:
+        return self._speedups.at(num_sequences)
 
     def wants_draft_prefill(
         self, builder: DraftItemBuilder, sequence: Sequence, sources: SequenceSources, costs: StepCosts, num_users: int
@@ -212,6 +213,5 @@ class AdaptivePolicy(FixedPolicy):
 
     def record_step(self, lengths: dict[Guesses, int], num_sequences: int, costs: StepCosts, draft_s: float) -> None:
         expected = sum(token.survival for guesses, length in lengths.items() for token in guesses.chain[:length])
-        self._tokens_per_step.add(1 + expected / num_sequences)
-        self._time_per_step.add((costs.verifying(sum(lengths.values())) + draft_s) / costs.plain_step)
-        self.speedup = max(1.0, self._tokens_per_step.given(1) / self._time_per_step.given(1))
+        step_s = costs.verifying(sum(lengths.values())) + draft_s
+        self._speedups.add(costs.num_sequences, 1 + expected / num_sequences, step_s / costs.plain_step)

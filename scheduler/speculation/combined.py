@@ -72,11 +72,12 @@ class CombinedProposer:
 
     def _costs(self, batch_size: int, num_rows: int, context: float, exposure: float = 1.0) -> StepCosts:
         """`exposure` is the share of the draft's time that holds up the target. Overlap brings it below 1."""
-        return StepCosts(self._cost_model, batch_size, num_rows, context, self._policy.speedup, exposure)
+        return StepCosts(self._cost_model, batch_size, num_rows, context, self._policy.speedup(batch_size), exposure)
 
     def _plan_costs(self, plan: Plan, num_rows: int) -> StepCosts:
         context = self._cost_model.target.context(scheduled.end for scheduled in plan.scheduled)
-        return self._costs(plan.batch_size, num_rows, context, self._overlap.exposure if plan.is_microbatch else 1.0)
+        batch_size = max(plan.batch_size, len(plan.scheduled))  # Requests may have been admitted to the step.
+        return self._costs(batch_size, num_rows, context, self._overlap.exposure if plan.is_microbatch else 1.0)
 
     def wants_draft_prefill(self, sequence: Sequence, batch_size: int) -> bool:
         if self._builder is None or not can_draft(self._builder.spec, sequence):

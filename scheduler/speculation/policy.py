@@ -15,7 +15,9 @@ class FixedPolicy:
     `AdaptivePolicy` overrides each of these methods.
     """
 
-    speedup = 1.0  # Speculation has lately made decoding this many times faster.
+    def speedup(self, num_sequences: int) -> float:
+        """Returns how many times faster speculation has lately made decoding, in a batch of about this size."""
+        return 1.0
 
     def wants_draft_prefill(
         self, builder: DraftItemBuilder, sequence: Sequence, sources: SequenceSources, costs: StepCosts, num_users: int

@@ -76,7 +76,7 @@ class Machine:
             if config.has_shared_draft
             else None
         )
-        planned = SchedulerConfig(2048, 16, 512, 64, 512, True, 2, config, limits, contention is not None)
+        planned = SchedulerConfig(2048, 16, 512, 64, 512, True, 8, config, limits, contention is not None)
         self.engine = EngineCore(planned, workers := TimedExecutor(self, self, self.loop.time), None)
         self.loop.run_until_complete(workers.calibrate(planned))
 

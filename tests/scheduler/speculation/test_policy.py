@@ -43,6 +43,17 @@ def test_a_useless_draft_is_only_probed_and_comes_back_when_it_is_right_again(dr
     assert machine.serve(4) < 0.65 * Machine(**NONE).serve(4)
 
 
+def test_a_burst_speculates_as_much_after_lone_requests_as_after_other_bursts():
+    def num_accepted_in_a_burst(at_once_before):
+        machine = Machine({"row_s": 0.007, "draft_row_s": 0.0005}, model="d")
+        machine.serve(8, at_once_before)
+        before = machine.engine.stats().speculation.num_accepted_tokens
+        machine.serve(8, at_once=8)
+        return machine.engine.stats().speculation.num_accepted_tokens - before
+
+    assert num_accepted_in_a_burst(1) > 0.95 * num_accepted_in_a_burst(8) > LENGTH
+
+
 def test_a_draft_that_underrates_itself_still_drafts_far():
     modest, honest = (Machine(GPU, model="d").serve(8, modesty=modesty) for modesty in (0.2, 1.0))
     assert modest < 1.1 * honest
