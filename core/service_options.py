@@ -133,6 +133,8 @@ class ServerOptions(ServiceOptions):
     """How many engines serve, or the fewest when max_replicas is set."""
     max_replicas: int | None = Field(default=None, ge=1)
     """Scale with the load, up to this many engines."""
+    num_ingress_replicas: int | None = Field(default=None, ge=0)
+    """How many processes route requests by adapter and prompt (default: 2 with several engines, else 0 for none)."""
     max_queued_requests: int | None = Field(default=None, ge=0)
     """How many prompts may wait at one engine before it answers 429 (default: 4 batches, and at least 1024)."""
     queue_timeout_s: float | None = Field(default=None, gt=0)
@@ -168,6 +170,12 @@ class ServerOptions(ServiceOptions):
         """Returns the keys from the option or else the environment. Each replica calls it, to see its own node's."""
         key = os.environ.get("OUTRIDER_API_KEY") or os.environ.get("VLLM_API_KEY")
         return self.api_key or ([SecretStr(key)] if key else [])
+
+    @property
+    def num_ingresses(self) -> int:
+        if self.num_ingress_replicas is not None:
+            return self.num_ingress_replicas
+        return 2 if (self.max_replicas or self.num_replicas) > 1 else 0
 
     @property
     def queue_limit(self) -> int:

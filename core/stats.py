@@ -116,6 +116,8 @@ class EngineStats:
     prefix_cache_queries: int = 0  # Both count prompt tokens.
     prefix_cache_hits: int = 0
     num_computed_prompt_tokens: int = 0  # The target ran this many, for all samples and after preemptions too.
+    lora_cache_queries: int = 0  # Both count requests with an adapter. A hit found it in a slot on arrival.
+    lora_cache_hits: int = 0
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
     decode_times: StepTimes = field(default_factory=StepTimes)  # This covers the steps that read no prompt.
     prefill_times: StepTimes = field(default_factory=StepTimes)  # This covers all other steps.

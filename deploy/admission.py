@@ -19,6 +19,7 @@ from ..core.heaps import trim_heaps
 from ..core.service_options import ServerOptions
 from .logs import RequestLog
 from .metrics import Metrics, merge
+from .router import Holdings
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,10 @@ class Admission:
         self._engine = engine
         self._published = published
         self._calls = TimedCalls("the replicas' metrics")
-        self.metrics = Metrics(options.base_names[0], engine, options.max_loras if options.enable_lora else 0)
+        num_slots = options.max_loras if options.enable_lora else 0
+        self.metrics = Metrics(options.base_names[0], engine, num_slots)
+        self.holdings = Holdings(num_slots)
+        self.num_sequences = 0  # This many ran or waited in the engine when its statistics were last read.
         self._num_open_prompts = 0  # A completion request may hold many prompts, and each one counts.
         self._needs_trim = False  # True if a request has ended since the heaps were last trimmed.
         self._open_responses: set[ResponseBuilder] = set()
@@ -60,6 +64,9 @@ class Admission:
     def room(self) -> int:
         """How many more prompts make the replica full. It takes a request of any size while this is positive."""
         return self._options.max_num_seqs + self._options.queue_limit - self._num_open_prompts
+
+    def routing_stats(self) -> dict[str, Any]:
+        return self.holdings.as_stats(self._num_open_prompts, self._options.max_num_seqs, self._options.base_names)
 
     def _end_prompt(self) -> None:
         self._num_open_prompts -= 1
@@ -78,6 +85,8 @@ class Admission:
                 raise ApiError(429, f"the queue is full (max_queued_requests={self._options.queue_limit})")
             response = await self._service.prepare(body, self._options.queue_timeout_s)
             self._open_responses.add(response)
+            if response.prepared[0].lora_request:
+                self.holdings.add_adapter(response.model, time.time())
             response.on_prompt_end = self._end_prompt
             yield response
         except BaseException as error:
@@ -126,6 +135,7 @@ class Admission:
         frontend = self._service.frontend
         async with self._refresh_lock:  # Counters must be applied in the order in which they were read.
             stats = await frontend.ask(frontend.stats())
+            self.num_sequences = stats.num_running + stats.num_waiting
             adapted = [response for response in self._open_responses if response.prepared[0].lora_request]
             running = [response.model for response in adapted if response.outputs]
             waiting = [response.model for response in adapted if not response.outputs]

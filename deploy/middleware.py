@@ -17,7 +17,14 @@ from ..api.openai.json_size import json_excess
 from ..core.limits import MAX_BODY_BYTES
 
 _PUBLIC_PATHS = ("/health", "/metrics")
-_SMALL_BYTES = 2**16  # Checking a body up to this size is quicker than handing it to a thread.
+SMALL_BODY_BYTES = 2**16  # Reading a body up to this size is quicker than handing it to a thread.
+NEEDS_NO_KEY = "outrider.needs_no_key"  # This key of the ASGI scope marks a handle's call. No HTTP client can set it.
+
+
+def route_of(scope: Scope) -> str:
+    """Returns a request's path without the application's route prefix."""
+    route: str = scope["path"].removeprefix(scope.get("root_path", ""))
+    return route
 
 
 def _check_length(num_bytes: int) -> None:
@@ -38,7 +45,7 @@ async def _read_body(request: Request) -> bytes:
     async for piece in request.stream():  # A chunked body declares no length, so it is counted as it arrives.
         _check_length(len(gathered) + len(piece))
         gathered += piece
-    if len(body := bytes(gathered)) <= _SMALL_BYTES:
+    if len(body := bytes(gathered)) <= SMALL_BODY_BYTES:
         _check_json(body)
     else:
         await asyncio.to_thread(_check_json, body)
@@ -82,7 +89,7 @@ class RequestMiddleware:
         self._digests = [sha256(key).digest() for key in keys]
 
     def _check_key(self, scope: Scope) -> None:
-        if self._digests and scope["path"].removeprefix(scope.get("root_path", "")) not in _PUBLIC_PATHS:
+        if self._digests and route_of(scope) not in _PUBLIC_PATHS and NEEDS_NO_KEY not in scope:
             scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
             given = sha256(token.encode("latin-1")).digest()
             matches = [hmac.compare_digest(given, digest) for digest in self._digests]

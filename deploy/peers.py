@@ -1,12 +1,12 @@
 """Hands a request that a full replica cannot take to another replica that has room.
 
-Serve routes a request before it has read the body, so it counts one with a thousand prompts as it counts one with a
-single prompt. A replica can therefore be full while another is not. The full one relays the other's response.
+A router counts a new request with a thousand prompts as it counts one with a single prompt, and knows of the other
+routers' requests only with a delay. A replica can therefore be full while another is not. The full one relays the
+other's response.
 """
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from contextvars import Context
 from dataclasses import dataclass
@@ -14,12 +14,13 @@ from typing import Any
 
 from fastapi import Request, Response
 from ray import serve
-from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ..core.errors import first_line
+from .relay import Batches, RelayedRequest, ask, pass_on
 from .replies import REPLICA_LOST, Reply
+from .router import RELAY_METHOD
 
 logger = logging.getLogger(__name__)
 
@@ -34,53 +35,25 @@ class Room:
     num_prompts: int  # The replica is full after this many more.
 
 
-@dataclass(frozen=True, slots=True)
-class HandedRequest:
-    route: str
-    headers: list[tuple[bytes, bytes]]
-    body: bytes
-
-
-async def answer(app: ASGIApp, request: HandedRequest) -> AsyncGenerator[list[Message], None]:
-    """Runs a peer's request through this replica's application, and yields the response's ASGI messages in batches."""
-    scope = {"type": "http", "method": "POST", "path": request.route, "query_string": b"", "headers": request.headers}
-    received: asyncio.Queue[Message] = asyncio.Queue()
-    received.put_nowait({"type": "http.request", "body": request.body})
-    sent: asyncio.Queue[Message | None] = asyncio.Queue()  # None follows the last message.
-    handler = asyncio.ensure_future(app(scope | {FROM_PEER: True}, received.get, sent.put))
-    handler.add_done_callback(lambda _: sent.put_nowait(None))
-    try:
-        while True:
-            batch = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
-            if messages := [message for message in batch if message is not None]:
-                yield messages
-            if batch[-1] is None:
-                return
-    finally:
-        handler.cancel()
-
-
 class _Relay(Response):
     """A response whose messages come from a peer."""
 
-    def __init__(self, first: list[Message], rest: AsyncGenerator[list[Message], None]) -> None:
+    def __init__(self, first: list[Message], rest: Batches) -> None:
         super().__init__()
         self._first = first
         self._rest = rest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = Reply(send)
-        batch: list[Message] | None = self._first
         async with aclosing(self._rest):
-            while batch is not None:
-                for message in batch:
-                    await reply.send(message)
-                batch = await anext(self._rest, None)
+            for message in self._first:
+                await reply.send(message)
+            await pass_on(self._rest, reply)
         await reply.fail_unless_ended(REPLICA_LOST)
 
 
 class Peers:
-    """The other replicas of this replica's deployment. Their `room` and `answer_for_peer` are in `serve.py`.
+    """The other replicas of this replica's deployment. Their `room` and `answer_relayed` are in `serve.py`.
 
     At most `max_requests` wait for a peer or are relayed at once. Each holds one of Serve's `max_ongoing_requests`, and
     the question about room needs one too, so without a limit a burst would block the question that it waits for.
@@ -93,7 +66,7 @@ class Peers:
         self._own_id = context.replica_id.unique_id
         # Both calls may wait for Ray's head, so they are made at the start and not while requests are open.
         self._handle = serve.get_deployment_handle(context.deployment, context.app_name)
-        self._handle = self._handle.options(method_name="answer_for_peer", stream=True)
+        self._handle = self._handle.options(method_name=RELAY_METHOD, stream=True)
         self._asking: asyncio.Task[list[Room]] | None = None
 
     async def _ask_for_room(self) -> list[Room]:
@@ -112,19 +85,7 @@ class Peers:
         asked = self._handle.broadcast(method, *arguments)
         return list(await asked.results_async(return_exceptions=True))
 
-    async def _messages(self, replica_id: str, request: HandedRequest) -> AsyncGenerator[list[Message], None]:
-        """Yields a peer's response, which ends early if the peer is lost. Closing it aborts the request there."""
-        response: Any = self._handle.options(session_id=replica_id).remote(request)
-        try:
-            async for batch in response:
-                yield batch
-        except (RayError, RayServeException) as error:
-            logger.warning("The replica %s was lost with a request: %s", replica_id, first_line(error))
-        except BaseException:
-            response.cancel()
-            raise
-
-    async def _from_any_peer(self, request: HandedRequest) -> AsyncGenerator[list[Message], None]:
+    async def _from_any_peer(self, request: RelayedRequest) -> Batches:
         """Yields the response of the first peer that takes the request, or nothing if none does."""
         if self._num_requests >= self._max_requests:
             return
@@ -134,7 +95,7 @@ class Peers:
                 # A burst's requests share one question. Its empty context keeps Serve from cancelling it with one.
                 self._asking = asyncio.create_task(self._ask_for_room(), context=Context())
             for room in await asyncio.shield(self._asking):
-                async with aclosing(self._messages(room.replica_id, request)) as batches:
+                async with aclosing(ask(self._handle.options(session_id=room.replica_id), request)) as batches:
                     first = await anext(batches, None)
                     if first is not None and first[0]["status"] != NO_ROOM:
                         yield first
@@ -144,8 +105,8 @@ class Peers:
         finally:
             self._num_requests -= 1
 
-    async def hand_over(self, route: str, request: Request) -> Response | None:
+    async def hand_over(self, request: Request) -> Response | None:
         """Returns the response of a peer that took the request, or None if none has room."""
-        batches = self._from_any_peer(HandedRequest(route, request.headers.raw, await request.body()))
+        batches = self._from_any_peer(RelayedRequest.of(request.scope, await request.body()).marked(FROM_PEER, True))
         first = await anext(batches, None)
         return None if first is None else _Relay(first, batches)

@@ -71,7 +71,7 @@ def build_routes(service: Service, admission: Admission, options: ServerOptions,
         if admission.room <= 0:
             if FROM_PEER in request.scope:
                 return Response(status_code=NO_ROOM)
-            if peers is not None and (relayed := await peers.hand_over(route, request)):
+            if peers is not None and (relayed := await peers.hand_over(request)):
                 return relayed
         if not body.stream:
             async with admission.admit(route, body) as response:

@@ -64,6 +64,8 @@ class Scheduler:
         scope = CacheScope.of_target(request, arrival, self._config.enable_prefix_caching)
         samples = [self._new_sequence(request, arrival, index, scope, grammar) for index in range(request.n)]
         self._samples[request.request_id] = samples
+        if request.adapter is not None:
+            self._stats.record_adapter_lookup(self._slots.is_loaded(request.adapter.digest))
         self.set_draft(request.request_id, request.draft)
         self._waiting.add_request(samples)
 

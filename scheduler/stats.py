@@ -61,6 +61,10 @@ class SchedulerStats:
             end = min(scheduled.end, len(scheduled.sequence.request.prompt_ids))
             self._stats.num_computed_prompt_tokens += max(0, end - scheduled.start)
 
+    def record_adapter_lookup(self, is_resident: bool) -> None:
+        self._stats.lora_cache_queries += 1
+        self._stats.lora_cache_hits += is_resident
+
     def record_preemption(self) -> None:
         self._stats.num_preemptions += 1
 

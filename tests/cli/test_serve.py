@@ -149,7 +149,8 @@ def test_the_builder_takes_strings_as_serve_run_passes_them():
 def test_serves_limits_follow_the_engines():
     settings = deployment_settings(ServerOptions(model="m", max_num_seqs=512, max_model_len=4000, max_replicas=3))
     assert settings["max_queued_requests"] / 3 >= settings["max_ongoing_requests"] > 512 + 2048
-    assert settings["autoscaling_config"] == {"min_replicas": 1, "max_replicas": 3, "target_ongoing_requests": 384}
+    scaling = {"min_replicas": 1, "max_replicas": 3, "target_ongoing_requests": 384}
+    assert scaling.items() <= settings["autoscaling_config"].items()
     assert settings["graceful_shutdown_timeout_s"] == 400
 
 

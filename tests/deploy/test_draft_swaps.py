@@ -216,7 +216,7 @@ def test_a_swap_reaches_the_running_streams_of_both_replicas(proxy, zoo, tmp_pat
         streams = []
         texts = []
         while not all(own_tokens(server, "draft", "a", engine=engine) for engine in engines):
-            if len(streams) < 4:
+            if len(streams) < 6:  # An adapter spreads to the second replica once the first is busy.
                 streams.append(server.events(**body, max_tokens=8000))
                 texts.append([])
             for stream, text in zip(streams, texts, strict=True):

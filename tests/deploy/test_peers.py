@@ -23,7 +23,7 @@ def test_requests_that_wait_for_a_peer_or_are_relayed_leave_serve_room_for_the_q
         others = peers.Peers(max_requests=2)
 
         def hand_over():
-            return asyncio.ensure_future(others.hand_over("/v1/completions", mock.AsyncMock()))
+            return asyncio.ensure_future(others.hand_over(mock.AsyncMock(scope={})))
 
         staying, leaving, excess = hand_over(), hand_over(), hand_over()
         assert await asyncio.wait_for(excess, 10) is None

@@ -50,8 +50,8 @@ def test_an_adapter_loaded_at_run_time_reaches_every_replica_and_outlasts_one(pr
         assert {server.post("/v1/completions", model="x", prompt=PROMPT).status_code for _ in range(10)} == {404}
 
 
-def test_scaling_from_one_replica_to_two_and_back_loses_no_request(proxy, target):
-    options = ServerOptions(model=target, max_num_seqs=2, max_replicas=2)
+def test_scaling_with_the_engines_queue_from_one_replica_to_two_and_back_loses_no_request(proxy, target):
+    options = ServerOptions(model=target, max_num_seqs=4, max_replicas=2)
     short_delays = {"upscale_delay_s": 1, "downscale_delay_s": 2, "look_back_period_s": 4, "metrics_interval_s": 1}
     scaling = deployment_settings(options)["autoscaling_config"] | short_delays
     serve.run(bind(options, autoscaling_config=scaling), name="scaling", route_prefix="/scaling")
@@ -60,17 +60,18 @@ def test_scaling_from_one_replica_to_two_and_back_loses_no_request(proxy, target
     load_ended = threading.Event()
     done = threading.Event()
 
-    def keep_asking(until, pause):
+    def keep_asking(until, pause, n):
         count = 0
         while not until.wait(pause):
-            assert server.complete(PROMPT, 60) == expected
+            assert server.complete(PROMPT, 60, n=n) == expected
             count += 1
         return count
 
     try:
-        with ThreadPoolExecutor(5) as threads:
-            # Four clients ask without a pause, to cause the scaling up. A fifth asks once a second, until the end.
-            clients = [threads.submit(keep_asking, *how) for how in [(load_ended, 0)] * 4 + [(done, 1)]]
+        with ThreadPoolExecutor(2) as threads:
+            # Two requests are below the target of 3, so only the first client's samples can cause the scaling up.
+            # The second client asks once a second, until the end.
+            clients = [threads.submit(keep_asking, *how) for how in [(load_ended, 0, 32), (done, 1, 1)]]
             try:
                 both = eventually(lambda: len(engines := server.engines()) == 2 and engines, 240)
                 eventually(lambda: all(server.metric("generation_tokens_total", engine=engine) for engine in both))
