@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..api.openai.errors import to_api_error
 from ..core.errors import OutriderError
-from .replies import END_OF_STREAM, format_event
+from .replies import CHAT_FORMAT, WireFormat
 
 KEEP_ALIVE_S = 5.0
 
@@ -22,9 +22,10 @@ class EventStream(StreamingResponse):
 
     _next: asyncio.Future[Event | None] | None = None
 
-    def __init__(self, first: Event, rest: AsyncGenerator[Event, None]) -> None:
+    def __init__(self, first: Event, rest: AsyncGenerator[Event, None], wire: WireFormat = CHAT_FORMAT) -> None:
         async def events() -> AsyncGenerator[str, None]:
-            yield format_event(first)
+            yield wire.event(first)
+            num_events = 1
             try:
                 while True:
                     self._next = asyncio.ensure_future(anext(rest, None))
@@ -32,10 +33,11 @@ class EventStream(StreamingResponse):
                         yield ": keep-alive\n\n"  # A proxy would close a stream that is silent while a worker restarts.
                     if (event := self._next.result()) is None:
                         break
-                    yield format_event(event)
+                    yield wire.event(event)
+                    num_events += 1
             except OutriderError as error:  # The status 200 has been sent, so the error must go into the stream.
-                yield format_event(to_api_error(error).body())
-            yield END_OF_STREAM
+                yield wire.event(wire.error_event(to_api_error(error), num_events))
+            yield wire.end
 
         super().__init__(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         self._rest = rest

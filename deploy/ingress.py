@@ -15,7 +15,7 @@ from .endpoint import Endpoint
 from .logs import RequestLog, configure_replica_logs
 from .middleware import SMALL_BODY_BYTES, RequestMiddleware, route_of
 from .relay import AFFINITY, RelayedRequest, ask, pass_on
-from .replies import GENERATION_ROUTES, REPLICA_LOST, Reply, json_response
+from .replies import GENERATION_ROUTES, REPLICA_LOST, Reply, error_response
 from .router import RELAY_METHOD, Affinity, affinity_of
 
 
@@ -45,7 +45,7 @@ class Ingress(Endpoint):
 
     def _refuse(self, scope: Scope, error: ApiError) -> ASGIApp:
         self._log_failure(scope, error, 0)
-        return json_response(error.body(), error.status)
+        return error_response(scope["path"], error)
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.monotonic()
@@ -55,7 +55,7 @@ class Ingress(Endpoint):
                 scope[AFFINITY] = _read_affinity(scope, body)
             else:
                 scope[AFFINITY] = await asyncio.to_thread(_read_affinity, scope, body)
-        reply = Reply(send)
+        reply = Reply(send, scope["path"])
         failure = REPLICA_LOST
         try:
             await pass_on(ask(self._engines, RelayedRequest.of(scope, body, self._actor)), reply)

@@ -44,7 +44,7 @@ class _Relay(Response):
         self._rest = rest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(send)
+        reply = Reply(send, scope["path"])
         async with aclosing(self._rest):
             for message in self._first:
                 await reply.send(message)

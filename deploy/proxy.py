@@ -72,7 +72,7 @@ class ProxyMiddleware:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started = time.monotonic()
-        reply = Reply(send)
+        reply = Reply(send, scope["path"])
         if self._traffic.is_draining:
             error: ApiError | None = _DRAINING
         else:

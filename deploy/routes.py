@@ -1,8 +1,6 @@
 """The server's HTTP routes. Serve cancels a handler when its client disconnects, which aborts the generation."""
 
 import re
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from typing import Any, cast
 
 from fastapi import FastAPI, Request, Response
@@ -22,20 +20,19 @@ from ..core.service_options import ServerOptions
 from ..core.versions import installed_version
 from .admission import Admission
 from .control import add_control_routes
-from .events import Event, EventStream
+from .generation import HAS_REACHED_ROUTE, Generation
 from .middleware import RequestMiddleware
-from .peers import FROM_PEER, NO_ROOM, Peers
-from .replies import GENERATION_ROUTES, json_response
+from .peers import Peers
+from .replies import GENERATION_ROUTES, error_response, json_response
 
-_HAS_REACHED_ROUTE = "outrider.has_reached_route"  # This key of the ASGI scope marks a request that `Admission` logs.
 # In the OpenAPI schema this replaces FastAPI's 422, which the server never sends.
 _ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "A refusal, in the shape of OpenAI's errors"}
 }
 
 
-def _error_response(error: Exception) -> Response:
-    """Turns any error into a response in the shape of OpenAI's errors."""
+def _api_error(error: Exception) -> ApiError:
+    """Gives any error, FastAPI's own included, its status and message."""
     if isinstance(error, RequestValidationError):
         if isinstance(error.body, bytes):  # FastAPI parses only a body labelled as JSON, which keeps web forms out.
             error = ApiError(400, "the body must be sent with Content-Type: application/json")
@@ -43,16 +40,15 @@ def _error_response(error: Exception) -> Response:
             error = invalid_body([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()])
     elif isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
-    api_error = to_api_error(error)
-    return json_response(api_error.body(), api_error.status)
+    return to_api_error(error)
 
 
 def build_routes(service: Service, admission: Admission, options: ServerOptions, peers: Peers | None = None) -> FastAPI:
     def refuse(scope: Scope, error: Exception) -> Response:
         """Answers a request that failed, and logs a generation request that did not get as far as its route."""
-        response = _error_response(error)
+        response = error_response(scope["path"], _api_error(error))
         route = scope["path"].removeprefix(scope.get("root_path", ""))
-        if route in GENERATION_ROUTES and _HAS_REACHED_ROUTE not in scope:
+        if route in GENERATION_ROUTES and HAS_REACHED_ROUTE not in scope:
             admission.log_refusal(route, response.status_code)
         return response
 
@@ -66,42 +62,21 @@ def build_routes(service: Service, admission: Admission, options: ServerOptions,
     for error_type in (OutriderError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error_type, handle_error)
 
-    async def generate(route: str, body: protocol.CompletionBody | protocol.ChatBody, request: Request) -> Response:
-        request.scope[_HAS_REACHED_ROUTE] = True
-        if admission.room <= 0:
-            if FROM_PEER in request.scope:
-                return Response(status_code=NO_ROOM)
-            if peers is not None and (relayed := await peers.hand_over(request)):
-                return relayed
-        if not body.stream:
-            async with admission.admit(route, body) as response:
-                return json_response(await response.whole(admission.metrics.observe))
-
-        async def events() -> AsyncGenerator[Event, None]:
-            async with (
-                admission.admit(route, body) as response,
-                aclosing(response.chunks(admission.metrics.observe)) as source,
-            ):
-                async for event in source:
-                    yield event
-
-        # The status line is sent only with the first token, so that any failure before it is an ordinary HTTP error.
-        stream = events()
-        return EventStream(await anext(stream), stream)
+    generation = Generation(admission, peers)
 
     @app.post("/v1/completions")
     async def completions(body: protocol.CompletionBody, request: Request) -> Response:
-        return await generate("/v1/completions", body, request)
+        return await generation.answer("/v1/completions", body, request)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: protocol.ChatBody, request: Request) -> Response:
-        return await generate("/v1/chat/completions", body, request)
+        return await generation.answer("/v1/chat/completions", body, request)
 
     if options.enable_scale_out:
 
         @app.post(GENERATE_ROUTE)
         async def generate_tokens(body: GenerateBody, request: Request) -> Response:
-            return await generate(GENERATE_ROUTE, body.as_completion(), request)
+            return await generation.answer(GENERATE_ROUTE, body.as_completion(), request)
 
     @app.get("/v1/models")
     async def models() -> Response:

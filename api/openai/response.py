@@ -34,6 +34,7 @@ class ResponseBuilder:
         self.id = f"{writer.id_prefix}-{writer.body.request_id or uuid.uuid4().hex}"
         self.model = model
         self.prepared = prepared
+        self.is_streamed = writer.body.stream
         self._queue_timeout_s = queue_timeout_s
         self.outputs: dict[int, RequestOutput] = {}  # It holds each prompt's latest output.
         self.num_finished = 0  # This counts prompts, not samples.
