@@ -3,17 +3,21 @@
 import asyncio
 import sys
 import uuid
+from collections.abc import Callable
+from concurrent.futures import wait
 
 from ..api.engine.frontend import Frontend
 from ..api.engine.stream import RequestHandle, Stream
 from ..api.inputs.prompts import Prepared, RequestBuilder
-from ..core.errors import OutriderError, is_users_error
+from ..core.errors import EngineError, OutriderError, is_users_error
 from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
 from .config import RowSettings
 from .inputs import adapter_of, prepare
 from .outputs import answered_row, failed_row, job_error
 from .rows import ERROR_FIELD, Row
+
+_CANCEL_POLL_S = 0.5
 
 _Builders = dict[LoRARequest | None, RequestBuilder | OutriderError]
 
@@ -24,8 +28,11 @@ class RowAnswerer:
         self._settings = settings
         self._room = asyncio.Semaphore(settings.max_pending_requests or sys.maxsize)
 
-    def answer(self, rows: list[Row]) -> list[Row]:
-        """Returns the rows in order, with their output fields. A row that has failed earlier stays as it is."""
+    def answer(self, rows: list[Row], is_cancelled: Callable[[], bool] = lambda: False) -> list[Row]:
+        """Returns the rows in order, with their output fields. A row that has failed earlier stays as it is.
+
+        Once `is_cancelled`, it raises and leaves the requests running, so the caller must close the engine.
+        """
         batch_uuid = uuid.uuid4().hex
         answered = list(rows)
         builders: _Builders = {}
@@ -38,7 +45,11 @@ class RowAnswerer:
                 prepared[index], params[index] = prepare(row, self._builder(row, builders), self._settings)
             except OutriderError as error:
                 answered[index] = self._failed(row, error, batch_uuid)
-        for index, stream in self.frontend.call(self._run(prepared)).result().items():
+        running = self.frontend.call(self._run(prepared))
+        while not wait([running], _CANCEL_POLL_S).done:
+            if is_cancelled():
+                raise EngineError("the batch was cancelled")
+        for index, stream in running.result().items():
             if stream.error is None:
                 answered[index] = answered_row(rows[index], stream.output, params[index], batch_uuid)
             else:

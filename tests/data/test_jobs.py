@@ -126,19 +126,24 @@ def test_a_job_outlasts_its_engines_scheduler_and_writes_failed_rows_beside_good
 
 
 _FAILING_JOB = """
-import sys
+import sys, time
 import ray
 from outrider.data import OutriderProcessorConfig, build_processor
 
-processor = build_processor(OutriderProcessorConfig(model_source=sys.argv[1]))
+processor = build_processor(OutriderProcessorConfig(model_source=sys.argv[1], batch_size=1))
 print("Ray is at", ray.nodes()[0]["NodeManagerAddress"])
-processor(ray.data.from_items([{"id": 7, "messages": [{"role": "user"}]}])).take_all()
+rows = [{"id": index, "messages": [{"role": "user", "content": "w9"}]} for index in range(7)]
+try:
+    processor(ray.data.from_items([*rows, {"id": 7, "messages": [{"role": "user"}]}])).take_all()
+finally:  # The exception is still alive here.
+    while {group["state"] for group in ray.util.placement_group_table().values()} != {"REMOVED"}:
+        time.sleep(0.1)
 """
 
 
-def test_a_script_without_ray_gets_a_private_one_and_fails_with_a_bad_rows_cause(target):
+def test_a_script_gets_a_private_ray_and_a_bad_row_fails_it_with_the_cause_and_frees_the_engine(target):
     environment = os.environ | {"RAY_ENABLE_AUTO_CONNECT": "0"}  # Without it, a fault would start Ray's default head.
     command = [sys.executable, "-c", _FAILING_JOB, target]
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=150)
     assert (ended.returncode, "Ray is at 127.0.0.1" in ended.stdout) == (1, True), ended.stderr
     assert "messages[0] has no content. The row is {'id': 7" in ended.stderr
