@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from ..core.cache_layout import CacheKind, CacheLayout
 from ..core.config import SchedulerConfig
 from ..core.messages import BlockCopy, Chunk
-from .kv import BlockPool, BlockTable, Holding
+from .block_pool import BlockPool, Holding
+from .kv import BlockTable
 from .prefix_keys import CacheScope
 from .states import StateTable
 from .windows import WindowTable

@@ -11,13 +11,13 @@ from ..core.config import SchedulerConfig
 from ..core.messages import StateRows, StepTag, Verdict
 from ..core.requests import DraftRef, Finish, Request, Update
 from ..core.stats import EngineStats
+from .block_pool import BlockPool
 from .detokenizer import Detokenizer, Vocabulary
 from .draft_assigner import DraftAssigner
 from .draft_cache import DraftCache
 from .draft_slots import DraftLoad
 from .grammar_matcher import CompiledGrammar, GrammarMatcher
 from .host_time import HostTime
-from .kv import BlockPool
 from .plan import NO_PROPOSAL, Plan, Proposal, Proposals, ScheduledSequence
 from .pools import Pools
 from .prefix_keys import CacheScope

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..core.messages import StateSlots
-from .kv import BlockPool
+from .block_pool import BlockPool
 
 
 class _Snapshot(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ..core.cache_layout import window_blocks
-from .kv import BlockPool
+from .block_pool import BlockPool
 
 
 class WindowTable:
