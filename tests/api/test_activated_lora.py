@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import peft
 import pytest
 import torch
 
@@ -110,6 +111,19 @@ def test_replaced_weights_apply_to_the_whole_text(engine, target, activated, opt
     checked(llm, target, (None, PROMPT))
     assert checked(llm, target, (adapter, PROMPT)) == [num_cached]
     checked(llm, target, (adapter, PROMPT), (adapter, STEM), (None, PROMPT), prompt_logprobs=-1)
+
+
+@slow
+def test_an_activated_lora_from_tensors_equals_its_folder(engine, target, activated):
+    folder = activated(target)
+    model = reference._model(target, folder)
+    tensors = peft.get_peft_model_state_dict(model)
+    lora = LoRARequest("a", 1, peft_config=model.peft_config["default"], tensors=tensors)
+    llm = engine(target, enable_lora=True, block_size=4)
+    checked(llm, target, (None, PROMPT))
+    [output] = llm.generate([PROMPT], greedy(COUNT), lora_request=lora)
+    assert output.outputs[0].token_ids == generated(target, folder, tuple(PROMPT))[0]
+    assert output.num_cached_tokens == 20
 
 
 def test_what_peft_would_not_compute_alike_is_refused_with_the_cause(engine, zoo, tmp_path):

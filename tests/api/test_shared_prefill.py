@@ -6,7 +6,9 @@ import pytest
 
 from outrider import SamplingParams
 from outrider.scheduler.kv import BlockTable
+from support import block_drafters
 from support.local import drafted_by, inside
+from support.mtp import Head
 from support.speculators import save_eagle
 from support.zoo import prompt_ids
 
@@ -65,6 +67,31 @@ def test_samples_share_a_prompt_that_is_scored_and_that_eagle_reads(engine, targ
     for output, other in zip(outputs, expected, strict=True):
         assert output.prompt_logprobs == other.prompt_logprobs
         assert output.metrics.speculation == other.metrics.speculation and output.metrics.speculation.num_drafts
+
+
+@slow
+@pytest.mark.parametrize("drafter", ["mtp", "zlab-dflash2"])
+def test_a_drafter_that_reads_states_guesses_the_same_from_a_copied_tail(engine, zoo, drafter):
+    speculation = {"adaptive": False, "quantization": "none"}
+    if drafter == "mtp":
+        model = Head(zoo.model("qwen3.5")).save_with_target(zoo)
+        speculation |= {"method": "mtp", "num_speculative_tokens": 2}
+    else:
+        model = block_drafters.TARGET
+        speculation |= {"model": str(block_drafters.FOLDER / drafter)}
+    llm = engine(model, speculative_config=speculation, block_size=4)
+    prompt = block_drafters.PROMPTS["base"][:7]
+
+    def guesses():
+        inside(llm).drafts.clear()
+        llm.generate([prompt], sampled())
+        calls = (pair for call in inside(llm).drafts for pair in call)
+        return sorted((item.metadata.sample_index, item.metadata.output_position, ids) for item, ids in calls if ids)
+
+    shared = guesses()
+    assert llm.stats().num_computed_prompt_tokens == len(prompt) + 7
+    with mock.patch.object(BlockTable, "_max_cached", return_value=0):
+        assert shared and guesses() == shared
 
 
 def test_copies_of_a_prompt_in_one_call_share_its_whole_blocks(engine, target):

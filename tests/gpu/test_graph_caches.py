@@ -29,3 +29,15 @@ def test_a_capture_leaves_the_caches_of_the_target_and_the_draft_as_they_were(ke
     assert answers == eager.generate(*cases, length=7)  # The comparison includes the draft statistics.
     assert any(answer.speculation.num_accepted_tokens for answer in answers)
     assert graphed.workers.target.graphs.num_captures and graphed.workers.draft.graphs.num_captures
+
+
+@pytest.mark.slow
+def test_a_graph_starts_an_activated_lora_at_its_invocation(kernels, zoo, target):
+    prompt = prompt_ids(12)
+    adapter = zoo.adapter(target, alora_invocation_tokens=tuple(prompt[7:9]), task_type="CAUSAL_LM")
+    cpu = torch.device("cpu")
+    graphed = Setup(kernels if DEVICE == "cuda" else CapturableKernels(cpu, 1), target)
+    eager = Setup(kernels if DEVICE == "cuda" else Kernels(cpu, 1), target, enforce_eager=True)
+    cases = [(text, Sampling(logprobs=0), adapter) for text in (prompt, prompt[:8])]
+    assert graphed.generate(*cases, length=3) == eager.generate(*cases, length=3)
+    assert graphed.workers.target.graphs.num_captures

@@ -22,7 +22,10 @@ class Setup:
         self.planned = SchedulerConfig(32, 16, 256, 4, 64, True, 2, config.options.speculation, config.draft_spec)
 
     def adapter(self, folder):
-        return folder and AdapterRef(str(folder), read_adapter(folder, self.config.target))
+        if folder is None:
+            return None
+        weights = read_adapter(folder, self.config.target)
+        return AdapterRef(str(folder), weights, weights.vocab_size, weights.invocation_ids, weights.changes_prefix)
 
     def generate(self, *cases, length=LENGTH):
         """Each case is a prompt, sampling settings and an adapter's folder."""
