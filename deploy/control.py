@@ -8,7 +8,9 @@ from fastapi import Body, FastAPI, Query, Response
 from ..actors.remote import root_cause
 from ..api.engine.control import Control
 from ..api.engine.frontend import Frontend
+from ..api.openai.choices import ChatWriter, CompletionWriter
 from ..api.openai.errors import ApiError
+from ..api.openai.generate import GenerateWriter
 from ..core.errors import first_line
 from ..core.service_options import ServerOptions
 from ..core.sleep import PauseMode, check_level, read_tags
@@ -19,6 +21,8 @@ from .server_info import vllm_config
 T = TypeVar("T")
 Command = Callable[[Control], Coroutine[Any, Any, T]]  # A command is pickled, and run on each replica's engine.
 
+# A request is named by its response's id, or by its body's `request_id`, which is that id without the prefix.
+_ID_PREFIXES = ("", *(f"{writer.id_prefix}-" for writer in (CompletionWriter, ChatWriter, GenerateWriter)))
 _WEIGHT_TRANSFER_ROUTES = (
     "/init_weight_transfer_engine",
     "/start_weight_update",
@@ -101,13 +105,8 @@ def add_control_routes(app: FastAPI, frontend: Frontend, options: ServerOptions,
 
     @app.post("/abort_requests")
     async def abort_requests(request_ids: Annotated[list[str] | None, Body(embed=True)] = None) -> Response:
-        meant = set(request_ids or ())
-
-        def is_meant(response_id: str) -> bool:
-            """A response's id is a prefix such as "cmpl", a hyphen, and the body's `request_id` if it had one."""
-            return not meant or response_id in meant or response_id.partition("-")[2] in meant
-
-        counts = await on_every_engine(lambda control: control.abort(is_meant))
+        meant = {prefix + request_id for request_id in request_ids or () for prefix in _ID_PREFIXES}
+        counts = await on_every_engine(lambda control: control.abort(lambda name: not meant or name in meant))
         return json_response({"status": "aborted", "aborted": sum(counts)})
 
     @app.get("/server_info")
