@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 
+import peft
 import pytest
 import torch
 
@@ -13,7 +14,7 @@ from outrider.model.sleep import HostCopy
 from support.fine_tunes import exact_draft
 from support.local import drafted_by, greedy, inside, last, tokens
 from support.speculators import save_eagle
-from support.zoo import ATTENTION, prompt_ids
+from support.zoo import ATTENTION, load, prompt_ids
 
 PROMPT = prompt_ids(40)
 SEEDED = SamplingParams(seed=3, max_tokens=24, ignore_eos=True, logprobs=0, n=2)
@@ -101,13 +102,15 @@ def test_own_drafts_are_dropped_and_come_back_when_they_are_needed(engine, zoo, 
 def test_a_sleeping_engine_refuses_requests_until_every_tag_is_awake_and_takes_adapters(engine, zoo, target):
     llm = engine(target, enable_lora=True)
     expected = tokens(llm.generate([PROMPT], greedy(8), lora_request=LoRARequest("a", 1, zoo.adapter(target))))
+    policy = peft.PeftModel.from_pretrained(load(target), zoo.adapter(target))
+    tensors = peft.get_peft_model_state_dict(policy)
     llm.wake_up()
     for first, second in (("weights", "kv_cache"), ("kv_cache", "weights")):
         llm.sleep(2)
         llm.sleep(1)
         with pytest.raises(EngineError, match="the engine is asleep; call wake_up"):
             llm.generate([PROMPT], greedy(8))
-        llm.add_lora(lora := LoRARequest(first, 2, zoo.adapter(target)))
+        llm.add_lora(lora := LoRARequest(first, 2, peft_config=policy.peft_config["default"], tensors=tensors))
         llm.wake_up([first])
         llm.wake_up([first])
         with pytest.raises(EngineError, match=f"'{second}' tag is still asleep"):
