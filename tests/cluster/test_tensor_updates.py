@@ -41,13 +41,13 @@ def test_over_200_updates_each_version_matches_peft_and_memory_stays_flat(llm, m
     processes = [psutil.Process(), *(process for own in actors().values() for process in own)]
     outputs = []
     for number in range(200):
-        if number == 20:
+        if number == 50:
             before = [process.memory_info().rss for process in processes]
         outputs.append(run(llm, policy.step()))
         policy.assert_wrote(outputs[-1].outputs[0])
     version_bytes = sum(tensor.nbytes for tensor in policy.tensors().values())
     growth = [process.memory_info().rss - rss for process, rss in zip(processes, before, strict=True)]
-    assert max(growth) < 10 * version_bytes
+    assert max(growth) < 40 * version_bytes  # A leak would keep 150. Ray frees objects only about once a second.
     assert len({tuple(output.outputs[0].token_ids) for output in outputs}) > 20
 
 
