@@ -48,7 +48,12 @@ class Registration:
 
     @property
     def origin(self) -> str | LoRARequest:
+        """What the version is read from."""
         return self.tensor_request or self.path
+
+    def has_files_from_before(self, moment: float) -> bool:
+        """True if the version comes from files, which may have changed between its read and this moment."""
+        return self.tensor_request is None and self.read_at <= moment
 
 
 def _encode(registration: Registration) -> str:

@@ -138,9 +138,7 @@ class AdapterStore:
             registration = await self._registered(request) or on_arrival
             if registration is None and not request.lora_path:
                 raise _not_loaded(request, self.registry.peek(name))
-            if registration is None or (
-                request.load_inplace and registration.path and registration.read_at <= asked_at
-            ):
+            if registration is None or (request.load_inplace and registration.has_files_from_before(asked_at)):
                 registration, adapter = await self._read_new(request, registration, on_first_use, stamp, root)
             else:
                 if not _has_draft_path(registration, request):
@@ -168,7 +166,8 @@ class AdapterStore:
         name = request.lora_name
         self._check_enabled(name)
         async with self._name_lock(name):
-            request = await self._first_made(request)
+            if tensors.copy_id(request) not in self._tensor_versions:
+                request = await asyncio.to_thread(tensors.first_made, request, list(self._tensor_versions.values()))
             if lease := self._find_tensors(request, is_forced):
                 return lease
             registration, adapter = await self._read(name, request)
@@ -181,15 +180,6 @@ class AdapterStore:
             if cached := self.cache.add(name, adapter):
                 cached.registration = registration
             return AdapterLease(without_tensors(request), registration, adapter.tokenizer_info)
-
-    async def _first_made(self, request: LoRARequest) -> LoRARequest:
-        """Returns the request of a known version that this one only repeats, or else this one."""
-        if tensors.copy_id(request) not in self._tensor_versions:
-            for known in list(self._tensor_versions.values()):
-                earlier = known.tensor_request if known.lora_int_id == request.lora_int_id else None
-                if earlier == request and earlier and await asyncio.to_thread(tensors.is_repeat, request, earlier):
-                    return earlier
-        return request
 
     async def _take_id_if_unchanged(self, request: LoRARequest) -> object:
         """Gives the name a request's new id if the files are untouched, so that ids which merely vary cause no reads.
@@ -299,8 +289,8 @@ class AdapterStore:
         async with self._name_lock(name):
             # After load_inplace the leased files may be gone, so the request gets those that replaced them.
             latest = await self.registry.get(name)
-            has_same_files = latest is not None and latest.path and latest.path == lease.registration.path
-            registration = latest if latest and has_same_files else lease.registration
+            path = lease.registration.path
+            registration = latest if path and latest and latest.path == path else lease.registration
             if cached := await self.cache.pin(registration.digest):
                 return cached
             async with self._waiting_for_room:

@@ -42,12 +42,20 @@ def _has_same_bits(first: Tensor, second: Tensor) -> bool:
     return np.array_equal(first.flatten().view(torch.uint8).numpy(), second.flatten().view(torch.uint8).numpy())
 
 
-def is_repeat(request: LoRARequest, earlier: LoRARequest) -> bool:
-    """True if a request was made again from the same arguments. It then shares the earlier one's slot and prefixes."""
+def _is_repeat(request: LoRARequest, earlier: LoRARequest) -> bool:
     assert request.tensors is not None and earlier.tensors is not None
     if _settings(request) != _settings(earlier) or request.tensors.keys() != earlier.tensors.keys():
         return False
     return all(_has_same_bits(tensor, earlier.tensors[key]) for key, tensor in request.tensors.items())
+
+
+def first_made(request: LoRARequest, known: list[Registration]) -> LoRARequest:
+    """Returns a known version's request if it was made from the same arguments, and otherwise this request.
+
+    A program that makes its request again for each prompt then still batches them, and reuses their prefixes.
+    """
+    earlier = (version.tensor_request for version in known if version.tensor_request)
+    return next((other for other in earlier if _is_repeat(request, other)), request)
 
 
 def read_tensors(

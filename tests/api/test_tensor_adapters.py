@@ -64,6 +64,7 @@ def text(llm, request):
         ),
         ("llama", {"target_modules": [*SOME, "embed_tokens", "lm_head"], "vocab_size": 259}),
         ("llama", {"target_modules": "all-linear", "exclude_modules": ["v_proj"], "lora_bias": True}),
+        ("llama", {"alora_invocation_tokens": PROMPT[5:7], "task_type": "CAUSAL_LM"}),
         ("mixtral", {"target_modules": SOME[:1], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
         pytest.param(
             "llama-tied-biased", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, marks=slow
@@ -157,6 +158,17 @@ def test_an_earlier_id_takes_the_name_back_only_through_add_lora(llm, policy):
         run(llm, LoRARequest("policy", 1))
     llm.add_lora(first)
     assert text(llm, LoRARequest("policy", 1)) == texts[0] != texts[1]
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_a_version_may_be_added_during_sleep_and_earlier_ones_outlast_it(llm, policy, level):
+    first = policy.step()
+    expected = text(llm, first)
+    llm.sleep(level)
+    llm.add_lora(policy.step())
+    llm.wake_up()
+    assert text(llm, first) == expected
+    policy.assert_wrote(run(llm, LoRARequest("policy", 2)).outputs[0])
 
 
 def test_a_name_may_pass_between_a_folder_and_tensors(llm, zoo, target, policy):

@@ -59,7 +59,7 @@ def test_a_request_may_be_made_in_another_process(llm, model):
     def hand_over(config, tensors):
         return LoRARequest("remote", 1, peft_config=config, tensors=tensors)
 
-    sent = hand_over.remote(policy.model.peft_config["default"].to_dict(), policy.tensors())
+    sent = hand_over.remote({"r": 3, "lora_alpha": 5, "target_modules": "all-linear"}, policy.tensors())
     policy.assert_wrote(run(llm, ray.get(sent)).outputs[0])
 
 
