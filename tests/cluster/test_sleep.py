@@ -2,7 +2,7 @@
 
 import pytest
 
-from outrider import LLM, LoRARequest
+from outrider import LLM, LoRARequest, StorageError
 from support.local import drafted_by, greedy, tokens
 from support.processes import actors
 from support.serving import eventually
@@ -24,7 +24,7 @@ def resident_bytes():
 
 
 def test_sleep_frees_the_workers_memory_and_a_worker_lost_meanwhile_loads_only_at_wake_up(zoo, caplog):
-    model = zoo.model(**WIDE)
+    model = zoo.build(**WIDE)
     weight_bytes = (model / "model.safetensors").stat().st_size
     lora = LoRARequest("a", 1, zoo.adapter(model))
     options = {"tensor_parallel_size": 2, "enable_lora": True, "max_restarts": 1, "dtype": "float32"}
@@ -42,6 +42,10 @@ def test_sleep_frees_the_workers_memory_and_a_worker_lost_meanwhile_loads_only_a
         without_weights = resident_bytes()
         for most, less, least in zip(awake, without_pools, without_weights, strict=True):
             assert most - less > POOL_BYTES and less - least > 0.9 * weight_bytes
+        moved = model.rename(model.with_name("moved"))
+        with pytest.raises(StorageError, match=r"could not wake up.*cannot be read again"):
+            llm.wake_up()
+        moved.rename(model)
         llm.wake_up()
         assert text() == expected
         llm.sleep(2)
