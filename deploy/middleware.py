@@ -27,6 +27,12 @@ def route_of(scope: Scope) -> str:
     return route
 
 
+def _offered_keys(headers: Headers) -> list[str]:
+    """Returns the bearer token, and the key that Anthropic's clients send. Some send both, and either may be right."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return ([token] if scheme.lower() == "bearer" else []) + headers.getlist("x-api-key")[:1]
+
+
 def _check_length(num_bytes: int) -> None:
     if num_bytes > MAX_BODY_BYTES:
         raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
@@ -90,10 +96,9 @@ class RequestMiddleware:
 
     def _check_key(self, scope: Scope) -> None:
         if self._digests and route_of(scope) not in _PUBLIC_PATHS and NEEDS_NO_KEY not in scope:
-            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-            given = sha256(token.encode("latin-1")).digest()
-            matches = [hmac.compare_digest(given, digest) for digest in self._digests]
-            if scheme.lower() != "bearer" or not any(matches):
+            given = [sha256(key.encode("latin-1")).digest() for key in _offered_keys(Headers(scope=scope))]
+            matches = [hmac.compare_digest(offered, digest) for offered in given for digest in self._digests]
+            if not any(matches):
                 raise ApiError(401, "the API key is missing or wrong")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

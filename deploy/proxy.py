@@ -1,6 +1,6 @@
 """Middleware that runs in Serve's proxy, which alone knows whether an answer has reached its client.
 
-It drains the server, and writes in OpenAI's shape the errors that no replica can write. `outrider serve` installs it.
+It drains the server, and writes in each API's shape the errors that no replica can write. `outrider serve` installs it.
 """
 
 import asyncio
@@ -128,7 +128,7 @@ def _is_json(start: Message) -> bool:
 
 def _as_utf8(name: bytes, value: bytes) -> bytes:
     """Percent-encodes a header that is not UTF-8. An API key is left alone, since only the replica reads it."""
-    if name == b"authorization" or value.decode(errors="ignore").encode() == value:
+    if name in (b"authorization", b"x-api-key") or value.decode(errors="ignore").encode() == value:
         return value
     return quote_from_bytes(value, ASCII_TEXT).encode()
 

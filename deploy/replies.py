@@ -9,9 +9,11 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Message, Send
 
+from ..api.anthropic import errors as anthropic_errors
 from ..api.openai.errors import RETRY_AFTER_S, ApiError
 
-GENERATION_ROUTES = ("/v1/completions", "/v1/chat/completions", "/inference/v1/generate")
+MESSAGES_ROUTE = "/v1/messages"
+GENERATION_ROUTES = ("/v1/completions", "/v1/chat/completions", "/inference/v1/generate", MESSAGES_ROUTE)
 REPLICA_LOST = ApiError(503, "the replica that had this request was lost; send the request again")
 END_OF_STREAM = "data: [DONE]\n\n"
 
@@ -42,7 +44,11 @@ class WireFormat:
 
 
 CHAT_FORMAT = WireFormat(ApiError.body, lambda error, _: error.body(), names_events=False)
-_FORMATS: dict[str, WireFormat] = {}
+_FORMATS: dict[str, WireFormat] = {
+    MESSAGES_ROUTE: WireFormat(
+        anthropic_errors.error_body, lambda error, _: anthropic_errors.error_body(error), names_events=True
+    ),
+}
 
 
 def wire_format(path: str) -> WireFormat:

@@ -19,6 +19,7 @@ from ..core.errors import OutriderError
 from ..core.service_options import ServerOptions
 from ..core.versions import installed_version
 from .admission import Admission
+from .anthropic_routes import add_anthropic_routes
 from .control import add_control_routes
 from .generation import HAS_REACHED_ROUTE, Generation
 from .middleware import RequestMiddleware
@@ -71,6 +72,8 @@ def build_routes(service: Service, admission: Admission, options: ServerOptions,
     @app.post("/v1/chat/completions")
     async def chat_completions(body: protocol.ChatBody, request: Request) -> Response:
         return await generation.answer("/v1/chat/completions", body, request)
+
+    add_anthropic_routes(app, service, generation)
 
     if options.enable_scale_out:
 

@@ -9,6 +9,7 @@ from ray.serve._private.http_util import get_http_response_status, send_http_res
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from outrider.deploy.proxy import ProxyMiddleware, Traffic
+from outrider.deploy.replies import REPLICA_LOST
 
 
 class Connection:
@@ -43,3 +44,22 @@ def test_serves_own_refusal_gets_openais_shape_and_a_log_line(error, status):
     assert (start["status"], dict(start["headers"])[b"retry-after"]) == (status, b"1")
     assert json.loads(body["body"])["error"]["message"] == error.message
     log.write.assert_called_once_with("/v1/completions", status, mock.ANY)
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_lost_replica_is_reported_in_anthropics_shape_on_its_route(has_begun):
+    connection = Connection()
+
+    async def serve(_scope, _receive, send):
+        if has_begun:
+            await send(
+                {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
+            )
+
+    async def main():
+        scope = {"type": "http", "path": "/prefix/v1/messages", "headers": []}
+        await ProxyMiddleware(serve, Traffic(), mock.Mock())(scope, None, connection.send)
+
+    asyncio.run(main())
+    error = json.dumps({"type": "error", "error": {"type": "overloaded_error", "message": REPLICA_LOST.message}})
+    assert connection.messages[-1]["body"].decode() == (f"event: error\ndata: {error}\n\n" if has_begun else error)

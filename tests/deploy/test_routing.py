@@ -14,6 +14,7 @@ from outrider.api.openai.protocol import CompletionBody
 from outrider.core.limits import MAX_BODY_BYTES
 from outrider.deploy.serve import DEPLOYMENT_NAME, INGRESS_NAME
 from support import reference
+from support.anthropic_client import ask, client_of, error_of
 from support.serving import KEY, deployed, eventually
 from support.zoo import prompt_ids
 
@@ -131,6 +132,20 @@ def test_the_routes_and_their_guards_work_behind_the_ingress(server):
         (server.send("/v1/completions", b" " * (MAX_BODY_BYTES + 1)), 413),
     ]:
         assert (response.status_code, response.json()["error"]["code"]) == (status, status)
+
+
+def test_anthropics_client_works_behind_the_ingress(server):
+    expected = server.client.chat.completions.create(model="a1", **HELLO).choices[0].message.content
+    body = {"model": "a1", "messages": HELLO["messages"], "max_tokens": HELLO["max_tokens"]}
+    with client_of(server) as client:
+        assert ask(client, {"temperature": 0}, **body).content[0].text == expected
+        assert client.beta.messages.count_tokens(model="a1", messages=HELLO["messages"]).input_tokens == 4
+    for response, kind in [
+        (server.request("POST", "/v1/messages", json=body, headers={"x-api-key": "\xff"}), "authentication_error"),
+        (server.send("/v1/messages", b" " * (MAX_BODY_BYTES + 1)), "invalid_request_error"),
+        (server.post("/v1/messages", **body | {"model": "absent"}), "not_found_error"),
+    ]:
+        assert error_of(response.json())[0] == kind
 
 
 @pytest.mark.parametrize("stream", [False, True])

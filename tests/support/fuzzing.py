@@ -7,6 +7,7 @@ import schemathesis
 VALID_BODIES = {
     "/v1/completions": {"prompt": "abc"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "abc"}], "max_tokens": 16},
+    "/v1/messages": {"messages": [{"role": "user", "content": "abc"}], "max_tokens": 16},
     "/tokenize": {"prompt": "abc"},
 }
 

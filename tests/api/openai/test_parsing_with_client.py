@@ -1,11 +1,9 @@
 """OpenAI's client gets the calls of an answer that is nearly right, whole and streamed."""
 
 import pytest
-import safetensors.torch
-import transformers
-from tokenizers import Tokenizer, decoders, models
 
 from support.loopback import loopback_server
+from support.scripted import save_scripted, writing
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in ("wind", "sun")]
 WIND = ("wind", '{"hour": 9}')
@@ -17,24 +15,12 @@ NO_OUTER_BRACE = [*HEAD, "}\n</tool", '_call>\n<tool_call>\n{"name": "sun", "arg
 IN_REASONING = ["<think>", "I will look.\n", *HEAD, "}}\n", "</tool_call>", "\n", "</think>"]
 WITH_ID = ["[TOOL_CALLS]", "wind", "[CALL_ID]", "q7Rt20xLm", "[ARGS]", '{"hour"', ": 9}"]
 SEVERAL = [*WITH_ID, "[TOOL_CALLS]sun[CALL_ID][ARGS]{}", '[TOOL_CALLS]wind[ARGS]{"hour": 9}']
-TOKENS = list(dict.fromkeys(["<unk>", "<s>", "</s>", *NO_OUTER_BRACE, *IN_REASONING, *SEVERAL]))
+TOKENS = [*NO_OUTER_BRACE, *IN_REASONING, *SEVERAL]
 
 
 @pytest.fixture(scope="module")
 def model(zoo):
-    """A model whose logits are all zero, so that a request's biases alone decide what it writes."""
-    folder = zoo.copy(zoo.model(tie_word_embeddings=False))
-    weights = safetensors.torch.load_file(folder / "model.safetensors")
-    weights["lm_head.weight"] = weights["lm_head.weight"] * 0
-    safetensors.torch.save_file(weights, folder / "model.safetensors")
-    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(TOKENS)}, "<unk>"))
-    backend.decoder = decoders.Fuse()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template="{{ tools }}{{ messages }}", bos_token="<s>", eos_token="</s>"
-    )
-    tokenizer.add_tokens(SPECIAL, special_tokens=True)
-    tokenizer.save_pretrained(folder)
-    return folder
+    return save_scripted(zoo, TOKENS, SPECIAL)
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +31,9 @@ def client(request, model):
 
 
 def answers(client, tokens, **settings):
-    """Makes the model write the tokens, and returns the whole and the streamed result.
-
-    Each token has a slightly lower bias than the one before, which the presence penalty removes once it is written.
-    """
-    biases = {TOKENS.index(token): 50 - place / 20 for place, token in enumerate([*tokens, "</s>"])}
-    ask = {"model": "base", "messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS, "temperature": 0}
-    ask |= {"logit_bias": biases, "presence_penalty": 2, **settings}
+    """Makes the model write the tokens, and returns the whole and the streamed result."""
+    ask = {"model": "base", "messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS}
+    ask |= writing(TOKENS, tokens) | settings
     with client.chat.completions.stream(**ask) as stream:
         streamed = stream.until_done().current_completion_snapshot
     results = []
