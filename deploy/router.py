@@ -38,11 +38,28 @@ class Affinity:
     prefixes: tuple[int, ...]  # These hash ever longer beginnings of the prompt, and last the session, if there is one.
 
 
+def _content_text(content: Any) -> str:
+    """Returns a message's content as text, without what Anthropic's clients change from one turn to the next.
+
+    They move `cache_control` to the latest block, and Claude Code puts a new billing label in each system prompt.
+    """
+    if not isinstance(content, list | tuple):
+        return str(content)
+    texts = (
+        str(part.get("text", part.get("content", part.get("input"))) if isinstance(part, Mapping) else part)
+        for part in content[:_MAX_MESSAGES]
+    )
+    return "".join(text for text in texts if not text.startswith("x-anthropic-billing-header:"))
+
+
 def _pieces(fields: Mapping[str, Any]) -> Iterator[str]:
     """Yields a request's prompt in parts: a chat's messages, a text, or token ids written as text."""
     if isinstance(messages := fields.get("messages"), list | tuple):
+        if system := fields.get("system"):
+            yield f"system:{_content_text(system)}"
         for message in messages[:_MAX_MESSAGES]:
-            yield f"{message.get('role')}:{message.get('content')}" if isinstance(message, Mapping) else str(message)
+            is_object = isinstance(message, Mapping)
+            yield f"{message.get('role')}:{_content_text(message.get('content'))}" if is_object else str(message)
         return
     prompt = fields.get("prompt", fields.get("token_ids", ""))
     if isinstance(prompt, list | tuple) and prompt and not isinstance(prompt[0], int):

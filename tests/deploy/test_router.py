@@ -52,6 +52,17 @@ def test_token_ids_have_a_prefix_too(field):
     assert chooser.assign(affinity_of({field: [*range(90), 7, 7]}), chooser.views, NOW) == "b"
 
 
+def test_an_anthropic_request_follows_its_system_prompt_whatever_its_label_and_cache_marks():
+    def request(label, document, **marks):
+        system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: {label}", document)]
+        return {"system": system, "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi", **marks}]}]}
+
+    marked = request("1", DOCUMENT, cache_control={"type": "ephemeral"})
+    assert affinity_of(marked) == affinity_of(request("2", DOCUMENT))
+    chooser = chooser_of(a=stats(prompts=[request("1", "Another " + DOCUMENT)]), b=stats(load=1, prompts=[marked]))
+    assert assign(chooser, **request("2", DOCUMENT)) == "b"
+
+
 def test_a_conversation_stays_with_its_earlier_turns_despite_a_shared_system_prompt():
     def chat(*turns):
         return {"messages": [{"role": "system", "content": DOCUMENT}, *({"role": "user", "content": t} for t in turns)]}
