@@ -15,10 +15,13 @@ unexport PYTHONDONTWRITEBYTECODE
 REAL_MODEL_TESTS := tests/api/test_real_model.py tests/api/test_real_tool_calls.py
 KERNEL_TESTS := tests/model/kernels/test_kernels.py tests/api/test_same_text.py tests/api/test_reference_text.py
 
-.PHONY: demo test quick-tests test-all gpu-wheels doctor test-gpu test-oldest chaos soak scale dist lint
+.PHONY: demo grpo test quick-tests test-all gpu-wheels doctor test-gpu test-oldest chaos soak scale dist lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outrider generate "$(PROMPT)"
+
+grpo: $(VENV)/.installed-grpo
+	$(BIN)/python examples/grpo.py $(ARGS)
 
 # The checkers use one core, so they run beside the tests.
 test: $(VENV)/.installed-dev
@@ -82,7 +85,12 @@ $(VENV)/.installed: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) --editable .
 	touch $@
 
+$(VENV)/.installed-grpo: $(SOURCES) | $(BIN)/pip
+	@echo "Installing Outrider and TRL into $(VENV). The first time takes a few minutes."
+	$(INSTALL) --editable ".[grpo]"
+	touch $@ $(VENV)/.installed
+
 $(VENV)/.installed-dev: $(SOURCES) | $(BIN)/pip
 	@echo "Installing Outrider and its test tools into $(VENV). The first time takes a few minutes."
 	$(INSTALL) --editable ".[dev]"
-	touch $@ $(VENV)/.installed
+	touch $@ $(VENV)/.installed $(VENV)/.installed-grpo

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 import pytest
@@ -103,6 +105,16 @@ def test_a_submitted_job_is_killed_and_resumed(head, target, tmp_path):
     assert list(batches.token_ids(output).values()) == [
         reference.greedy(target, prompt_ids(5, n), 30) for n in range(60)
     ]
+
+
+def test_the_grpo_example_learns_as_a_submitted_job(head):
+    examples = Path(__file__).parents[2] / "examples"
+    submit = ["ray", "job", "submit", "--address", head.address, "--working-dir", examples, "--"]
+    log = head.run(*submit, "python", "grpo.py", "--steps", 8)
+    steps = re.findall(r"^step +\d+ +reward (\S+) +logprob gap (\S+)$", log, re.MULTILINE)
+    rewards = [float(reward) for reward, _ in steps]
+    assert len(steps) == 8 and max(float(gap) for _, gap in steps) < 1e-3, log
+    assert fmean(rewards[-3:]) > fmean(rewards[:2]) + 0.25, log
 
 
 def test_the_cpu_ray_services_config_deploys_and_answers(head, tmp_path):
