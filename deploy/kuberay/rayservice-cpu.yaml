@@ -21,6 +21,7 @@ spec:
           max_num_seqs: 8
           num_replicas: 1
           max_replicas: 2
+          num_ingress_replicas: 2  # These route each request to an engine that holds its adapter and its prefix.
           placement_timeout_s: 900  # This allows time to start a pod, and perhaps a node.
           drain_timeout_s: 300
           # rayjob-train-cpu.yaml needs the next three. The last one stores users' prompts and answers.

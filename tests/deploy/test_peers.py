@@ -32,7 +32,7 @@ def test_requests_that_wait_for_a_peer_or_are_relayed_leave_serve_room_for_the_q
         rooms.set_result([peers.Room("other", 8)])
         relays = [await staying, await hand_over()]
         assert all(relays) and await hand_over() is None
-        await relays[0]({}, None, mock.AsyncMock())
+        await relays[0]({"path": "/v1/completions"}, None, mock.AsyncMock())
         assert await hand_over() is not None
 
     asyncio.run(main())

@@ -29,7 +29,7 @@ def test_an_adapter_loaded_at_run_time_reaches_every_replica_and_outlasts_one(pr
     with deployed(proxy, "pair", model=str(target), served_model_name="base", **args) as server:
 
         def serve_twenty_until_both_replicas_have_answered(engines):
-            with ThreadPoolExecutor(4) as threads:
+            with ThreadPoolExecutor(8) as threads:
                 assert list(threads.map(lambda _: server.complete(PROMPT, 8, model="x"), range(20))) == [expected] * 20
             assert [server.models() for _ in range(10)] == [["base", "x"]] * 10
             return all(server.metric("generation_tokens_total", engine=engine) for engine in engines)

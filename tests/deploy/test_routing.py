@@ -9,7 +9,7 @@ import pytest
 import ray
 from ray import serve
 
-from outrider import AdapterError, RequestError
+from outrider import AdapterError, EngineError, RequestError
 from outrider.api.openai.protocol import CompletionBody
 from outrider.core.limits import MAX_BODY_BYTES
 from outrider.deploy.serve import DEPLOYMENT_NAME, INGRESS_NAME
@@ -38,7 +38,7 @@ def server(proxy, zoo, model, tmp_path_factory):
     for seed, name in enumerate(NAMES):
         shutil.copytree(zoo.adapter(model, seed), root / name)
     args = {"lora_root": str(root), "allow_runtime_lora_updating": True, "max_loras": 8, "max_num_seqs": 8}
-    args |= {"served_model_name": "base", "num_replicas": 2, "api_key": KEY}
+    args |= {"served_model_name": "base", "num_replicas": 2, "api_key": KEY, "server_dev_mode": True}
     with deployed(proxy, APP, model=str(model), **args) as server:
         eventually(lambda: len(server.engines()) == 2)
         yield server
@@ -146,6 +146,18 @@ def test_anthropics_client_works_behind_the_ingress(server):
         (server.post("/v1/messages", **body | {"model": "absent"}), "not_found_error"),
     ]:
         assert error_of(response.json())[0] == kind
+
+
+def test_a_control_route_keeps_its_query_and_reaches_both_engines(server):
+    assert server.post("/sleep?level=7").status_code == 400
+    assert server.post("/sleep?level=1").ok
+    try:
+        assert {server.post("/v1/completions", model=name, prompt=PROMPT).status_code for name in NAMES} == {503}
+        with pytest.raises(EngineError, match="sleep"):
+            serve.get_app_handle(APP).chat.remote(HELLO).result()
+    finally:
+        assert server.post("/wake_up").ok
+    assert min(send(server, NAMES)[1]) > 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
