@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -19,6 +20,7 @@ from ..core.draft_pool import DraftPool, DraftRoom
 from ..core.errors import ModelError, first_line
 from ..core.messages import DraftBatch, DraftReply, VerifyBatch, VerifyReply
 from ..core.requests import AdapterRef, DraftRef, PastAnswer, Request, Update
+from ..core.siblings import sibling_rows
 from ..core.sleep import DROPS_WEIGHTS, Tag
 from ..core.stats import EngineStats
 from ..model import profiling
@@ -172,7 +174,8 @@ def load_on_cpu(config: EngineConfig) -> tuple[SchedulerConfig, InProcessWorkers
     workers = InProcessWorkers(ranks, draft)
     workers.allocate_caches(scheduler_config.pool_sizes)
     workers.open_for_own_drafts(capacity.draft_room(config, scheduler_config.pool_sizes, "cpu"))
-    return scheduler_config, workers
+    back_end = workers.target.decoder.kernels.name
+    return replace(scheduler_config, sibling_rows=sibling_rows(config.target, back_end)), workers
 
 
 class InProcessEngine:

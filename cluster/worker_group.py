@@ -15,6 +15,7 @@ from ..actors.worker import KernelReport, KernelRequest, Location
 from ..core.cache_layout import CacheLayout, PoolSizes
 from ..core.config import STEP_TIMEOUT_S, EngineConfig, ModelConfig, SchedulerConfig
 from ..core.errors import ConfigError, EngineError, ModelError, OutriderError, first_line
+from ..core.siblings import sibling_rows
 from ..core.sleep import DROPS_WEIGHTS, Tag
 from ..model.file_versions import WeightFiles, changed_names
 from ..model.host import BFLOAT16_CAPABILITY, DeviceFacts
@@ -130,7 +131,7 @@ class WorkerGroup:
         scheduler_config = scheduler_config or capacity.scheduler_config(config, self._profile(), device, has_device)
         self._pools = scheduler_config.pool_sizes, capacity.step_limits(config, device)
         self._allocate_caches(self.workers)
-        return scheduler_config, self._kernels
+        return replace(scheduler_config, sibling_rows=sibling_rows(config.target, self._kernels)), self._kernels
 
     def restart(self, kind: WorkerKind) -> None:
         """Loads the new actors of one kind, with the same weights, kernels and KV pools as at the start."""

@@ -187,6 +187,7 @@ class SchedulerConfig:
     num_window_blocks: int = 0  # For this and the next, 0 stands for num_blocks.
     num_states: int = 0
     runs_ahead: bool = False  # True if a step may be planned and sent while the target runs the one before it
+    sibling_rows: int = 0  # A step may be filled up to this many rows with siblings. See core/siblings.py.
 
     @property
     def pool_sizes(self) -> PoolSizes:

@@ -174,6 +174,7 @@ class DraftItem(Message, frozen=True):
     draft_id: str = SHARED_DRAFT
     # These are the last tokens of the text, up to the chunk's end. With them, a draft model may spare itself passes.
     recent_ids: tuple[int, ...] = ()
+    wants_runners_up: bool = False
 
     def is_known(self, token_id: int) -> bool:
         """True if the draft's choice is in the request's vocabulary, which may be smaller than the target's."""
@@ -224,11 +225,20 @@ class DraftBatch(Message, frozen=True):
         return self._with_parts(lambda p: StateRows(p.states[p.rows.start : p.rows.stop], range(len(p.rows))))
 
 
+class RunnerUp(Message, frozen=True):
+    """The draft's second or third choice, at a position where it was unsure of its first."""
+
+    index: int  # The first choice has this index among the draft's tokens.
+    token_id: int
+    share: float  # This is its probability by the draft, given that the first choice is wrong.
+
+
 class DraftOutput(Message, frozen=True):
     """The tokens that the draft guessed for one item."""
 
     token_ids: tuple[int, ...] = ()
     confidences: tuple[float, ...] = ()  # These are the draft's own probabilities of its tokens.
+    runners_up: tuple[RunnerUp, ...] = ()
 
 
 class DraftReply(Message, frozen=True):
@@ -249,6 +259,13 @@ class PromptScoring(Message, frozen=True):
     num_top: int
 
 
+class Sibling(Message, frozen=True):
+    """Another guess for the position of a proposed token. See core/siblings.py."""
+
+    index: int  # The proposed token has this index in the proposal.
+    token_id: int
+
+
 class VerifyItem(Message, frozen=True):
     """One sequence's part in a step of the target."""
 
@@ -264,6 +281,7 @@ class VerifyItem(Message, frozen=True):
     # before, which the scheduler has not seen yet. The metadata's output_ids lack that token too.
     follows: bool = False
     num_unadapted: int = 0  # This many of the chunk's tokens come before an activated LoRA's invocation.
+    siblings: tuple[Sibling, ...] = ()
 
 
 class StateSharing(Message, frozen=True):

@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from torch import Tensor
 
 from ..core.cache_layout import CacheKind, CacheLayout
-from ..core.messages import Chunk, StateSlots
+from ..core.messages import Chunk, StateSlots, VerifyItem
 from .kernels.operands import PADDING, Rows, RowSlots, StateColumn
 from .kernels.reference import Kernels
 from .table_arrays import TableArrays
@@ -39,8 +39,10 @@ class RowAdapters:
         return RowSlots(self.slots)
 
     def select(self, rows: Tensor) -> "RowAdapters":
-        if not self.in_use:
-            return self
+        """Does what `gather` does, for a caller that reads the slots only if an adapter is in use."""
+        return self.gather(rows) if self.in_use else self
+
+    def gather(self, rows: Tensor) -> "RowAdapters":
         return RowAdapters(self.slots[rows], self.in_use, None if self.all_slots is None else self.all_slots[rows])
 
 
@@ -144,3 +146,19 @@ def flatten(
     row_token_ids, row_positions, row_sequences, row_slots, *all_slots = kernels.upload(padded)[:, :num_rows]
     rows = Rows(row_positions, row_sequences, kernels.upload(tables))
     return Batch(row_token_ids, rows, RowAdapters(row_slots, frozenset(chunk_slots) - {-1}, *all_slots), ends)
+
+
+def with_siblings(batch: Batch, items: Sequence[VerifyItem], kernels: Kernels) -> Batch:
+    """Appends a row for each of the items' siblings. It is like the row of the proposed token that it stands beside."""
+    num_rows = len(batch.token_ids)
+    added = [
+        (end - item.num_proposed + sibling.index, sibling.token_id)
+        for item, end in zip(items, batch.ends, strict=True)
+        for sibling in item.siblings
+    ]
+    sources = kernels.upload([*range(num_rows), *(row for row, _ in added)])
+    token_ids = torch.cat([batch.token_ids, kernels.upload([token_id for _, token_id in added])])
+    sequences = batch.rows.sequences[sources]
+    sequences[num_rows:].bitwise_not_()
+    rows = Rows(batch.rows.positions[sources], sequences, batch.rows.block_tables)
+    return Batch(token_ids, rows, batch.adapters.gather(sources), batch.ends)

@@ -14,14 +14,20 @@ from .layers.decoder_layer import Mixer
 class Caches:
     """Allocates each mixer's cache, and pairs it with the block tables that index it."""
 
-    def __init__(self, config: RunnerConfig, mixers: Sequence[Mixer]) -> None:
+    def __init__(self, config: RunnerConfig, mixers: Sequence[Mixer], num_spare_blocks: int) -> None:
+        """The spare blocks follow those that the scheduler hands out, and are for siblings."""
+        self._num_spare_blocks = num_spare_blocks
         self._mixers = mixers
+        self._block_size = config.block_size
         self._owners = cache_owners(config.spec)
         self._kinds = cache_kinds(config.spec, config.max_model_len)
         self._tensors: dict[int, Tensor] = {}  # The key is a layer that has a cache of its own.
 
     def allocate(self, sizes: PoolSizes) -> None:
-        self._tensors = {layer: self._mixers[layer].empty_cache(sizes.of(kind)) for layer, kind in self._kinds.items()}
+        self._tensors = {
+            layer: self._mixers[layer].empty_cache(sizes.of(kind) + self._num_spare_blocks)
+            for layer, kind in self._kinds.items()
+        }
 
     def of_layer(self, layer: int, rows: Rows) -> tuple[Rows, Tensor]:
         """Returns the rows as this layer's mixer takes them, and the cache that it uses."""
@@ -31,6 +37,14 @@ class Caches:
         else:
             assert self._kinds[owner] is not CacheKind.STATE, "`flatten` needs the layout of a recurrent model"
         return rows, self._tensors[owner]
+
+    def keep_sibling(self, rows: Rows, row: int) -> None:
+        """Puts an accepted sibling's spare block in the place of the block that it has copied."""
+        place = (..., ~int(rows.sequences[row]), int(rows.positions[row]) // self._block_size)
+        blocks = rows.block_tables[place].reshape(-1).tolist()  # A hybrid model has one for each kind of cache.
+        for layer, cache in self._tensors.items():
+            kind = TABLE_OF_KIND[self._kinds[layer]] if len(blocks) > 1 else 0
+            cache[blocks[kind]] = cache[row - len(rows.positions)]
 
     def of_kind(self, kind: CacheKind) -> list[Tensor]:
         return [tensor for layer, tensor in self._tensors.items() if self._kinds[layer] is kind]

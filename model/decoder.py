@@ -11,6 +11,7 @@ from torch import Tensor
 from ..core.cache_layout import PoolSizes
 from ..core.config import RunnerConfig
 from ..core.model_spec import Role
+from ..core.siblings import MAX_SIBLINGS, sibling_rows
 from .adapters.expert_slots import check_room
 from .adapters.slots import AdapterOps
 from .adapters.weights import Adapter
@@ -55,7 +56,8 @@ class Decoder:
         self._layers = [DecoderLayer(loader, index) for index in range(spec.num_layers)]
         self._final_norm = ResidualNorm(loader, layout.name(Role.FINAL_NORM), spec.final_norm)
         self._adaptables = loader.adaptables
-        self.caches = Caches(config, [layer.mixer for layer in self._layers])
+        num_spare_blocks = MAX_SIBLINGS if sibling_rows(config, kernels.name) else 0
+        self.caches = Caches(config, [layer.mixer for layer in self._layers], num_spare_blocks)
 
         self.working_bytes = 0  # Adapters must leave this much for the steps. On a GPU, profiling measures it.
         self._slot_ops: dict[int, int] = {}  # A slot's integer holds one byte of `AdapterOps` for each adaptable.

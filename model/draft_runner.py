@@ -116,12 +116,12 @@ class DraftRunner(SleepingRunner):
             return [], None
         logit_rows = [row for chain, end in sampling for row in range(end - 1 - len(chain.hints), end)]
         logits = self.model.logits(hidden[self._kernels.upload(logit_rows)], draft_loop.stage_of(self.model, depth))
-        choices = iter(draft_chain.choose([chain for chain, _ in sampling], logits, self._kernels))
+        rankings = iter(draft_chain.rank([chain for chain, _ in sampling], logits, self._kernels))
 
         growing, rows = [], []
         for chain, end in sampling:
             num_earlier = len(chain.token_ids)
-            if chain.add_hinted(list(islice(choices, 1 + len(chain.hints)))):
+            if chain.add_hinted(list(islice(rankings, 1 + len(chain.hints)))):
                 growing.append(chain)
                 rows.append(end - 1)
             self._hinter.record(chain.found_hints, chain.token_ids[num_earlier:])

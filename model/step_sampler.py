@@ -61,6 +61,16 @@ def _sampled_rows(item: VerifyItem, metadata: SamplingMetadata, end: int, route:
     return rows
 
 
+def _sibling_rows(item: VerifyItem, sampled: list[_Row], first: int) -> list[_Row]:
+    """Returns the row that follows each sibling. `first` is the batch's row of the item's first sibling."""
+    rows = []
+    for batch_row, sibling in enumerate(item.siblings, first):
+        parent = sampled[sibling.index]
+        assert parent.metadata is not None and parent.mask is None
+        rows.append(_Row(parent.route, batch_row, parent.metadata.after(sibling.token_id), None, parent.listed))
+    return rows
+
+
 def _needs_all_logits(item: VerifyItem, metadata: SamplingMetadata) -> bool:
     sampling = metadata.sampling
     has_table = sampling.logprobs is not None or sampling.logprob_token_ids
@@ -92,13 +102,15 @@ class SampledStep:
         self._rows: list[_Row] = []
         self.sampled_rows = [range(0)] * len(items)  # These are each item's indices in `token_ids`, and in `_rows`.
         self._prompt_rows = [range(0)] * len(items)
+        # The key is the index of a sampled row, with a sibling's token. The value is the index of the sibling's row.
+        self._siblings: dict[tuple[int, int], int] = {}
         self._order_rows(items, ends)
         self._tables: dict[int, tuple[LogprobTables, int]] = {}  # A row's index leads to its place in some tables.
         self._chosen: list[Tensor] = []
         for start in range(0, len(self._rows), LOGIT_ROWS):
             self._run_head(start, hidden, adapters)
         if not self._chosen:  # This rank is not rank 0, or the step samples nothing.
-            num_sampled = sum(map(len, self.sampled_rows))
+            num_sampled = sum(map(len, self.sampled_rows)) + len(self._siblings)
             self._chosen.append(torch.zeros(num_sampled, dtype=torch.int64, device=hidden.device))
         # Each sampled row's token stays on rank 0's device.
         self.token_ids = torch.cat(self._chosen) if len(self._chosen) > 1 else self._chosen[0]
@@ -113,29 +125,43 @@ class SampledStep:
         chosen = self._read_tokens()
         verdicts = []
         for sampled, prompt in zip(self.sampled_rows, self._prompt_rows, strict=True):
-            token_ids = []
+            path = self._accepted_path(sampled, chosen)
             error = None
-            for index in sampled:
-                if (token_id := chosen[index]) == NO_TOKEN:
-                    error = _NO_TOKEN
-                    break
-                token_ids.append(token_id)
-                if token_id != self._rows[index].next_token_id:  # This line is the whole acceptance rule.
-                    break
+            if path and chosen[path[-1]] == NO_TOKEN:
+                error = _NO_TOKEN
+                path.pop()
+            token_ids = tuple([chosen[index] for index in path])
             if self._tables:
-                tables = (self._read_tables(sampled[: len(token_ids)]), self._read_tables(prompt))
-                verdicts.append(Verdict(tuple(token_ids), *tables, error=error))
+                verdicts.append(Verdict(token_ids, self._read_tables(path), self._read_tables(prompt), error=error))
             else:
-                verdicts.append(Verdict(tuple(token_ids), error=error))
+                verdicts.append(Verdict(token_ids, error=error))
         return verdicts
 
-    def _read_tables(self, indices: range) -> tuple[TokenLogprobs, ...]:
+    def accepted_sibling_rows(self) -> list[int]:
+        """Returns the batch's rows of the siblings that are accepted. All ranks must call it."""
+        chosen = self.shared_token_ids().tolist()
+        paths = ((sampled, self._accepted_path(sampled, chosen)) for sampled in self.sampled_rows if sampled)
+        return [self._rows[path[-1]].batch_row for sampled, path in paths if path[-1] not in sampled]
+
+    def _accepted_path(self, sampled: range, chosen: Sequence[int]) -> list[int]:
+        """Returns the indices of an item's rows whose tokens are emitted."""
+        path = []
+        for index in sampled:
+            path.append(index)
+            if chosen[index] != self._rows[index].next_token_id:  # This line is the whole acceptance rule.
+                if self._siblings and (sibling := self._siblings.get((index, chosen[index]))) is not None:
+                    path.append(sibling)
+                break
+        return path
+
+    def _read_tables(self, indices: Sequence[int]) -> tuple[TokenLogprobs, ...]:
         return tuple(tables.read(place) for tables, place in filter(None, map(self._tables.get, indices)))
 
     def _order_rows(self, items: Sequence[VerifyItem], ends: Sequence[int]) -> None:
         """Lists the rows by route. The sampled ones come first, so that prompt rows never split their pass."""
         head = self._head
         by_route: defaultdict[_Route, list[tuple[int, list[_Row]]]] = defaultdict(list)
+        sibling_row = ends[-1] if ends else 0
         for index, (item, end) in enumerate(zip(items, ends, strict=True)):
             slot = item.adapter_slot
             if slot is None or head.vocab_size(slot) == head.vocab_size(None):
@@ -147,11 +173,18 @@ class SampledStep:
                 by_route[route].append((index, rows))
             if (metadata := item.metadata) is not None:
                 route = _Route(False, self._group.size == 1 or slot >= 0 or _needs_all_logits(item, metadata), slot)
-                by_route[route].append((index, _sampled_rows(item, metadata, end, route)))
+                rows = _sampled_rows(item, metadata, end, route)
+                if item.siblings:
+                    rows += _sibling_rows(item, rows, sibling_row)
+                    sibling_row += len(item.siblings)
+                by_route[route].append((index, rows))
         for route in sorted(by_route):
             ranges = self._prompt_rows if route.is_prompt else self.sampled_rows
             for index, rows in by_route[route]:
-                ranges[index] = range(len(self._rows), len(self._rows) + len(rows))
+                siblings = () if route.is_prompt else items[index].siblings
+                own = ranges[index] = range(len(self._rows), len(self._rows) + len(rows) - len(siblings))
+                for row, sibling in enumerate(siblings, own.stop):
+                    self._siblings[own[sibling.index], sibling.token_id] = row
                 self._rows += rows
 
     def _run_head(self, first: int, hidden: Tensor, adapters: RowAdapters) -> None:

@@ -10,7 +10,7 @@ from ..core.cache_layout import PoolSizes
 from ..core.draft_spec import DraftSpec
 from ..core.errors import EngineError
 from ..core.messages import StateSharing, StepTag, Verdict, VerifyBatch, VerifyItem, VerifyReply
-from .batch import Batch
+from .batch import Batch, with_siblings
 from .block_copies import copy_blocks
 from .decoder import Decoder
 from .graphs import Graphs
@@ -76,6 +76,8 @@ class TargetRunner(SleepingRunner):
         batch = self.graphs.flatten(chunks, [i.adapter_slot for i in items], [i.num_unadapted for i in items])
         if any(item.follows for item in items):
             items = self._take_chosen_tokens(items, batch)
+        if has_siblings := any(item.siblings for item in items):
+            batch = with_siblings(batch, items, self.decoder.kernels)
         sharing = message.sharing or self._sharing
         # A graph always has the taps, so that one serves the steps that share states and those that do not.
         is_tapped = self.graphs.holds(len(batch.token_ids)) or any(item.shares_states for item in items)
@@ -83,6 +85,8 @@ class TargetRunner(SleepingRunner):
 
         sampled = SampledStep(self.decoder, items, batch.ends, hidden, batch.adapters)
         self._last_step = (items, sampled)
+        for row in sampled.accepted_sibling_rows() if has_siblings else ():
+            self.decoder.caches.keep_sibling(batch.rows, row)
         if self.decoder.group.rank > 0:
             return lambda: None
         has_captured = self.graphs.num_captures > num_captures

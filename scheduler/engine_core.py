@@ -121,7 +121,8 @@ class EngineCore:
     def _verify(self, plan: Plan, proposals: Proposals) -> Awaitable[_Verified]:
         """Builds the step's message now, since planning ahead changes the tables that it is made from."""
         live = plan.live()
-        items = tuple(scheduled.verify_item(proposals.get(scheduled, NO_PROPOSAL).token_ids) for scheduled in live)
+        proposed = ((scheduled, proposals.get(scheduled, NO_PROPOSAL)) for scheduled in live)
+        items = tuple(scheduled.verify_item(own.token_ids, own.siblings) for scheduled, own in proposed)
         call = None
         if items:
             self._verifying[plan] = proposals

@@ -69,7 +69,9 @@ class TimedExecutor:
         """Rows cannot be timed apart, so the cost model says how much shorter the call would be without these."""
         pairs = zip(batch.items, reply.verdicts, strict=False)  # A reply to an outdated batch may have no verdicts.
         num_rejected = sum(
-            item.num_proposed - len(verdict.token_ids[1:]) for item, verdict in pairs if item.num_proposed
+            item.num_proposed + len(item.siblings) - len(verdict.token_ids[1:])
+            for item, verdict in pairs
+            if item.num_proposed
         )
         if num_rejected:
             cost = self.costs.target

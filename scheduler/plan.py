@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..core.messages import StepTag, VerifyItem
+from ..core.messages import Sibling, StepTag, VerifyItem
 from .sequence import Sequence
 
 
@@ -18,8 +18,17 @@ class Proposal(NamedTuple):
     """A proposer's result for one sequence."""
 
     token_ids: tuple[int, ...] = ()
-    sources: tuple[str, ...] = ()  # The counters credit each token to its source.
+    sources: tuple[str, ...] = ()  # The counters credit each token, and then each sibling, to its source.
     draft_read: tuple[int, ...] | None = None  # If the draft ran, it read these tokens from its cursor on.
+    siblings: tuple[Sibling, ...] = ()
+
+    def sources_along(self, accepted: tuple[int, ...]) -> tuple[str, ...]:
+        """Returns the sources, with those of these accepted tokens first. The last of them may be a sibling."""
+        if not accepted or (last := Sibling(len(accepted) - 1, accepted[-1])) not in self.siblings:
+            return self.sources
+        sources = list(self.sources)
+        sources.insert(last.index, sources.pop(len(self.token_ids) + self.siblings.index(last)))
+        return tuple(sources)
 
 
 NO_PROPOSAL = Proposal()
@@ -45,7 +54,7 @@ class ScheduledSequence:
         """False once the sequence has been cancelled or preempted, which voids its proposal and its verdict."""
         return self.sequence.in_flight == self.step_id or self.sequence.earlier_in_flight == self.step_id
 
-    def verify_item(self, proposed: tuple[int, ...] = ()) -> VerifyItem:
+    def verify_item(self, proposed: tuple[int, ...] = (), siblings: tuple[Sibling, ...] = ()) -> VerifyItem:
         sequence = self.sequence
         adapter_start = sequence.target.scope.adapter_start
         if self.start == len(sequence.token_ids):  # The step before this one is still choosing the token to read.
@@ -69,6 +78,7 @@ class ScheduledSequence:
             returns_states=sequence.request.returns_states,
             masks=sequence.grammar.masks(proposed) if samples and sequence.grammar else (),
             num_unadapted=min(adapter_start - self.start, len(token_ids)) if adapter_start > self.start else 0,
+            siblings=siblings,
         )
 
 

@@ -377,7 +377,7 @@ class Scheduler:
         for release in self._deferred_releases.pop(plan.tag.step_id, ()):
             release()
         self.drafts.unpin(plan)
-        num_proposed = sum(len(proposal.token_ids) for s, proposal in proposals.items() if s in verdicts)
+        num_proposed = sum(len(own.token_ids) + len(own.siblings) for s, own in proposals.items() if s in verdicts)
         self._stats.record_step(num_proposed + sum(s.end - s.start for s in verdicts))
         if not plan.only_decodes:
             self._stats.record_prefill(verdicts)
@@ -397,7 +397,7 @@ class Scheduler:
             self._draft_cache.commit(scheduled, proposal.draft_read, rows)
         self._quarantine.record_progress(sequence, scheduled.end + num_accepted)
         draft_source = self._draft_cache.spec.method if self._draft_cache else ""
-        self._stats.record_verdict(sequence, proposal, num_accepted, num_emitted, draft_source)
+        self._stats.record_verdict(sequence, proposal, verdict.token_ids[:-1], num_emitted, draft_source)
 
         # A draft that caches states reads the prompt a step after the target. The other samples share its blocks too.
         finish = sequence.stop_checker.finish

@@ -72,13 +72,14 @@ class SchedulerStats:
         self._stats.steps_by_size[num_tokens] += 1
 
     def record_verdict(
-        self, sequence: Sequence, proposal: Proposal, num_accepted: int, num_emitted: int, draft_source: str
+        self, sequence: Sequence, proposal: Proposal, accepted: tuple[int, ...], num_emitted: int, draft_source: str
     ) -> None:
         """`draft_source` is the name under which the proposal credits a draft's tokens."""
         self._stats.num_generation_tokens += num_emitted
         if not proposal.token_ids:
             return
-        outcome = _Outcome(proposal.sources, num_accepted, num_emitted, sequence.draft_id, draft_source)
+        sources = proposal.sources_along(accepted) if proposal.siblings else proposal.sources
+        outcome = _Outcome(sources, len(accepted), num_emitted, sequence.draft_id, draft_source)
         sequence.speculation += _counts(outcome)
         self._outcomes[sequence.request.adapter_name, outcome] += 1
         if len(self._outcomes) > _MAX_OUTCOMES:

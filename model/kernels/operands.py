@@ -112,7 +112,11 @@ class RowSlots:
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """The attention metadata of a flat batch. All tensors are int64, and a sequence's rows are consecutive."""
+    """The attention metadata of a flat batch. All tensors are int64, and a sequence's rows are consecutive.
+
+    On the native back end, the last rows may be siblings, which have `~index` in `sequences`. The cache's last blocks
+    are then theirs, in the same order. Each copies the block of its position there, and writes only to that copy.
+    """
 
     positions: Tensor  # [num_rows]; a capturable back end skips the rows that hold PADDING
     sequences: Tensor  # [num_rows], an index into block_tables

@@ -5,9 +5,10 @@ from functools import lru_cache
 
 from ...core.draft_spec import DraftSpec
 from ...core.messages import DraftItem, EarlyExit
+from ...core.siblings import MAX_SIBLINGS
 from ..sequence import Sequence
 from .draft_items import DraftItemBuilder
-from .guesses import DraftRequest, Guesses
+from .guesses import DraftRequest, Guesses, SiblingGuess
 from .merge import ChainToken
 from .policy import FixedPolicy
 from .sources import SequenceSources
@@ -127,7 +128,8 @@ def _probe_order(guesses: Guesses) -> tuple[int, int]:
 class AdaptivePolicy(FixedPolicy):
     """It aims at the most tokens a second for the whole batch. `FixedPolicy` describes the methods."""
 
-    def __init__(self) -> None:
+    def __init__(self, sibling_rows: int) -> None:
+        self._sibling_rows = sibling_rows
         self._probe_credit_s = 0.0
         self._num_probes = 0
         self._speedups = Speedups()
@@ -205,13 +207,33 @@ class AdaptivePolicy(FixedPolicy):
         return min_margin, count
 
     def proposal_lengths(self, batch: list[Guesses], costs: StepCosts) -> dict[Guesses, int]:
-        # Rows cost more as the step grows, so the likeliest tokens of the whole batch go first.
-        tokens = [(token.survival, guesses) for guesses in batch for token in guesses.worth_verifying]
-        tokens.sort(key=lambda pair: -pair[0])
-        end = next((index for index, (survival, _) in enumerate(tokens) if not costs.pays(survival, index)), None)
-        return Counter(guesses for _, guesses in tokens[:end])
+        rows: list[tuple[float, Guesses, SiblingGuess | None]] = []
+        for guesses in batch:
+            rows += [(token.survival, guesses, None) for token in guesses.worth_verifying]
+            if guesses.siblings:
+                rows += [(sibling.survival, guesses, sibling) for sibling in guesses.siblings]
+                guesses.siblings = []
+        rows.sort(key=lambda row: -row[0])  # Rows cost more as the step grows, so the batch's likeliest go first.
+        lengths: Counter[Guesses] = Counter()
+        room = self._sibling_rows - costs.num_rows
+        num_rows = num_siblings = 0
+        for survival, guesses, sibling in rows:
+            if not costs.pays(survival, num_rows) or (num_siblings and num_rows >= room):
+                break
+            if lengths[guesses] + len(guesses.siblings) == guesses.limit:
+                continue
+            if sibling is None:
+                lengths[guesses] += 1
+            elif num_rows < room and num_siblings < MAX_SIBLINGS:
+                guesses.siblings.append(sibling)
+                num_siblings += 1
+            else:
+                continue
+            num_rows += 1
+        return lengths
 
     def record_step(self, lengths: dict[Guesses, int], num_sequences: int, costs: StepCosts, draft_s: float) -> None:
-        expected = sum(token.survival for guesses, length in lengths.items() for token in guesses.chain[:length])
-        step_s = costs.verifying(sum(lengths.values())) + draft_s
-        self._speedups.add(costs.num_sequences, 1 + expected / num_sequences, step_s / costs.plain_step)
+        survivals = [token.survival for guesses, length in lengths.items() for token in guesses.chain[:length]]
+        survivals += [sibling.survival for guesses in lengths for sibling in guesses.siblings]
+        step_s = costs.verifying(len(survivals)) + draft_s
+        self._speedups.add(costs.num_sequences, 1 + sum(survivals) / num_sequences, step_s / costs.plain_step)

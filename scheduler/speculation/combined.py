@@ -24,6 +24,7 @@ from .merge import as_lookup, merge
 from .overlap import Overlap
 from .policy import FixedPolicy
 from .proposer import DraftGains
+from .siblings import sibling_guesses
 from .sources import Sources
 from .step_costs import StepCosts
 
@@ -56,7 +57,7 @@ class CombinedProposer:
         self._draft = draft
         self._builder = DraftItemBuilder(spec, config) if spec else None
         self._sources = Sources(config.speculation, spec.method if spec else None)
-        self._policy = AdaptivePolicy() if config.speculation.adaptive else FixedPolicy()
+        self._policy = AdaptivePolicy(config.sibling_rows) if config.speculation.adaptive else FixedPolicy()
         self._overlap = Overlap(config, cost_model)
         self._num_users: Counter[str] = Counter()  # At the last `draft_gains`, each own draft had this many sequences.
         self._steps: dict[Plan, _Step] = {}
@@ -210,13 +211,19 @@ class CombinedProposer:
         step = self._reprice(plan, live)
         draft_s = await self._run_draft(self._builder, plan, step) if self._builder and plan.has_draft else 0.0
         batch = {scheduled: guesses for scheduled, guesses in step.guesses.items() if scheduled.is_live}
+        if self._builder is not None:
+            for guesses in batch.values():
+                if self._builder.takes_siblings(guesses.sequence, step.costs.num_rows):
+                    guesses.siblings = list(sibling_guesses(guesses, self._builder.spec.method))
         lengths = self._policy.proposal_lengths(list(batch.values()), step.costs)
         if live and all(scheduled.sequence.is_decoding for scheduled in live):
             self._policy.record_step(lengths, len(live), step.costs, draft_s)
         proposals = {}
         for scheduled, guesses in batch.items():
             if tokens := [token.scored for token in guesses.chain[: lengths.get(guesses, 0)]]:
-                proposals[scheduled] = Proposal(tuple(t.token_id for t in tokens), tuple(t.source for t in tokens))
+                sources = tuple(guess.source for guess in (*tokens, *guesses.siblings))
+                siblings = tuple(guess.sibling for guess in guesses.siblings)
+                proposals[scheduled] = Proposal(tuple(t.token_id for t in tokens), sources, siblings=siblings)
         return _with_draft_read(proposals, step)
 
     def _reprice(self, plan: Plan, live: list[ScheduledSequence]) -> _Step:
@@ -251,6 +258,7 @@ class CombinedProposer:
         for scheduled, output in outputs.items():
             lengths[items[scheduled].draft_id].append(len(output.token_ids))
             guesses = step.guesses[scheduled]
+            guesses.drafted = output
             self._merge(guesses, step.costs, as_lookup(builder.spec.method, guesses.sources.text, output))
         if plan.batch_size == 1 and outputs:
             self._overlap.draft_length.add(len(next(iter(outputs.values())).token_ids))
@@ -321,6 +329,8 @@ class CombinedProposer:
             if guesses := step.guesses.get(scheduled) or self._surveyed.get(sequence):
                 for token, token_id in zip(guesses.chain, sequence.token_ids[scheduled.end :], strict=False):
                     guesses.sources.adapter.acceptance.update(token.scored, token_id)
+                    if token_id != token.scored.token_id:  # Any later token follows a sibling, and not this chain.
+                        break
             self._sources.advance(sequence, guesses.async_draft if guesses else None)
         self._surveyed = {}
 

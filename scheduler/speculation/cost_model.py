@@ -107,7 +107,7 @@ class TargetCost(_Fit):
         return cbrt(reading + (row * (num_rows + 1)) ** 3) - cbrt(reading + (row * num_rows) ** 3) + exposed_row
 
     def size(self, batch: VerifyBatch, overlapped_s: float = 0.0) -> Size:
-        num_rows = sum(len(item.chunk.token_ids) for item in batch.items)
+        num_rows = sum(len(item.chunk.token_ids) + len(item.siblings) for item in batch.items)
         context = self.context(item.chunk.start + len(item.chunk.token_ids) for item in batch.items)
         return num_rows, context, overlapped_s
 

@@ -23,6 +23,7 @@ class DraftItemBuilder:
     def __init__(self, spec: DraftSpec, config: SchedulerConfig) -> None:
         self.spec = spec
         self._speculation = config.speculation
+        self._sibling_rows = config.sibling_rows if config.speculation.adaptive and not spec.reads_states else 0
         self._token_budget = config.max_num_batched_tokens
         # A cache that is made from the target's states cannot be filled once those states are gone.
         self.can_join_later = not (spec.reads_states and spec.has_cache)
@@ -32,6 +33,14 @@ class DraftItemBuilder:
         if not sequence.is_draft_loaded or (self.spec.reads_states and not sequence.states):
             return 0
         return min(self.spec.max_tokens, self.spec.max_model_len - len(sequence.token_ids), sequence.max_proposal)
+
+    def takes_siblings(self, sequence: Sequence, num_rows: int) -> bool:
+        """True if the sequence's proposal may have siblings, in a step that has this many rows without proposals.
+
+        Neither a grammar's masks nor the hidden states are sent for a sibling.
+        """
+        has_room = num_rows + 2 <= self._sibling_rows
+        return has_room and sequence.grammar is None and not sequence.request.returns_states
 
     def backlog(self, sequence: Sequence) -> int:
         """Returns how many tokens the draft would have to read first, besides the newest."""
@@ -61,6 +70,8 @@ class DraftItemBuilder:
                 # A recurrent layer could not take a wrong hint back within the call.
                 if takes_hints and item.max_tokens > 1 and item.chunk.state is None:
                     item = item.replace(recent_ids=tuple(scheduled.sequence.token_ids[-_NUM_RECENT:]))
+                if item.max_tokens and self.takes_siblings(scheduled.sequence, 2 * len(live)):
+                    item = item.replace(wants_runners_up=True)
                 items[scheduled] = self._with_sampling(item, scheduled.sequence, request) if item.max_tokens else item
         return items
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...core.messages import EarlyExit
+from ...core.messages import DraftOutput, EarlyExit, Sibling
 from ..sequence import Sequence
 from .candidate import Lookup
 from .merge import ChainToken
@@ -18,6 +18,12 @@ class DraftRequest(NamedTuple):
     is_probe: bool = False  # True if the guess is made only to measure the draft's acceptance.
 
 
+class SiblingGuess(NamedTuple):
+    sibling: Sibling
+    source: str
+    survival: float  # This is the probability that the chain is accepted up to the sibling, and then the sibling.
+
+
 @dataclass(eq=False, slots=True)
 class Guesses:
     sequence: Sequence
@@ -28,6 +34,8 @@ class Guesses:
     num_worth_verifying: int = 0
     request: DraftRequest | None = None
     async_draft: Lookup | None = None  # The draft guessed these for the next step, while this one was verified.
+    drafted: DraftOutput = field(default_factory=DraftOutput)  # The draft guessed these for this step.
+    siblings: list[SiblingGuess] = field(default_factory=list)  # The policy keeps only those that are proposed.
 
     @property
     def is_drafted(self) -> bool:

@@ -53,7 +53,7 @@ class FixedPolicy:
         return 0.0, 0
 
     def proposal_lengths(self, batch: list[Guesses], costs: StepCosts) -> dict[Guesses, int]:
-        """Chooses how many tokens of each chain the target verifies."""
+        """Chooses how many tokens of each chain the target verifies, and which of the siblings."""
         return {guesses: len(guesses.worth_verifying) for guesses in batch}
 
     def record_step(self, lengths: dict[Guesses, int], num_sequences: int, costs: StepCosts, draft_s: float) -> None:

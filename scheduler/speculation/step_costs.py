@@ -18,7 +18,7 @@ class StepCosts:
         """
         self._target = model.target
         self._draft = model.draft
-        self._num_rows = num_rows
+        self.num_rows = num_rows
         self._context = context
         self._exposure = exposure
         self._pass_share = model.draft.pass_share(num_sequences)
@@ -33,7 +33,7 @@ class StepCosts:
 
     def verifying(self, num_proposed: int) -> float:
         """Returns the target's time for the step with that many proposed tokens."""
-        return self._target.seconds(self._num_rows + num_proposed, self._context)
+        return self._target.seconds(self.num_rows + num_proposed, self._context)
 
     def drafting(self, num_calls: float = 0, num_passes: float = 0, num_rows: float = 0) -> float:
         return self._exposure * self._draft.seconds(num_calls, num_passes * self._pass_share, num_rows)
@@ -46,7 +46,7 @@ class StepCosts:
     def row(self, index: int) -> float:
         """Returns the cost of verifying one more proposed token in a step that has `index` of them."""
         if index not in self._rows:
-            self._rows[index] = self._target.row_seconds(self._num_rows + index)
+            self._rows[index] = self._target.row_seconds(self.num_rows + index)
         return self._rows[index]
 
     def pays(self, survival: float, index: int) -> bool:

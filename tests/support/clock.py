@@ -22,7 +22,7 @@ class Clock:
         return busy_s
 
     def verify(self, batch):
-        computing = self.row_s * sum(len(item.chunk.token_ids) for item in batch.items)
+        computing = self.row_s * sum(len(item.chunk.token_ids) + len(item.siblings) for item in batch.items)
         attending = self.cached_token_s * sum(item.chunk.start for item in batch.items)
         return self._spend(max(self.weights_s, computing) + 0.2 * min(self.weights_s, computing) + attending)
 

@@ -11,7 +11,9 @@ struct Blocks {
   T* base;
   const int64_t* table;
   int64_t stride;
-  T* operator[](int64_t index) const { return base + table[index] * stride; }
+  int64_t spare_index = -1;  // A sibling reads the block at this index from its spare block.
+  T* spare = nullptr;
+  T* operator[](int64_t index) const { return index == spare_index ? spare : base + table[index] * stride; }
 };
 
 // A row of qkv is [heads + 2 kv_heads][head_dim], and its keys are rotated in place. rope is [position][cos, sin][pair].
@@ -26,6 +28,7 @@ struct Attention {
   int64_t rows, row_stride, heads, kv_heads, d, pairs, rotary_dim, block_size, table_width, window;
   float scale;
   const int64_t* spans;  // This is [row][first, last], or null for a causal mask.
+  int64_t num_blocks;
 
   static constexpr int kMaxQueries = 6;
   static constexpr int kPrefillQueries = kMaxRows;  // Where registers allow, a long run of queries takes taller tiles.
@@ -37,7 +40,7 @@ struct Attention {
   template <class T>
   Blocks<T> blocks_of(T* cache, int64_t row, int64_t kv_head) const {
     const int64_t size = 2 * block_size * d;
-    return {cache + kv_head * size, block_tables + sequences[row] * table_width, kv_heads * size};
+    return {cache + kv_head * size, block_tables + std::max(sequences[row], ~sequences[row]) * table_width, kv_heads * size};
   }
 
   int64_t first_seen_by(int64_t row) const {
@@ -58,11 +61,11 @@ struct Attention {
   }
 
   template <class T>
-  void write(T* cache, int64_t row, int64_t kv_head) const {
+  void write(Blocks<T> blocks, int64_t row, int64_t kv_head) const {
     const int64_t position = positions[row], slot = position % block_size;
     float *key = head_of(row, heads + kv_head), *value = key + kv_heads * d;
     rotate(key, position);
-    T* block = blocks_of(cache, row, kv_head)[position / block_size];
+    T* block = blocks[position / block_size];
     T* values = block + (block_size + slot) * d;
     if constexpr (std::is_same_v<T, e4m3>) {
       narrow_to_e4m3(key, d, cache_scales[2 * kv_head], block + slot, block_size);
@@ -201,6 +204,18 @@ struct Attention {
       attend(blocks, std::min<int64_t>(kMaxQueries, bottom * group - first), first, kv_head);
   }
 
+  // Computes attention for a sibling, as `Rows` in operands.py describes it. The other rows must have been written.
+  template <class T>
+  void attend_sibling(T* cache, int64_t row, int64_t kv_head) const {
+    Blocks<T> blocks = blocks_of(cache, row, kv_head);
+    const int64_t index = positions[row] / block_size;
+    blocks.spare = blocks.base + (num_blocks - (rows - row)) * blocks.stride;
+    std::copy_n(blocks[index], 2 * block_size * d, blocks.spare);
+    blocks.spare_index = index;
+    write(blocks, row, kv_head);
+    attend_rows(blocks, row, row + 1, kv_head);
+  }
+
   template <class T>
   void run(Pool& pool, T* cache, bool writes_cache) const {
     // In a large step, a task over an fp8 cache takes more rows if few heads share the work of widening it.
@@ -215,14 +230,15 @@ struct Attention {
     };
     if (writes_cache)
       for_each_row_chunk([&](int64_t kv_head, int64_t top, int64_t bottom) {
-        for (int64_t row = top; row < bottom; ++row) write(cache, row, kv_head);
+        for (int64_t row = top; row < bottom && sequences[row] >= 0; ++row) write(blocks_of(cache, row, kv_head), row, kv_head);
       });
     if (heads == 0) return;
     for_each_row_chunk([&](int64_t kv_head, int64_t top, int64_t bottom) {
-      for (int64_t end = top; top < bottom; top = end) {
+      for (int64_t end = top; top < bottom && sequences[top] >= 0; top = end) {
         while (end < bottom && sequences[end] == sequences[top]) ++end;
         attend_rows(blocks_of(cache, top, kv_head), top, end, kv_head);
       }
+      for (; top < bottom; ++top) attend_sibling(cache, top, kv_head);
     });
   }
 };
@@ -235,11 +251,11 @@ void paged_attention(Pool& pool, float* qkv, void* cache, const float* rope, con
                      const int64_t* block_tables, float* out, int64_t dtype, int64_t rows, int64_t row_stride,
                      int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t pairs, int64_t rotary_dim,
                      int64_t block_size, int64_t table_width, int64_t window, int64_t writes_cache, double given_scale,
-                     const int64_t* spans) {
+                     const int64_t* spans, int64_t num_blocks) {
   const float scale = given_scale ? given_scale : 1.0f / std::sqrt(static_cast<float>(head_dim));
   const Attention attention{qkv, rope, query_scales, sinks, cache_scales, positions, sequences, block_tables, out, rows,
                             row_stride, heads, kv_heads, head_dim, pairs, rotary_dim, block_size, table_width, window, scale,
-                            spans};
+                            spans, num_blocks};
   if (dtype == kFloat8) attention.run(pool, static_cast<e4m3*>(cache), writes_cache);
   else with_float_type(dtype, [&]<class T>(T*) { attention.run(pool, static_cast<T*>(cache), writes_cache); });
 }
