@@ -23,11 +23,10 @@ class Proposal(NamedTuple):
     siblings: tuple[Sibling, ...] = ()
 
     def sources_along(self, accepted: tuple[int, ...]) -> tuple[str, ...]:
-        """Returns the sources, with those of these accepted tokens first. The last of them may be a sibling."""
-        if not accepted or (last := Sibling(len(accepted) - 1, accepted[-1])) not in self.siblings:
-            return self.sources
-        sources = list(self.sources)
-        sources.insert(last.index, sources.pop(len(self.token_ids) + self.siblings.index(last)))
+        """Returns a source for each position. An accepted sibling takes the place of the token beside it."""
+        sources = list(self.sources[: len(self.token_ids)])
+        if accepted and (last := Sibling(len(accepted) - 1, accepted[-1])) in self.siblings:
+            sources[last.index] = self.sources[len(self.token_ids) + self.siblings.index(last)]
         return tuple(sources)
 
 

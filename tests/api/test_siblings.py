@@ -81,7 +81,7 @@ def test_tokens_and_log_probabilities_are_those_of_plain_decoding(engine, drafti
     assert len(indices) >= 5 and 0 in indices and max(indices) > 0
 
 
-def test_runners_up_are_the_drafts_next_choices_and_the_counters_include_siblings(drafting, zoo, target):
+def test_runners_up_are_the_drafts_next_choices_and_a_position_is_counted_once(drafting, zoo, target):
     llm = drafting(target)
     prompt = prompt_ids(9)
     propose = inside(llm).workers.propose
@@ -107,7 +107,7 @@ def test_runners_up_are_the_drafts_next_choices_and_the_counters_include_sibling
 
     verified = [pair for step in inside(llm).steps for pair in step]
     stats = llm.stats().speculation
-    assert stats.num_draft_tokens == sum(item.num_proposed + len(item.siblings) for item, _ in verified)
+    assert stats.num_draft_tokens == sum(item.num_proposed for item, _ in verified)
     assert stats.num_accepted_tokens == sum(len(verdict.token_ids[1:]) for _, verdict in verified)
     assert accepted_siblings(llm)
 
