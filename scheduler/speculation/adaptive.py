@@ -5,12 +5,12 @@ from functools import lru_cache
 
 from ...core.draft_spec import DraftSpec
 from ...core.messages import DraftItem, EarlyExit
-from ...core.siblings import MAX_SIBLINGS
 from ..sequence import Sequence
 from .draft_items import DraftItemBuilder
-from .guesses import DraftRequest, Guesses, SiblingGuess
+from .guesses import DraftRequest, Guesses
 from .merge import ChainToken
 from .policy import FixedPolicy
+from .rows import choose_rows
 from .sources import SequenceSources
 from .speedups import Speedups
 from .step_costs import StepCosts
@@ -207,29 +207,15 @@ class AdaptivePolicy(FixedPolicy):
         return min_margin, count
 
     def proposal_lengths(self, batch: list[Guesses], costs: StepCosts) -> dict[Guesses, int]:
-        rows: list[tuple[float, Guesses, SiblingGuess | None]] = []
-        for guesses in batch:
-            rows += [(token.survival, guesses, None) for token in guesses.worth_verifying]
-            if guesses.siblings:
-                rows += [(sibling.survival, guesses, sibling) for sibling in guesses.siblings]
-                guesses.siblings = []
-        rows.sort(key=lambda row: -row[0])  # Rows cost more as the step grows, so the batch's likeliest go first.
         lengths: Counter[Guesses] = Counter()
-        room = self._sibling_rows - costs.num_rows
-        num_rows = num_siblings = 0
-        for survival, guesses, sibling in rows:
-            if not costs.pays(survival, num_rows) or (num_siblings and num_rows >= room):
-                break
-            if lengths[guesses] + len(guesses.siblings) == guesses.limit:
-                continue
+        rows = choose_rows(batch, costs, self._sibling_rows)
+        for guesses in batch:
+            guesses.siblings = []
+        for _, guesses, sibling in rows:
             if sibling is None:
                 lengths[guesses] += 1
-            elif num_rows < room and num_siblings < MAX_SIBLINGS:
-                guesses.siblings.append(sibling)
-                num_siblings += 1
             else:
-                continue
-            num_rows += 1
+                guesses.siblings.append(sibling)
         return lengths
 
     def record_step(self, lengths: dict[Guesses, int], num_sequences: int, costs: StepCosts, draft_s: float) -> None:
