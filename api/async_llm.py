@@ -6,11 +6,13 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager
 from typing import Any, Self
 
+from ..core.engine_args import EngineArgs
 from ..core.lora_request import LoRARequest
-from ..core.sampling_params import SamplingParams
+from ..core.sampling_params import RequestOutputKind, SamplingParams
 from ..core.sleep import PauseMode
 from ..core.stats import EngineStats
 from .base import EngineClient
+from .deltas import Deltas
 from .engine.frontend import Frontend
 from .engine.stream import RequestHandle
 from .inputs.chat import ChatOptions, Conversation
@@ -20,6 +22,15 @@ from .outputs import RequestOutput
 
 class AsyncLLM(EngineClient):
     """An engine for asyncio. Each call streams one request, and concurrent calls are batched together."""
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, *, usage_context: object = None) -> Self:
+        """Starts an engine as vLLM's programs do. `usage_context` labels vLLM's usage reports, and none is sent."""
+        return cls(**vars(engine_args))
+
+    def shutdown(self) -> None:
+        """This is vLLM's name for `close`."""
+        self.close()
 
     def _attach(self, frontend: Frontend) -> None:
         super()._attach(frontend)
@@ -35,7 +46,10 @@ class AsyncLLM(EngineClient):
         lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yields the whole output so far whenever it has grown. Closing or cancelling the stream aborts the request."""
+        """Yields the output whenever it has grown: all of it so far, unless the parameters' `output_kind` differs.
+
+        Closing or cancelling the stream aborts the request.
+        """
         return self._stream(lambda _: prompt, sampling_params, request_id, lora_request, priority)
 
     def chat(
@@ -145,6 +159,15 @@ class AsyncLLM(EngineClient):
             prepared = await asyncio.to_thread(lambda: builder.prepare(make_prompt(builder), sampling_params, priority))
             if request_id is None:
                 stack.enter_context(self._abortable(handle, str(prepared.request.request_id)))
+            kind = sampling_params.output_kind if sampling_params else RequestOutputKind.CUMULATIVE
+            deltas = Deltas()
             async with aclosing(self._frontend.outputs([prepared], handle)) as outputs:
                 async for _, output in outputs:
-                    yield output
+                    if kind == RequestOutputKind.DELTA:
+                        if delta := deltas.take(output):
+                            yield delta
+                    elif kind == RequestOutputKind.CUMULATIVE or output.finished:
+                        yield output
+
+
+AsyncLLMEngine = AsyncLLM  # This is vLLM's older name.

@@ -10,7 +10,7 @@ from types import FrameType
 from ..core.errors import OutriderError, is_users_error
 from ..core.versions import installed_version
 from . import bench, doctor, generate, run_batch, serve, train
-from .flags import Parser
+from .parser import Parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:

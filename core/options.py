@@ -1,18 +1,17 @@
 """The engine's options, declared once: `LLM` arguments and command-line flags both come from here."""
 
-import json
 import logging
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, field_validator, model_validator
 
 from .errors import ConfigError
 from .model_spec import ModelSpec
 from .quantization import QuantizationName
 from .settings import Settings
+from .vllm_spellings import parse_json, parse_size, sort_options
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +21,7 @@ DEFAULT_MAX_DRAFTS = 4
 _LOOKUP_METHODS = ("ngram", "suffix")
 METHODS_WITHOUT_DRAFT = (*_LOOKUP_METHODS, "none")  # The other methods are in model/drafts/registry.py.
 _MTP_ALIASES = ("qwen3_next_mtp", "qwen3_5_mtp")
+_UNSERVED_METHODS = ("eagle", "medusa", "ngram_gpu", "mlp_speculator")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 # These options are short for keys of speculative_config. All but the last are vLLM's, from before it had that.
@@ -35,13 +35,14 @@ FLAT_SPECULATIVE_OPTIONS = {
     "ngram_prompt_lookup_max": "prompt_lookup_max",
     "max_drafts": "max_drafts",
 }
-_WITHOUT_EFFECT = ("swap_space", "disable_custom_all_reduce", "use_v2_block_manager", "trust_remote_code")
+FIELDS_WITHOUT_EFFECT = ("swap_space", "disable_custom_all_reduce", "use_v2_block_manager", "trust_remote_code")
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 _NameOrPath = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
 ]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(parse_json)]
 
 
 def within_limits(option: str, given: int | None, limits: dict[str, int]) -> int:
@@ -171,6 +172,9 @@ class SpeculativeConfig(Settings):
 class EngineOptions(Settings):
     """The options of an engine. Each field's docstring is also the help of its flag."""
 
+    _is_from_flags: ClassVar[bool] = False  # If True, messages spell vLLM's options as flags.
+    _without_effect: list[str] = PrivateAttr(default_factory=list)  # These options of vLLM were given and left out.
+
     model: _NameOrPath
     """The target: a hub name or a folder."""
     revision: str | None = None
@@ -181,6 +185,8 @@ class EngineOptions(Settings):
     """A Jinja template, or a file that holds one, to use instead of the tokenizer's."""
     generation_config: _NameOrPath = "auto"
     """Sampling defaults: auto (the model's), vllm (neutral ones), or a generation_config.json or its folder."""
+    override_generation_config: JsonObject | None = None
+    """Sampling defaults that replace those of generation_config, as a JSON object."""
     load_format: Literal["auto", "dummy", "bitsandbytes"] = "auto"
     """dummy gives both models seeded random weights. bitsandbytes is accepted beside that quantization, as in vLLM."""
     hf_overrides: dict[str, Any] | Callable[[Any], Any] | None = None
@@ -200,7 +206,7 @@ class EngineOptions(Settings):
     seed: int | None = None
     """Seeds the generator that gives a seed to each request without one."""
     max_model_len: int | None = Field(default=None, ge=2)
-    """The most tokens of prompt and output together (default: the model's limit, or what the KV pool holds)."""
+    """The most tokens of prompt and output, such as 32k (default: auto, the model's limit or what the pool holds)."""
     enforce_eager: bool = False
     """On GPUs, run without CUDA graphs."""
     batch_invariant: bool = True
@@ -281,16 +287,42 @@ class EngineOptions(Settings):
     trust_remote_code: bool = False
     """Ignored, for compatibility with vLLM: no code from a model is ever run."""
 
+    def __init__(self, /, **given: Any) -> None:
+        """Takes vLLM's options too. One error names everything that is unknown, refused or wrong."""
+        options = sort_options(given, type(self).model_fields, self._is_from_flags)
+        try:
+            super().__init__(**options.served)
+        except ConfigError as error:
+            if not options.problems:
+                raise
+            options.problems.append(str(error))
+        if options.problems:
+            # An unserved method is otherwise found only at start, where the list of draft methods is known.
+            speculation = parse_json(options.served.get("speculative_config"))
+            if isinstance(speculation, dict) and (method := speculation.get("method")) in _UNSERVED_METHODS:
+                options.problems.append(f"the speculative method {method!r} is not supported")
+            raise ConfigError("; ".join(options.problems))
+        self._without_effect = options.without_effect
+
+    @classmethod
+    def _explain(cls, error: ValidationError) -> tuple[str, str | None]:
+        """Returns the first error of every field in one message, and the name of the first field."""
+        first: dict[Any, tuple[str, str | None]] = {}
+        for problem in error.errors():
+            first.setdefault(problem["loc"][:1], cls._describe(problem))
+        messages, names = zip(*first.values(), strict=True)
+        return "; ".join(messages), names[0]
+
     @model_validator(mode="before")
     @classmethod
     def _fold_flat_options(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Copies the options that are short for keys of speculative_config into it."""
-        # None means "the default" in vLLM's signatures, but a misspelt name must still be refused.
-        values = {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
-        nested = values.get("speculative_config", {})
-        if isinstance(nested, str):
-            with suppress(ValueError):
-                nested = json.loads(nested)
+        # None means "the default" in vLLM's signatures, and so does the word on its command line.
+        optional = [name for name, field in cls.model_fields.items() if field.default is None]
+        values = {
+            key: value for key, value in given.items() if value is not None and (key not in optional or value != "None")
+        }
+        nested = parse_json(values.get("speculative_config", {}))
         if not isinstance(nested, dict):
             return values
         nested = dict(nested)
@@ -303,12 +335,21 @@ class EngineOptions(Settings):
     @field_validator("hf_overrides", mode="before")
     @classmethod
     def _parse_overrides(cls, overrides: object) -> object:
-        if isinstance(overrides, str):
-            with suppress(ValueError):
-                overrides = json.loads(overrides)
+        overrides = parse_json(overrides)
         if not (isinstance(overrides, dict) or callable(overrides)):
             raise ValueError(f"hf_overrides={overrides!r} must be a dict, a JSON object or a function")
         return overrides
+
+    @field_validator("max_num_batched_tokens", "kv_cache_memory_bytes", "max_adapter_bytes", mode="before")
+    @classmethod
+    def _parse_size(cls, size: object) -> object:
+        return parse_size(size)
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _parse_length(cls, length: object) -> object:
+        """vLLM's auto and -1 ask for the longest context that fits, which is the default here."""
+        return None if str(length).lower() in ("auto", "-1") else parse_size(length)
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -369,7 +410,8 @@ class EngineOptions(Settings):
 
     def log_idle_options(self) -> None:
         """Logs a warning for the given options that have no effect."""
-        if unused := [name for name in _WITHOUT_EFFECT if name in self.model_fields_set]:
+        given = [name for name in FIELDS_WITHOUT_EFFECT if name in self.model_fields_set]
+        if unused := given + self._without_effect:
             logger.warning("These options have no effect in Outrider: %s", ", ".join(unused))
         if unused := self.speculation.unused_keys():
             method = self.speculation.method

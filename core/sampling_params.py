@@ -1,6 +1,7 @@
 """How one request samples and when it stops."""
 
 from dataclasses import fields
+from enum import IntEnum
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -12,6 +13,14 @@ from .settings import Settings, unknown_name
 from .structured_outputs import StructuredOutputsParams
 
 _Word = Annotated[str, Field(min_length=1)]
+
+
+class RequestOutputKind(IntEnum):
+    """What a stream of `AsyncLLM` yields: all the output so far, only what is new, or only the finished output."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 def _is_text_part(part: Any) -> bool:
@@ -64,6 +73,7 @@ class SamplingParams(Settings):
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     prediction: str | None = None
     num_speculative_tokens: int | None = Field(default=None, ge=0)

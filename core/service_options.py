@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from .options import EngineOptions
+from .options import EngineOptions, JsonObject
 from .settings import Settings
 
 _TRUE = ("1", "true")
@@ -72,6 +72,16 @@ class ServiceOptions(EngineOptions):
     """How the model writes tool calls, under vLLM's name for that form."""
     reasoning_parser: Literal["gemma4", "granite", "mistral", "openai_gptoss", "qwen3"] | None = None
     """Separates a chat answer's reasoning from its content, under vLLM's name for the model's form."""
+    default_chat_template_kwargs: JsonObject | None = None
+    """Variables for the chat template, as a JSON object. A request's chat_template_kwargs replace them key by key."""
+    chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
+    """Whether the template gets a message's content as a string or as parts, unless a request says."""
+
+    @field_validator("reasoning_parser", mode="before")
+    @classmethod
+    def _name_reasoning_parser(cls, name: Any) -> Any:
+        """DeepSeek-R1's distilled models and QwQ write the same tags as Qwen3."""
+        return "qwen3" if name == "deepseek_r1" else name
 
     @field_validator("served_model_name", mode="before")
     @classmethod
@@ -129,8 +139,17 @@ class ServerOptions(ServiceOptions):
     max_recorded_answers: int = Field(default=4096, ge=1)
     """How many of the newest answers record_answers keeps for each adapter, and for the base model."""
 
+    allowed_origins: list[str] = Field(default_factory=list)
+    """The origins of web pages that may call the server. CORS is off until this or one of the next three is set."""
+    allowed_methods: list[str] = Field(default_factory=list)
+    """The methods that such pages may use (default: all)."""
+    allowed_headers: list[str] = Field(default_factory=list)
+    """The headers that such pages may send (default: all)."""
+    allow_credentials: bool = False
+    """Let such pages send cookies and other credentials."""
+
     num_replicas: int = Field(default=1, ge=1)
-    """How many engines serve, or the fewest when max_replicas is set."""
+    """How many engines serve, or the fewest when max_replicas is set. vLLM's data_parallel_size means the same."""
     max_replicas: int | None = Field(default=None, ge=1)
     """Scale with the load, up to this many engines."""
     num_ingress_replicas: int | None = Field(default=None, ge=0)
@@ -141,6 +160,16 @@ class ServerOptions(ServiceOptions):
     """Answer 429 to a request that has not begun after this long (default: it waits for as long as its client)."""
     drain_timeout_s: float | None = Field(default=None, ge=0)
     """How long a replica that is being removed may finish its requests (default: from max_model_len)."""
+
+    @field_validator("allowed_origins", "allowed_methods", "allowed_headers", mode="before")
+    @classmethod
+    def _listed_for_cors(cls, value: Any) -> Any:
+        """vLLM's flags take the whole list as one word of JSON."""
+        words = value if isinstance(value, list) else [value]
+        try:
+            return [item for word in words for item in (_as_list(word) if isinstance(word, str) else [word])]
+        except ValueError:
+            raise ValueError(f"{value!r} is not a list for CORS, such as '[\"https://example.com\"]'") from None
 
     @field_validator("api_key", mode="before")
     @classmethod
@@ -192,6 +221,8 @@ class ServerOptions(ServiceOptions):
 class ServeCommandOptions(ServerOptions):
     """The options of `outrider serve`, which also starts the HTTP proxy. A Serve config file sets that up itself."""
 
+    _is_from_flags: ClassVar[bool] = True
+
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address to listen on."""
     port: int = Field(default=8000, ge=1, le=65535)
@@ -201,12 +232,14 @@ class ServeCommandOptions(ServerOptions):
 class BatchOptions(ServiceOptions):
     """The options of the batch job."""
 
+    _is_from_flags: ClassVar[bool] = True
+
     input_file: str = Field(min_length=1)
     """The requests, as JSON Lines: a path or an S3 URL."""
     output_file: str = Field(min_length=1)
     """Where the answers go: a path or an S3 URL. The resume state is kept beside it."""
     replicas: int = Field(default=1, ge=1)
-    """How many engines share the work."""
+    """How many engines share the work. vLLM's data_parallel_size means the same."""
     max_failure_rate: float = Field(default=0.1, ge=0, le=1)
     """Exit with status 3 if a larger share of the lines fails."""
     checkpoint_interval_s: float = Field(default=10, ge=0)

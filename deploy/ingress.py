@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..api.openai.errors import ApiError
 from ..core.service_options import ServerOptions
+from .cors import with_cors
 from .endpoint import Endpoint
 from .logs import RequestLog, configure_replica_logs
 from .middleware import SMALL_BODY_BYTES, RequestMiddleware, route_of
@@ -36,7 +37,7 @@ class Ingress(Endpoint):
         self._actor = ray.get_runtime_context().current_actor
         self._log = None if options.disable_log_requests else RequestLog.to_collector()
         keys = [key.get_secret_value().encode() for key in options.api_keys()]
-        self._app = RequestMiddleware(self._relay, keys, self._refuse)
+        self._app = with_cors(RequestMiddleware(self._relay, keys, self._refuse), options)
 
     def _log_failure(self, scope: Scope, error: ApiError, seconds: float) -> None:
         """Logs a generation request that no engine's replica has logged."""

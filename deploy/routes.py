@@ -21,6 +21,7 @@ from ..core.versions import installed_version
 from .admission import Admission
 from .anthropic_routes import add_anthropic_routes
 from .control import add_control_routes
+from .cors import with_cors
 from .generation import HAS_REACHED_ROUTE, Generation
 from .middleware import RequestMiddleware
 from .peers import Peers
@@ -60,6 +61,7 @@ def build_routes(service: Service, admission: Admission, options: ServerOptions,
     app = FastAPI(title="Outrider", version=installed_version("outrider"), redoc_url=None, responses=_ERROR_RESPONSES)
     keys = [key.get_secret_value().encode() for key in options.api_keys()]
     app.add_middleware(RequestMiddleware, keys=keys, refuse=refuse)
+    app.add_middleware(with_cors, options=options)
     for error_type in (OutriderError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error_type, handle_error)
 

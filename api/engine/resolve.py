@@ -71,7 +71,9 @@ def resolve(options: EngineOptions, log_idle_options: bool = True, needs_default
     tokenizer = load_tokenizer(tokenizer_folder, tokenizer_name)
     if options.chat_template is not None:
         install_template(tokenizer, options.chat_template)
-    defaults = read_generation_defaults(folder, options.generation_config, tokenizer)
+    defaults = read_generation_defaults(
+        folder, options.generation_config, tokenizer, options.override_generation_config
+    )
     if needs_defaults:
         defaults.check_served()
 

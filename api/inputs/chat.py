@@ -122,6 +122,12 @@ def _report_dropped(conversation: list[Message], places: Sequence[Place], num_ad
         warn_once(f"The chat template leaves out the {place.field} of some {whose} messages")
 
 
+def check_variables(variables: dict[str, Any], field: str = "chat_template_kwargs") -> None:
+    """Refuses variables for the template whose names are arguments of `apply_chat_template`."""
+    if taken := variables.keys() & _OWN_ARGUMENTS:
+        raise RequestError(f"{field} cannot set {name_some(taken)}", field)
+
+
 def _render(
     tokenizer: Any,
     messages: Conversation,
@@ -136,8 +142,7 @@ def _render(
     inputs = dict(options.chat_template_kwargs or {})
     is_sanitized = inputs.pop("sanitize_control_tokens", None)
     is_sanitized = tokenizer.sanitize_control_tokens if is_sanitized is None else is_sanitized
-    if taken := inputs.keys() & _OWN_ARGUMENTS:
-        raise RequestError(f"chat_template_kwargs cannot set {name_some(taken)}", "chat_template_kwargs")
+    check_variables(inputs)
     write_calls = call_writer(source, tool_call_parser)
     tools = options.tools
     if tools and "<|channel|>" in source:

@@ -86,8 +86,23 @@ def _refusal(values: dict[str, Any], path: Path, end_tokens: list[str]) -> str |
     )
 
 
-def read_generation_defaults(model_folder: Path, choice: str, tokenizer: Any) -> GenerationDefaults:
+def _overridden_fields(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Checks `override_generation_config`, and returns its values under the names of `SamplingParams`."""
+    if others := overrides.keys() - _FIELDS.keys():
+        raise ConfigError(f"override_generation_config cannot set {sorted(others)}; it takes {', '.join(_FIELDS)}")
+    sampling = {_FIELDS[key]: value for key, value in overrides.items() if value is not None}
+    try:
+        SamplingParams(**sampling)
+    except RequestError as error:
+        raise ConfigError(f"override_generation_config: {error}") from None
+    return sampling
+
+
+def read_generation_defaults(
+    model_folder: Path, choice: str, tokenizer: Any, overrides: dict[str, Any] | None = None
+) -> GenerationDefaults:
     """Reads the defaults. `choice` is "auto", "vllm" or a path that replaces the model's own file."""
+    overridden = _overridden_fields(overrides or {})
     outer = read_json(model_folder / "config.json")
     # A multimodal model leaves to its text model the settings that it does not state.
     model_config = text_keys(outer) | {key: value for key, value in outer.items() if value is not None}
@@ -106,7 +121,7 @@ def read_generation_defaults(model_folder: Path, choice: str, tokenizer: Any) ->
         ends = model_config.get("eos_token_id")
     end_ids = end_token_ids(ends, path) | end_token_ids(tokenizer.eos_token_id, path)
     if choice == "vllm":
-        return GenerationDefaults({}, end_ids)
+        return GenerationDefaults(overridden, end_ids)
 
     sampling = {field: values[key] for key, field in _FIELDS.items() if values.get(key) is not None}
     if values.get("do_sample") is False:
@@ -116,4 +131,4 @@ def read_generation_defaults(model_folder: Path, choice: str, tokenizer: Any) ->
     except RequestError as error:
         raise ConfigError(f"{path}: {error}") from None
     end_tokens = tokenizer.convert_ids_to_tokens([end for end in end_ids if 0 <= end < len(tokenizer)])
-    return GenerationDefaults(sampling, end_ids, _refusal(values, path, end_tokens))
+    return GenerationDefaults(sampling | overridden, end_ids, _refusal(values, path, end_tokens))

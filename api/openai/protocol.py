@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 from ...core.errors import RequestError
 from ...core.limits import MAX_CHOICES, MAX_N, MAX_PROMPTS, Items, check_count, check_sizes
 from ...core.sampling_params import SamplingParams
+from ...core.service_options import ServiceOptions
 from ..inputs.chat import ChatOptions
 from ..notices import warn_once
 from .errors import ApiError
@@ -240,17 +241,21 @@ class TemplateFields(BaseModel):
     documents: Items[dict[str, Any]] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
-    def chat_options(self) -> ChatOptions:
+    def chat_options(self, defaults: ServiceOptions) -> ChatOptions:
         """Returns the options. As in vLLM, an effort also sets `enable_thinking`, unless the request gives that."""
         thinking = {"enable_thinking": self.reasoning_effort != "none"} if self.reasoning_effort else {}
         variables = {name: value for name in ("documents", "reasoning_effort") if (value := getattr(self, name))}
+        given_format = self.chat_template_content_format
+        server_variables = defaults.default_chat_template_kwargs or {}
         return ChatOptions(
             chat_template=self.chat_template,
-            chat_template_content_format=self.chat_template_content_format,
+            chat_template_content_format=defaults.chat_template_content_format
+            if given_format == "auto"
+            else given_format,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             tools=self.tools or None,
-            chat_template_kwargs=thinking | (self.chat_template_kwargs or {}) | variables,
+            chat_template_kwargs=server_variables | thinking | (self.chat_template_kwargs or {}) | variables,
         )
 
 

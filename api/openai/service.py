@@ -11,7 +11,7 @@ from ...core.limits import MAX_PROMPT_TOKENS, check_count, prompt_too_long
 from ...core.sampling_params import SamplingParams
 from ...core.service_options import ServiceOptions
 from ..engine.frontend import Frontend
-from ..inputs.chat import ChatPrompt, Conversation, render
+from ..inputs.chat import ChatPrompt, Conversation, check_variables, render
 from ..inputs.prompts import Prepared, Prompt, RequestBuilder
 from ..inputs.template_process import TemplateProcess
 from ..notices import warn_once
@@ -31,6 +31,7 @@ class Service:
     """The OpenAI endpoints of one engine. `adapter_changes` is the mapping that `ServedModels` describes."""
 
     def __init__(self, frontend: Frontend, options: ServiceOptions, adapter_changes: MutableMapping[str, str]) -> None:
+        check_variables(options.default_chat_template_kwargs or {}, "default_chat_template_kwargs")
         self.frontend = frontend
         self.options = options
         self.served_models = ServedModels(frontend, options, adapter_changes)
@@ -70,7 +71,8 @@ class Service:
 
     def _render(self, builder: RequestBuilder, messages: Conversation, fields: TemplateFields) -> ChatPrompt:
         tokenizer = builder.tokenizer_info.tokenizer
-        return render(tokenizer, messages, fields.chat_options(), self._templates, self.options.tool_call_parser)
+        chat_options = fields.chat_options(self.options)
+        return render(tokenizer, messages, chat_options, self._templates, self.options.tool_call_parser)
 
     def _reasoning_parser(self, prompt: ChatPrompt) -> str | None:
         """Returns the parser's name. As in vLLM, gpt-oss needs no flag: unparsed, its channels would run together."""

@@ -25,15 +25,18 @@ def identify(options: BatchOptions, resolved: Resolved) -> dict[str, Any]:
 
     Settings that change only the speed are left out, so a job that ran out of memory can resume with a smaller batch.
     """
+    content_format = options.chat_template_content_format
     return {
         **identify_model(resolved),
         "max_model_len": options.max_model_len,
         "served_model_name": options.base_names,
         "lora_modules": sorted(module.name for module in options.lora_modules),
-        # The defaults of the next three are stored as None, so that they match a saved state that lacks the key.
+        # The defaults of the next five are stored as None, so that they match a saved state that lacks the key.
         "batch_invariant": None if options.batch_invariant else False,
         "logprobs_mode": None if options.logprobs_mode == "raw_logprobs" else options.logprobs_mode,
         "enable_auto_tool_choice": options.enable_auto_tool_choice or None,
+        "default_chat_template_kwargs": options.default_chat_template_kwargs or None,
+        "chat_template_content_format": None if content_format == "auto" else content_format,
         **options.model_dump(include={"tool_call_parser", "reasoning_parser"}),
         **options.model_dump(include={"seed", "tensor_parallel_size", "lora_root", "max_lora_rank", "max_logprobs"}),
     }

@@ -13,7 +13,8 @@ import yaml
 from ray.serve.schema import ServeApplicationSchema
 
 from outrider.cli import train
-from outrider.cli.flags import Parser, given_options
+from outrider.cli.flags import given_options
+from outrider.cli.parser import Parser
 from outrider.cli.run_batch import add_arguments
 from outrider.core.service_options import BatchOptions, ServerOptions
 from outrider.core.train_options import TrainOptions

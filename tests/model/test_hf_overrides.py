@@ -7,8 +7,9 @@ import pytest
 
 from outrider import ConfigError, ModelError
 from outrider.api.engine.resolve import resolve
-from outrider.cli.flags import Parser, add_option_flags, given_options
+from outrider.cli.flags import add_option_flags, given_options
 from outrider.cli.main import main
+from outrider.cli.parser import Parser
 from outrider.core.options import EngineOptions
 from outrider.deploy.batch import job
 from outrider.model.hf_config import spec_of_file

@@ -37,12 +37,12 @@ def _cancelled_on_disconnect(app):
 
 
 @contextmanager
-def loopback_server(shared_state=lambda _: {}, deployment="", **args):
-    """Yields a `Server` for the application that `build_app(args)` would deploy.
+def loopback_server(shared_state=lambda _: {}, deployment="", options=None, **args):
+    """Yields a `Server` for the application that `build_app(args)` would deploy, or for ready-made `options`.
 
     Servers with one `shared_state` and one `deployment` are replicas of each other.
     """
-    options = ServerOptions(**{"dtype": "float32", **args})
+    options = options or ServerOptions(**{"dtype": "float32", **args})
     started = Future()
 
     async def serve():

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import io
 import re
+from typing import is_typeddict
 
 from pydantic import BaseModel
 
@@ -40,6 +41,9 @@ def _python():
         yield f"outrider.{name}"
         if issubclass(value, Exception):
             yield from (f"outrider.{name} is a {base.__name__}" for base in value.__mro__[1:-2])
+            continue
+        if is_typeddict(value):
+            yield from (f"{name}: {key}" for key in value.__annotations__)
             continue
         is_model = issubclass(value, BaseModel)
         yield from _fields(name, value) if is_model else _parameters(f"{name}()", value)
