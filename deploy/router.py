@@ -26,6 +26,7 @@ _MAX_MESSAGES = 256
 _MAX_PREFIXES = 4096  # A replica remembers this many hashes, which cover a few hundred prompts.
 _IDLE_SLOT_S = 10.0  # An adapter that has had no request for this long may be evicted to balance the load.
 _MIN_BACKLOG = 64
+_NUM_TRIES = 3
 _RECENT_PER_REPLICA = 16  # An adapter's share of the traffic is taken over this many requests for each replica.
 _HOT_SHARE = 4 / 3  # An adapter is hot if it has this many times its replicas' even share of the traffic.
 
@@ -185,6 +186,7 @@ class Recent:
 
     adapter_share: float  # This part of them had the same adapter.
     has_miss: bool  # One of them had an adapter that no replica held.
+    started_at: float  # The first of them came at this time.
 
 
 def choose(
@@ -219,7 +221,8 @@ def choose(
         return min(calm_holders, key=by_prefix)
     holder = min(holders, key=lambda view: view.load)
     other = min(calm, key=by_victim)
-    has_spare_slot = now - other.victim_used_at > _IDLE_SLOT_S
+    # A pause in all traffic makes no slot spare, since its adapter's requests are likely to resume with the others.
+    has_spare_slot = other.victim_used_at < min(now - _IDLE_SLOT_S, recent.started_at)
     return other if num_needed > len(holders) or holder.has_backlog or has_spare_slot else holder
 
 
@@ -228,7 +231,7 @@ class Chooser:
 
     def __init__(self) -> None:
         self.views: dict[str, ReplicaView] = {}
-        self._recent: deque[str | None] = deque(maxlen=_RECENT_PER_REPLICA)  # These are adapters' names.
+        self._recent: deque[tuple[str | None, float]] = deque()  # These are requests' adapters and times.
         self._num_since_miss = math.inf
 
     def update(self, stats_by_replica: Mapping[str, Mapping[str, Any]]) -> None:
@@ -245,9 +248,10 @@ class Chooser:
         adapter = None if is_base else affinity.model or None
         is_miss = adapter is not None and not any(adapter in view.holdings.adapters for view in views)
         self._num_since_miss = 0 if is_miss else self._num_since_miss + 1
-        self._recent.append(adapter)
+        self._recent.append((adapter, now))
         window = _RECENT_PER_REPLICA * len(self.views)
-        recent = Recent(self._recent.count(adapter) / window, self._num_since_miss < window)
+        share = sum(name == adapter for name, _ in self._recent) / window
+        recent = Recent(share, self._num_since_miss < window, self._recent[0][1])
         chosen = choose(views, adapter, affinity.prefixes, recent, now)
         chosen.holdings.add_prefixes(affinity.prefixes)
         if adapter is not None:
@@ -318,5 +322,5 @@ class AffinityRouter(LeastLoadedRouter):
                 affinity = affinity_of(request, metadata.session_id)
             if affinity is not None:
                 wanted = replicas[self._chooser.assign(affinity, replicas, time.time())]
-        # After a pause Serve probes a replica first, and gives it 0.1 s to answer. The second try gives it 0.2 s.
-        return everyone if wanted is None else [[wanted], [wanted], *everyone]
+        # After a pause Serve probes a replica first, and gives it 0.1 s to answer. Each further try doubles that.
+        return everyone if wanted is None else [[wanted]] * _NUM_TRIES + everyone

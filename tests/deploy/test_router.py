@@ -103,6 +103,14 @@ def test_an_adapter_leaves_a_busy_replica_only_for_a_spare_slot_or_a_backlog(loa
     assert assign(chooser_of(a=stats("xy", load), b=other), model="x") == expected
 
 
+def test_a_burst_after_a_pause_evicts_nothing():
+    chooser = chooser_of(a=stats("xy"), b=stats("pq"))
+    for name in "xpqy":
+        assign(chooser, model=name)
+    chooser.count("a", 5)
+    assert chooser.assign(Affinity("x", ()), chooser.views, NOW + 60) == "a"
+
+
 def test_a_hot_adapter_spreads_although_every_slot_is_in_use():
     chooser = chooser_of(a=stats("xy"), b=stats("pq"))
     for _ in range(60):

@@ -86,8 +86,8 @@ def test_sixteen_adapters_share_two_replicas_of_eight_slots(server, zoo, model):
 @pytest.mark.parametrize("deployment", [INGRESS_NAME, DEPLOYMENT_NAME])
 def test_a_handles_calls_follow_their_adapters(server, deployment):
     handle = serve.get_deployment_handle(deployment, APP)
-    send(server, NAMES, concurrency=1)
-    hit_rate, _ = send(server, NAMES * 2, lambda name: handle.completions.remote(GREEDY | {"model": name}).result())
+    send(server, NAMES * 2, concurrency=1)
+    hit_rate, _ = send(server, NAMES * 4, lambda name: handle.completions.remote(GREEDY | {"model": name}).result())
     assert hit_rate >= 0.9
 
 
