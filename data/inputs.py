@@ -111,7 +111,7 @@ def _prompt(row: Row, builder: RequestBuilder, settings: RowSettings) -> dict[st
     elif text is None:
         raise RequestError("the row has neither a prompt nor a tokenized_prompt", "prompt")
     elif settings.applies_template:
-        token_ids = prompt["prompt_token_ids"]
+        token_ids = _token_ids(prompt["prompt_token_ids"])
     else:
         token_ids = builder.encode(text, add_special_tokens=True)
     tokenization = _Tokenization(**_keys("tokenization_kwargs", row.get("tokenization_kwargs") or {}))

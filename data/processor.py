@@ -74,11 +74,11 @@ class Processor:
         # By default `postprocess` runs in the map actors. On a small machine, its tasks would wait long for a CPU.
         has_own_tasks = bool(self._postprocess_map_kwargs)
 
-        dataset = dataset.map(preprocess_row, fn_args=(self._preprocess,), **self._preprocess_map_kwargs)
+        dataset = dataset.map(partial(preprocess_row, preprocess=self._preprocess), **self._preprocess_map_kwargs)
         # A block goes to one actor, which runs its batches one by one. So each batch must be a block of its own.
         dataset = dataset.repartition(target_num_rows_per_block=config.batch_size, strict=True)
         dataset = dataset.map_batches(
-            EngineStage,  # type: ignore[arg-type]
+            EngineStage,
             batch_size=config.batch_size,
             compute=pool,
             fn_constructor_args=(options, self._settings, group_keeper(), pack if has_own_tasks else finish),
@@ -86,7 +86,7 @@ class Processor:
             runtime_env=config.runtime_env,
         )
         if has_own_tasks:
-            dataset = dataset.map(postprocess_packed, fn_args=(finish,), **self._postprocess_map_kwargs)
+            dataset = dataset.map(partial(postprocess_packed, finish=finish), **self._postprocess_map_kwargs)
         return dataset
 
     def log_input_column_names(self) -> None:

@@ -289,7 +289,7 @@ class AffinityRouter(LeastLoadedRouter):
     """Chooses an engine by a request's adapter and prompt. Of an HTTP request, a proxy's router sees neither."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._chooser = Chooser()
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:

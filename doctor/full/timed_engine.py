@@ -84,7 +84,7 @@ class TimedEngine(LocalWorkers):
         self._draft_spec = draft
         self._config = config = _engine_config(stage, target, draft)
         self._models = [model for model in (config.target, config.draft) if model is not None]
-        self._limits = capacity.step_limits(config, stage.device.type)
+        self._step_limits = capacity.step_limits(config, stage.device.type)
         self._steps = [Step()]
         self._skips_prompts = False
         weights = sum(model.model_bytes(1) for model in self._models)
@@ -107,9 +107,9 @@ class TimedEngine(LocalWorkers):
         if self._stage.setup.capability is None:
             return capacity.size_cpu_pools(self._config)
         started = time.perf_counter()
-        working = profiling.target_working_bytes(self.target, self._limits)
+        working = profiling.target_working_bytes(self.target, self._step_limits)
         if self.draft is not None:
-            working += profiling.draft_working_bytes(self.draft, self._limits)
+            working += profiling.draft_working_bytes(self.draft, self._step_limits)
         self._stage.measure("start-up", working_gib=working / 2**30, profiling_s=time.perf_counter() - started)
         layouts = [model.cache_layout() for model in self._models]
         gpu = capacity.GpuLoad("this GPU", self._available_bytes(), working, layouts)
@@ -117,7 +117,7 @@ class TimedEngine(LocalWorkers):
 
     def _allocate(self, sizes: PoolSizes) -> None:
         started = time.perf_counter()
-        self.allocate_caches(sizes, self._limits)
+        self.allocate_caches(sizes, self._step_limits)
         self._stage.measure(
             "start-up",
             pool_tokens=sizes.num_blocks * BLOCK_SIZE,
@@ -182,4 +182,4 @@ class TimedEngine(LocalWorkers):
         """Runs and returns the steps of one prompt, up to its first token."""
         self._skips_prompts = False
         prompt = tuple(index % self._target_spec.vocab_size for index in range(length))
-        return self._run([Request(0, prompt, Sampling(), Stopping(1))], self._limits.num_tokens)
+        return self._run([Request(0, prompt, Sampling(), Stopping(1))], self._step_limits.num_tokens)

@@ -221,7 +221,7 @@ class CombinedProposer:
         proposals = {}
         for scheduled, guesses in batch.items():
             if tokens := [token.scored for token in guesses.chain[: lengths.get(guesses, 0)]]:
-                sources = tuple(guess.source for guess in (*tokens, *guesses.siblings))
+                sources = (*(token.source for token in tokens), *(guess.source for guess in guesses.siblings))
                 siblings = tuple(guess.sibling for guess in guesses.siblings)
                 proposals[scheduled] = Proposal(tuple(t.token_id for t in tokens), sources, siblings=siblings)
         return _with_draft_read(proposals, step)

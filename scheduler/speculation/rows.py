@@ -24,7 +24,7 @@ def choose_rows(batch: list[Guesses], costs: StepCosts, tile_rows: int) -> list[
     siblings: list[Row] = [(sibling.survival, guesses, sibling) for guesses in batch for sibling in guesses.siblings]
     siblings = _paying(siblings, costs)[:MAX_SIBLINGS]
     counts: Counter[Guesses] = Counter()
-    tile = []
+    tile: list[Row] = []
     for row in _paying(tokens + siblings, costs):
         counts[guesses := row[1]] += 1
         if counts[guesses] <= guesses.limit and len(tile) < room:
