@@ -15,6 +15,7 @@ MAX_N = 128
 MAX_CHOICES = 8192
 MAX_PROMPT_TOKENS = 2**24  # This is the sum over all choices, because each holds a copy of its prompt.
 MAX_SALT_CHARACTERS = 1024
+MAX_MESSAGES = 2**14
 MAX_PAST_CALLS = 2**14
 MAX_SANITIZED_TOKENS = 2**14  # Each takes several calls of the tokenizer.
 
@@ -24,7 +25,7 @@ _MAX_ENTRIES = {
     "bad_words": 1024,
     "logit_bias": 2**15,
     "logprob_token_ids": 128,
-    "messages": 2**14,
+    "messages": MAX_MESSAGES,
 }
 _MAX_ENTRY_CHARACTERS = {"stop": 4096, "bad_words": 256}
 

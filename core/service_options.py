@@ -130,6 +130,12 @@ class ServerOptions(ServiceOptions):
     """Switch on /inference/v1/generate, which takes and returns token ids. The name is vLLM's."""
     server_dev_mode: bool = False
     """Switch on /pause, /sleep, /server_info and the other routes for trainers, as VLLM_SERVER_DEV_MODE=1 does."""
+    enable_responses_api_store: bool = False
+    """Store what /v1/responses answers, for all replicas to read, as VLLM_ENABLE_RESPONSES_API_STORE=1 does."""
+    max_stored_responses: int = Field(default=4096, ge=1)
+    """How many of the newest responses enable_responses_api_store keeps."""
+    max_stored_response_bytes: int = Field(default=2**28, ge=1)
+    """How much memory the stored responses and their inputs may take together, on Ray's head."""
     disable_log_requests: bool = False
     """Do not log a line for each request."""
     log_prompts: bool = False
@@ -186,6 +192,11 @@ class ServerOptions(ServiceOptions):
             self.allow_runtime_lora_updating = True
         if os.environ.get("VLLM_SERVER_DEV_MODE", "").lower() in _TRUE:
             self.server_dev_mode = True
+        if os.environ.get("VLLM_ENABLE_RESPONSES_API_STORE", "").lower() in _TRUE:
+            self.enable_responses_api_store = True
+        for name in ("max_stored_responses", "max_stored_response_bytes"):
+            if name in self.model_fields_set and not self.enable_responses_api_store:
+                raise ValueError(f"{name} needs enable_responses_api_store")
         if self.allow_runtime_lora_updating and self.lora_root is None:
             raise ValueError("loading adapters at run time needs lora_root, the only place they may be read from")
         if "max_recorded_answers" in self.model_fields_set and self.record_answers is None:

@@ -12,6 +12,8 @@ from ..api.engine.resolve import resolve
 from ..api.engine.versions import ModelVersion
 from ..api.openai.service import Service
 from ..api.recording.recorder import Recorder
+from ..api.responses.background import BackgroundRuns
+from ..api.responses.store import ResponseStore
 from ..core.service_options import ServerOptions
 from .admission import Admission
 from .first_model import FirstModel
@@ -54,11 +56,15 @@ async def running_app(
         admission = Admission(service, options, engine_name, shared_state("metrics"), log, recorder)
         if recorder is not None:
             recorder.start()
-        background_task = asyncio.gather(
-            admission.run_background_loop(), service.served_models.follow_changes(), return_exceptions=True
-        )
+        loops = [admission.run_background_loop(), service.served_models.follow_changes()]
+        background_runs = None
+        if options.enable_responses_api_store:
+            limits = (options.max_stored_responses, options.max_stored_response_bytes)
+            background_runs = BackgroundRuns(ResponseStore(shared_state, engine_name, *limits))
+            loops.append(background_runs.watch())
+        background_task = asyncio.gather(*loops, return_exceptions=True)
         try:
-            yield build_routes(service, admission, options, peers), admission
+            yield build_routes(service, admission, options, peers, background_runs), admission
         finally:
             background_task.cancel()
             with suppress(asyncio.CancelledError):

@@ -11,9 +11,17 @@ from starlette.types import Message, Send
 
 from ..api.anthropic import errors as anthropic_errors
 from ..api.openai.errors import RETRY_AFTER_S, ApiError
+from ..api.responses import errors as responses_errors
+from ..api.responses.errors import RESPONSES_ROUTE
 
 MESSAGES_ROUTE = "/v1/messages"
-GENERATION_ROUTES = ("/v1/completions", "/v1/chat/completions", "/inference/v1/generate", MESSAGES_ROUTE)
+GENERATION_ROUTES = (
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/inference/v1/generate",
+    RESPONSES_ROUTE,
+    MESSAGES_ROUTE,
+)
 REPLICA_LOST = ApiError(503, "the replica that had this request was lost; send the request again")
 END_OF_STREAM = "data: [DONE]\n\n"
 
@@ -48,6 +56,7 @@ _FORMATS: dict[str, WireFormat] = {
     MESSAGES_ROUTE: WireFormat(
         anthropic_errors.error_body, lambda error, _: anthropic_errors.error_body(error), names_events=True
     ),
+    RESPONSES_ROUTE: WireFormat(ApiError.body, responses_errors.error_event, names_events=True),
 }
 
 

@@ -55,8 +55,11 @@ def _content_text(content: Any) -> str:
 
 def _pieces(fields: Mapping[str, Any]) -> Iterator[str]:
     """Yields a request's prompt in parts: a chat's messages, a text, or token ids written as text."""
-    if isinstance(messages := fields.get("messages"), list | tuple):
-        if system := fields.get("system"):
+    messages = fields.get("messages", fields.get("input"))  # The second is the Responses API's.
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if isinstance(messages, list | tuple):
+        if system := fields.get("system") or fields.get("instructions"):
             yield f"system:{_content_text(system)}"
         for message in messages[:_MAX_MESSAGES]:
             is_object = isinstance(message, Mapping)
@@ -93,7 +96,7 @@ def affinity_of(request: Any, session_id: str = "") -> Affinity | None:
     """Reads a request's fields, or a pydantic object. It never raises, since refusing a request is a replica's job."""
     try:
         fields = request if isinstance(request, Mapping) else request.model_dump(exclude_unset=True)
-        if not any(name in fields for name in ("messages", "prompt", "token_ids")):
+        if not any(name in fields for name in ("messages", "input", "prompt", "token_ids")):
             return None
         model = str(fields.get("model") or "")[:4096]
         # The prefix cache keeps adapters and salts apart, and so do these hashes.

@@ -15,6 +15,7 @@ from ..api.openai import protocol
 from ..api.openai.errors import ApiError, invalid_body, to_api_error
 from ..api.openai.generate import GENERATE_ROUTE, GenerateBody, reported_version
 from ..api.openai.service import Service
+from ..api.responses.background import BackgroundRuns
 from ..core.errors import OutriderError
 from ..core.service_options import ServerOptions
 from ..core.versions import installed_version
@@ -26,6 +27,7 @@ from .generation import HAS_REACHED_ROUTE, Generation
 from .middleware import RequestMiddleware
 from .peers import Peers
 from .replies import GENERATION_ROUTES, error_response, json_response
+from .responses_routes import add_responses_routes
 
 # In the OpenAPI schema this replaces FastAPI's 422, which the server never sends.
 _ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
@@ -45,7 +47,13 @@ def _api_error(error: Exception) -> ApiError:
     return to_api_error(error)
 
 
-def build_routes(service: Service, admission: Admission, options: ServerOptions, peers: Peers | None = None) -> FastAPI:
+def build_routes(
+    service: Service,
+    admission: Admission,
+    options: ServerOptions,
+    peers: Peers | None = None,
+    background_runs: BackgroundRuns | None = None,
+) -> FastAPI:
     def refuse(scope: Scope, error: Exception) -> Response:
         """Answers a request that failed, and logs a generation request that did not get as far as its route."""
         response = error_response(scope["path"], _api_error(error))
@@ -76,6 +84,7 @@ def build_routes(service: Service, admission: Admission, options: ServerOptions,
         return await generation.answer("/v1/chat/completions", body, request)
 
     add_anthropic_routes(app, service, generation)
+    add_responses_routes(app, generation, background_runs)
 
     if options.enable_scale_out:
 

@@ -48,6 +48,9 @@ class ChoiceWriter:
     def num_tokens(self, sample: CompletionOutput) -> int:
         return len(sample.token_ids)
 
+    def count_tokens(self, text: str) -> int:
+        return len(self._tokenizer.encode(text, add_special_tokens=False))
+
     def top_level(self, output: RequestOutput) -> dict[str, Any]:
         """Returns the fields that stand beside `choices` in a whole response, or in a stream's first chunk."""
         return {}

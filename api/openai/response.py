@@ -67,6 +67,10 @@ class ResponseBuilder:
         """Returns the digest of the adapter that wrote a prompt's output, or None for the base model."""
         return self._handle.streams[number].adapter_digest
 
+    def count_tokens(self, text: str) -> int:
+        """Returns the length of a text under the tokenizer of the request's model or adapter."""
+        return self._writer.count_tokens(text)
+
     def _choices(self, number: int) -> list[dict[str, Any]]:
         output = self.outputs[number]
         first = number * len(output.outputs)

@@ -13,10 +13,12 @@ from ...api.engine.launch import launch
 from ...api.engine.resolve import Resolved
 from ...api.engine.versions import ModelVersion
 from ...api.openai.errors import ApiError
-from ...api.openai.protocol import ChatBody, CompletionBody
 from ...api.openai.service import Service
+from ...api.responses.protocol import ResponsesBody
+from ...api.responses.writer import ResponseWriter
 from ...core.errors import EngineError, OutriderError
 from ...core.service_options import BatchOptions
+from .formats import LineBody
 
 logger = logging.getLogger(__name__)
 
@@ -83,8 +85,10 @@ class EnginePool:
             return False
         return True
 
-    async def answer(self, body: CompletionBody | ChatBody) -> dict[str, Any]:
+    async def answer(self, body: LineBody) -> dict[str, Any]:
         async def answer_on(service: Service) -> dict[str, Any]:
+            if isinstance(body, ResponsesBody):
+                return await ResponseWriter(body).whole(await service.prepare(body.as_chat()), None)
             return await (await service.prepare(body)).whole()
 
         return await self._on_an_engine(answer_on)

@@ -7,9 +7,11 @@ from urllib.parse import unquote
 
 from ...api.openai.errors import ApiError
 from ...api.openai.protocol import ChatBody, CompletionBody
+from ...api.responses.protocol import ResponsesBody
 from ...core.errors import name_some
 
 CustomId = str | int | float
+LineBody = ChatBody | CompletionBody | ResponsesBody
 
 _ID_KEYS = ("custom_id", "recordId")  # The second is Bedrock's.
 # The last three keys are Bedrock's, Anthropic's and Vertex's. They hold a request in the fields of the model's maker.
@@ -17,6 +19,7 @@ _BODY_KEYS = ("body", "modelInput", "params", "request")
 _LABELS = ("metadata", "service_tier")  # These fields of a maker's request do not change the answer.
 # Providers differ in what precedes the endpoint. Mistral's agents and fill-in-the-middle are other endpoints.
 _ENDPOINT = re.compile(r"(?:^|/)(?P<chat>chat/)?(?<!agents/)(?<!fim/)completions/*$")
+_RESPONSES = re.compile(r"(?:^|/)responses/*$")
 _DEPLOYMENT = re.compile(r"(?:^|/)deployments/([^/]+)/")
 _SYNONYMS = {"random_seed": "seed", "max_gen_len": "max_tokens", "stop_sequences": "stop"}
 # These fields of other providers would change the answer, unless they are empty or false.
@@ -53,10 +56,13 @@ def read_deployment(fields: dict[str, Any]) -> str | None:
     return unquote(found[1]) if found else None
 
 
-def _body_type(fields: dict[str, Any], body: dict[str, Any]) -> type[ChatBody | CompletionBody]:
+def _body_type(fields: dict[str, Any], body: dict[str, Any]) -> type[LineBody]:
     if path := _path(fields):
+        if _RESPONSES.search(path):
+            return ResponsesBody
         if (endpoint := _ENDPOINT.search(path)) is None:
-            raise ApiError(400, f"url must be /v1/chat/completions or /v1/completions, not {path[:200]!r}", "url")
+            routes = "/v1/chat/completions, /v1/completions or /v1/responses"
+            raise ApiError(400, f"url must be {routes}, not {path[:200]!r}", "url")
         return ChatBody if endpoint["chat"] else CompletionBody
     if ("messages" in body) == ("prompt" in body):
         found = name_some((name[:64] for name in body), 8) or "no field"
@@ -90,7 +96,7 @@ def _in_openais_fields(body: dict[str, Any], is_anthropics: bool) -> dict[str, A
     return body
 
 
-def read_request(fields: dict[str, Any]) -> ChatBody | CompletionBody:
+def read_request(fields: dict[str, Any]) -> LineBody:
     """Returns the line's request, or raises the error that goes into its output line."""
     if (method := str(fields.get("method") or "POST")).strip().upper() != "POST":
         raise ApiError(400, f"method must be POST, not {method[:64]!r}", "method")
@@ -106,4 +112,7 @@ def read_request(fields: dict[str, Any]) -> ChatBody | CompletionBody:
         raise ApiError(400, f"{unknown[0][:64]} is not supported in {key}", unknown[0][:64])
     if request.stream:
         raise ApiError(400, "a batch cannot be streamed", "stream")
+    for name in ("previous_response_id", "background") if isinstance(request, ResponsesBody) else ():
+        if getattr(request, name):
+            raise ApiError(400, f"{name} is not supported in a batch, which stores no responses", name)
     return request

@@ -14,9 +14,8 @@ from typing import Any, cast
 from ...api import storage
 from ...api.openai.errors import ApiError
 from ...api.openai.json_size import json_excess
-from ...api.openai.protocol import ChatBody, CompletionBody
 from ...core.errors import ConfigError
-from .formats import CustomId, read_id, read_request
+from .formats import CustomId, LineBody, read_id, read_request
 from .locations import open_to_read
 
 MAX_LINE_CHARACTERS = 2**24
@@ -35,7 +34,7 @@ class Line:
     fields: dict[str, Any] | None = None
     error: str | None = None
 
-    def body(self) -> ChatBody | CompletionBody:
+    def body(self) -> LineBody:
         """Returns the line's request, or raises the error that goes into its output line."""
         if self.fields is None or self.error is not None:
             raise ApiError(400, str(self.error))

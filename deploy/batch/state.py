@@ -61,8 +61,10 @@ class Totals:
         if answer["error"] is not None:
             self.num_failed += 1
         else:
-            self.prompt_tokens += answer["response"]["body"]["usage"]["prompt_tokens"]
-            self.completion_tokens += answer["response"]["body"]["usage"]["completion_tokens"]
+            usage = answer["response"]["body"]["usage"]
+            is_response = "input_tokens" in usage  # The Responses API has its own names.
+            self.prompt_tokens += usage["input_tokens" if is_response else "prompt_tokens"]
+            self.completion_tokens += usage["output_tokens" if is_response else "completion_tokens"]
 
 
 class BatchOutput:

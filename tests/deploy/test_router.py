@@ -170,3 +170,12 @@ def test_routers_that_learn_late_settle_on_one_slot_for_each_adapter(num_replica
             router, name = open_requests.popleft()
             router.count(name, -1)
     assert min(sum(hits[600:1200]), sum(hits[1800:])) >= 0.97 * 600
+
+
+def test_a_request_to_the_responses_route_goes_where_its_chat_would():
+    rules = "Answer in one sentence. " * 8
+    user = {"role": "user", "content": "Dogs?"}
+    expected = affinity_of({"model": "a", "messages": [{"role": "system", "content": rules}, user]})
+    assert expected.prefixes
+    for given in ("Dogs?", [user]):
+        assert affinity_of({"model": "a", "instructions": rules, "input": given}) == expected

@@ -39,6 +39,7 @@ def server(proxy, zoo, model, tmp_path_factory):
         shutil.copytree(zoo.adapter(model, seed), root / name)
     args = {"lora_root": str(root), "allow_runtime_lora_updating": True, "max_loras": 8, "max_num_seqs": 8}
     args |= {"served_model_name": "base", "num_replicas": 2, "api_key": KEY, "server_dev_mode": True}
+    args |= {"enable_responses_api_store": True}
     with deployed(proxy, APP, model=str(model), **args) as server:
         eventually(lambda: len(server.engines()) == 2)
         yield server
@@ -166,6 +167,29 @@ def test_a_client_that_leaves_ends_its_request(server, stream):
     eventually(lambda: num_open(server) == 4)
     connection.close()
     eventually(lambda: not num_open(server), 20)
+
+
+def test_both_replicas_serve_and_cancel_a_stored_response(server):
+    responses = server.client.responses
+    with responses.create(model="a1", input="w10 w11", max_output_tokens=6, temperature=0, stream=True) as stream:
+        opening = list(stream)[-1].response
+    completion = server.client.chat.completions.create(model="a1", **HELLO)
+    assert opening.output_text == completion.choices[0].message.content
+
+    def go_on(name):
+        return responses.create(model=name, input="w12", max_output_tokens=1, previous_response_id=opening.id)
+
+    before = by_engine(server, "generation_tokens_total")
+    # One replica has slots for only half of these adapters, so both are asked.
+    with ThreadPoolExecutor(8) as threads:
+        [length] = {response.usage.input_tokens for response in threads.map(go_on, NAMES)}
+    assert length > opening.usage.total_tokens
+    eventually(lambda: not before.items() & by_engine(server, "generation_tokens_total").items())
+    running = responses.create(input="w10", background=True, extra_body={"ignore_eos": True})
+    eventually(lambda: num_open(server) == 1)
+    assert responses.cancel(running.id).status == "cancelled"
+    eventually(lambda: num_open(server) == 0)
+    assert responses.retrieve(running.id).status == "cancelled"
 
 
 def test_a_handle_takes_dicts_and_objects_and_raises_outriders_errors(server, model):

@@ -8,6 +8,7 @@ VALID_BODIES = {
     "/v1/completions": {"prompt": "abc"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "abc"}], "max_tokens": 16},
     "/v1/messages": {"messages": [{"role": "user", "content": "abc"}], "max_tokens": 16},
+    "/v1/responses": {"input": "abc", "max_output_tokens": 16},
     "/tokenize": {"prompt": "abc"},
 }
 

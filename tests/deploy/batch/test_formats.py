@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from openai.types.responses import Response
+
 from support.batches import answers, as_text
 
 SETTINGS = {"max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
@@ -69,6 +71,17 @@ def test_a_line_with_a_plain_meaning_gets_the_answer_of_openais_form(run, zoo, t
     assert contents[: len(pairs)] == contents[len(pairs) :]
 
 
+def test_a_line_for_the_responses_route_gets_the_text_of_its_chat(run):
+    settings = {"seed": 3, "ignore_eos": True}
+    chat = {"messages": [{"role": "user", "content": "w5"}], "max_tokens": 4, **settings}
+    asked = {"input": "w5", "max_output_tokens": 4, **settings}
+    lines = [{"body": chat}, *({"url": url, "body": asked} for url in ("/v1/responses", "/openai/responses?v=1"))]
+    completion, *responses = (result["response"]["body"] for result in answer(run, lines))
+    for response in map(Response.model_validate, responses):
+        assert response.output_text == completion["choices"][0]["message"]["content"] != ""
+        assert response.usage.total_tokens == completion["usage"]["total_tokens"]
+
+
 def test_an_id_comes_back_as_it_was_written(run):
     ids = [0, 7, "7", 2**70, 1.5]
     lines = [*({"custom_id": name, "body": TEXT} for name in ids), {"custom_id": None, "recordId": "r", "body": TEXT}]
@@ -79,7 +92,9 @@ def test_an_id_comes_back_as_it_was_written(run):
 def test_a_line_without_a_plain_meaning_is_refused_by_name(run):
     refused = [
         ("/v1/embeddings", {"url": "/v1/embeddings", "body": {"input": "w5"}}),
-        ("/v1/responses", {"url": "/v1/responses", "body": {"input": "w5"}}),
+        ("background", {"url": "/v1/responses", "body": {"input": "w5", "background": True}}),
+        ("previous_response_id", {"url": "/v1/responses", "body": {"input": "w5", "previous_response_id": "r"}}),
+        ("web_search", {"url": "/v1/responses", "body": {"input": "w5", "tools": [{"type": "web_search"}]}}),
         ("/v1/agents/completions", {"url": "/v1/agents/completions", "body": CHAT}),
         ("/v1/fim/completions", {"url": "/v1/fim/completions", "body": TEXT}),
         ("http://[", {"url": "http://[", "body": TEXT}),
