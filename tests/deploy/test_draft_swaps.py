@@ -208,6 +208,7 @@ def test_a_swap_reaches_the_running_streams_of_both_replicas(proxy, zoo, tmp_pat
     exact = exact_draft(target, adapter)
     folder = put(tmp_path / "a", adapter, zoo.model(seed=8))
     args = {"lora_root": str(tmp_path), "allow_runtime_lora_updating": True, "num_replicas": 2, "max_num_seqs": 4}
+    args["num_ingress_replicas"] = 0  # Routing by adapter would keep so few streams on one replica.
     args |= with_a_poor_shared_draft(zoo)
     args["speculative_config"]["model"] = str(zoo.model(seed=7, max_position_embeddings=8192))
     with deployed(proxy, "swap", model=str(target), **args) as server:
@@ -216,7 +217,7 @@ def test_a_swap_reaches_the_running_streams_of_both_replicas(proxy, zoo, tmp_pat
         streams = []
         texts = []
         while not all(own_tokens(server, "draft", "a", engine=engine) for engine in engines):
-            if len(streams) < 6:  # An adapter spreads to the second replica once the first is busy.
+            if len(streams) < 4:
                 streams.append(server.events(**body, max_tokens=8000))
                 texts.append([])
             for stream, text in zip(streams, texts, strict=True):
