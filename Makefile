@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 REAL_MODEL_TESTS := tests/api/test_real_model.py tests/api/test_real_tool_calls.py
 KERNEL_TESTS := tests/model/kernels/test_kernels.py tests/api/test_same_text.py tests/api/test_reference_text.py
 
-.PHONY: demo grpo test quick-tests test-all gpu-wheels doctor test-gpu test-oldest chaos soak scale dist lint
+.PHONY: demo grpo test quick-tests test-all gpu-wheels doctor test-gpu test-oldest chaos soak scale dist lint prometheus
 
 demo: $(VENV)/.installed
 	$(BIN)/outrider generate "$(PROMPT)"
@@ -31,11 +31,18 @@ quick-tests: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow"
 
 # A real model's threads wait for each other, so its tests crawl beside any others.
-test-all: lint
+test-all: lint prometheus
 	$(PYTEST) $(addprefix --ignore ,$(REAL_MODEL_TESTS))
 	$(BIN)/pytest $(REAL_MODEL_TESTS)
 	OUTRIDER_KERNELS=avx2 $(PYTEST) $(KERNEL_TESTS)
 	OUTRIDER_KERNELS=reference $(PYTEST) $(KERNEL_TESTS)
+
+# The tests of the dashboards and the alerts skip without these programs. Debian's package has both, and is only
+# unpacked. conda-forge's may lack promtool.
+prometheus:
+	-command -v prometheus || ls build/prometheus/bin/prometheus || { mkdir -p build/deb && cd build/deb && \
+		apt-get download prometheus && dpkg -x prometheus_*.deb . && mv usr ../prometheus; } || \
+		$$(command -v micromamba || echo conda) create --yes --prefix "$(CURDIR)/build/prometheus" -c conda-forge prometheus
 
 # The small wheels that a stock PyTorch image lacks, for a GPU machine without a network. WHEEL_PYTHON is its Python.
 gpu-wheels:

@@ -140,6 +140,8 @@ class ServerOptions(ServiceOptions):
     """Do not log a line for each request."""
     log_prompts: bool = False
     """Include the prompt in that line."""
+    max_adapter_labels: int = Field(default=128, ge=0)
+    """How many adapters have vllm:adapter_* series of their own on each replica. Any others are counted together."""
     record_answers: str | None = Field(default=None, min_length=1)
     """Store a sample of users' prompts and answers in this folder or S3 prefix, to train drafts on (default: off)."""
     max_recorded_answers: int = Field(default=4096, ge=1)

@@ -8,6 +8,8 @@ from itertools import zip_longest
 PREDICTION = "prediction"
 GRAMMAR = "grammar"
 
+OTHER_ADAPTERS = "(other)"  # Where counts by adapter are bounded, this name takes the adapters beyond the bound.
+
 
 @dataclass(frozen=True, slots=True)
 class SourceStats:
@@ -118,6 +120,8 @@ class EngineStats:
     num_computed_prompt_tokens: int = 0  # The target ran this many, for all samples and after preemptions too.
     lora_cache_queries: int = 0  # Both count requests with an adapter. A hit found it in a slot on arrival.
     lora_cache_hits: int = 0
+    lora_loads_by_adapter: Counter[str] = field(default_factory=Counter)  # Both are about the slots on the device.
+    lora_evictions_by_adapter: Counter[str] = field(default_factory=Counter)
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
     decode_times: StepTimes = field(default_factory=StepTimes)  # This covers the steps that read no prompt.
     prefill_times: StepTimes = field(default_factory=StepTimes)  # This covers all other steps.
@@ -125,6 +129,8 @@ class EngineStats:
     num_running: int = 0
     num_waiting: int = 0
     kv_cache_usage: float = 0.0  # Sequences hold this share of the target's fullest pool.
+    num_kv_blocks: int = 0  # Each pool for full attention has this many, of `block_size` tokens.
+    block_size: int = 0
     speculation_by_adapter: dict[str, SpeculationStats] = field(default_factory=dict)  # "" names the base model.
 
     # The rest is about fine-tunes' own drafts.

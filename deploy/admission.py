@@ -8,24 +8,37 @@ from collections.abc import AsyncIterator, MutableMapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from ..api.openai.errors import ApiError, to_api_error
+from ..api.openai.errors import ApiError
 from ..api.openai.protocol import ChatBody, CompletionBody
 from ..api.openai.response import ResponseBuilder
 from ..api.openai.service import Service
+from ..api.outputs import RequestOutput
 from ..api.recording.recorder import Recorder
 from ..api.timed_calls import TimedCalls
-from ..core.errors import EngineError, StorageError
+from ..core.errors import AdapterError, EngineError, StorageError
 from ..core.heaps import trim_heaps
 from ..core.service_options import ServerOptions
+from .adapter_metrics import BASE_MODEL, UNKNOWN_MODEL, AdapterMetrics, adapter_exposition
 from .logs import RequestLog
 from .metrics import Metrics, merge
+from .outcome import CLIENT_GONE, Ending, ServedBy
 from .router import Holdings
 
 logger = logging.getLogger(__name__)
 
-_CLIENT_GONE = 499  # This is nginx's status for a request whose client disconnected.
 _PUBLISH_EVERY_S = 1.0
 _STALE_AFTER_S = 30.0  # Published metrics expire, because a killed replica cannot delete its own.
+
+
+def _shortened(model: str | None) -> str | None:
+    """Cuts the name that a client sent to a length that suits a log line."""
+    return model and model[:256]
+
+
+def _exposition(entries: list[dict[str, Any]]) -> bytes:
+    """Writes the body of /metrics. During a rollout, an older release's entry has no counts by adapter."""
+    by_adapter = adapter_exposition(entry["adapters"] for entry in entries if "adapters" in entry)
+    return merge(entry["text"] for entry in entries) + by_adapter
 
 
 class Admission:
@@ -53,6 +66,8 @@ class Admission:
         self._calls = TimedCalls("the replicas' metrics")
         num_slots = options.max_loras if options.enable_lora else 0
         self.metrics = Metrics(options.base_names[0], engine, num_slots)
+        initial = [module.name for module in options.lora_modules]
+        self._adapter_metrics = AdapterMetrics(options.base_names[0], engine, options.max_adapter_labels, initial)
         self.holdings = Holdings(num_slots)
         self.num_sequences = 0  # This many ran or waited in the engine when its statistics were last read.
         self._num_open_prompts = 0  # A completion request may hold many prompts, and each one counts.
@@ -76,7 +91,7 @@ class Admission:
         """Checks and prepares a request, and counts it as open within the context. A full queue raises a 429."""
         started = time.monotonic()
         response = None
-        status = 200
+        ending = Ending()
         is_full = self.room <= 0
         num_prompts = len(body.prompts()) if isinstance(body, CompletionBody) else 1
         self._num_open_prompts += 0 if is_full else num_prompts
@@ -90,9 +105,11 @@ class Admission:
             response.on_prompt_end = self._end_prompt
             yield response
         except BaseException as error:
-            status = to_api_error(error).status if isinstance(error, Exception) else _CLIENT_GONE
-            if isinstance(error, StorageError):
+            ending = Ending.of(error, response)
+            if isinstance(error, StorageError):  # While the storage is away, an invented name gets this error too.
                 self.metrics.count_storage_failure()
+            elif isinstance(error, AdapterError) and response is None and body.model:
+                ending.has_files = await self._service.served_models.has_files(body.model)
             raise
         finally:
             self._num_open_prompts -= 0 if is_full else num_prompts - (response.num_finished if response else 0)
@@ -102,33 +119,77 @@ class Admission:
                 if self._recorder is not None:
                     for number, output in response.outputs.items():
                         self._recorder.add(response.prepared[number], output, response.adapter_digest(number))
-                if status == _CLIENT_GONE:
-                    self.metrics.count_finish("abort", (len(response.prepared) - response.num_finished) * body.n)
-            if not self._options.disable_log_requests:
-                self._log(route, body, response, status, time.monotonic() - started)
+            self._record(route, body, response, ending, time.monotonic() - started)
 
-    def _log(
-        self, route: str, body: CompletionBody | ChatBody, response: ResponseBuilder | None, status: int, seconds: float
+    def observe(self, previous: RequestOutput | None, output: RequestOutput) -> None:
+        """Records a request's new output in the metrics."""
+        self.metrics.observe(previous, output)
+        self._adapter_metrics.observe(previous, output)
+
+    def _served_by(self, model: str | None, has_files: bool = False) -> ServedBy:
+        """Looks up the `model` of a request that was refused before it got an adapter."""
+        if not model or model in self._options.base_names:
+            return ServedBy(BASE_MODEL)
+        if registration := self._service.served_models.last_seen(model):
+            return ServedBy(model, model, registration.digest)
+        return ServedBy(model, model) if has_files else ServedBy(UNKNOWN_MODEL)
+
+    def _record(
+        self,
+        route: str,
+        body: CompletionBody | ChatBody,
+        response: ResponseBuilder | None,
+        ending: Ending,
+        seconds: float,
     ) -> None:
-        line: dict[str, Any] = {}
-        if response is not None:
+        """Counts and logs a request that has ended."""
+        num_aborted = 0
+        if response is None:
+            served_by = self._served_by(body.model, ending.has_files)
+            if (
+                served_by.label == UNKNOWN_MODEL and ending.status < 500
+            ):  # No adapter has failed, so none may be blamed.
+                ending = Ending.of_status(ending.status)
+        else:
+            served_by = ServedBy.of(response)
+            for number, output in response.outputs.items():
+                if output.finished:
+                    self.metrics.observe_params(response.prepared[number].request)
+            if ending.status == CLIENT_GONE:
+                num_aborted = (len(response.prepared) - response.num_finished) * body.n
+                self.metrics.count_finish("abort", num_aborted)
+        self._adapter_metrics.count_request(served_by.label, ending.cause, num_aborted)
+        if self._options.disable_log_requests:
+            return
+        line = served_by.log_fields() | ending.log_fields()
+        if response is None:
+            line["id"] = body.request_id
+        else:
             usage = response.usage()
             outputs = response.outputs.values()
             line |= {"id": response.id, **{key: usage[key] for key in ("prompt_tokens", "completion_tokens")}}
             line["finish_reasons"] = [sample.finish_reason for output in outputs for sample in output.outputs]
         if self._options.log_prompts:
             line["prompt"] = body.messages if isinstance(body, ChatBody) else body.prompt
-        self._request_log.write(route, status, seconds, self._engine, body.model and body.model[:256], **line)
+        self._request_log.write(route, ending.status, seconds, self._engine, _shortened(body.model), **line)
 
-    def log_refusal(self, route: str, status: int) -> None:
-        """Logs a request that was refused for its key or the form of its body, and so never came to `admit`."""
+    def record_refusal(self, route: str, status: int, model: str | None = None) -> None:
+        """Counts and logs a request that was refused for its key or its body, and so never came to `admit`."""
+        served_by = ServedBy(UNKNOWN_MODEL) if model is None else self._served_by(model)
+        ending = Ending.of_status(status)
+        self._adapter_metrics.count_request(served_by.label, ending.cause)
         if not self._options.disable_log_requests:
-            self._request_log.write(route, status, 0, self._engine)
+            line = served_by.log_fields() | ending.log_fields()
+            self._request_log.write(route, status, 0, self._engine, _shortened(model), **line)
 
     async def check_health(self) -> None:
         """Raises EngineError if the engine has stopped. The scheduler answers during steps, so a busy engine passes."""
         frontend = self._service.frontend
         await frontend.ask(frontend.stats())
+
+    def _entry(self) -> dict[str, Any]:
+        """Returns this replica's metrics as it publishes them."""
+        return {"time": time.time(), "text": self.metrics.text(), "adapters": self._adapter_metrics.snapshot()}
 
     async def _refresh(self) -> None:
         """Reads the engine's statistics into the metrics, and publishes them."""
@@ -140,9 +201,11 @@ class Admission:
             running = [response.model for response in adapted if response.outputs]
             waiting = [response.model for response in adapted if not response.outputs]
             self.metrics.update(stats, running, waiting)
+            self.metrics.describe_cache(self._options, stats)
+            self._adapter_metrics.update(stats)
             if self._recorder is not None:
                 self.metrics.update_recording(self._recorder.num_recorded, self._recorder.num_failures)
-        entry = json.dumps({"time": time.time(), "text": self.metrics.text()})
+        entry = json.dumps(self._entry())
         with suppress(StorageError):  # It has been logged, and Ray's head may come back.
             await self._calls.optional(self._published.__setitem__, self._engine, entry)
 
@@ -167,17 +230,17 @@ class Admission:
         with suppress(EngineError):
             await self._refresh()
 
-        def gather() -> dict[str, str]:
-            texts = {}
+        def gather() -> dict[str, dict[str, Any]]:
+            entries = {}
             for engine, entry in list(self._published.items()):
                 posted = json.loads(entry)
                 if time.time() - posted["time"] < _STALE_AFTER_S:
-                    texts[engine] = posted["text"]
+                    entries[engine] = posted
                 else:
                     self._published.pop(engine, None)
-            return texts
+            return entries
 
-        texts = {self._engine: self.metrics.text()}
+        entries = {self._engine: self._entry()}
         with suppress(StorageError):
-            texts = await self._calls.optional(gather) | texts
-        return await asyncio.to_thread(merge, [texts[engine] for engine in sorted(texts)])
+            entries = await self._calls.optional(gather) | entries
+        return await asyncio.to_thread(_exposition, [entries[engine] for engine in sorted(entries)])

@@ -49,7 +49,7 @@ class Generation:
         """Admits a request, and yields the events of its stream. Closing it aborts the request."""
         async with (
             self._admission.admit(route, body) as response,
-            aclosing(translation.chunks(response, self._admission.metrics.observe)) as source,
+            aclosing(translation.chunks(response, self._admission.observe)) as source,
         ):
             async for event in source:
                 yield event
@@ -61,7 +61,7 @@ class Generation:
             return relayed
         if not body.stream:
             async with self._admission.admit(route, body) as response:
-                return json_response(await translation.whole(response, self._admission.metrics.observe))
+                return json_response(await translation.whole(response, self._admission.observe))
         # The status line is sent only with the first token, so that any failure before it is an ordinary HTTP error.
         stream = self.events(route, body, translation)
         return EventStream(await anext(stream), stream, wire_format(route))

@@ -28,6 +28,7 @@ ASCII_TEXT = string.punctuation + " "  # With these as its safe characters, `quo
 
 _COLLECTOR: dict[str, Any] = {"name": "request-log", "namespace": "outrider"}
 _MAX_HELD_BYTES = 2**28
+_NULL_UNLESS_GIVEN = dict.fromkeys(("id", "adapter", "version"))  # Every line has these keys.
 _POLL_S = 0.5
 _FLUSH_S = 5
 # Ray cuts or drops a line that holds one of its markers, such as ":info_message:". This matches their underscore.
@@ -78,7 +79,7 @@ class RequestLog:
         self, route: str, status: int, seconds: float, engine: str | None = None, model: str | None = None, **rest: Any
     ) -> None:
         fields = {"time": round(time.time(), 3), "engine": engine, "route": route, "model": model, "status": status}
-        line = as_one_line(json.dumps({**fields, "seconds": round(seconds, 3), **rest}))
+        line = as_one_line(json.dumps({**fields, "seconds": round(seconds, 3), **_NULL_UNLESS_GIVEN, **rest}))
         if self._collector is None:
             request_log.info(line)
         else:

@@ -11,23 +11,29 @@ import prometheus_client as prometheus
 import ray.util.metrics
 
 from ..api.outputs import RequestOutput
+from ..core.options import EngineOptions
+from ..core.requests import Request
 from ..core.stats import EngineStats, SpeculationStats
 from .logs import ASCII_TEXT
 
-_SECONDS = [round(m * 10.0**e, 3) for e in range(-3, 4) for m in (1, 2.5, 5)]
+SECONDS = [round(m * 10.0**e, 3) for e in range(-3, 4) for m in (1, 2.5, 5)]
 _TOKENS = [m * 10**e for e in range(6) for m in (1, 2, 5)]
+FINISH_REASONS = ("stop", "length", "abort")
 
-_HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
-    "e2e_request_latency_seconds": ("From a request's arrival to its last token.", _SECONDS),
-    "time_to_first_token_seconds": ("From a request's arrival to its first token.", _SECONDS),
-    "inter_token_latency_seconds": ("Between two streamed outputs of a request.", _SECONDS),
-    "request_time_per_output_token_seconds": ("A request's decode time over its tokens after the first.", _SECONDS),
-    "request_queue_time_seconds": ("From a request's arrival to its first step.", _SECONDS),
-    "request_prefill_time_seconds": ("From a request's first step to its first token.", _SECONDS),
-    "request_decode_time_seconds": ("From a request's first token to its last.", _SECONDS),
-    "request_inference_time_seconds": ("From a request's first step to its last token.", _SECONDS),
+HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
+    "e2e_request_latency_seconds": ("From a request's arrival to its last token.", SECONDS),
+    "time_to_first_token_seconds": ("From a request's arrival to its first token.", SECONDS),
+    "inter_token_latency_seconds": ("Between two streamed outputs of a request.", SECONDS),
+    "request_time_per_output_token_seconds": ("A request's decode time over its tokens after the first.", SECONDS),
+    "request_queue_time_seconds": ("From a request's arrival to its first step.", SECONDS),
+    "request_prefill_time_seconds": ("From a request's first step to its first token.", SECONDS),
+    "request_decode_time_seconds": ("From a request's first token to its last.", SECONDS),
+    "request_inference_time_seconds": ("From a request's first step to its last token.", SECONDS),
     "request_prompt_tokens": ("Tokens in a request's prompt.", _TOKENS),
     "request_generation_tokens": ("Tokens generated for a request.", _TOKENS),
+    "request_max_num_generation_tokens": ("Tokens generated for a request's longest sample.", _TOKENS),
+    "request_params_max_tokens": ("A request's max_tokens, cut to the room in the context.", _TOKENS),
+    "request_params_n": ("A request's number of samples.", (1, 2, 5, 10, 20)),
     "iteration_tokens_total": ("Tokens that the target ran in a step.", _TOKENS),
 }
 _GAUGES = {
@@ -68,9 +74,17 @@ _EXTRA_LABELS = {
     "spec_decode_own_draft_tokens": ("adapter",),
     "spec_decode_own_accepted_tokens": ("adapter",),
 }
+_CACHE_LABELS = (
+    "block_size",
+    "cache_dtype",
+    "enable_prefix_caching",
+    "gpu_memory_utilization",
+    "kv_cache_size_tokens",
+    "num_gpu_blocks",
+)
 
 
-def _label(name: str) -> str:
+def as_label(name: str) -> str:
     """Escapes a name's lone surrogates, which the exposition's UTF-8 cannot hold."""
     return name.encode(errors="backslashreplace").decode()
 
@@ -95,32 +109,65 @@ def _totals(stats: EngineStats) -> dict[str, int]:
     }
 
 
+def observations(previous: RequestOutput | None, output: RequestOutput) -> dict[str, float]:
+    """Returns what a request's new output adds to the histograms, by their names. Without a token, that is nothing."""
+    times = output.metrics
+    first, last, scheduled = times.first_token_time, times.last_token_time, times.first_scheduled_time
+    if first is None or last is None or scheduled is None:
+        return {}
+    if previous is None or previous.metrics.last_token_time is None:
+        values = {"time_to_first_token_seconds": first - times.arrival_time}
+    else:
+        values = {"inter_token_latency_seconds": last - previous.metrics.last_token_time}
+    if output.finished:
+        lengths = [len(sample.token_ids) for sample in output.outputs]
+        values |= {
+            "e2e_request_latency_seconds": last - times.arrival_time,
+            "request_queue_time_seconds": scheduled - times.arrival_time,
+            "request_prefill_time_seconds": first - scheduled,
+            "request_decode_time_seconds": last - first,
+            "request_inference_time_seconds": last - scheduled,
+            "request_prompt_tokens": len(output.prompt_token_ids),
+            "request_generation_tokens": sum(lengths),
+            "request_max_num_generation_tokens": max(lengths),
+        }
+        if max(lengths) > 1:
+            values["request_time_per_output_token_seconds"] = (last - first) / (max(lengths) - 1)
+    return values
+
+
 def _name_list(names: Iterable[str]) -> str:
     """Joins names into one label. Gateways split it at commas, so a comma within a name is percent-encoded."""
-    return ",".join(sorted({_label(name).replace(",", "%2C") for name in names}))
+    return ",".join(sorted({as_label(name).replace(",", "%2C") for name in names}))
 
 
 class Metrics:
     """One engine's metrics. Request latencies come in through `observe`, and the engine's totals through `update`."""
 
     def __init__(self, model_name: str, engine: str, max_loras: int) -> None:
-        self._labels = {"model_name": _label(model_name), "engine": engine}
+        self._labels = {"model_name": as_label(model_name), "engine": engine}
         self._max_loras = max_loras
         self._registry = prometheus.CollectorRegistry()
         self._pairs: dict[str, tuple[Any, Any]] = {}  # Each name maps to its Prometheus metric and its Ray metric.
-        for name, (description, buckets) in _HISTOGRAMS.items():
+        for name, (description, buckets) in HISTOGRAMS.items():
             self._declare("Histogram", name, description, {"buckets": buckets}, {"boundaries": list(buckets)})
         for kind, table in (("Gauge", _GAUGES), ("Counter", _COUNTERS)):
             for name, description in table.items():
                 self._declare(kind, name, description, {}, {})
-        # This gauge is not mirrored into Ray, because Ray's series cannot be cleared.
+        # These two gauges are not mirrored into Ray, because Ray's series cannot be cleared.
         self._adapters = prometheus.Gauge(
             "vllm:lora_requests_info",
             "The adapters of open requests. The value is the time of the reading.",
             (*self._labels, "max_lora", "running_lora_adapters", "waiting_lora_adapters"),
             registry=self._registry,
         )
-        for reason in ("stop", "length", "abort"):
+        self._cache_info = prometheus.Gauge(
+            "vllm:cache_config_info",
+            "The settings and the size of the KV cache, in the labels.",
+            (*self._labels, *_CACHE_LABELS),
+            registry=self._registry,
+        )
+        for reason in FINISH_REASONS:
             self.count_finish(reason, 0)
         self._previous_stats = EngineStats()
         self._previous_recording: Counter[str] = Counter()
@@ -161,31 +208,30 @@ class Metrics:
 
     def observe(self, previous: RequestOutput | None, output: RequestOutput) -> None:
         """Records the latency of a request's new output, and the request's totals if it has finished."""
-        times = output.metrics
-        first, last, scheduled = times.first_token_time, times.last_token_time, times.first_scheduled_time
-        if first is None or last is None or scheduled is None:
-            return
-        if previous is None or previous.metrics.last_token_time is None:
-            values = {"time_to_first_token_seconds": first - times.arrival_time}
-        else:
-            values = {"inter_token_latency_seconds": last - previous.metrics.last_token_time}
-        if output.finished:
-            lengths = [len(sample.token_ids) for sample in output.outputs]
-            values |= {
-                "e2e_request_latency_seconds": last - times.arrival_time,
-                "request_queue_time_seconds": scheduled - times.arrival_time,
-                "request_prefill_time_seconds": first - scheduled,
-                "request_decode_time_seconds": last - first,
-                "request_inference_time_seconds": last - scheduled,
-                "request_prompt_tokens": len(output.prompt_token_ids),
-                "request_generation_tokens": sum(lengths),
-            }
-            if max(lengths) > 1:
-                values["request_time_per_output_token_seconds"] = (last - first) / (max(lengths) - 1)
-            for sample in output.outputs:
-                self.count_finish(str(sample.finish_reason))
+        values = observations(previous, output)
         for name, value in values.items():
             self._record("observe", name, value)
+        if values and output.finished:
+            for sample in output.outputs:
+                self.count_finish(str(sample.finish_reason))
+
+    def observe_params(self, request: Request) -> None:
+        """Records the settings of a request that has finished."""
+        self._record("observe", "request_params_n", request.n)
+        self._record("observe", "request_params_max_tokens", request.stopping.max_tokens)
+
+    def describe_cache(self, options: EngineOptions, stats: EngineStats) -> None:
+        """Sets `cache_config_info`, whose labels hold the values."""
+        settings = (
+            stats.block_size,
+            options.kv_cache_dtype,
+            options.enable_prefix_caching,
+            options.gpu_memory_utilization,
+            stats.num_kv_blocks * stats.block_size,
+            stats.num_kv_blocks,
+        )
+        self._cache_info.clear()
+        self._cache_info.labels(*self._labels.values(), *settings).set(1)
 
     def update(self, stats: EngineStats, running_adapters: Iterable[str], waiting_adapters: Iterable[str]) -> None:
         """Adds to each counter what the engine has counted since the last call, and sets the gauges."""
@@ -212,15 +258,15 @@ class Metrics:
     def _count_sources(self, adapter: str, now: SpeculationStats, before: SpeculationStats) -> None:
         for source, total in now.by_source.items() if now.num_drafts > before.num_drafts else ():
             earlier = before.of_source(source)
-            labels = {"source": source, "adapter": _label(adapter)}
+            labels = {"source": source, "adapter": as_label(adapter)}
             proposed = total.num_draft_tokens - earlier.num_draft_tokens
             accepted = total.num_accepted_tokens - earlier.num_accepted_tokens
             self._record("inc", "spec_decode_source_draft_tokens", proposed, **labels)
             self._record("inc", "spec_decode_source_accepted_tokens", accepted, **labels)
         if proposed := now.own_draft.num_draft_tokens - before.own_draft.num_draft_tokens:
             accepted = now.own_draft.num_accepted_tokens - before.own_draft.num_accepted_tokens
-            self._record("inc", "spec_decode_own_draft_tokens", proposed, adapter=_label(adapter))
-            self._record("inc", "spec_decode_own_accepted_tokens", accepted, adapter=_label(adapter))
+            self._record("inc", "spec_decode_own_draft_tokens", proposed, adapter=as_label(adapter))
+            self._record("inc", "spec_decode_own_accepted_tokens", accepted, adapter=as_label(adapter))
 
     def text(self) -> str:
         return prometheus.generate_latest(self._registry).decode()

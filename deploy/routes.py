@@ -59,7 +59,9 @@ def build_routes(
         response = error_response(scope["path"], _api_error(error))
         route = scope["path"].removeprefix(scope.get("root_path", ""))
         if route in GENERATION_ROUTES and HAS_REACHED_ROUTE not in scope:
-            admission.log_refusal(route, response.status_code)
+            body = error.body if isinstance(error, RequestValidationError) else None
+            model = body.get("model") if isinstance(body, dict) else None
+            admission.record_refusal(route, response.status_code, model if isinstance(model, str) else None)
         return response
 
     async def handle_error(request: Request, error: Exception) -> Response:

@@ -41,9 +41,9 @@ class Scheduler:
         self._draft_cache = DraftCache(config.draft_spec, config) if config.draft_spec else None
         self._is_draft_up = True  # False while the draft actor is lost
         self.drafts = DraftAssigner(config, proposer)
-        self._slots = AdapterSlots(config.max_loras)
         self._quarantine = Quarantine()
         self._stats = SchedulerStats(config.enable_prefix_caching)
+        self._slots = AdapterSlots(config.max_loras, self._stats.record_adapter_eviction)
 
         self._samples: dict[int, list[Sequence]] = {}  # These are the unfinished sequences, by request id.
         self._waiting = WaitingQueue(config.max_num_seqs, self._slots)
@@ -118,12 +118,13 @@ class Scheduler:
     def start_loads(self) -> list[AdapterLoad]:
         """Gives slots to the waiting requests' adapters, before their turn, and returns the loads to start."""
         waiting = islice(self._waiting, MAX_PASSED_OVER if self._config.max_loras else 0)
-        return self._slots.assign(adapter for sequence in waiting if (adapter := sequence.request.adapter))
+        return self._slots.assign(sequence.request for sequence in waiting)
 
     def end_load(self, load: AdapterLoad, error: str | None = None) -> list[Update]:
         """Marks an adapter as loaded, or with an error, fails the requests that wait for it."""
         self._slots.end_load(load, has_failed=error is not None)
         if error is None:
+            self._stats.record_adapter_load(load.name)
             return []
         failed = dict.fromkeys(s.request.request_id for s in self._waiting if s.request.adapter == load.adapter)
         return [update for request_id in failed for update in self.end(request_id, Finish("error", error=error))]
@@ -488,4 +489,6 @@ class Scheduler:
 
     def stats(self) -> EngineStats:
         stats = self._stats.snapshot(len(self._running), len(self._waiting), self._target_pools.usage)
+        stats.num_kv_blocks = self._config.num_blocks
+        stats.block_size = self._config.block_size
         return self.drafts.slots.with_counters(stats)

@@ -1,10 +1,10 @@
 """Tracks which adapter is in each of the target's device slots, or is being loaded into it."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ..core.requests import AdapterRef
+from ..core.requests import AdapterRef, Request
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -13,11 +13,13 @@ class AdapterLoad:
 
     slot: int
     adapter: AdapterRef
+    name: str  # The request that caused the load has this name for the adapter. Only the statistics use it.
 
 
 @dataclass(slots=True)
 class _Slot:
     index: int
+    name: str
     load: AdapterLoad | None  # This is None once the load has ended.
     users: int = 0
 
@@ -25,20 +27,23 @@ class _Slot:
 class AdapterSlots:
     """A slot is taken from an adapter only when no running sequence uses it, and no load is writing to it."""
 
-    def __init__(self, num_slots: int) -> None:
+    def __init__(self, num_slots: int, on_eviction: Callable[[str], None]) -> None:
+        """`on_eviction` gets the name under which an evicted adapter was loaded."""
+        self._on_eviction = on_eviction
         self._num_slots = num_slots
         self._slots: OrderedDict[str, _Slot] = OrderedDict()  # The least recently used digest is first.
 
-    def assign(self, wanted: Iterable[AdapterRef]) -> list[AdapterLoad]:
+    def assign(self, waiting: Iterable[Request]) -> list[AdapterLoad]:
         """Finds slots for the waiting requests' adapters, in their order, and returns the loads to start."""
-        upcoming: dict[str, AdapterRef] = {}
-        for adapter in wanted:
-            upcoming.setdefault(adapter.digest, adapter)
-            if len(upcoming) == self._num_slots:
-                break
+        upcoming: dict[str, tuple[AdapterRef, str]] = {}
+        for request in waiting:
+            if request.adapter is not None:
+                upcoming.setdefault(request.adapter.digest, (request.adapter, request.adapter_name))
+                if len(upcoming) == self._num_slots:
+                    break
         loads = []
         later = list(upcoming)
-        for digest, adapter in upcoming.items():
+        for digest, (adapter, name) in upcoming.items():
             later.remove(digest)
             if digest in self._slots:
                 continue
@@ -46,8 +51,8 @@ class AdapterSlots:
             unwanted = [old for old in self._slots if old not in upcoming]
             if (index := self._vacate([*unwanted, *reversed(later)])) is None:
                 break
-            loads.append(AdapterLoad(index, adapter))
-            self._slots[digest] = _Slot(index, loads[-1])
+            loads.append(AdapterLoad(index, adapter, name))
+            self._slots[digest] = _Slot(index, name, loads[-1])
         return loads
 
     def _vacate(self, candidates: list[str]) -> int | None:
@@ -56,6 +61,7 @@ class AdapterSlots:
             return min(empty)
         for digest in candidates:
             if (slot := self._slots.get(digest)) and not slot.users and not slot.load:
+                self._on_eviction(slot.name)
                 return self._slots.pop(digest).index
         return None
 

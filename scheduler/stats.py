@@ -1,12 +1,12 @@
 """The scheduler's counters."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..core.stats import EngineStats, SpeculationStats
+from ..core.stats import OTHER_ADAPTERS, EngineStats, SpeculationStats
 from .plan import Proposal, ScheduledSequence
 from .sequence import Sequence
 
@@ -39,6 +39,11 @@ def _times(counts: SpeculationStats, number: int) -> SpeculationStats:
     return half + half + counts if number % 2 else half + half
 
 
+def _key(name: str, counted: Collection[str]) -> str:
+    """Returns the name under which an adapter is counted, given the names that are counted so far."""
+    return name if name in counted or len(counted) < _MAX_COUNTED_ADAPTERS else OTHER_ADAPTERS
+
+
 class SchedulerStats:
     """The running totals behind EngineStats."""
 
@@ -65,6 +70,14 @@ class SchedulerStats:
         self._stats.lora_cache_queries += 1
         self._stats.lora_cache_hits += is_resident
 
+    def record_adapter_load(self, name: str) -> None:
+        loads = self._stats.lora_loads_by_adapter
+        loads[_key(name, loads)] += 1
+
+    def record_adapter_eviction(self, name: str) -> None:
+        evictions = self._stats.lora_evictions_by_adapter
+        evictions[_key(name, evictions)] += 1
+
     def record_preemption(self) -> None:
         self._stats.num_preemptions += 1
 
@@ -90,7 +103,7 @@ class SchedulerStats:
         for (name, outcome), number in self._outcomes.items():
             counts = _times(_counts(outcome), number)
             self._stats.speculation += counts
-            key = name if name in by_adapter or len(by_adapter) < _MAX_COUNTED_ADAPTERS else "(other)"
+            key = _key(name, by_adapter)
             by_adapter[key] = by_adapter.get(key, SpeculationStats()) + counts
         self._outcomes.clear()
 
@@ -100,6 +113,8 @@ class SchedulerStats:
             self._stats,
             steps_by_size=self._stats.steps_by_size.copy(),
             speculation_by_adapter=self._stats.speculation_by_adapter.copy(),
+            lora_loads_by_adapter=self._stats.lora_loads_by_adapter.copy(),
+            lora_evictions_by_adapter=self._stats.lora_evictions_by_adapter.copy(),
             num_running=num_running,
             num_waiting=num_waiting,
             kv_cache_usage=kv_cache_usage,

@@ -122,11 +122,17 @@ def stamp_at(location: str, config: EngineConfig) -> object:
     return None
 
 
+def has_config(location: str) -> bool:
+    """True if a folder or an S3 prefix holds an adapter's config. It raises StorageError if storage does not say."""
+    store, prefix = storage.open_store(location)
+    with storage.explaining(f"read {location}", StorageError):
+        return storage.file_size(store, f"{prefix}/{_CONFIG}") is not None
+
+
 def may_exist(location: str) -> bool:
     """False if storage says that a folder or an S3 prefix holds no adapter."""
-    store, prefix = storage.open_store(location)
-    with suppress(StorageError), storage.explaining(f"read {location}", StorageError):
-        return storage.file_size(store, f"{prefix}/{_CONFIG}") is not None
+    with suppress(StorageError):
+        return has_config(location)
     return True
 
 

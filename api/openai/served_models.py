@@ -17,7 +17,7 @@ from ...core.storage_faults import is_folder
 from .. import storage
 from ..adapters.lease import AdapterLease
 from ..adapters.registry import Registration, SharedRegistry
-from ..adapters.source import ADAPTER_FILES, locate, locate_draft, may_exist
+from ..adapters.source import ADAPTER_FILES, has_config, locate, locate_draft, may_exist
 from ..engine.frontend import Frontend
 from ..inputs.prompts import RequestBuilder
 from .errors import ApiError
@@ -122,6 +122,17 @@ class ServedModels:
     async def listed(self) -> dict[str, Registration]:
         """Returns the loaded adapters, sorted by name."""
         return dict(sorted((await self._registry.all()).items()))
+
+    def last_seen(self, name: str) -> Registration | None:
+        """Returns what the name stood for when this replica last looked, without waiting."""
+        return self._registry.last_seen(name)
+
+    async def has_files(self, name: str) -> bool:
+        """True if storage says that an adapter of this name lies under lora_root, whether or not it can be loaded."""
+        if self._options.lora_root is not None and _is_folder_name(name):
+            with suppress(AdapterError, StorageError):
+                return await asyncio.to_thread(has_config, await self._under_root(name))
+        return False
 
     async def follow_changes(self) -> None:
         """Keeps up with the other replicas' loads and unloads, until it is cancelled."""

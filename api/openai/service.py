@@ -152,8 +152,13 @@ class Service:
         cards = [card(name, self.options.model, None) for name in base]
         adapters = await self.served_models.listed()
         for name, adapter in adapters.items():
-            draft_path = adapter.draft.path if adapter.draft and self.frontend.max_drafts else None
-            cards.append(card(name, adapter.path, parents.get(name) or base[0]) | {"draft_path": draft_path})
+            draft = adapter.draft if self.frontend.max_drafts else None
+            versions = {
+                "digest": adapter.digest,
+                "draft": {"path": draft.path, "version": draft.version} if draft else None,
+                "draft_path": draft.path if draft else None,
+            }
+            cards.append(card(name, adapter.path, parents.get(name) or base[0]) | versions)
         return {"object": "list", "data": cards}
 
     async def tokenize(self, body: TokenizeBody) -> dict[str, Any]:

@@ -40,6 +40,8 @@ spec:
         num-cpus: "0"  # This keeps the engines off the head.
         object-store-memory: "1000000000"
       template:
+        metadata:
+          labels: {outrider/scrape: "true"}  # podmonitor.yaml selects this pod.
         spec:
           terminationGracePeriodSeconds: 330  # This must be longer than Ray's drain time below.
           securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
