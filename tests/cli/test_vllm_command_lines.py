@@ -6,13 +6,15 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import Qwen2Tokenizer
 
 from outrider.cli.main import main
 from support import reference
 from support.loopback import loopback_server
 from support.mtp import Head
 from support.serving import serve_command
-from support.zoo import CHAT_TEMPLATE, prompt_ids
+from support.zoo import CHAT_TEMPLATE, VOCAB, prompt_ids
 
 PAGES = tomllib.loads(Path(__file__).with_name("vllm_command_lines.toml").read_text())
 LINES = {
@@ -44,10 +46,20 @@ MESSAGES = [{"role": "user", "content": "w10 w11"}]
 pytestmark = pytest.mark.slow
 
 
+def with_byte_tokenizer(zoo, folder):
+    """Returns a copy whose tokens are bytes. transformers reads some Qwens' vocabulary so, and the zoo's has words."""
+    tokens = ["<unk>", "<s>", "<|endoftext|>", *sorted(ByteLevel.alphabet())][:VOCAB]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    Qwen2Tokenizer(vocab=vocabulary, merges=[], chat_template=CHAT_TEMPLATE).save_pretrained(copy := zoo.copy(folder))
+    return copy
+
+
 @cache
 def tiny_model(zoo, family):
     name, changes = MODELS[family]
     folder = zoo.model(name, **changes)
+    if family in ("qwen2", "qwen3_5_moe"):
+        folder = with_byte_tokenizer(zoo, folder)
     return Head(folder).save_with_target(zoo) if family in ("qwen3_next", "qwen3_5_moe") else folder
 
 

@@ -19,6 +19,7 @@ from support.serving import KEY, deployed, eventually
 from support.zoo import prompt_ids
 
 pytestmark = [pytest.mark.slow, pytest.mark.starts_ray]
+PAGE = "https://page.example"
 APP = "routed"
 PROMPT = prompt_ids(9)
 GREEDY = {"prompt": PROMPT, "max_tokens": 4, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
@@ -40,6 +41,7 @@ def server(proxy, zoo, model, tmp_path_factory):
     args = {"lora_root": str(root), "allow_runtime_lora_updating": True, "max_loras": 8, "max_num_seqs": 8}
     args |= {"served_model_name": "base", "num_replicas": 2, "api_key": KEY, "server_dev_mode": True}
     args |= {"enable_responses_api_store": True}
+    args |= {"allowed_origins": [PAGE]}
     with deployed(proxy, APP, model=str(model), **args) as server:
         eventually(lambda: len(server.engines()) == 2)
         yield server
@@ -122,6 +124,11 @@ def test_the_routes_and_their_guards_work_behind_the_ingress(server):
     assert server.client.models.retrieve("team/é x").parent == "base"
     assert server.post("/v1/unload_lora_adapter", lora_name="team/é x").ok
     assert server.request("GET", "/health", headers={}).ok
+    preflight = server.request(
+        "OPTIONS", "/v1/models", headers={"Origin": PAGE, "Access-Control-Request-Method": "GET"}
+    )
+    for response in (preflight, server.request("GET", "/health", headers={"Origin": PAGE})):
+        assert response.ok and response.headers["access-control-allow-origin"] == PAGE
     assert f"/{APP}/openapi.json" in server.request("GET", "/docs").text
     for response, status in [
         (server.request("GET", "/v1/models", headers={}), 401),
