@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request, Response
 from ..api.anthropic.answer import MessageWriter
 from ..api.anthropic.protocol import CountTokensBody, MessagesBody
 from ..api.openai.service import Service
-from .generation import Generation
+from .generation import REQUESTED_MODEL, Generation
 from .replies import MESSAGES_ROUTE, json_response
 
 _ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
@@ -18,6 +18,7 @@ _ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
 def add_anthropic_routes(app: FastAPI, service: Service, generation: Generation) -> None:
     @app.post(MESSAGES_ROUTE, responses=_ERROR_RESPONSES)
     async def messages(body: MessagesBody, request: Request) -> Response:
+        request.scope[REQUESTED_MODEL] = body.model
         return await generation.answer(MESSAGES_ROUTE, body.as_chat(), request, MessageWriter(body))
 
     @app.post(f"{MESSAGES_ROUTE}/count_tokens", responses=_ERROR_RESPONSES)

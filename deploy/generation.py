@@ -14,6 +14,7 @@ from .peers import FROM_PEER, NO_ROOM, Peers
 from .replies import json_response, wire_format
 
 HAS_REACHED_ROUTE = "outrider.has_reached_route"  # This key of the ASGI scope marks a request that `Admission` logs.
+REQUESTED_MODEL = "outrider.requested_model"  # A route that may refuse a body before that puts its `model` here.
 
 
 class _Untranslated:

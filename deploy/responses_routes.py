@@ -17,7 +17,7 @@ from ..api.responses.store import ResponseStore, StoredResponse
 from ..api.responses.writer import ResponseWriter
 from ..core.errors import StorageError
 from .events import EventStream
-from .generation import Generation
+from .generation import REQUESTED_MODEL, Generation
 from .replies import json_response, wire_format
 
 _NEEDS_STORE = "needs a server with --enable-responses-api-store"
@@ -57,6 +57,7 @@ def add_responses_routes(app: FastAPI, generation: Generation, runs: BackgroundR
 
     @app.post(RESPONSES_ROUTE)
     async def create_response(body: ResponsesBody, request: Request) -> Response:
+        request.scope[REQUESTED_MODEL] = body.model
         history = await history_of(body.previous_response_id) if body.previous_response_id else []
         chat = await asyncio.to_thread(body.as_chat, history)
         save = None

@@ -23,7 +23,7 @@ from .admission import Admission
 from .anthropic_routes import add_anthropic_routes
 from .control import add_control_routes
 from .cors import with_cors
-from .generation import HAS_REACHED_ROUTE, Generation
+from .generation import HAS_REACHED_ROUTE, REQUESTED_MODEL, Generation
 from .middleware import RequestMiddleware
 from .peers import Peers
 from .replies import GENERATION_ROUTES, error_response, json_response
@@ -60,7 +60,7 @@ def build_routes(
         route = scope["path"].removeprefix(scope.get("root_path", ""))
         if route in GENERATION_ROUTES and HAS_REACHED_ROUTE not in scope:
             body = error.body if isinstance(error, RequestValidationError) else None
-            model = body.get("model") if isinstance(body, dict) else None
+            model = body.get("model") if isinstance(body, dict) else scope.get(REQUESTED_MODEL)
             admission.record_refusal(route, response.status_code, model if isinstance(model, str) else None)
         return response
 

@@ -51,13 +51,14 @@ def server(target, root, published):
 
 @pytest.fixture
 def ask(server, caplog):
-    """Sends a completion request, and returns its one log line."""
+    """Sends a generation request, and returns its one log line."""
     caplog.set_level(logging.INFO, "outrider.requests")
 
-    def ask(model, **fields):
+    def ask(model, route="/v1/completions", **fields):
         caplog.clear()
-        body = {"prompt": PROMPT, "max_tokens": 6, "ignore_eos": True, "temperature": 0, **fields}
-        response = server.post("/v1/completions", model=model, **body)
+        if route == "/v1/completions":
+            fields = {"prompt": PROMPT, "max_tokens": 6, "ignore_eos": True, "temperature": 0, **fields}
+        response = server.post(route, model=model, **fields)
         [line] = eventually(lambda: [r.getMessage() for r in caplog.records if r.name == "outrider.requests"])
         assert json.loads(line)["status"] == response.status_code
         return json.loads(line)
@@ -152,6 +153,27 @@ def test_errors_are_counted_by_cause_and_invented_names_take_no_label(server, as
     assert changes(before, after, "request_errors_total", cause="request")["a"] == 3
     assert changes(before, after, "request_errors_total") == {"(unknown)": 10, "broken": 1, "changed": 1, "a": 3}
     assert values(after, "requests_total").keys() - {""} == {"(unknown)", "(other)", "a", QUOTED, "broken", "changed"}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "unserved_tool"),
+    [
+        ("/v1/responses", {"input": "w5", "max_output_tokens": 16}, {"type": "web_search"}),
+        (
+            "/v1/messages",
+            {"messages": [{"role": "user", "content": "w5"}], "max_tokens": 4},
+            {"type": "web_search_20250305", "name": "web_search"},
+        ),
+    ],
+)
+def test_the_other_apis_are_counted_and_logged_by_adapter(server, ask, route, fields, unserved_tool):
+    before = server.samples()
+    lines = [ask("a", route, **fields | more) for more in ({}, {"stream": True}, {"tools": [unserved_tool]})]
+    after = server.samples()
+    assert [(line["adapter"], line["status"]) for line in lines] == [("a", 200), ("a", 200), ("a", 400)]
+    assert lines[0]["id"].startswith(("resp_", "msg_"))
+    assert changes(before, after, "time_to_first_token_seconds_count") == {"a": 2}
+    assert changes(before, after, "request_errors_total", cause="request") == {"a": 1}
 
 
 def test_the_cache_and_the_requests_settings_have_vllms_series(server, ask):
