@@ -84,6 +84,7 @@ class AdapterStore:
         self.tokenizers["", 0] = model_tokenizer
         # These versions from memory are held by a name, a lease or the cache. The key is the digest.
         self._tensor_versions: WeakValueDictionary[str, Registration] = WeakValueDictionary()
+        self._expiring = tensors.ExpiringNames()
         self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._reading = asyncio.Semaphore(_MAX_READING)
         self._waiting_for_room = asyncio.Semaphore(_MAX_READING)
@@ -103,6 +104,7 @@ class AdapterStore:
             await self.lease(request, verify, on_first_use)
         else:
             await self._lease_tensors(request, is_forced=True)
+        self._expiring.forget(request.lora_name)
         await self.drafts.wait_for(request.lora_name)
 
     async def load(self, name: str, path: str, draft_path: str | None, root: str, in_place: bool) -> None:
@@ -137,7 +139,7 @@ class AdapterStore:
             # The name may have been unloaded while the request waited for the lock. It is served all the same.
             registration = await self._registered(request) or on_arrival
             if registration is None and not request.lora_path:
-                raise _not_loaded(request, self.registry.peek(name))
+                raise _not_loaded(request, self.registry.peek(name), name in self._expiring.expired)
             if registration is None or (request.load_inplace and registration.has_files_from_before(asked_at)):
                 registration, adapter = await self._read_new(request, registration, on_first_use, stamp, root)
             else:
@@ -172,13 +174,17 @@ class AdapterStore:
                 return lease
             registration, adapter = await self._read(name, request)
             draft = await self._find_draft(request, registration)
-            if tensors.replaces(request, await self.registry.get(name), is_forced):
+            if tensors.replaces(request, current := await self.registry.get(name), is_forced):
                 registration = await self._register(name, registration, draft)
+                self._expiring.on_version(name, is_new_name=current is None)
             else:  # An earlier version stays in the cache until the name's next update, at the longest.
                 registration = replace(registration, draft=draft.source if draft else None)
             self._tensor_versions[registration.digest] = registration
             if cached := self.cache.add(name, adapter):
                 cached.registration = registration
+            cached_names = {own for cached in self.cache.adapters.values() for own in cached.names}
+            for expired in self._expiring.expire(cached_names):
+                await self._remove(expired)
             return AdapterLease(without_tensors(request), registration, adapter.tokenizer_info)
 
     async def _take_id_if_unchanged(self, request: LoRARequest) -> object:
@@ -225,6 +231,8 @@ class AdapterStore:
     ) -> Registration:
         """Makes the name stand for this adapter and draft, and returns what it stands for. See `lease` on first use."""
         registration = replace(registration, draft=draft.source if draft else None)
+        if registration.tensor_request is None:
+            self._expiring.forget(name)
         if not on_first_use:
             await self.registry.add(name, registration)
         elif (first := await self.registry.add_first(name, registration)) is None:
@@ -253,8 +261,12 @@ class AdapterStore:
 
     async def unload(self, name: str, hide: bool = False) -> None:
         """Removes the name from the registry, which describes `hide`. Requests that hold a lease still run."""
-        if await self.registry.get(name) is None:
+        if await self.registry.get(name) is None and name not in self._expiring.expired:
             raise AdapterError(f"adapter {name!r} is not loaded")
+        self._expiring.forget(name)
+        await self._remove(name, hide)
+
+    async def _remove(self, name: str, hide: bool = False) -> None:
         await self.registry.remove(name, hide)
         self.cache.remove_name(name)
         self.drafts.follow(name)
@@ -344,8 +356,13 @@ class AdapterStore:
         return key, registration, CachedAdapter(ref, tokenizer_info)
 
 
-def _not_loaded(request: LoRARequest, current: Registration | None) -> AdapterError:
+def _not_loaded(request: LoRARequest, current: Registration | None, has_expired: bool) -> AdapterError:
     name = request.lora_name
+    if has_expired:
+        return AdapterError(
+            f"adapter {name!r} has been unloaded to make room for newer names. Pass the LoRARequest that has its "
+            "tensors, or keep a name loaded with add_lora"
+        )
     if current is None:
         return AdapterError(f"adapter {name!r} is not loaded, and the request gives no lora_path or tensors")
     return AdapterError(

@@ -17,6 +17,36 @@ from .cache import CachedAdapter, share_adapter
 from .registry import Registration, TokenizerKey
 
 _settings = attrgetter("lora_name", "lora_int_id", "draft_path", "peft_config")
+_SPARE_NAMES = 16
+
+
+class ExpiringNames:
+    """The names that came with a request's tensors and not through `add_lora`.
+
+    A trainer that gives each update a new name would otherwise fill the host's memory with its old versions.
+    """
+
+    def __init__(self) -> None:
+        self._names: dict[str, None] = {}  # The name with the oldest version comes first.
+        self.expired: set[str] = set()
+
+    def on_version(self, name: str, is_new_name: bool) -> None:
+        if is_new_name or name in self._names:
+            self.forget(name)
+            self._names[name] = None
+
+    def forget(self, name: str) -> None:
+        """Makes the name an ordinary one, which neither expires nor has expired."""
+        self._names.pop(name, None)
+        self.expired.discard(name)
+
+    def expire(self, cached_names: set[str]) -> list[str]:
+        """Returns the names to unload. Those in the host cache stay, and so do the newest few of the others."""
+        names = [name for name in self._names if name not in cached_names][:-_SPARE_NAMES]
+        for name in names:
+            del self._names[name]
+        self.expired.update(names)
+        return names
 
 
 def copy_id(request: LoRARequest) -> str:

@@ -150,6 +150,25 @@ def test_a_name_keeps_its_version_through_eviction_until_it_is_removed(llm, poli
         run(llm, LoRARequest("policy", 1))
 
 
+def test_a_new_name_for_each_update_keeps_only_the_newest_versions_and_those_of_add_lora(llm, policy, monkeypatch):
+    monkeypatch.setattr(tensor_reader, "_SPARE_NAMES", 1)
+    llm.add_lora(policy.step("added"))
+    added_text = text(llm, policy.step("added"))
+    first = policy.step("first")
+    first_text = text(llm, first)
+    copies = []
+    for name in "abcde":
+        run(llm, version := policy.step(name))
+        copies.append(weakref.ref(version.tensors))
+    assert [*llm.list_loras()] == ["added", "c", "d", "e"]
+    eventually(lambda: [copy() is None for copy in copies] == [True, True, False, False, False], 5)
+    with pytest.raises(AdapterError, match="'first' has been unloaded to make room"):
+        run(llm, LoRARequest("first", 3))
+    llm.remove_lora("a")
+    assert text(llm, LoRARequest("added", 2)) == added_text
+    assert text(llm, first) == text(llm, LoRARequest("first", 3)) == first_text
+
+
 def test_an_earlier_id_takes_the_name_back_only_through_add_lora(llm, policy):
     first = policy.step()
     texts = [text(llm, first), text(llm, policy.step())]
