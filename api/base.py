@@ -8,7 +8,7 @@ from ..core.config import EngineInfo
 from ..core.options import EngineOptions
 from ..core.sampling_params import SamplingParams
 from .engine.frontend import Frontend
-from .engine.launch import launch
+from .engine.launch import launch_for_client
 from .engine.resolve import resolve
 
 
@@ -16,7 +16,7 @@ class EngineClient:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Starts an engine, and returns once it is ready. docs/options.md lists the options."""
         options["model"] = model
-        self._attach(launch(resolve(EngineOptions(**options), needs_defaults=False)))
+        self._attach(launch_for_client(resolve(EngineOptions(**options), needs_defaults=False)))
 
     def _attach(self, frontend: Frontend) -> None:
         self._frontend = frontend

@@ -5,8 +5,10 @@ GPUs still reserved.
 """
 
 import asyncio
+import threading
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -15,6 +17,8 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from .placement import on_callers_node
+
+_WATCH_WITHIN_S = 60.0
 
 
 class GroupKeeper:
@@ -41,6 +45,26 @@ class GroupKeeper:
         self._removed.pop(group.id.hex()).set()
 
 
+class OwnGroupKeeper(GroupKeeper):
+    """The keeper of one group, which that group's owner starts. It is detached, so it must end itself."""
+
+    def __init__(self, group: PlacementGroup) -> None:
+        super().__init__()
+        self._group = group
+        self._deadline = threading.Timer(_WATCH_WITHIN_S, self._end)  # The owner may die before it calls `watch`.
+        self._deadline.start()
+
+    async def _remove_after(self, group: PlacementGroup, result: Any) -> None:
+        self._deadline.cancel()
+        with suppress(RayError):
+            await result
+        self._end()
+
+    def _end(self) -> None:
+        remove_placement_group(self._group)
+        ray.kill(ray.get_runtime_context().current_actor)
+
+
 @cache
 def _keeper_of(node_id: str, job_id: str) -> Any:
     """The arguments tell this connection to Ray from earlier ones. The cache keeps the actor alive."""
@@ -53,6 +77,20 @@ def group_keeper() -> Any:
     return _keeper_of(context.get_node_id(), context.get_job_id())
 
 
-def remove_with_this_process(keeper: Any, group: PlacementGroup) -> None:
+@contextmanager
+def remove_with_this_process(keeper: Any, group: PlacementGroup) -> Iterator[None]:
     """Has the keeper remove the group when the calling process ends, however it ends."""
     ray.get(keeper.watch.remote(group, [keeper.wait_until_removed.remote(group)]))
+    yield
+
+
+@contextmanager
+def remove_with_this_worker(group: PlacementGroup) -> Iterator[None]:
+    """Gives the group a keeper of its own for the length of the context. It is for an actor or a task of the user's."""
+    keeper = ray.remote(OwnGroupKeeper).options(lifetime="detached", **on_callers_node()).remote(group)
+    try:
+        with remove_with_this_process(keeper, group):
+            yield
+    finally:
+        if ray.is_initialized():
+            ray.kill(keeper)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +18,8 @@ from ..scheduler.workers import WorkerKind
 _NOMINAL_CPUS = 0.1
 _TYPE_SHARE = 0.001  # A node has 1 of the resource that names its GPUs, and Ray itself asks for this much.
 
-GroupHook = Callable[[PlacementGroup], None]
-"""A function that is called with an engine's placement group as soon as that exists, before it is placed."""
+GroupHook = Callable[[PlacementGroup], AbstractContextManager[None]]
+"""Gives a context that begins before an engine's placement group is placed, and ends once it has been removed."""
 
 
 def _type_resource(gpu_type: str) -> str:
@@ -137,9 +137,10 @@ def reserved(
     total = ray.cluster_resources()
     can_never_fit = not can_grow and any(total.get(name, 0) < round(amount, 4) for name, amount in needed.items())
     group = placement_group(bundles, strategy="PACK")
+    hook = ExitStack()
     try:
         if on_group is not None:
-            on_group(group)
+            hook.enter_context(on_group(group))
         if can_never_fit or not group.wait(timeout_s):
             free = ray.available_resources()
             missing = {
@@ -154,5 +155,6 @@ def reserved(
             )
         yield group
     finally:
-        if ray.is_initialized():
-            remove_placement_group(group)
+        with hook:
+            if ray.is_initialized():
+                remove_placement_group(group)

@@ -51,6 +51,11 @@ def disable_auto_init() -> None:
     auto_init_hook.enable_auto_connect = False
 
 
+def is_worker() -> bool:
+    """True in the process of an actor or a task, and False in a driver."""
+    return bool(worker.global_worker.mode == ray.WORKER_MODE)
+
+
 def forget_auth_token() -> None:
     """Makes Ray read its authentication token again. It otherwise keeps the first one that this process found."""
     AuthenticationTokenLoader.instance().reset_cache()
