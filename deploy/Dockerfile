@@ -11,7 +11,7 @@ FROM python:3.11-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends wget gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY constraints.txt /tmp/
 COPY --from=build /wheels /tmp/wheels
-RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "$(ls /tmp/wheels/*.whl)[s3]"
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "$(ls /tmp/wheels/*.whl)[data,s3]"
 
 RUN useradd --create-home --uid 1000 ray && install --directory --owner ray /models
 USER 1000
