@@ -14,7 +14,7 @@ from ..core.lora_request import LoRARequest
 from ..core.sampling_params import SamplingParams
 from .config import RowSettings
 from .inputs import adapter_of, prepare
-from .outputs import answered_row, failed_row, job_error
+from .outputs import answered_row, carried, failed_row, job_error
 from .rows import ERROR_FIELD, Row
 
 _CANCEL_POLL_S = 0.5
@@ -29,7 +29,7 @@ class RowAnswerer:
         self._room = asyncio.Semaphore(settings.max_pending_requests or sys.maxsize)
 
     def answer(self, rows: list[Row], is_cancelled: Callable[[], bool] = lambda: False) -> list[Row]:
-        """Returns the rows in order, with their output fields. A row that has failed earlier stays as it is.
+        """Returns the rows in order, with their output fields. A row that has failed earlier keeps its error.
 
         Once `is_cancelled`, it raises and leaves the requests running, so the caller must close the engine.
         """
@@ -40,6 +40,7 @@ class RowAnswerer:
         params: dict[int, SamplingParams] = {}
         for index, row in enumerate(rows):
             if row.get(ERROR_FIELD):
+                answered[index] = carried(row)
                 continue
             try:
                 prepared[index], params[index] = prepare(row, self._builder(row, builders), self._settings)

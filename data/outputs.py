@@ -13,7 +13,8 @@ from .rows import CONSUMED_FIELDS, ERROR_FIELD, Row
 _MAX_FAILED_PROMPT = 500  # A failed row keeps this many characters of its prompt.
 
 
-def _carried(row: Row) -> Row:
+def carried(row: Row) -> Row:
+    """Returns the columns of a row that go on to the output."""
     return {field: value for field, value in row.items() if field not in CONSUMED_FIELDS}
 
 
@@ -27,7 +28,7 @@ def answered_row(row: Row, output: RequestOutput, params: SamplingParams, batch_
     sample = output.outputs[0]
     metrics = output.metrics
     assert metrics.finished_time is not None
-    return _carried(row) | {
+    return carried(row) | {
         "prompt": output.prompt or "",
         "prompt_token_ids": output.prompt_token_ids,
         "num_input_tokens": len(output.prompt_token_ids),
@@ -75,7 +76,7 @@ def failed_row(row: Row, error: OutriderError, batch_uuid: str) -> Row:
 
     A field of the wrong type becomes text, because Arrow could not store it in one column with the good rows' values.
     """
-    row = _carried(row)
+    row = carried(row)
     prompt = row.get("prompt")
     if row.get("model") is not None:
         row["model"] = _storable(row["model"])

@@ -155,7 +155,7 @@ def test_a_bad_row_fills_its_error_alone_and_arrow_can_store_it_beside_good_ones
     kept, skipped = run(tolerant, rows[:2], postprocess=lambda row: {"count": row["num_input_tokens"]})
     assert kept == {"count": first["num_input_tokens"], ERROR_FIELD: ""}
     assert skipped.keys() == first.keys()
-    assert run(answerer(), [skipped]) == [skipped]  # A later processor passes it on.
+    assert run(answerer(), [skipped], lambda _: {"sampling_params": GREEDY}) == [skipped]  # A later stage passes it.
 
 
 def test_a_bad_row_fails_the_batch_with_its_cause_and_its_fields(answerer):
