@@ -150,6 +150,7 @@ def test_a_name_keeps_its_version_through_eviction_until_it_is_removed(llm, poli
         run(llm, LoRARequest("policy", 1))
 
 
+@slow
 def test_a_new_name_for_each_update_keeps_only_the_newest_versions_and_those_of_add_lora(llm, policy, monkeypatch):
     monkeypatch.setattr(tensor_reader, "_SPARE_NAMES", 1)
     llm.add_lora(policy.step("added"))

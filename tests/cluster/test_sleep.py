@@ -1,8 +1,12 @@
 """An engine on Ray gives its workers' memory back, and outlasts a worker that is killed while it sleeps."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 
 from outrider import LLM, LoRARequest, StorageError
+from outrider.cluster.worker_group import WorkerGroup
 from support.local import drafted_by, greedy, tokens
 from support.processes import actors
 from support.serving import eventually
@@ -23,7 +27,22 @@ def resident_bytes():
     return [sum(size.rss - size.shared for size in group) for group in sizes]
 
 
-def test_sleep_frees_the_workers_memory_and_a_worker_lost_meanwhile_loads_only_at_wake_up(zoo, caplog):
+def hold_replacements(monkeypatch):
+    """Returns the event that lets a replacement's load go on, and the one that says that the load has begun."""
+    may_load = threading.Event()
+    is_loading = threading.Event()
+    restart = WorkerGroup.restart
+
+    def held(group, kind):
+        is_loading.set()
+        may_load.wait(90)
+        restart(group, kind)
+
+    monkeypatch.setattr(WorkerGroup, "restart", held)
+    return may_load, is_loading
+
+
+def test_sleep_frees_the_memory_of_workers_and_of_their_replacements(zoo, caplog, monkeypatch):
     model = zoo.build(**WIDE)
     weight_bytes = (model / "model.safetensors").stat().st_size
     lora = LoRARequest("a", 1, zoo.adapter(model))
@@ -59,4 +78,18 @@ def test_sleep_frees_the_workers_memory_and_a_worker_lost_meanwhile_loads_only_a
         processes["DraftActor"][0].kill()  # The watchdog may not notice this before the call does.
         llm.wake_up()
         assert caplog.text.count("is back") == 2 and text() == expected
+        assert llm.generate(PROMPTS[:1], greedy(7))[0].metrics.speculation.acceptance_rate == 1
+
+        may_load, is_loading = hold_replacements(monkeypatch)
+        actors()["DraftActor"][0].kill()
+        assert is_loading.wait(90)
+        with ThreadPoolExecutor() as pool:
+            sleeping = pool.submit(llm.sleep, 2)
+            has_waited = not wait([sleeping], 1).done
+            may_load.set()
+            sleeping.result()
+        assert has_waited and caplog.text.count("is back") == 3
+        assert resident_bytes()[1] < without_weights[1] + weight_bytes / 2
+        llm.wake_up()
+        assert text() == expected
         assert llm.generate(PROMPTS[:1], greedy(7))[0].metrics.speculation.acceptance_rate == 1
