@@ -103,7 +103,7 @@ class Request:
     adapter: AdapterRef | None = None
     cache_salt: str | None = None
     priority: int = 0
-    adapter_name: str = ""  # Only the statistics use the name.
+    adapter_name: str = ""  # The name never decides a result: the statistics and the policy use it.
     prediction_ids: tuple[int, ...] = ()
     max_proposal: int | None = None  # This is the request's own limit on the tokens proposed in one step.
     returns_states: bool = False  # True if the caller wants the hidden states, to train a speculator.

@@ -1,5 +1,6 @@
 """Gives each sequence its lookups and its adapter's statistics, and keeps what outlives a request."""
 
+import re
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from .lookup.prediction import Prediction
 from .lookup.suffix import SuffixMemory
 
 _MAX_ADAPTERS = 2048  # Beyond this many, the statistics of the least recently used adapter are dropped.
+_VERSION_SUFFIX = re.compile(r"(?<=.)-v[0-9]+$")  # TRL loads each version of a policy under such a name.
 
 
 @dataclass(slots=True)
@@ -48,8 +50,8 @@ class Sources:
         self._memory: SuffixMemory | None = None
         self.reset_memory(())
         self._draft_hits = MovingAverage(0.99, 16)
-        # The key is the adapter's digest and the draft's id.
-        self._by_adapter: OrderedDict[tuple[str | None, str], AdapterStats] = OrderedDict()
+        # The key is the adapter's name and the draft's id.
+        self._by_adapter: OrderedDict[tuple[str, str], AdapterStats] = OrderedDict()
         self._by_sequence: WeakKeyDictionary[Sequence, SequenceSources] = WeakKeyDictionary()
 
     @property
@@ -75,9 +77,11 @@ class Sources:
         return sources
 
     def stats(self, sequence: Sequence, draft_id: str) -> AdapterStats:
-        """Returns what has been learnt under the sequence's adapter with this draft."""
-        adapter = sequence.request.adapter
-        key = (adapter.digest if adapter else None, draft_id)
+        """Returns what has been learnt under the sequence's adapter with this draft.
+
+        An adapter's versions share this, since in RL each is much like the last and serves only a few requests.
+        """
+        key = (_VERSION_SUFFIX.sub("", sequence.request.adapter_name), draft_id)
         if key not in self._by_adapter:
             overall = self._draft_hits if draft_id == SHARED_DRAFT else None
             self._by_adapter[key] = AdapterStats(AcceptanceModel(self._draft_source, overall))

@@ -140,6 +140,7 @@ class Machine:
 
     def serve(self, count, at_once=1, honesty=1.0, modesty=1.0, repeat=None, adapter=None, predict=None, **settings):
         """Serves that many requests, and returns the simulated seconds. `repeat` is the number of an earlier one."""
+        settings.setdefault("adapter_name", adapter or "")
 
         def arrive():
             number = len(self.scripts)
@@ -147,7 +148,6 @@ class Machine:
             request = Request(
                 *(number, script.prompt, Sampling(seed=number), Stopping(200, end_token_ids=frozenset([END]))),
                 adapter=adapter and AdapterRef(adapter, None),
-                adapter_name=adapter or "",
                 prediction_ids=predict(script.answer) if predict else (),
                 **settings,
             )

@@ -72,6 +72,16 @@ def test_each_adapter_has_its_own_acceptance_statistics():
     assert by_adapter["far"].acceptance_rate == 0 and by_adapter["near"].acceptance_rate > 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["policy", "policy-v{}"])
+def test_a_new_version_of_an_adapter_goes_on_from_its_acceptance_statistics(name):
+    machine = Machine(model="d")
+    for version in range(4):
+        machine.serve(1, adapter="near")
+        machine.serve(1, adapter=f"digest {version}", adapter_name=name.format(version), honesty=0)
+    assert len(machine.draft_calls) < 10
+
+
 def test_a_good_prediction_spares_the_draft_and_a_wrong_one_is_left_alone():
     machine = Machine(model="d")
     machine.serve(2, predict=lambda answer: (*answer[2:40], 1, *answer[41:]))
