@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 import ray
 
 from ..core.config import ModelConfig
+from ..core.logs import configure_logging
 from ..core.model_spec import ModelSource
 from ..model.file_versions import WeightFiles
 from .channel import Endpoint, listen
@@ -79,6 +80,7 @@ class Worker:
 
     def read_weight_files(self, source: ModelSource) -> WeightFiles:
         """Fetches a model's weight files to this node if necessary, and returns their versions."""
+        configure_logging()  # Ray forwards the download's progress to the driver.
         return WeightFiles.read(source)
 
     def verify_weight_files(self, files: WeightFiles) -> WeightFiles:

@@ -5,6 +5,7 @@ import weakref
 from typing import Any, Self, TypeVar
 
 from ..core.config import EngineInfo
+from ..core.logs import configure_logging
 from ..core.options import EngineOptions
 from ..core.sampling_params import SamplingParams
 from .engine.frontend import Frontend
@@ -15,6 +16,7 @@ from .engine.resolve import resolve
 class EngineClient:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Starts an engine, and returns once it is ready. docs/options.md lists the options."""
+        configure_logging()
         options["model"] = model
         self._attach(launch_for_client(resolve(EngineOptions(**options), needs_defaults=False)))
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from ..core.errors import OutriderError, is_users_error
+from ..core.logs import LINE_PREFIX, configure_logging
 from ..core.versions import installed_version
 from . import bench, doctor, generate, run_batch, serve, train
 from .parser import Parser
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
 
-    logging.basicConfig(format="outrider: %(message)s")
+    logging.basicConfig(format=f"{LINE_PREFIX}%(message)s")
     stopped_by = signal.SIGINT
 
     def interrupt(_: int, frame: FrameType | None) -> None:
@@ -36,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     earlier_handler = signal.signal(signal.SIGTERM, interrupt)
     try:
+        configure_logging()
         args = parser.parse_args(sys.argv[1:] if argv is None else argv)
         status: int = args.run(args)
     except OutriderError as error:

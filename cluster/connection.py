@@ -1,7 +1,6 @@
 """Joins a running Ray cluster, or starts a private one that stays on loopback."""
 
 import atexit
-import logging
 import os
 import secrets
 import shutil
@@ -16,6 +15,7 @@ from pathlib import Path
 import ray
 
 from ..core.errors import ConfigError, first_line
+from ..core.logs import phase, rays_logging_level
 from . import ray_internals
 from .forks import refuse_in_forked_child
 
@@ -142,15 +142,17 @@ class _Connection:
     def _connect(self) -> None:
         address = os.environ.get("RAY_ADDRESS") or ray_internals.started_cluster_address()
         self._is_private = address in (None, "local")
-        with ExitStack() as stack:
+        level = rays_logging_level()
+        activity = "starting a private Ray" if self._is_private else f"joining the Ray cluster at {address}"
+        with phase(activity), ExitStack() as stack:
             environment = stack.enter_context(private_ray_settings()) if self._is_private else {}
             stack.callback(ray.shutdown, wait_for_processes=True)
             try:
                 with _environment(environment), _keeping_sigterm():
                     if self._is_private:
-                        ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+                        ray.init("local", include_dashboard=False, logging_level=level)
                     else:
-                        ray.init(address, logging_level=logging.WARNING)
+                        ray.init(address, logging_level=level)
             except Exception as error:
                 goal = "start a local Ray" if self._is_private else f"join the Ray cluster at {address}"
                 raise ConfigError(f"cannot {goal}: {first_line(error)}") from error

@@ -193,7 +193,7 @@ class InProcessEngine:
     ) -> None:
         decoder = workers.target.decoder
         kernels = decoder.kernels
-        self.info = EngineInfo(kernels.device.type, decoder.config.dtype, kernels.name, config.max_model_len)
+        self.info = EngineInfo.of(kernels.device.type, decoder.config.dtype, kernels.name, config)
         self.weight_files: dict[WorkerKind, WeightFiles] = {"target": WeightFiles.read(decoder.config.source)}
         if workers.draft is not None:
             self.weight_files["draft"] = WeightFiles.read(workers.draft.config.source)

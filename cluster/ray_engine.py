@@ -6,6 +6,7 @@ import ray
 
 from ..core.config import EngineConfig, EngineInfo
 from ..core.errors import ConfigError, EngineError
+from ..core.logs import phase
 from ..core.requests import DraftRef, PastAnswer, Request, Update
 from ..core.sleep import Tag
 from ..core.stats import EngineStats
@@ -46,7 +47,8 @@ class RayEngine:
             is_private_ray = stack.enter_context(connected())
             device, layout = _plan_placement(config, is_private_ray)
             reservation = reserved(layout, options.placement_timeout_s, can_grow=not is_private_ray, on_group=on_group)
-            self._actors = EngineActors(stack.enter_context(reservation), layout, device)
+            with phase(f"reserving {'CPUs' if device == 'cpu' else 'GPUs'} for the engine"):
+                self._actors = EngineActors(stack.enter_context(reservation), layout, device)
             stack.callback(self._actors.kill_all)
 
             scheduler = self._actors.spawn_scheduler(config)  # It goes first, to start while the workers load.
@@ -60,13 +62,14 @@ class RayEngine:
                 scheduler_config, kernels = self.worker_group.start(
                     fastest_kernels, download_here=is_private_ray, draft_has_bundle=layout.draft_has_bundle
                 )
-                self._scheduler.start(scheduler_config, ranks, draft)
+                with phase("warming up"):
+                    self._scheduler.start(scheduler_config, ranks, draft)
 
             self._restart_budget = RestartBudget(options.max_restarts, config.draft_spec)
             self._watchdog = Watchdog(options, scheduler, self.worker_group, self._actors, self._restart_budget)
             self._sleep = WorkerSleep(self.worker_group, self._watchdog)
             self._base = RemoteBaseWeights(self.worker_group.ranks[0], options.max_restarts, self._actors.stopped)
-            self.info = EngineInfo(device, config.target.dtype, kernels, scheduler_config.max_model_len)
+            self.info = EngineInfo.of(device, config.target.dtype, kernels, scheduler_config)
             self.weight_files = {worker.kind: worker.files for worker in self.worker_group.with_models()}
             self._teardown = stack.pop_all()
 

@@ -6,8 +6,9 @@ that have been run, and tests/cluster/test_ray_internals.py says which name has 
 
 import atexit
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 import ray
@@ -37,6 +38,29 @@ def loopback_node_address() -> Iterator[None]:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = was_enabled
+
+
+@contextmanager
+def taking_worker_lines(prefix: str, take: Callable[[str], None]) -> Iterator[None]:
+    """Passes `take` the workers' stderr lines that begin with `prefix`. Ray goes on printing all their other lines."""
+    dispatcher = worker.global_worker_stdstream_dispatcher
+    rays_handlers = dispatcher.handlers
+
+    def handle(batch: dict[str, Any]) -> None:
+        for is_taken, lines in groupby(batch["lines"], lambda line: batch["is_err"] and line.startswith(prefix)):
+            if is_taken:
+                for line in lines:
+                    take(line)
+            else:
+                rest = batch | {"lines": list(lines)}
+                for _, handler in rays_handlers:
+                    handler(rest)
+
+    dispatcher.handlers = [("outrider", handle)]
+    try:
+        yield
+    finally:
+        dispatcher.handlers = rays_handlers
 
 
 def remove_exit_hooks() -> None:

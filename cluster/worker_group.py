@@ -9,12 +9,14 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
+from tqdm import tqdm
 
 from ..actors.remote import root_cause
 from ..actors.worker import KernelReport, KernelRequest, Location
 from ..core.cache_layout import CacheLayout, PoolSizes
 from ..core.config import STEP_TIMEOUT_S, EngineConfig, ModelConfig, SchedulerConfig
 from ..core.errors import ConfigError, EngineError, ModelError, OutriderError, first_line
+from ..core.logs import phase
 from ..core.siblings import sibling_rows
 from ..core.sleep import DROPS_WEIGHTS, Tag
 from ..model.file_versions import WeightFiles, changed_names
@@ -82,6 +84,14 @@ def _models(workers: Sequence[WorkerHandle]) -> dict[WorkerHandle, ModelConfig]:
     return {worker: worker.model for worker in workers if worker.model is not None}
 
 
+def _described(config: EngineConfig) -> str:
+    """Names the models that an engine loads, with the memory that their weights take."""
+    target = f"{config.target.source.name} ({tqdm.format_sizeof(config.target.weight_bytes(), 'B')})"
+    if config.draft is None:
+        return target
+    return f"{target} and the draft {config.draft.source.name} ({tqdm.format_sizeof(config.draft.model_bytes(1), 'B')})"
+
+
 class WorkerGroup:
     """The workers of one engine. Its methods block until the workers have done what is asked."""
 
@@ -116,7 +126,8 @@ class WorkerGroup:
         config = self._config
         device = self._device
         self._fastest_kernels = fastest_kernels
-        self._locate(self.workers, _call_each(self.workers, "location"))
+        with phase("starting the workers"):
+            self._locate(self.workers, _call_each(self.workers, "location"))
         has_device = draft_has_bundle and self._draft_has_own_compute()
         # On GPUs the pools get what the weights and the largest step leave, which is known only after loading.
         scheduler_config = None
@@ -126,11 +137,15 @@ class WorkerGroup:
         if download_here:  # In this process, the user sees the download's progress bars.
             for source in {model.source for model in _models(self.workers).values()}:
                 fetch_weights(source)
-        self._identify_weights()
-        self._kernels = self._load(self.workers)
-        scheduler_config = scheduler_config or capacity.scheduler_config(config, self._profile(), device, has_device)
+        with phase(f"loading {_described(config)}"):
+            self._identify_weights()
+            self._kernels = self._load(self.workers)
+        if scheduler_config is None:
+            with phase("measuring the memory of the largest step"):
+                scheduler_config = capacity.scheduler_config(config, self._profile(), device, has_device)
         self._pools = scheduler_config.pool_sizes, capacity.step_limits(config, device)
-        self._allocate_caches(self.workers)
+        with phase("allocating the KV cache"):
+            self._allocate_caches(self.workers)
         return replace(scheduler_config, sibling_rows=sibling_rows(config.target, self._kernels)), self._kernels
 
     def restart(self, kind: WorkerKind) -> None:

@@ -7,7 +7,7 @@ a class from its drafter's file, so unpickling one imports torch.
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Generic, Protocol, TypeVar
 
-from .cache_layout import CacheLayout, PoolSizes, read_layout
+from .cache_layout import CacheLayout, PoolSizes, read_layout, window_blocks
 from .draft_pool import DraftPool
 from .draft_spec import DraftSpec
 from .model_spec import DTYPE_BYTES, ModelSource, ModelSpec
@@ -201,6 +201,19 @@ class SchedulerConfig:
     def max_drafts(self) -> int:
         return self.speculation.num_own_drafts
 
+    @property
+    def num_full_requests(self) -> int:
+        """How many requests of `max_model_len` tokens the target's pools hold together while they decode."""
+        sizes = self.pool_sizes
+        blocks = -(-self.max_model_len // self.block_size)
+        counts = [sizes.num_blocks // blocks]
+        if self.layout.window:
+            sliding = window_blocks(self.layout.window, 1 + self.max_proposal, self.block_size)
+            counts.append(sizes.num_window_blocks // min(blocks, sliding))
+        if self.layout.state_bytes:
+            counts.append(sizes.num_states)
+        return max(1, min(counts))
+
     def for_draft_pool(self, pool: DraftPool) -> "SchedulerConfig":
         """Returns the settings for the parts that serve a pool which was set up after the start, with its sizes."""
         return replace(self, draft_spec=pool.spec, draft_layout=pool.layout, **pool.sizes._asdict())
@@ -224,3 +237,11 @@ class EngineInfo:
     dtype: str
     kernels: str
     max_model_len: int
+    max_num_seqs: int
+    kv_cache_tokens: int  # A pool for full attention holds this many.
+    num_full_requests: int  # The pools hold this many requests of max_model_len tokens.
+
+    @classmethod
+    def of(cls, device: str, dtype: str, kernels: str, config: SchedulerConfig) -> "EngineInfo":
+        tokens = config.num_blocks * config.block_size
+        return cls(device, dtype, kernels, config.max_model_len, config.max_num_seqs, tokens, config.num_full_requests)

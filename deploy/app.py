@@ -3,17 +3,19 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Callable, MutableMapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 
 from fastapi import FastAPI
 
 from ..api.engine.launch import launch
 from ..api.engine.resolve import resolve
+from ..api.engine.summary import log_summary
 from ..api.engine.versions import ModelVersion
 from ..api.openai.service import Service
 from ..api.recording.recorder import Recorder
 from ..api.responses.background import BackgroundRuns
 from ..api.responses.store import ResponseStore
+from ..core.logs import phase
 from ..core.service_options import ServerOptions
 from .admission import Admission
 from .first_model import FirstModel
@@ -47,11 +49,12 @@ async def running_app(
     if (location := options.record_answers) is not None:
         recorder = await asyncio.to_thread(Recorder, location, options.max_recorded_answers, resolved.config)
         await asyncio.to_thread(recorder.check_location, joins=first is not None)
-    frontend = await asyncio.to_thread(launch, resolved)
+    frontend = await asyncio.to_thread(launch, resolved, logs_summary=False)
     try:
         service = Service(frontend, options, shared_state(f"adapters/{origin}"))
         first_adapters = shared_state(f"first-adapters/{origin}{deployment}")
-        await service.served_models.load_initial(first_adapters, joins=first is not None)
+        with phase("reading the adapters") if options.lora_modules else nullcontext():
+            await service.served_models.load_initial(first_adapters, joins=first is not None)
         await first_model.record_or_check(ModelVersion.of(resolved, frontend.engine))
         admission = Admission(service, options, engine_name, shared_state("metrics"), log, recorder)
         if recorder is not None:
@@ -62,6 +65,7 @@ async def running_app(
             limits = (options.max_stored_responses, options.max_stored_response_bytes)
             background_runs = BackgroundRuns(ResponseStore(shared_state, engine_name, *limits))
             loops.append(background_runs.watch())
+        log_summary(resolved.config, frontend.engine.info)
         background_task = asyncio.gather(*loops, return_exceptions=True)
         try:
             yield build_routes(service, admission, options, peers, background_runs), admission

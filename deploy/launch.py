@@ -17,12 +17,16 @@ from ray.exceptions import ActorDiedError, RayError
 from ..api.engine.resolve import resolve
 from ..cluster.connection import connected
 from ..core.errors import ConfigError, EngineError, OutriderError, StorageError
+from ..core.logs import phase, rays_logging_level
 from ..core.service_options import ServeCommandOptions
 from ..model.hub import fetch_weights
 from . import proxy
 from .logs import as_one_line, printing_request_log
+from .replica_lines import ReplicaLines, printing_replica_lines
 from .serve import bind, shared_state
 from .supervision import ExitGuard, ServeWatch, watching_private_ray
+
+logger = logging.getLogger(__name__)
 
 _CLOSING_S = 30  # A replica has this long to close its engine, once its requests have drained.
 _TEARDOWN_S = 30  # Ray has this long to shut down after that.
@@ -30,7 +34,6 @@ _CHECK_EVERY_S = 2
 _DRAIN_POLL_S = 0.2
 _PROXY_TIMEOUT_S = 10
 _DID_NOT_STOP = "Ray did not shut down in time, so the server was ended by force"
-_QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 def _check_port(host: str, port: int) -> None:
@@ -41,19 +44,23 @@ def _check_port(host: str, port: int) -> None:
 
 
 def _start(options: ServeCommandOptions, app_name: str) -> None:
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    serve.start(
-        http_options={"host": options.host, "port": options.port},
-        logging_config={"log_level": "CRITICAL"},
-        controller_options={"runtime_env": {"env_vars": proxy.proxy_environment()}},  # The proxies inherit it.
-    )
+    logging.getLogger("ray.serve").setLevel(rays_logging_level())
+    with phase("starting Ray Serve"):
+        serve.start(
+            http_options={"host": options.host, "port": options.port},
+            logging_config={"log_level": rays_logging_level(quiet="CRITICAL")},
+            controller_options={"runtime_env": {"env_vars": proxy.proxy_environment()}},  # The proxies inherit it.
+        )
+    logger.info("starting %s", "the replica" if options.num_replicas == 1 else f"{options.num_replicas} replicas")
+    logging_config = {"log_level": rays_logging_level(), "enable_access_log": False}
     try:
-        serve.run(bind(options, max_constructor_retry_count=1), name=app_name, logging_config=_QUIET)
+        serve.run(bind(options, max_constructor_retry_count=1), name=app_name, logging_config=logging_config)
     except RuntimeError as error:
         for kind, error_type in {"error": ConfigError, "storage": StorageError}.items():
             if cause := shared_state(app_name, "start").pop(kind, None):
                 raise error_type(cause) from None
-        raise EngineError(f"the server failed to start: {str(error).strip().splitlines()[-1]}") from error
+        cause = str(error).strip().splitlines()[-1]
+        raise EngineError(f"the server failed to start: {cause} (OUTRIDER_LOGGING_LEVEL=DEBUG shows more)") from error
 
 
 def _drain(proxies: list[Any], timeout_s: float) -> str | None:
@@ -91,9 +98,10 @@ def _delete(app_name: str) -> None:
         time.sleep(_DRAIN_POLL_S)
 
 
-def _serve_until_sigterm(options: ServeCommandOptions, is_private: bool, guard: ExitGuard) -> None:
+def _serve_until_sigterm(options: ServeCommandOptions, is_private: bool, guard: ExitGuard, lines: ReplicaLines) -> None:
     name = f"outrider-{uuid.uuid4().hex[:8]}"
     _start(options, name)
+    lines.wait_for_summaries(options.num_replicas)
     watch = ServeWatch(name)
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
@@ -130,6 +138,7 @@ def run_server(options: ServeCommandOptions) -> None:
         stack.callback(guard.cancel)
         stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints to stdout, which is only for the request log.
         is_private = stack.enter_context(connected())
+        lines = stack.enter_context(printing_replica_lines())
         if not is_private:
             if serve.status().proxies:
                 raise ConfigError(
@@ -145,7 +154,7 @@ def run_server(options: ServeCommandOptions) -> None:
                     fetch_weights(config.target.source)
                     if config.draft is not None:
                         fetch_weights(config.draft.source)
-                _serve_until_sigterm(options, is_private, guard)
+                _serve_until_sigterm(options, is_private, guard, lines)
         except OutriderError as error:
             guard.end_within(_TEARDOWN_S, str(error))
             raise

@@ -20,6 +20,7 @@ import ray
 from ray.exceptions import RayError
 
 from ..cluster.placement import on_callers_node
+from ..core.logs import LINE_PREFIX, configure_logging
 
 logger = logging.getLogger(__name__)
 request_log = logging.getLogger("outrider.requests")
@@ -47,17 +48,21 @@ def as_one_line(text: str) -> str:
 
 class _OneLineFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return as_one_line(record.message)
+        return as_one_line(super().formatMessage(record))
 
 
-def configure_replica_logs() -> None:
-    """Sends the request log to stdout as bare lines, and keeps users' text within its line in the other logs."""
+def configure_replica_logs(name: str | None = None) -> None:
+    """Sends the request log to stdout as bare lines, and keeps users' text within its line in the other logs.
+
+    Those lines carry the replica's `name`, if one is given.
+    """
     request_log.handlers = [logging.StreamHandler(sys.stdout)]
     request_log.setLevel(logging.INFO)
     request_log.propagate = False
     handler = logging.StreamHandler()
-    handler.setFormatter(_OneLineFormatter())
+    handler.setFormatter(_OneLineFormatter(f"{LINE_PREFIX}{f'replica {name}: ' if name else ''}%(message)s"))
     logging.basicConfig(handlers=[handler])  # This does nothing if the user has configured logging.
+    configure_logging()
 
 
 class RequestLog:

@@ -19,6 +19,7 @@ from starlette.types import Message
 
 from ..api.openai.errors import RETRY_AFTER_S
 from ..core.errors import OutriderError, StorageError
+from ..core.logs import rays_logging_level
 from ..core.service_options import ServerOptions
 from .autoscaling import NUM_SEQUENCES, follow_engine_queue
 from .endpoint import Endpoint
@@ -56,9 +57,9 @@ class _Replica(Endpoint):
         # This import is local so that building the application on a small head node does not load torch.
         from .app import running_app
 
-        configure_replica_logs()
         context = serve.get_replica_context()
         self._id = context.replica_id.unique_id
+        configure_replica_logs(self._id if (options.max_replicas or context.world_size) > 1 else None)
         self._senders = Senders()
         if context.world_size > 1 and options.num_ingress_replicas is None and not options.num_ingresses:
             logger.warning("HTTP requests are not routed by adapter or prompt; add num_ingress_replicas: 2 to the args")
@@ -132,7 +133,7 @@ def _common_settings(options: ServerOptions) -> dict[str, Any]:
         # engine's own watchdog finds a frozen one.
         "health_check_timeout_s": _HEALTH_TIMEOUT_S,
         "graceful_shutdown_timeout_s": options.drain_s,
-        "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
+        "logging_config": {"enable_access_log": False, "log_level": rays_logging_level()},
     }
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +18,7 @@ from ..core.errors import ModelError, ModelStorageError, OutriderError, StorageE
 from ..core.files import read_json
 from ..core.model_spec import HubAccess, ModelSource
 from ..core.storage_faults import is_folder, readable_size
+from .download_log import DownloadLog
 
 logger = logging.getLogger(__name__)
 
@@ -144,6 +146,7 @@ def _find_file(source: ModelSource, filename: str) -> Path | None:
                     endpoint=hub.endpoint,
                     token=hub.token,
                     local_files_only=hub.offline,
+                    tqdm_class=None if sys.stderr.isatty() else DownloadLog,
                 )
             )
         except errors.RemoteEntryNotFoundError:

@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,12 @@ def engine():
     for llm in started:
         with llm:
             local.check_idle(llm)
+
+
+@pytest.fixture(autouse=True)
+def _unset_logging_level():
+    """Keeps the level that an earlier test's command has set from adding lines to this test's caplog."""
+    logging.getLogger("outrider").setLevel(logging.NOTSET)
 
 
 @pytest.fixture
