@@ -1,5 +1,6 @@
 """The routes of Anthropic's Messages API."""
 
+import asyncio
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -19,8 +20,10 @@ def add_anthropic_routes(app: FastAPI, service: Service, generation: Generation)
     @app.post(MESSAGES_ROUTE, responses=_ERROR_RESPONSES)
     async def messages(body: MessagesBody, request: Request) -> Response:
         request.scope[REQUESTED_MODEL] = body.model
-        return await generation.answer(MESSAGES_ROUTE, body.as_chat(), request, MessageWriter(body))
+        chat = await asyncio.to_thread(body.as_chat)  # A body may have a million blocks.
+        return await generation.answer(MESSAGES_ROUTE, chat, request, MessageWriter(body))
 
     @app.post(f"{MESSAGES_ROUTE}/count_tokens", responses=_ERROR_RESPONSES)
     async def count_tokens(body: CountTokensBody) -> Response:
-        return json_response({"input_tokens": (await service.tokenize(body.as_tokenize()))["count"]})
+        counted = await service.tokenize(await asyncio.to_thread(body.as_tokenize))
+        return json_response({"input_tokens": counted["count"]})

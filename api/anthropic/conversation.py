@@ -96,11 +96,13 @@ def _hidden_reasoning(block: dict[str, Any], place: str) -> str:
 
 
 def _assistant_message(content: Any, place: str) -> Message:
-    texts = []
+    texts: list[str] = []
     thoughts = []
-    calls = []
+    calls: list[dict[str, Any]] = []
     for block, at in _blocks(content, place):
         match block:
+            case {"type": "text", "text": str(text)} if calls and texts and text[:1].isspace():
+                texts[-1] += text  # In a chat, the text around the calls is one text.
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
             case {"type": "thinking", "thinking": str(thought)}:

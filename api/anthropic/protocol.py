@@ -5,18 +5,17 @@ admit the many blocks and tools that must be refused by name. The tests check th
 """
 
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Any, ClassVar
 
 from pydantic import Field, ValidationError
 
 from ...core.limits import Items
-from ..openai.errors import ApiError, invalid_body
+from ..openai.blocks import TranslatedBody
+from ..openai.errors import ApiError, to_api_error
 from ..openai.protocol import Body, ChatBody, TokenizeBody
 from .conversation import read_conversation
 from .errors import refusal
 from .tools import chat_tool, chat_tool_choice
-
-B = TypeVar("B", bound=Body)
 
 # These fields are not Anthropic's. They go to the chat request as they are.
 _TEMPLATE_FIELDS = ("chat_template", "chat_template_kwargs", "chat_template_content_format")
@@ -41,26 +40,22 @@ _IGNORED = (
     *("fallbacks", "fallback_credit_token"),
 )
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
-_OWN_NAMES = {"stop": "stop_sequences", "thinking_token_budget": "thinking.budget_tokens"}
 _MISSPELLING_SIMILARITY = 0.85
 _MAX_UNKNOWN_FIELDS = 8  # Only so many are compared with the known names.
 
 
-class MessagesChatBody(ChatBody):
-    """A request to /v1/messages, as the chat that the server runs for it."""
+class _ChatBody(TranslatedBody):
+    own_names: ClassVar[dict[str, str]] = {
+        "stop": "stop_sequences",
+        "thinking_token_budget": "thinking.budget_tokens",
+        "response_format": "output_config.format",
+    }
 
-    def field_names(self) -> dict[str, str]:
-        form = {"structured_outputs": "output_config.format"} if self.response_format else {}
-        return super().field_names() | _OWN_NAMES | form
-
-
-def _validated(body_type: type[B], fields: dict[str, Any]) -> B:
-    try:
-        return body_type.model_validate(fields)
-    except ValidationError as problems:
-        error = invalid_body(problems.errors())
-        error.param = _OWN_NAMES.get(error.param or "", error.param)
-        raise error from None
+    def describe_overflow(self, num_prompt_tokens: int, max_tokens: int, max_model_len: int) -> str:
+        """Uses Anthropic's words, from which Claude Code works out a max_tokens that fits, and then tries again."""
+        return (
+            f"input length and `max_tokens` exceed context limit: {num_prompt_tokens} + {max_tokens} > {max_model_len}"
+        )
 
 
 class CountTokensBody(Body):
@@ -147,7 +142,10 @@ class CountTokensBody(Body):
 
     def as_tokenize(self) -> TokenizeBody:
         """Checks the request, and returns the one to /tokenize that counts its prompt."""
-        return _validated(TokenizeBody, self._prompt_fields())
+        try:
+            return TokenizeBody.model_validate(self._prompt_fields())
+        except ValidationError as invalid:
+            raise to_api_error(invalid) from None
 
 
 class MessagesBody(CountTokensBody):
@@ -177,7 +175,7 @@ class MessagesBody(CountTokensBody):
                 return budget
         return None
 
-    def as_chat(self) -> MessagesChatBody:
+    def as_chat(self) -> ChatBody:
         """Checks the request, and returns it as a chat. Settings that it leaves out take the model's defaults."""
         fields = self._prompt_fields() | self._given(_SAMPLING_FIELDS)
         fields |= self.model_dump(include={"max_tokens", "stream", "temperature", "top_p", "top_k"})
@@ -188,4 +186,4 @@ class MessagesBody(CountTokensBody):
             raise refusal("output_config.format", "cannot be combined with a last message of the assistant")
         if self.tool_choice is not None:
             fields |= chat_tool_choice(self.tool_choice, self.tools)
-        return _validated(MessagesChatBody, fields)
+        return _ChatBody.from_fields(fields)

@@ -6,8 +6,13 @@ A block is reasoning, text or one tool call. At most one is open at a time, and 
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol, Self
 
+from pydantic import ValidationError
+
+from .errors import ApiError, to_api_error
+from .parsing.message import TextDelta
+from .protocol import ChatBody
 from .response import Observer, ResponseBuilder
 
 BlockKind = Literal["reasoning", "text", "call"]
@@ -49,6 +54,27 @@ class Finish:
 BlockEvent = Started | BlockStart | BlockDelta | BlockStop | Finish
 
 
+class TranslatedBody(ChatBody):
+    """The chat that the server runs for another API's request. Its errors name that API's fields."""
+
+    is_read_as_blocks: ClassVar[bool] = True
+    own_names: ClassVar[dict[str, str]] = {}  # It maps a chat's field to the other API's.
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as invalid:
+            error = to_api_error(invalid)
+            name = error.param or ""
+            own_name = cls.own_names.get(name, name)
+            raise ApiError(error.status, error.message.replace(name, own_name, 1), own_name or None) from None
+
+    def field_names(self) -> dict[str, str]:
+        own_names = self.own_names
+        return own_names | {field: own_names.get(name, name) for field, name in super().field_names().items()}
+
+
 class Translation(Protocol):
     """Writes a chat answer in another API's form. The request starts when either method is awaited."""
 
@@ -58,7 +84,10 @@ class Translation(Protocol):
 
 
 class BlockReader:
-    """Turns the successive deltas of one chat choice, or its whole message, into events."""
+    """Turns the successive deltas of one chat choice, or its whole message, into events.
+
+    The blocks are the same however the engine's steps divide the text.
+    """
 
     def __init__(self) -> None:
         self._has_started = False
@@ -85,20 +114,15 @@ class BlockReader:
         if not self._has_started:
             self._has_started = True
             yield Started()
-        message = choice["delta" if "delta" in choice else "message"]
-        calls = message.get("tool_calls", [])
         self._logprobs += choice["logprobs"]["content"] if choice["logprobs"] else []
-        # A call without an id continues the open one, so it precedes any text that came in the same step.
-        yield from (BlockDelta(call["function"]["arguments"]) for call in calls if "id" not in call)
-        if message.get("reasoning"):
-            yield from self._start(BlockStart("reasoning"))
-            yield BlockDelta(message["reasoning"])
-        if message["content"]:
-            yield from self._start(BlockStart("text"))
-            yield self._text_delta(message["content"])
-        for call in (call for call in calls if "id" in call):
-            yield from self._start(BlockStart("call", call["function"]["name"], call["id"]))
-            if arguments := call["function"]["arguments"]:
+        for part in choice["delta" if "delta" in choice else "message"]["parts"]:
+            if isinstance(part, TextDelta):
+                yield from self._start(BlockStart(part.kind))
+                yield self._text_delta(part.text) if part.kind == "text" else BlockDelta(part.text)
+                continue
+            if "id" in part:  # A call without an id continues the open one.
+                yield from self._start(BlockStart("call", part["function"]["name"], part["id"]))
+            if arguments := part["function"]["arguments"]:
                 yield BlockDelta(arguments)
         if choice["finish_reason"] is not None:
             if self._open == "text" and self._logprobs:
@@ -108,7 +132,7 @@ class BlockReader:
 
 
 async def read_blocks(response: ResponseBuilder, observe: Observer | None) -> AsyncGenerator[BlockEvent, None]:
-    """Runs a chat request with one choice. If it is not streamed, all the events come at its end."""
+    """Runs the request of a `TranslatedBody`. If it is not streamed, all the events come at its end."""
     reader = BlockReader()
     if not response.is_streamed:
         for event in reader.read((await response.whole(observe))["choices"][0]):

@@ -9,7 +9,7 @@ from ..outputs import CompletionOutput, RequestOutput
 from .logprobs import LogprobTable, LogprobWriter, as_prompt_logprobs
 from .parsing import MessageParser
 from .parsing.formats.base import ToolUse
-from .parsing.message import CallDelta
+from .parsing.message import CallDelta, MessageDelta, TextDelta
 from .protocol import ChatBody, CompletionBody, GenerationBody
 
 
@@ -140,18 +140,32 @@ class ChatWriter(ChoiceWriter):
         self._reasoning = reasoning
         self._tools = tools
 
+    def _parsed(self, text: str, sent: ChoiceProgress) -> MessageDelta:
+        if self._reasoning is None and self._tools is None:
+            return MessageDelta([TextDelta("text", text)] if text else [])
+        parser = sent.parser = sent.parser or MessageParser(self._reasoning, self._tools)
+        return parser.feed(text, sent.finished, sent.is_cut)
+
+    def _in_order(self, delta: MessageDelta) -> list[TextDelta | dict[str, Any]]:
+        return [
+            self._call(part) if isinstance(part, CallDelta) else part
+            for part in delta.parts
+            if isinstance(part, CallDelta) or part.kind == "text" or self.body.include_reasoning
+        ]
+
     def _parts(self, text: str, sent: ChoiceProgress) -> dict[str, Any]:
         """Returns what the new text adds to the message's content, reasoning and tool calls."""
-        if self._reasoning is None and self._tools is None:
+        if self._reasoning is None and self._tools is None and not self.body.is_read_as_blocks:
             return {"content": text}
-        parser = sent.parser = sent.parser or MessageParser(self._reasoning, self._tools)
-        delta = parser.feed(text, sent.finished, sent.is_cut)
+        delta = self._parsed(text, sent)
+        sent.has_calls = sent.has_calls or bool(delta.calls)
+        if self.body.is_read_as_blocks:
+            return {"parts": self._in_order(delta)}
         parts: dict[str, Any] = {"content": delta.content}
         if self.body.include_reasoning and (reasoning := delta.reasoning):
             parts |= {"reasoning": reasoning, "reasoning_content": reasoning}  # vLLM has used both names.
         if delta.calls:
             parts["tool_calls"] = [self._call(call) for call in delta.calls]
-            sent.has_calls = True
         return parts | {"content": None} if len(parts) > 1 and not parts["content"] else parts
 
     def _call(self, call: CallDelta) -> dict[str, Any]:

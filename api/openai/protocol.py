@@ -184,6 +184,10 @@ class GenerationBody(Body):
         """Returns the body's own names for the fields that the engine's errors name."""
         return {"prompt_token_ids": "prompt", "structured_outputs": (self.answer_form() or ["tools"])[0]}
 
+    def describe_overflow(self, num_prompt_tokens: int, max_tokens: int, max_model_len: int) -> str:
+        """Says, for the error, that the prompt and the answer's limit exceed the context together."""
+        return f"its {num_prompt_tokens} tokens leave no room for the {max_tokens} output tokens that were asked for"
+
     def check_supported(self) -> None:
         super().check_supported()
         if self.stream_options is not None and not self.stream:
@@ -260,6 +264,9 @@ class TemplateFields(BaseModel):
 
 
 class ChatBody(GenerationBody, TemplateFields):
+    # If this is True, a message has a list of `parts` in place of its content, reasoning and calls, for `BlockReader`.
+    is_read_as_blocks: ClassVar[bool] = False
+
     messages: Items[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False

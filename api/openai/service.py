@@ -136,7 +136,7 @@ class Service:
             num_tokens += len(token_ids) * body.n
             check_count("prompt", num_tokens, "tokens or more over all choices", MAX_PROMPT_TOKENS)
             if len(token_ids) + asked > self._max_model_len:
-                detail = f"its {len(token_ids)} tokens leave no room for the {asked} output tokens that were asked for"
+                detail = body.describe_overflow(len(token_ids), asked, self._max_model_len)
                 raise prompt_too_long(self._max_model_len, detail, "max_tokens")
         return prepared
 

@@ -12,6 +12,11 @@ _ROLES = ("user", "assistant", "system", "developer")
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
 
+def chat_name(name: str, namespace: Any) -> str:
+    """Returns the name by which the model knows a function. As in vLLM, that starts with its namespace."""
+    return f"{namespace}__{name}" if namespace else name
+
+
 def _item_type(item: Json) -> Any:
     """Returns the type. A message may leave it out, and so may a reference, which is only an id."""
     return item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
@@ -85,9 +90,9 @@ class _Chat:
             turn["content"] = "".join([*_texts(turn["content"], place), *texts])
 
     def _add_call(self, item: Json, place: str) -> None:
-        if item.get("namespace"):
-            raise unsupported(f"{place}.namespace", "input")
-        function = {field: _string(item, field, place) for field in ("name", "arguments")}
+        namespace = item.get("namespace") and _string(item, "namespace", place)
+        name = chat_name(_string(item, "name", place), namespace)
+        function = {"name": name, "arguments": _string(item, "arguments", place)}
         call = {"id": _string(item, "call_id", place), "type": "function", "function": function}
         self._turn(may_follow_text=True).setdefault("tool_calls", []).append(call)
 

@@ -8,10 +8,14 @@ from .items import Json
 
 
 class OutputItem:
-    """One item, from its start to its end. Its events have no sequence numbers yet."""
+    """One item, from its start to its end. Its events have no sequence numbers yet.
 
-    def __init__(self, block: BlockStart, index: int) -> None:
+    `function` has a call's `namespace` and its `name` within that, if it has a namespace.
+    """
+
+    def __init__(self, block: BlockStart, index: int, function: Json | None = None) -> None:
         self._block = block
+        self._function = function or {"name": block.name}
         self._index = index
         prefix = {"reasoning": "rs", "text": "msg", "call": "fc"}[block.kind]
         self._id = f"{prefix}_{uuid.uuid4().hex}"
@@ -36,7 +40,7 @@ class OutputItem:
     def as_json(self, with_part: bool = True) -> Json:
         heading = {"id": self._id, "status": self._status}
         if self._block.kind == "call":
-            call = {"call_id": self._block.call_id, "name": self._block.name, "arguments": self.text}
+            call = {"call_id": self._block.call_id, **self._function, "arguments": self.text}
             return {"type": "function_call", **heading, **call}
         content = [self._part()] if with_part else []
         if self.is_reasoning:
@@ -63,7 +67,7 @@ class OutputItem:
     def stop(self, is_cut: bool) -> Iterator[Json]:
         self._status = "incomplete" if is_cut else "completed"
         if self._block.kind == "call":
-            yield self._event("function_call_arguments.done", name=self._block.name, arguments=self.text)
+            yield self._event("function_call_arguments.done", name=self._function["name"], arguments=self.text)
         else:
             if self.is_reasoning:
                 yield self._event("reasoning_text.done", text=self.text)

@@ -1,12 +1,13 @@
 """The body of POST /v1/responses, and the chat request that the server runs for it."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from ...core.limits import MAX_MESSAGES, Items, check_count
-from ..openai.errors import ApiError, to_api_error
+from ..openai.blocks import TranslatedBody
+from ..openai.errors import ApiError
 from ..openai.protocol import Body, ChatBody
 from .errors import quoted, unsupported
 from .items import Json, chat_messages, ends_unfinished
@@ -30,7 +31,7 @@ _UNSUPPORTED_KEYS: dict[tuple[str, str], tuple[Any, ...]] = {
 }
 _KNOWN_KEYS = {"reasoning": ("effort", "summary", "generate_summary"), "text": ("format",)}
 # These fields cannot change the answer. The chat route has a list of its own.
-_IGNORED = ("access_programs", "background_options", "image", "storage_routing", "stream_options")
+_IGNORED = ("access_programs", "background_options", "client_metadata", "image", "storage_routing", "stream_options")
 # A response repeats these fields of its request.
 _REPEATED = (
     *("background", "instructions", "max_output_tokens", "max_tool_calls", "metadata", "parallel_tool_calls"),
@@ -52,11 +53,8 @@ _OWN_NAMES = {
 }
 
 
-class _ChatBody(ChatBody):
-    """A chat request whose errors name the fields of the Responses API."""
-
-    def field_names(self) -> dict[str, str]:
-        return _OWN_NAMES | {field: _OWN_NAMES.get(name, name) for field, name in super().field_names().items()}
+class _ChatBody(TranslatedBody):
+    own_names: ClassVar[dict[str, str]] = _OWN_NAMES
 
 
 class ResponsesBody(Body):
@@ -129,6 +127,8 @@ class ResponsesBody(Body):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         fields = {name: getattr(self, name) for name in ("model", "temperature", "top_p", "seed", "top_logprobs")}
         if ends_unfinished(items):
+            if self._response_format():  # The grammar would start a second value in the middle of the first.
+                raise ApiError(400, "text.format cannot be combined with an unfinished last message", "text.format")
             fields |= {"continue_final_message": True, "add_generation_prompt": False}
         return {
             **fields,
@@ -153,13 +153,7 @@ class ResponsesBody(Body):
             chat_name = "max_tokens" if name == "max_completion_tokens" else name
             if fields.setdefault(chat_name, value) != value:
                 raise ApiError(400, f"{name} contradicts {_OWN_NAMES.get(chat_name, 'another field')}", name)
-        try:
-            return _ChatBody.model_validate(fields)
-        except ValidationError as invalid:
-            error = to_api_error(invalid)
-            name = error.param or ""
-            own_name = _OWN_NAMES.get(name, name)
-            raise ApiError(error.status, error.message.replace(name, own_name, 1), own_name or None) from None
+        return _ChatBody.from_fields(fields)
 
     def repeated_fields(self) -> Json:
         """Returns the request's settings as its response gives them."""

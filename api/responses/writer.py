@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing
+from functools import cached_property
 
 from ...core.errors import OutriderError
 from ..openai.blocks import BlockDelta, BlockEvent, BlockStart, BlockStop, Finish, Started, read_blocks
@@ -15,6 +16,7 @@ from .errors import failure
 from .items import Json
 from .output import OutputItem
 from .protocol import ResponsesBody
+from .tools import namespaced_functions
 
 Save = Callable[[Json], Awaitable[bool]]
 """Stores a response object, and returns whether it was kept."""
@@ -32,6 +34,10 @@ class ResponseWriter:
         self._items: list[OutputItem] = []
         self._has_started = False
         self._finish_reason = ""
+
+    @cached_property
+    def _namespaced(self) -> dict[str, Json]:
+        return namespaced_functions(self._body.tools)
 
     def _object(self, chat: ResponseBuilder, status: str) -> Json:
         sampling = chat.prepared[0].request.sampling  # It has the model's defaults.
@@ -80,7 +86,7 @@ class ResponseWriter:
                     yield {"type": "response.created", "response": self._object(chat, "in_progress")}
                 yield {"type": "response.in_progress", "response": self._object(chat, "in_progress")}
             case BlockStart():
-                self._items.append(OutputItem(event, len(self._items)))
+                self._items.append(OutputItem(event, len(self._items), self._namespaced.get(event.name)))
                 yield from self._items[-1].start()
             case BlockDelta():
                 yield self._items[-1].extend(event)

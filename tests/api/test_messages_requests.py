@@ -39,7 +39,13 @@ def test_blocks_become_the_chats_messages_in_order():
         messages=[
             HELLO,
             {"role": "system", "content": "For one turn.", "clear_at": "next_user_message"},
-            said("assistant", {"type": "thinking", "thinking": "Hm.", "signature": "x"}, *texts("Wait."), CALL),
+            said(
+                "assistant",
+                {"type": "thinking", "thinking": "Hm.", "signature": "x"},
+                *texts("Wait"),
+                CALL,
+                *texts(" now"),
+            ),
             said("user", RESULT | {"content": texts("no", "mast"), "is_error": True}, RESULT, *texts("So?", "Go.")),
             {"role": "system", "content": "For this turn.", "clear_at": "next_user_message"},
         ],
@@ -48,7 +54,7 @@ def test_blocks_become_the_chats_messages_in_order():
     assert body.messages == [
         {"role": "system", "content": texts("Be brief.")},
         {"role": "user", "content": texts("Hi")},
-        {"role": "assistant", "content": texts("Wait."), "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "assistant", "content": texts("Wait now"), "reasoning_content": "Hm.", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "c1", "content": texts("Error: no", "mast")},
         {"role": "tool", "tool_call_id": "c1", "content": texts("")},
         {"role": "user", "content": texts("So?", "Go.")},
@@ -139,7 +145,7 @@ def test_no_field_of_the_sdk_is_unknown(name, monkeypatch):
         ({"output_config": {"format": {"type": "json_object"}}}, "output_config.format: must be"),
         ({"output_config": {"format": FORMAT}, "messages": [HELLO, said("assistant", *texts("{"))]}, "last message"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
-        ({"stop_sequences": ["a"] * 257}, "stop_sequences: .* the limit is 256"),
+        ({"stop_sequences": ["a"] * 257}, "stop_sequences .* the limit is 256"),
         ({"stop_sequence": ["a"]}, "did you mean 'stop_sequences'"),
         ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
         ({"kv_transfer_params": {"a": 1}}, "kv_transfer_params is not supported"),

@@ -196,9 +196,10 @@ def test_the_sdks_tool_runner_finishes_two_turns(scripted_client, stream):
         (CALL, {"stop_sequences": ['lo"']}, [{"hour": 9}], "stop_sequence"),
         (CALL, {"tool_choice": {"type": "none"}}, ["".join(CALL)], "end_turn"),
         (BROKEN_CALL, {}, [{"INVALID_JSON": '{"hour": 1e999}'}], "tool_use"),
+        (["Wait.", *CALL, "calm."], {}, ["Wait.", {"hour": 9, "place": "Oslo"}, " calm."], "tool_use"),
         ([], {}, [], "end_turn"),
     ],
-    ids=["no thinking", "thinking budget", "cut call", "stopped call", "no tool", "broken call", "empty"],
+    ids=["no thinking", "thinking budget", "cut call", "stopped call", "no tool", "broken call", "later text", "empty"],
 )
 def test_an_unusual_answer_is_the_same_whole_and_streamed(scripted_client, tokens, fields, expected, stop_reason):
     message = ask(scripted_client, says(*tokens), **SHORT | {"max_tokens": 20, "tools": [WIND]} | fields)
@@ -241,7 +242,7 @@ def test_every_refusal_has_anthropics_shape_and_names_its_cause(server):
         (server.post("/v1/messages/count_tokens", model="absent", messages=HELLO), 404, "'absent'"),
         (post(model="absent", stream=True), 404, "'absent'"),
         (post(messages=[]), 400, "messages"),
-        (post(max_tokens=16384), 400, "prompt is too long"),
+        (post(max_tokens=16384), 400, "prompt is too long: input length and `max_tokens` exceed context limit: "),
         (post(temperature=-1), 400, "temperature"),
         (post(stop_sequences=[""]), 400, "stop_sequences"),
         (post(tools=[WIND]), 400, "--enable-auto-tool-choice"),

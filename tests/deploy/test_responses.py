@@ -14,13 +14,13 @@ from openai.types.responses.response_create_params import ResponseCreateParamsBa
 from pydantic import BaseModel, TypeAdapter
 
 from outrider.api.openai import protocol as chat_protocol
-from outrider.api.openai.blocks import BlockDelta, BlockReader, BlockStart, BlockStop, Finish, Started
 from outrider.api.openai.response import ResponseBuilder
 from outrider.api.responses import protocol, store
 from outrider.core.errors import EngineError
 from outrider.deploy.replies import REPLICA_LOST, Reply
 from support.letters import save_letters
 from support.loopback import loopback_server
+from support.scripted import save_scripted, writing
 from support.serving import KEY, eventually
 from support.zoo import END
 
@@ -152,20 +152,28 @@ def test_an_empty_answer_is_one_empty_message(server):
     assert (message.status, message.content[0].text) == ("completed", "")
 
 
-def test_arguments_that_come_with_later_text_stay_in_their_call():
-    def choice(finish_reason, content, *calls):
-        delta = {"content": content, "tool_calls": calls}
-        return {"delta": delta, "logprobs": None, "finish_reason": finish_reason, "stop_reason": None}
+@pytest.mark.slow
+def test_the_items_keep_the_models_order_whole_and_streamed(zoo):
+    tokens = ["First.", '<tool_call>{"name": "wind", "arguments": {', "}}</tool_call>Then.", "More."]
+    options = {"enable_auto_tool_choice": True, "tool_call_parser": "hermes", "max_model_len": 64}
+    body = {"input": "Hi", "tools": [TOOL], "max_output_tokens": 3, **writing(tokens, tokens)}
+    with loopback_server(model=str(save_scripted(zoo, tokens)), **options) as scripted:
+        for first, call, last in (ask(scripted, **body).output for ask in (whole, streamed)):
+            assert (first.content[0].text, call.arguments, last.content[0].text) == ("First.", "{}", " Then.")
+            assert (call.status, last.status) == ("completed", "incomplete")
 
-    reader = BlockReader()
-    events = [*reader.read(choice(None, None, {"id": "1", "function": {"name": "wind", "arguments": "{"}}))]
-    second_call = {"id": "2", "function": {"name": "sun", "arguments": ""}}
-    events += reader.read(choice("length", "and", {"function": {"arguments": "}"}}, second_call))
-    assert events == [
-        *(Started(), BlockStart("call", "wind", "1"), BlockDelta("{"), BlockDelta("}"), BlockStop()),
-        *(BlockStart("text"), BlockDelta("and", []), BlockStop()),
-        *(BlockStart("call", "sun", "2"), BlockStop(is_cut=True), Finish("length", None)),
-    ]
+
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_a_function_in_a_namespace_is_called_by_its_own_name(server, ask):
+    tools = [{"type": "namespace", "name": "sea", "description": "At sea.", "tools": [TOOL]}]
+    choice = {"type": "function", "name": "sea.wind"}
+    settings = {"chat_template_kwargs": {"prefill": "</think>"}, "temperature": 0}
+    [call] = ask(server, input="Hi", tools=tools, tool_choice=choice, **settings).output
+    assert (call.namespace, call.name) == ("sea", "wind")
+    body = protocol.ResponsesBody(input=[USER, call.to_dict()], tools=tools).as_chat()
+    function = FUNCTION | {"name": "sea__wind", "description": "At sea.\nGives the wind."}
+    assert body.tools == [{"type": "function", "function": function}]
+    assert body.messages[1]["tool_calls"][0]["function"]["name"] == "sea__wind"
 
 
 def test_the_clients_helpers_parse_structured_output(server):
@@ -247,7 +255,11 @@ def test_every_field_of_the_sdk_is_read_refused_or_known_to_be_harmless():
 
 def test_what_is_not_served_is_refused_by_name(server):
     image = {"type": "input_image", "image_url": "data:image/png;base64,"}
+    begun = {"role": "assistant", "content": "{", "status": "incomplete"}
     refused = [
+        ("tools[0].tools[0]", "tools", {"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom"}]}]}),
+        ("list of tools", "tools", {"tools": [{"type": "namespace", "name": "a", "tools": [1]}]}),
+        ("unfinished", "text.format", {"input": [USER, begun], "text": {"format": {"type": "json_object"}}}),
         ("web_search", "tools", {"tools": [TOOL, {"type": "web_search"}]}),
         ("defer_loading", "tools", {"tools": [TOOL | {"defer_loading": True}]}),
         ('"name"', "tools", {"tools": [{"type": "function", "function": FUNCTION}]}),
