@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from heapq import nlargest
+from itertools import takewhile
 from typing import Any
 from zlib import crc32
 
@@ -27,8 +28,11 @@ _MAX_PREFIXES = 4096  # A replica remembers this many hashes, which cover a few 
 _IDLE_SLOT_S = 10.0  # An adapter that has had no request for this long may be evicted to balance the load.
 _MIN_BACKLOG = 64
 _NUM_TRIES = 3
+_MAX_TURN_WAIT_S = 0.7  # This is how long those tries take if the replica does not answer.
 _RECENT_PER_REPLICA = 16  # An adapter's share of the traffic is taken over this many requests for each replica.
 _HOT_SHARE = 4 / 3  # An adapter is hot if it has this many times its replicas' even share of the traffic.
+_MIN_BURST = 3  # This many requests in a row for one adapter, all open at once, may evict from an idle replica.
+_QUIET_S = 1.0  # They may do so only after this long without a request for another model.
 
 
 @dataclass(frozen=True)
@@ -188,6 +192,8 @@ class Recent:
     """What a router's latest requests say about the next one."""
 
     adapter_share: float  # This part of them had the same adapter.
+    num_in_a_row: int  # This many of the last ones had it, the next one included.
+    other_at: float | None  # The last of them for another model came at this time.
     has_miss: bool  # One of them had an adapter that no replica held.
     started_at: float  # The first of them came at this time.
 
@@ -197,15 +203,17 @@ def choose(
 ) -> ReplicaView:
     """Returns the replica for a request.
 
-    Loading an adapter on a second replica evicts one there, which must be loaded again in turn. So an adapter leaves a
-    busy replica only if that cannot be helped or costs nothing, while a prefix always does.
+    Loading an adapter on a second replica evicts one there, which must be loaded again in turn. So an adapter gets a
+    second copy only if its traffic calls for one or a slot is spare, while a prefix always leaves a busy replica.
     """
     least = min(view.load for view in views)
     calm = [view for view in views if view.load <= 2 * least + 2]  # The others are busy.
     holders = [view for view in views if adapter is None or adapter in view.holdings.adapters]
     num_needed = recent.adapter_share * len(views) / _HOT_SHARE  # The adapter's traffic calls for this many replicas.
+    is_alone = recent.other_at is None
+    is_run = recent.num_in_a_row >= _MIN_BURST and (recent.other_at is None or recent.other_at < now - _QUIET_S)
     # While slots are short, an adapter's requests keep to one of its copies, so that the others are evicted.
-    follows_load = adapter is None or num_needed > 1 or not recent.has_miss
+    follows_load = adapter is None or num_needed > 1 or is_run or not recent.has_miss
 
     def rank(view: ReplicaView) -> bytes:
         """Orders the replicas for this adapter, in the same way in every router."""
@@ -220,13 +228,20 @@ def choose(
     if not holders:
         # The slots of all replicas act as one LRU cache, so unused adapters and spare copies are the first to go.
         return min((view for view in views if view in calm or not view.has_backlog), key=by_victim)
-    if calm_holders := [view for view in holders if view in calm]:
-        return min(calm_holders, key=by_prefix)
-    holder = min(holders, key=lambda view: view.load)
-    other = min(calm, key=by_victim)
+    calm_holders = [view for view in holders if view in calm]
+    lightest = min(holders, key=lambda view: view.load)
+    holder = min(calm_holders, key=by_prefix, default=lightest)
+    if lightest.load == least:
+        return holder
+    other = min((view for view in calm if view.load < lightest.load), key=by_victim)  # It lacks the adapter.
     # A pause in all traffic makes no slot spare, since its adapter's requests are likely to resume with the others.
     has_spare_slot = other.victim_used_at < min(now - _IDLE_SLOT_S, recent.started_at)
-    return other if num_needed > len(holders) or holder.has_backlog or has_spare_slot else holder
+    is_burst = is_run and lightest.load + 1 >= _MIN_BURST and not other.load
+    if num_needed > len(holders) or is_burst:
+        return other
+    if calm_holders:
+        return other if has_spare_slot and is_alone and not holder.match(prefixes) else holder
+    return other if has_spare_slot or holder.has_backlog else holder
 
 
 class Chooser:
@@ -253,8 +268,11 @@ class Chooser:
         self._num_since_miss = 0 if is_miss else self._num_since_miss + 1
         self._recent.append((adapter, now))
         window = _RECENT_PER_REPLICA * len(self.views)
-        share = sum(name == adapter for name, _ in self._recent) / window
-        recent = Recent(share, self._num_since_miss < window, self._recent[0][1])
+        is_same = [name == adapter for name, _ in reversed(self._recent)]
+        num_in_a_row = sum(takewhile(bool, is_same))
+        other_at = None if all(is_same) else self._recent[-1 - num_in_a_row][1]
+        has_miss = self._num_since_miss < window
+        recent = Recent(sum(is_same) / window, num_in_a_row, other_at, has_miss, self._recent[0][1])
         chosen = choose(views, adapter, affinity.prefixes, recent, now)
         chosen.holdings.add_prefixes(affinity.prefixes)
         if adapter is not None:
@@ -294,6 +312,7 @@ class AffinityRouter(LeastLoadedRouter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._chooser = Chooser()
+        self._unassigned: list[asyncio.Future[Any]] = []  # Each ends when Serve has given its request a replica.
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         self._chooser.update({replica.replica_id.unique_id: replica.routing_stats for replica in replicas})
@@ -306,13 +325,27 @@ class AffinityRouter(LeastLoadedRouter):
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         self._chooser.count(replica_id.unique_id, -1)
 
+    async def _wait_for_turn(self, request: PendingRequest) -> None:
+        """Waits until the earlier requests have been sent and counted.
+
+        `FIFOMixin` gives a chosen replica to the oldest request, whichever it was chosen for. So while Serve probes one
+        request's replica, the choice for the next would send it to a replica that lacks its adapter.
+        """
+        self._unassigned = [future for future in self._unassigned if not future.done()]
+        if request.future not in self._unassigned:
+            self._unassigned.append(request.future)
+        earlier = self._unassigned[: self._unassigned.index(request.future)]
+        if earlier and (timeout_s := request.created_at + _MAX_TURN_WAIT_S - time.time()) > 0:
+            await asyncio.wait(earlier, timeout=timeout_s)
+        await asyncio.sleep(0)
+
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
         everyone = await super().choose_replicas(candidate_replicas, pending_request)
         if pending_request is None or pending_request.metadata.is_http_request:
             return everyone
-        await asyncio.sleep(0)  # In a burst, this lets the request before this one be sent and counted.
+        await self._wait_for_turn(pending_request)
         replicas = {replica.replica_id.unique_id: replica for replica in self.curr_replicas.values()}
         metadata = pending_request.metadata
         # A replica that hands a request to a peer gives the peer's id as the session. An HTTP client cannot choose.

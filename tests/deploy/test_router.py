@@ -1,12 +1,16 @@
 """Tests the router's choice without Ray. test_routing.py has real replicas."""
 
+import asyncio
 import random
 from collections import Counter, deque
+from types import SimpleNamespace
 
 import pytest
+from ray.serve._private.common import DeploymentHandleSource, DeploymentID, RequestMetadata
+from ray.serve.request_router import PendingRequest, ReplicaID
 
 from outrider.api.openai.protocol import ChatBody
-from outrider.deploy.router import Affinity, Chooser, Holdings, affinity_of
+from outrider.deploy.router import Affinity, AffinityRouter, Chooser, Holdings, affinity_of
 
 NOW = 1000.0
 DOCUMENT = "A long document, which several questions begin with. " * 20
@@ -100,7 +104,61 @@ def test_a_prefix_leaves_a_busy_replica_and_the_base_model_takes_no_slot():
     ids=["calm", "every slot is in use", "a free slot", "an idle slot", "a backlog", "both have much to do"],
 )
 def test_an_adapter_leaves_a_busy_replica_only_for_a_spare_slot_or_a_backlog(load, other, expected):
-    assert assign(chooser_of(a=stats("xy", load), b=other), model="x") == expected
+    chooser = chooser_of(a=stats("xy", load), b=other)
+    assign(chooser, model="base")  # The adapter is not alone in the traffic.
+    assert assign(chooser, model="x") == expected
+
+
+@pytest.mark.parametrize(("num_slots", "num_streams"), [(8, 2), (2, 4)], ids=["free slots", "every slot is in use"])
+def test_a_few_streams_of_one_adapter_use_both_replicas(num_slots, num_streams):
+    chooser = chooser_of(a=stats("xy", num_slots=num_slots), b=stats("pq", num_slots=num_slots))
+    for _ in range(num_streams):
+        chooser.count(assign(chooser, model="x"), 1)
+    assert [view.load for view in chooser.views.values()] == [num_streams // 2] * 2
+
+
+@pytest.mark.parametrize(("pause_s", "expected"), [(0.1, "aaa"), (2, "aab")])
+def test_a_burst_evicts_from_an_idle_replica_only_if_the_other_traffic_has_paused(pause_s, expected):
+    chooser = chooser_of(a=stats("xy"), b=stats("pq"))
+    assign(chooser, model="p")
+    for replica_id in expected:
+        assert chooser.assign(Affinity("x", ()), chooser.views, NOW + pause_s) == replica_id
+        chooser.count(replica_id, 1)
+
+
+def test_two_clients_of_a_hot_adapter_use_both_replicas_although_their_prompt_is_the_same():
+    chooser = chooser_of(a=stats("xy"), b=stats("pq"))
+    chosen = ["a"]
+    for _ in range(40):
+        chooser.count(chosen[-1], 1)
+        chosen.append(assign(chooser, model="x", prompt=DOCUMENT))
+        chooser.count(chosen[-2], -1)
+    assert Counter(chosen[-10:]) == {"a": 5, "b": 5}
+
+
+def test_a_request_keeps_its_replica_while_serve_probes_it():
+    deployment = DeploymentID("Outrider")
+
+    def replica(name, adapters, delay_s):
+        async def get_queue_len(deadline_s):
+            await asyncio.sleep(delay_s)
+            return 0
+
+        fields = {"routing_stats": stats(adapters), "max_ongoing_requests": 9, "get_queue_len": get_queue_len}
+        return SimpleNamespace(replica_id=ReplicaID(name, deployment), **fields)
+
+    async def route(names):
+        router = AffinityRouter(deployment, DeploymentHandleSource.REPLICA, use_replica_queue_len_cache=True)
+        router.update_replicas([replica("slow", "xy", 0.02), replica("quick", "pq", 0)])
+        requests = [
+            PendingRequest([{"model": name, "prompt": ""}], {}, RequestMetadata("shared", "shared", call_method="chat"))
+            for name in names
+        ]
+        for request in requests:
+            request.created_at += 60  # A busy machine must not use up the time that a request may wait.
+        return await asyncio.gather(*map(router._choose_replica_for_request, requests))
+
+    assert [chosen.replica_id.unique_id for chosen in asyncio.run(route("xpyq"))] == ["slow", "quick"] * 2
 
 
 def test_a_burst_after_a_pause_evicts_nothing():

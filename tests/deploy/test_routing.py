@@ -3,6 +3,7 @@
 import asyncio
 import random
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -114,6 +115,19 @@ def test_a_prompt_returns_to_the_replica_that_cached_it(server):
 def test_both_replicas_work_on_one_hot_adapter(server):
     _, answered = send(server, ["a0"] * 120)
     assert min(answered) >= 15
+
+
+def test_a_few_long_streams_of_one_adapter_use_both_replicas(server):
+    send(server, NAMES * 2)  # This fills every slot.
+    time.sleep(1)  # A burst evicts nothing while other adapters have requests.
+    connections = [server.send_without_reading(**ENDLESS | {"n": 1, "model": "a7"}) for _ in range(6)]
+    try:
+        eventually(lambda: num_open(server) == 6)
+        assert min(by_engine(server, "num_requests_running").values()) > 0
+    finally:
+        for connection in connections:
+            connection.close()
+    eventually(lambda: not num_open(server), 20)
 
 
 def test_the_routes_and_their_guards_work_behind_the_ingress(server):
