@@ -68,10 +68,11 @@ def send(server, models, ask=None, concurrency=8):
     queries_before, hits_before = counted()
     with ThreadPoolExecutor(concurrency) as threads:
         list(threads.map(ask, models))
-    # Another replica's figures are up to a second old.
+    # Another replica's figures are up to a second old, so an earlier test's last requests may be counted here too.
     total = sum(queries_before.values()) + len(models)
-    queries, hits = eventually(lambda: sum((now := counted())[0].values()) == total and now)
-    return (hits - hits_before) / len(models), [queries[name] - queries_before.get(name, 0) for name in queries]
+    queries, hits = eventually(lambda: sum((now := counted())[0].values()) >= total and now)
+    answered = [queries[name] - queries_before.get(name, 0) for name in queries]
+    return (hits - hits_before) / sum(answered), answered
 
 
 def kill(replica_id):
