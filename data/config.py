@@ -15,10 +15,6 @@ from ..core.settings import Settings, unknown_name
 
 logger = logging.getLogger(__name__)
 
-# These engine_kwargs of vLLM's cannot change a result, so they are dropped.
-_HARMLESS_KWARGS = ("enable_chunked_prefill", "distributed_executor_backend", "disable_log_stats")
-# These are dropped if they have the one value that Outrider runs with.
-_FIXED_KWARGS = {"pipeline_parallel_size": 1, "data_parallel_size": 1, "task_type": "generate"}
 _MAX_DEFAULT_BATCHES = 128  # Each concurrent batch takes a thread.
 
 
@@ -165,11 +161,8 @@ class OutriderProcessorConfig(Settings):
     def engine_options(self) -> EngineOptions:
         """Returns the options of each engine: `engine_kwargs`, and what the other fields say about the engine."""
         given = {key: value for key, value in self.engine_kwargs.items() if value is not None}
-        for key in _HARMLESS_KWARGS:
-            given.pop(key, None)
-        for key, only_value in _FIXED_KWARGS.items():
-            if (value := given.pop(key, only_value)) != only_value:
-                raise ConfigError(f"engine_kwargs has {key}={value!r}, but only {only_value!r} is supported")
+        if (task := given.pop("task_type", "generate")) != "generate":
+            raise ConfigError(f"engine_kwargs has task_type={task!r}, but only 'generate' is supported")
 
         implied: dict[str, Any] = {"model": self.model_source, "accelerator_type": self.accelerator_type}
         if self.placement_group_config is not None:
@@ -217,8 +210,8 @@ class OutriderProcessorConfig(Settings):
         return max(self.max_concurrent_batches, min(math.ceil(num_rows / self.batch_size), _MAX_DEFAULT_BATCHES))
 
     def log_idle_options(self) -> None:
-        """Logs a warning for the given options that have no effect."""
-        idle = {key for key in _HARMLESS_KWARGS if key in self.engine_kwargs}
+        """Logs a warning for the given options that have no effect. The engines log those in `engine_kwargs`."""
+        idle: set[str] = set()
         if self.log_engine_metrics and "log_engine_metrics" in self.model_fields_set:
             idle.add("log_engine_metrics")
         for stage in self._stages():
