@@ -138,6 +138,8 @@ class AdapterMetrics:
         else:
             num_new -= sum(len(sample.token_ids) for sample in previous.outputs)
         counts.add("generation_tokens", num_new)
+        if not output.finished and previous is not None and previous.metrics.last_token_time is not None:
+            return  # Only the first token and the end add to these histograms.
         values = observations(previous, output)
         for name in values.keys() & _HISTOGRAMS:
             counts.buckets[name][bisect_left(SECONDS, values[name])] += 1
