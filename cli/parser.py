@@ -87,10 +87,12 @@ class Parser(argparse.ArgumentParser):
         if not flag.startswith("--") or " " in head:
             return None, "", None
         flag = flag.replace("_", "-")
-        # vLLM takes the start of a flag for the whole, as in `--tensor-parallel 2`. Here that is two words or more.
+        # vLLM takes the start of a flag for the whole, as in `--tensor-parallel 2`. Here only the last of three
+        # words or more may be left out, because `--max-seq-len` does not mean `--max-seq-len-to-capture`.
         if flag not in known and "-" in flag[2:]:
             longer = [other for other in known if other.startswith(f"{flag}-")]
-            flag = longer[0] if len(longer) == 1 else flag
+            if len(longer) == 1 and longer[0].rpartition("-")[0] == flag:
+                flag = longer[0]
         return flag, path, value if equals else None
 
     def _one_value(self, flag: str, value: str | None, remaining: deque[str]) -> str:

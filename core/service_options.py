@@ -76,6 +76,8 @@ class ServiceOptions(EngineOptions):
     """Variables for the chat template, as a JSON object. A request's chat_template_kwargs replace them key by key."""
     chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
     """Whether the template gets a message's content as a string or as parts, unless a request says."""
+    trust_request_chat_template: bool = True
+    """Let a request bring its own chat_template, which runs under caps on time and memory."""
 
     @field_validator("reasoning_parser", mode="before")
     @classmethod
@@ -136,6 +138,8 @@ class ServerOptions(ServiceOptions):
     """How many of the newest responses enable_responses_api_store keeps."""
     max_stored_response_bytes: int = Field(default=2**28, ge=1)
     """How much memory the stored responses and their inputs may take together, on Ray's head."""
+    disable_fastapi_docs: bool = False
+    """Do not serve /docs and /openapi.json."""
     disable_log_requests: bool = False
     """Do not log a line for each request."""
     log_prompts: bool = False

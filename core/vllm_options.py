@@ -130,6 +130,11 @@ REFUSED_SETTINGS: dict[str, tuple[Any, ...]] = dict.fromkeys(_REFUSED, ()) | {
     "ssl_cert_reqs": (0,),
     "hf_token": (True,),
 }
+# These keys of `speculative_config` change only how vLLM runs a proposer, or how much it proposes.
+SPECULATIVE_KEYS_WITHOUT_EFFECT = _names("""
+    attention_backend moe_backend code_revision disable_padded_drafter_batch disable_mqa_scorer disable_log_stats
+    use_local_argmax_reduction suffix_decoding_max_spec_factor suffix_decoding_min_token_prob
+""")
 # These values of `load_format` choose only how vLLM reads the weights.
 LOADERS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "pt", "npcache", "mistral")
 

@@ -90,6 +90,8 @@ class SortedOptions:
 
 def _is_harmless(name: str, value: Any, given: Mapping[str, Any]) -> bool:
     """True if an option that has no field can be left out without changing a result."""
+    if name == "guided_decoding_backend":  # Options after a colon, such as disable-any-whitespace, change the grammar.
+        return str(value).partition(":")[2] in ("", "no-fallback")
     if name in vllm.WITHOUT_EFFECT:
         return True
     if name in vllm.REFUSED_SWITCHES:
@@ -103,7 +105,8 @@ def _is_harmless(name: str, value: Any, given: Mapping[str, Any]) -> bool:
 
 def _shown(name: str, value: Any, as_flag: bool) -> str:
     """Returns an option for a message. It has a value only if that decided its class, and so never a secret."""
-    shows_value = name == "load_format" or (name != "hf_token" and vllm.REFUSED_SETTINGS.get(name))
+    has_served_values = name != "hf_token" and vllm.REFUSED_SETTINGS.get(name)
+    shows_value = has_served_values or name in ("load_format", "guided_decoding_backend")
     if not as_flag:
         return name + (f"={value!r}" if shows_value else "")
     negation = "no-" if name in vllm.SWITCHES and _is_off(value) else ""
@@ -122,6 +125,10 @@ def sort_options(given: Mapping[str, Any], fields: Collection[str], as_flags: bo
     for name, value in values.items():
         if name == "load_format" and value in vllm.LOADERS:
             result.without_effect.append(_shown(name, value, as_flags))
+        elif name == "speculative_config" and isinstance(keys := parse_json(value), dict):
+            unused = vllm.SPECULATIVE_KEYS_WITHOUT_EFFECT
+            result.served[name] = {key: setting for key, setting in keys.items() if key not in unused}
+            result.without_effect += [f"{_shown(name, value, as_flags)}.{key}" for key in keys if key in unused]
         elif name in fields:
             result.served[name] = value
         elif name not in vllm.NAMES:

@@ -68,7 +68,13 @@ def build_routes(
         """This handler is async because a plain one runs in anyio's threads, where each call walks the loop's tasks."""
         return refuse(request.scope, error)
 
-    app = FastAPI(title="Outrider", version=installed_version("outrider"), redoc_url=None, responses=_ERROR_RESPONSES)
+    app = FastAPI(
+        title="Outrider",
+        version=installed_version("outrider"),
+        openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
+        redoc_url=None,
+        responses=_ERROR_RESPONSES,
+    )
     keys = [key.get_secret_value().encode() for key in options.api_keys()]
     app.add_middleware(RequestMiddleware, keys=keys, refuse=refuse)
     app.add_middleware(with_cors, options=options)

@@ -37,6 +37,9 @@ class Service:
         self.served_models = ServedModels(frontend, options, adapter_changes)
         self._builder = frontend.builder
         self._max_model_len = frontend.engine.info.max_model_len
+        # As in vLLM, the operator's own max_new_tokens also caps what a request asks for. The model's file does not.
+        has_cap = (options.override_generation_config or {}).get("max_new_tokens") is not None
+        self._max_new_tokens = self._builder.default_sampling_params().max_tokens if has_cap else None
         self._templates = TemplateProcess()
         self._template_thread = ThreadPoolExecutor(1, "outrider-template")
 
@@ -56,10 +59,18 @@ class Service:
             self.frontend, body.model or self.options.base_names[0], prepared, writer, queue_timeout_s
         )
 
+    def _capped_fields(self, body: CompletionBody | ChatBody) -> dict[str, Any]:
+        """Returns the sampling fields that the client set, with `max_tokens` cut to the server's cap."""
+        fields = body.sampling_fields()
+        if self._max_new_tokens is None or "max_tokens" not in fields:
+            return fields
+        asked = fields["max_tokens"]
+        return fields | {"max_tokens": self._max_new_tokens if asked is None else min(asked, self._max_new_tokens)}
+
     def _sampling_params(self, body: CompletionBody | ChatBody) -> SamplingParams:
         defaults = self._builder.default_sampling_params().model_dump(exclude_unset=True)
         unlimited = {"max_tokens": None} if isinstance(body, ChatBody | TokenCompletionBody) else {}
-        params = SamplingParams(**{**unlimited, **defaults, **body.sampling_fields()})
+        params = SamplingParams(**{**unlimited, **defaults, **self._capped_fields(body)})
         has_reasoning = isinstance(body, ChatBody) and self.options.reasoning_parser is not None
         if body.thinking_token_budget not in (None, -1) and not has_reasoning:
             raise RequestError("thinking_token_budget needs a chat and --reasoning-parser", "thinking_token_budget")
@@ -70,6 +81,8 @@ class Service:
         return params
 
     def _render(self, builder: RequestBuilder, messages: Conversation, fields: TemplateFields) -> ChatPrompt:
+        if fields.chat_template is not None and not self.options.trust_request_chat_template:
+            raise RequestError("chat_template is refused, since trust_request_chat_template is off", "chat_template")
         tokenizer = builder.tokenizer_info.tokenizer
         chat_options = fields.chat_options(self.options)
         return render(tokenizer, messages, chat_options, self._templates, self.options.tool_call_parser)
@@ -121,6 +134,7 @@ class Service:
         """Tokenizes, truncates and prepares the prompts, and checks that they fit the context."""
         # A default max_tokens is cut to fit the context. One that the client asked for is refused if it does not fit.
         asked = 0 if body.max_tokens == 0 else body.sampling_fields().get("max_tokens") or 0
+        asked = min(asked, self._max_new_tokens or asked)
         prepared = []
         num_tokens = 0
         for prompt in prompts:

@@ -72,6 +72,13 @@ def test_flags_without_effect_change_no_option_and_are_logged_in_one_line(serve,
     assert "--pipeline-parallel-size 1" in line and "HF_HOME" in line
 
 
+def test_speculative_keys_that_change_only_how_vllm_computes_are_logged(serve, caplog):
+    options = serve("""-sc '{"method": "ngram", "disable_padded_drafter_batch": true}' -sc.moe_backend triton""")
+    assert options.speculation.model_dump(exclude_unset=True) == {"method": "ngram"}
+    options.log_idle_options()
+    assert "--speculative-config.disable_padded_drafter_batch, --speculative-config.moe_backend" in caplog.text
+
+
 def test_every_option_of_vllm_is_in_one_class_on_the_command_line(serve, caplog):
     def flags(names):
         return " ".join(flag_of(name) + ("" if name in vllm_options.SWITCHES else " 2") for name in names)
@@ -98,6 +105,8 @@ def test_every_option_of_vllm_is_in_one_class_on_the_command_line(serve, caplog)
         ("--max-model-len 32kb --load-format gguf", ["'32kb'", "'gguf'"]),
         ("--structured-outputs-config.disable_any_whitespace true", ["--structured-outputs-config"]),
         ("--attention-backend --enforce-eager", ["--attention-backend: expected one argument"]),
+        ("--guided-decoding-backend xgrammar:disable-any-whitespace", ["does not support", "any-whitespace"]),
+        ("--max-seq-len 4096 --num-gpu 2", ["unknown option '--max-seq-len'", "unknown option '--num-gpu'"]),
         ("--allowed-origins [a", ["is not a list for CORS"]),
     ],
 )

@@ -15,7 +15,10 @@ from support.serving import KEY
 
 PAGE = "https://page.example"
 PREFLIGHT = {"Origin": PAGE, "Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-TEMPLATE = "{{ messages[0].content }} {{ 'w7' if enable_thinking else 'w8' }} {{ mark }}"
+TEMPLATE = (
+    "{% set content = messages[0].content %}{{ content ~ ' w5' if content is string else content[0].text }} "
+    "{{ 'w7' if enable_thinking else 'w8' }} {{ mark }}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +29,9 @@ def server(target):
         chat_template=TEMPLATE,
         default_chat_template_kwargs='{"enable_thinking": false, "mark": "w9"}',
         override_generation_config={"temperature": 0, "max_new_tokens": 3},
+        chat_template_content_format="openai",
+        trust_request_chat_template=False,
+        disable_fastapi_docs=True,
         allowed_origins=f'["{PAGE}"]',
     ) as server:
         yield server
@@ -37,6 +43,7 @@ def server(target):
         ({}, [10, 8, 9]),
         ({"chat_template_kwargs": {"enable_thinking": True}}, [10, 7, 9]),
         ({"reasoning_effort": "low", "chat_template_kwargs": {"mark": "w6"}}, [10, 7, 6]),
+        ({"chat_template_content_format": "string"}, [10, 5, 8, 9]),
     ],
 )
 def test_a_request_replaces_the_servers_defaults_key_by_key(server, target, fields, prompt):
@@ -44,6 +51,23 @@ def test_a_request_replaces_the_servers_defaults_key_by_key(server, target, fiel
     assert server.post("/tokenize", **body).json()["tokens"] == prompt
     answer = server.post("/v1/chat/completions", **body, return_token_ids=True, ignore_eos=True).json()
     assert answer["choices"][0]["token_ids"] == reference.greedy(target, prompt, 3)
+
+
+@pytest.mark.parametrize(("asked", "generated"), [(2, 2), (5, 3), (10**6, 3), (None, 3)])
+def test_the_operators_max_new_tokens_caps_a_request(server, asked, generated):
+    answer = server.post("/v1/completions", prompt=[10], max_tokens=asked, ignore_eos=True).json()
+    assert answer["usage"]["completion_tokens"] == generated
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/tokenize"])
+def test_a_requests_template_is_refused_if_it_is_not_trusted(server, route):
+    refusal = server.post(route, messages=[{"role": "user", "content": "w10"}], chat_template="w3")
+    assert refusal.status_code == 400 and "trust_request_chat_template" in refusal.text
+
+
+@pytest.mark.parametrize("route", ["/docs", "/openapi.json"])
+def test_the_api_docs_can_be_turned_off(server, route):
+    assert server.request("GET", route, headers={"Authorization": f"Bearer {KEY}"}).status_code == 404
 
 
 @pytest.mark.parametrize(("overrides", "cause"), [({"num_beams": 2}, "num_beams"), ({"top_p": 2}, "top_p=2")])
