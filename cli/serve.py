@@ -1,4 +1,4 @@
-"""Serve the OpenAI API on Ray Serve."""
+"""Serve OpenAI's and Anthropic's APIs on Ray Serve."""
 
 import argparse
 

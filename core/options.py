@@ -21,7 +21,7 @@ DEFAULT_MAX_DRAFTS = 4
 _LOOKUP_METHODS = ("ngram", "suffix")
 METHODS_WITHOUT_DRAFT = (*_LOOKUP_METHODS, "none")  # The other methods are in model/drafts/registry.py.
 _MTP_ALIASES = ("qwen3_next_mtp", "qwen3_5_mtp")
-_UNSERVED_METHODS = ("eagle", "medusa", "ngram_gpu", "mlp_speculator")
+_UNSERVED_METHODS = ("eagle", "medusa", "ngram_gpu")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 # These options are short for keys of speculative_config. All but the last are vLLM's, from before it had that.

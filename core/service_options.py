@@ -57,7 +57,7 @@ class ServiceOptions(EngineOptions):
     lora_modules: list[LoraModule] = Field(default_factory=list)
     """Adapters to load at start, each NAME=PATH or a JSON object. A path is a folder or an S3 prefix."""
     lora_root: str | None = Field(default=None, min_length=1)
-    """A folder or S3 prefix. An adapter directly under it is loaded when a request first names it."""
+    """A folder or S3 prefix. An adapter under it is loaded when a request first names it."""
     max_logprobs: int = Field(default=20, ge=-1)
     """The most log-probabilities that a request may ask for at a position; -1 is the whole vocabulary."""
     enable_auto_tool_choice: bool = False

@@ -23,7 +23,7 @@ from ..model.hub import fetch_weights
 from . import proxy
 from .logs import as_one_line, printing_request_log
 from .replica_lines import ReplicaLines, printing_replica_lines
-from .serve import bind, shared_state
+from .serve import bind, clear_shared_state, shared_state
 from .supervision import ExitGuard, ServeWatch, watching_private_ray
 
 logger = logging.getLogger(__name__)
@@ -96,6 +96,7 @@ def _delete(app_name: str) -> None:
         serve.delete(app_name)
     while app_name in serve.status().applications and time.monotonic() < deadline:
         time.sleep(_DRAIN_POLL_S)
+    clear_shared_state(app_name)  # The name is never used again.
 
 
 def _serve_until_sigterm(options: ServeCommandOptions, is_private: bool, guard: ExitGuard, lines: ReplicaLines) -> None:

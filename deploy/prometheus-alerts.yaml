@@ -8,13 +8,13 @@ groups:
       - record: adapter:vllm_requests:increase5m
         expr: |
           sum by (model_name, adapter) (
-            (vllm:adapter_requests_total unless vllm:adapter_requests_total offset 5m)
+            (vllm:adapter_requests_total unless last_over_time(vllm:adapter_requests_total[1h] offset 5m))
             or increase(vllm:adapter_requests_total[5m])
           )
       - record: adapter_cause:vllm_request_errors:increase5m
         expr: |
           sum by (model_name, adapter, cause) (
-            (vllm:adapter_request_errors_total unless vllm:adapter_request_errors_total offset 5m)
+            (vllm:adapter_request_errors_total unless last_over_time(vllm:adapter_request_errors_total[1h] offset 5m))
             or increase(vllm:adapter_request_errors_total[5m])
           )
 

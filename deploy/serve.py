@@ -42,9 +42,18 @@ _HEALTH_TIMEOUT_S = 120
 _ROUTING_STATS_EVERY_S = 0.25
 
 
+def _state_prefix(app_name: str) -> str:
+    return hashlib.sha256(app_name.encode()).hexdigest()[:16]
+
+
 def shared_state(app_name: str, topic: str) -> SharedState:
     """Returns the mapping that all replicas of this application share for one topic."""
-    return SharedState(f"{hashlib.sha256(app_name.encode()).hexdigest()[:16]}/{topic}")
+    return SharedState(f"{_state_prefix(app_name)}/{topic}")
+
+
+def clear_shared_state(app_name: str) -> None:
+    """Removes all that a deleted application has left on the head, such as the text of stored responses."""
+    SharedState(_state_prefix(app_name)).clear()
 
 
 class _Replica(Endpoint):

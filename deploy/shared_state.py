@@ -43,6 +43,10 @@ class SharedState(MutableMapping[str, str]):
         found = ray_internals.kv_get_many(keys) if keys else {}
         return {self._name(key): value.decode() for key, value in found.items()}.items()
 
+    def clear(self) -> None:
+        for name in list(self):
+            del self[name]
+
     def __iter__(self) -> Iterator[str]:
         return map(self._name, ray_internals.kv_keys(self._prefix))
 

@@ -142,7 +142,7 @@ class MessageWriter:
                 self._ending = _ending(event)
 
     async def chunks(self, response: ResponseBuilder, observe: Observer | None) -> AsyncGenerator[Json, None]:
-        response.id = f"msg_{uuid.uuid4().hex}"
+        response.rename(f"msg_{uuid.uuid4().hex}")
         async with aclosing(read_blocks(response, observe)) as source:
             async for block_event in source:
                 for event in self._events(block_event, response):

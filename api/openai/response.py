@@ -49,6 +49,10 @@ class ResponseBuilder:
         self._counted: dict[int, dict[str, int]] = {}
         self._grown: set[int] = set()
 
+    def rename(self, response_id: str) -> None:
+        """Takes another API's id, under which the request is then logged and can be aborted. It must not have begun."""
+        self.id = self._handle.request_id = response_id
+
     async def _progress(self, observe: Observer | None) -> AsyncGenerator[int, None]:
         """Yields the index of each prompt whose output has grown. Closing it aborts the unfinished requests."""
         async with aclosing(self._frontend.outputs(self.prepared, self._handle, self._queue_timeout_s)) as outputs:

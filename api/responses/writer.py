@@ -99,7 +99,7 @@ class ResponseWriter:
                     yield from self._items[-1].stop(is_cut=event.finish_reason != "stop")
 
     async def _events(self, chat: ResponseBuilder, observe: Observer | None) -> AsyncGenerator[Json, None]:
-        chat.id = self.id  # The request's log line has this id.
+        chat.rename(self.id)
         if self._body.background and self._save is not None:  # The client does not wait for the first token.
             await self._save(self._object(chat, "in_progress"))
             self._has_started = True

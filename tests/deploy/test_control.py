@@ -1,7 +1,9 @@
 """The routes with which a trainer pauses a server and puts it to sleep."""
 
 import json
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -55,6 +57,19 @@ def test_requests_wait_in_a_pause_and_can_be_aborted_by_id(server):
         assert server.request("POST", "/resume").json() == {"status": "resumed"}
     assert [call.result().json()["choices"][0]["finish_reason"] for call in calls] == ["abort", "abort", "length"]
     assert server.request("POST", "/abort_requests").json() == {"status": "aborted", "aborted": 0}
+
+
+def test_a_request_of_another_api_is_aborted_by_that_apis_id(server, monkeypatch):
+    known = uuid.UUID(int=7)
+    monkeypatch.setattr("outrider.api.anthropic.answer.uuid", SimpleNamespace(uuid4=lambda: known))
+    server.request("POST", "/pause?mode=keep")
+    with ThreadPoolExecutor() as threads:
+        body = {"model": server.request("GET", "/v1/models").json()["data"][0]["id"], "max_tokens": 4}
+        call = threads.submit(server.post, "/v1/messages", messages=[{"role": "user", "content": "w5"}], **body)
+        eventually(lambda: server.metric("num_requests_waiting") == 1)
+        aborted = server.post("/abort_requests", request_ids=[f"msg_{known.hex}"]).json()["aborted"]
+        server.request("POST", "/resume")
+    assert aborted == 1 and call.result().json()["id"] == f"msg_{known.hex}"
 
 
 def test_bad_arguments_and_weight_transfers_are_refused_with_their_cause(server):

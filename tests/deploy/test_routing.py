@@ -13,7 +13,7 @@ from ray import serve
 from outrider import AdapterError, EngineError, RequestError
 from outrider.api.openai.protocol import CompletionBody
 from outrider.core.limits import MAX_BODY_BYTES
-from outrider.deploy.serve import DEPLOYMENT_NAME, INGRESS_NAME
+from outrider.deploy.serve import DEPLOYMENT_NAME, INGRESS_NAME, clear_shared_state, shared_state
 from support import reference
 from support.anthropic_client import ask, client_of, error_of
 from support.serving import KEY, deployed, eventually
@@ -295,3 +295,11 @@ def test_a_killed_replicas_adapters_move_to_the_other(server, zoo, model):
     assert server.complete(PROMPT, 8, model="a4") == reference.greedy(model, PROMPT, 8, zoo.adapter(model, 4))
     eventually(lambda: by_engine(server, "lora_cache_queries_total")[other] == before[other] + 1)
     assert all(len(server.complete(PROMPT, 4, model=name)) == 4 for name in NAMES)
+
+
+def test_clearing_an_applications_shared_state_spares_the_others(server):
+    states = [shared_state(*key) for key in [("gone", "responses"), ("gone", "start"), ("kept", "responses")]]
+    for state in states:
+        state["id"] = "text"
+    clear_shared_state("gone")
+    assert [dict(state.items()) for state in states] == [{}, {}, {"id": "text"}]
