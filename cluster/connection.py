@@ -1,6 +1,7 @@
 """Joins a running Ray cluster, or starts a private one that stays on loopback."""
 
 import atexit
+import logging
 import os
 import secrets
 import shutil
@@ -142,7 +143,7 @@ class _Connection:
     def _connect(self) -> None:
         address = os.environ.get("RAY_ADDRESS") or ray_internals.started_cluster_address()
         self._is_private = address in (None, "local")
-        level = rays_logging_level()
+        level = logging.getLevelNamesMapping()[rays_logging_level()]
         activity = "starting a private Ray" if self._is_private else f"joining the Ray cluster at {address}"
         with phase(activity), ExitStack() as stack:
             environment = stack.enter_context(private_ray_settings()) if self._is_private else {}

@@ -87,7 +87,7 @@ def remove_with_this_process(keeper: Any, group: PlacementGroup) -> Iterator[Non
 @contextmanager
 def remove_with_this_worker(group: PlacementGroup) -> Iterator[None]:
     """Gives the group a keeper of its own for the length of the context. It is for an actor or a task of the user's."""
-    keeper = ray.remote(OwnGroupKeeper).options(lifetime="detached", **on_callers_node()).remote(group)
+    keeper: Any = ray.remote(OwnGroupKeeper).options(lifetime="detached", **on_callers_node()).remote(group)
     try:
         with remove_with_this_process(keeper, group):
             yield

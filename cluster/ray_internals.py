@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 import ray
-from ray._private import auto_init_hook, ray_constants, worker
+from ray._private import auto_init_hook, ray_constants, ray_logging, worker
 from ray._private.utils import read_ray_address
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.experimental import internal_kv
@@ -43,7 +43,7 @@ def loopback_node_address() -> Iterator[None]:
 @contextmanager
 def taking_worker_lines(prefix: str, take: Callable[[str], None]) -> Iterator[None]:
     """Passes `take` the workers' stderr lines that begin with `prefix`. Ray goes on printing all their other lines."""
-    dispatcher = worker.global_worker_stdstream_dispatcher
+    dispatcher = ray_logging.global_worker_stdstream_dispatcher
     rays_handlers = dispatcher.handlers
 
     def handle(batch: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ KV in a spare block until it is accepted. So the scheduler allocates nothing for
 from .cache_layout import cache_owners
 from .config import RunnerConfig
 
-MAX_SIBLINGS = 6  # A step holds at most this many, and each of the target's KV caches has a spare block for each.
+MAX_SIBLINGS = 6  # A step holds at most this many, and each of the target's layers has a spare block for each.
 _MAX_BLOCK_SIZE = 64  # A sibling copies a block in every layer.
 # One tile of a back end's matmul holds this many rows of a plain matrix, and this many of a quantized one.
 _TILE_ROWS = {"avx2": (6, 5), "avx512": (12, 8), "avx512_vnni": (12, 8)}

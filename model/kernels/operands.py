@@ -114,8 +114,8 @@ class RowSlots:
 class Rows:
     """The attention metadata of a flat batch. All tensors are int64, and a sequence's rows are consecutive.
 
-    On the native back end, the last rows may be siblings, which have `~index` in `sequences`. The cache's last blocks
-    are then theirs, in the same order. Each copies the block of its position there, and writes only to that copy.
+    On the native back end, the last rows may be siblings, which have `~index` in `sequences`. Each copies the block of
+    its position into a spare block, and writes only to that copy. The last row takes the first spare block.
     """
 
     positions: Tensor  # [num_rows]; a capturable back end skips the rows that hold PADDING
@@ -123,6 +123,7 @@ class Rows:
     block_tables: Tensor  # [num_sequences, max_blocks_per_sequence]
     # These replace the causal mask and the window. Neither end may fall from one row of a sequence to the next.
     spans: Tensor | None = None  # [num_rows, 2], the first and the last position that each row attends to
+    spare_blocks: Tensor | None = None  # This is laid out like the layer's cache, with a block for each sibling.
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,7 +23,7 @@ PRIVATE_NAMES = {
     "ray._private.node:Node.get_logs_dir_path": (["self"], {}),
     "ray._private.worker:_global_node": None,
     "ray._private.worker:global_worker.mode": None,
-    "ray._private.worker:global_worker_stdstream_dispatcher.handlers": None,
+    "ray._private.ray_logging:global_worker_stdstream_dispatcher.handlers": None,
     "ray.serve._private.controller:ServeController.get_proxies": (["self"], {}),
     "ray.serve._private.controller:ServeController.get_serve_instance_details": (["self"], {}),
     "ray._private.utils:read_ray_address": ([], {}),

@@ -28,7 +28,7 @@ struct Attention {
   int64_t rows, row_stride, heads, kv_heads, d, pairs, rotary_dim, block_size, table_width, window;
   float scale;
   const int64_t* spans;  // This is [row][first, last], or null for a causal mask.
-  int64_t num_blocks;
+  void* spare_blocks;    // These are laid out like the cache. Only a batch with siblings needs them.
 
   static constexpr int kMaxQueries = 6;
   static constexpr int kPrefillQueries = kMaxRows;  // Where registers allow, a long run of queries takes taller tiles.
@@ -209,7 +209,7 @@ struct Attention {
   void attend_sibling(T* cache, int64_t row, int64_t kv_head) const {
     Blocks<T> blocks = blocks_of(cache, row, kv_head);
     const int64_t index = positions[row] / block_size;
-    blocks.spare = blocks.base + (num_blocks - (rows - row)) * blocks.stride;
+    blocks.spare = static_cast<T*>(spare_blocks) + (rows - 1 - row) * blocks.stride + (blocks.base - cache);
     std::copy_n(blocks[index], 2 * block_size * d, blocks.spare);
     blocks.spare_index = index;
     write(blocks, row, kv_head);
@@ -251,11 +251,11 @@ void paged_attention(Pool& pool, float* qkv, void* cache, const float* rope, con
                      const int64_t* block_tables, float* out, int64_t dtype, int64_t rows, int64_t row_stride,
                      int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t pairs, int64_t rotary_dim,
                      int64_t block_size, int64_t table_width, int64_t window, int64_t writes_cache, double given_scale,
-                     const int64_t* spans, int64_t num_blocks) {
+                     const int64_t* spans, void* spare_blocks) {
   const float scale = given_scale ? given_scale : 1.0f / std::sqrt(static_cast<float>(head_dim));
   const Attention attention{qkv, rope, query_scales, sinks, cache_scales, positions, sequences, block_tables, out, rows,
                             row_stride, heads, kv_heads, head_dim, pairs, rotary_dim, block_size, table_width, window, scale,
-                            spans, num_blocks};
+                            spans, spare_blocks};
   if (dtype == kFloat8) attention.run(pool, static_cast<e4m3*>(cache), writes_cache);
   else with_float_type(dtype, [&]<class T>(T*) { attention.run(pool, static_cast<T*>(cache), writes_cache); });
 }

@@ -25,6 +25,6 @@ class NativeAttention(NativeBase):
             rows.positions, rows.sequences, rows.block_tables, y,
             DTYPE_CODES[cache.dtype], len(qkv), row_stride(qkv), heads, kv_heads, head_dim, rope.shape[2],
             options.rotary_dim or head_dim, block_size, rows.block_tables.stride(0), window, options.writes_cache,
-            float(options.scale or 0), rows.spans, len(cache),
+            float(options.scale or 0), rows.spans, rows.spare_blocks,
         )  # fmt: skip
         return y
