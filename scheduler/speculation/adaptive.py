@@ -16,6 +16,7 @@ from .speedups import Speedups
 from .step_costs import StepCosts
 
 PROBE_SHARE = 0.01  # A draft that does not seem to pay gets this share of the decoding time, to show that it now does.
+_HOPELESS_ACCEPTANCE = 0.15  # A draft that is right less often than this gets half of that share.
 _PROBES_AFTER_READING = 3  # Once the draft has read a sequence, a few probes cost little more than one.
 _INDEPENDENCE = 0.75  # The draft's mistakes are taken to be this independent of a lookup's.
 _HORIZON = 128  # An answer is taken to go on for this many tokens, unless max_tokens ends it sooner.
@@ -119,6 +120,11 @@ def _is_predicted(builder: DraftItemBuilder, guesses: Guesses) -> bool:
     return is_promising and not builder.spec.reads_states and not guesses.sequence.num_draft_computed
 
 
+def _probe_share(guesses: Guesses) -> float:
+    is_hopeless = guesses.sources.adapter.acceptance.draft_acceptance < _HOPELESS_ACCEPTANCE
+    return PROBE_SHARE / 2 if is_hopeless else PROBE_SHARE
+
+
 def _probe_order(guesses: Guesses) -> tuple[int, int]:
     """The adapters take turns, each with the sequence of which the draft has least to read."""
     sequence = guesses.sequence
@@ -170,7 +176,7 @@ class AdaptivePolicy(FixedPolicy):
         return {g: DraftRequest(count, self.early_exit(g, count, costs, len(chosen))) for g, count in chosen.items()}
 
     def probe(self, builder: DraftItemBuilder, undrafted: list[Guesses], costs: StepCosts) -> Guesses | None:
-        self._probe_credit_s += PROBE_SHARE * costs.plain_step * len(undrafted) / costs.num_sequences
+        self._probe_credit_s += costs.plain_step * sum(map(_probe_share, undrafted)) / costs.num_sequences
         able = [guesses for guesses in undrafted if builder.max_guesses(guesses.sequence) > 0]
         chosen = min(able, key=_probe_order, default=None)
         return chosen if chosen and self._pay_for_probe(builder, chosen, costs) else None

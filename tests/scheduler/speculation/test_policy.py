@@ -37,7 +37,7 @@ def test_under_load_the_draft_reads_no_prompt_and_it_returns_when_the_load_has_g
 def test_a_useless_draft_is_only_probed_and_comes_back_when_it_is_right_again(drafter):
     machine = Machine(drafter=drafter, model="d")
     machine.serve(3, honesty=0)
-    assert machine.serve(20, honesty=0) < 1.015 * Machine(**NONE).serve(20)
+    assert machine.serve(20, honesty=0) < 1.009 * Machine(**NONE).serve(20)
     assert 0 < len(machine.draft_calls) < 20 * LENGTH / 5
     machine.serve(10)
     assert machine.serve(4) < 0.65 * Machine(**NONE).serve(4)
