@@ -26,8 +26,6 @@ HELPERS |= {"_permute_bytes", "_mask_and_set", "_unpair", "_look_up_bytes", "_lo
 HELPERS |= {"load_tile", "_add_product"}
 HELPERS |= {"tile_columns", "store_tile", "_store_half", "finish_tile", "gated", "_add_parts"}
 MAX_SHARED_KIB = {"75": 64, "80": 163, "89": 99, "90": 227}
-# In bfloat16, only attention over an fp8 cache spills on these cards, by a few bytes.
-FP8_ATTENTION_SPILLS = {"80"}
 FIRST_RELEASE = "3bd1ac4"
 
 
@@ -74,8 +72,7 @@ def test_each_kernel_compiles_without_a_fault(compile_kernels, capability, dtype
     assert [kernel["fault"] for kernel in compiled if kernel["fault"]] == []
     assert {kernel["spill_bytes"] for kernel in compiled if kernel["name"] == "_matmul_kernel"} == {0}
     if what == "model" and dtype == "bfloat16":
-        spilling = [kernel["name"] for kernel in compiled if kernel["spill_bytes"]]
-        assert spilling == [] or (spilling == ["_attention_kernel"] and capability in FP8_ATTENTION_SPILLS)
+        assert [kernel["name"] for kernel in compiled if kernel["spill_bytes"]] == []
     assert max(kernel["shared_bytes"] for kernel in compiled) <= MAX_SHARED_KIB[capability] * 1024
     products = [
         kernel
@@ -87,9 +84,10 @@ def test_each_kernel_compiles_without_a_fault(compile_kernels, capability, dtype
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", ["80", "89", "90"])
-def test_an_8b_models_attention_spills_nothing_in_either_tile_on_one_rank_or_eight(compile_kernels, capability):
+def test_an_8b_models_attention_spills_nothing_in_any_tile_or_cache_on_one_rank_or_eight(compile_kernels, capability):
     compiled, _ = compile_kernels(capability, "bfloat16", "attention")
-    assert len({kernel["key"] for kernel in compiled if kernel["name"] == "_attention_kernel"}) == 4
+    # Each number of ranks has two tiles for a bf16 cache, and one for an fp8 cache.
+    assert len({kernel["key"] for kernel in compiled if kernel["name"] == "_attention_kernel"}) == 6
     assert {(kernel["spill_bytes"], kernel["has_wgmma_race"]) for kernel in compiled} == {(0, False)}
     assert max(kernel["shared_bytes"] for kernel in compiled) <= MAX_SHARED_KIB[capability] * 1024
 

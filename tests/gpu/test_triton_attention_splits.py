@@ -141,7 +141,8 @@ def test_the_prefill_tile_is_adopted_only_if_it_gives_the_same_bits(device, monk
     exact = attention.attention
 
     def rounds_by_tile(*arguments):
-        return exact(*arguments) + error * (arguments[-1].attention[0].queries != first.queries)
+        tile, _ = arguments[-1].for_attention(len(arguments[0]), head_dim=128, is_fp8=False)
+        return exact(*arguments) + error * (tile.queries != first.queries)
 
     monkeypatch.setattr(attention, "attention", rounds_by_tile)
     tried = adopt_trials(kernels.with_tiles(replace(kernels.tiles, on_trial={"attention": trial})), torch.float16)

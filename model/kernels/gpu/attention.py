@@ -92,10 +92,10 @@ def _attend_to_split(
     max_score, exp_sum, acc = _empty_softmax(q.shape[0], q.shape[1])
     for first_key in tl.range(start, stop, KEYS, disable_licm=True):
         # The cache may hold anything outside the range, even NaN, so the nearest position within it is read instead.
-        k_pos = tl.minimum(tl.maximum(first_key + offsets, earliest), latest).to(tl.uint32)
+        k_pos = (first_key + tl.minimum(tl.maximum(offsets, earliest - first_key), latest - first_key)).to(tl.uint32)
         blocks = tl.load(table + k_pos // BLOCK_SIZE).to(tl.uint32)
         # This is k_pos in another form. The table is read some steps ahead, and keeping k_pos until now would spill.
-        same_pos = (first_key + tl.minimum(tl.maximum(offsets, earliest - first_key), latest - first_key)).to(tl.uint32)
+        same_pos = tl.minimum(tl.maximum(first_key + offsets, earliest), latest).to(tl.uint32)
         vectors = blocks * (KV_HEADS * 2 * BLOCK_SIZE) + same_pos % BLOCK_SIZE  # A vector is one head's key or value.
         keys = cache + vectors.to(tl.int64)[:, None] * HEAD_DIM + dims
         scores = tl.dot(q, tl.trans(load_cached(keys, dims < HEAD_DIM, q.dtype)), input_precision="ieee") * scale
@@ -253,7 +253,7 @@ def attention(
     num_rows = len(qkv)
     _, kv_heads, _, block_size, head_dim = cache.shape
     heads = options.num_heads(qkv, cache)
-    tile, keys = tiles.for_attention(num_rows, head_dim)
+    tile, keys = tiles.for_attention(num_rows, head_dim, is_fp8=options.cache_scales is not None)
     split_keys = tiles.order.attention_split
     assert split_keys % keys == 0
     assert cache.numel() // head_dim <= 2**32, "the cache's keys and values are numbered in 32 bits"

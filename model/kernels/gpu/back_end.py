@@ -64,7 +64,9 @@ class TritonKernels(Kernels):
         return kernels
 
     def unsplit(self) -> Self:
-        return self.with_tiles(replace(self.tiles, multiprocessors=0, attention=self.tiles.attention[-1:]))
+        # Every step gets the last attention tile. The first stays in the list, since an fp8 cache always uses it.
+        attention_tiles = (replace(self.tiles.attention[0], max_rows=0), self.tiles.attention[-1])
+        return self.with_tiles(replace(self.tiles, multiprocessors=0, attention=attention_tiles))
 
     def _pack_plain(self, parts: Sequence[Tensor]) -> Weight:
         weight = super()._pack_plain(parts)

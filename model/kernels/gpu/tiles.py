@@ -94,9 +94,10 @@ class Tiles:
         """Returns the entry as it is on a card on which all the trials give the same bits."""
         return replace(self, **self.on_trial)
 
-    def for_attention(self, num_rows: int, head_dim: int) -> tuple[AttentionTile, int]:
+    def for_attention(self, num_rows: int, head_dim: int, is_fp8: bool) -> tuple[AttentionTile, int]:
         """Returns the attention tile for a batch, and the number of its keys."""
-        tile = tile_for(self.attention, num_rows)
+        # Widening an fp8 cache takes registers, which only the first tile has to spare.
+        tile = self.attention[0] if is_fp8 else tile_for(self.attention, num_rows)
         if head_dim <= NARROW_HEAD_DIM:
             return tile, self.order.attention_keys
         wide = next(wide for wide in self.wide_heads if wide.max_head_dim is None or head_dim <= wide.max_head_dim)
