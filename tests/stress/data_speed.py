@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import statistics
 import tempfile
 import time
 
@@ -38,43 +39,43 @@ def time_generate(model, options, rows):
         return time.time() - started, [output.outputs[0].text for output in outputs]
 
 
-def compare(model, arguments):
-    options = {"max_num_seqs": arguments.max_num_seqs, **arguments.options}
-    rows = make_rows(arguments.rows, arguments.prompt_words, arguments.mean_tokens)
+def time_job(model, options, rows, batch_size):
+    """The first row is read once the engine is ready, so this time does not include the engine's start either."""
     config = OutriderProcessorConfig(
-        model_source=model, engine_kwargs=options, batch_size=arguments.batch_size, chat_template_stage=False
+        model_source=model, engine_kwargs=options, batch_size=batch_size, chat_template_stage=False
     )
-
-    def note_time(_):
-        return {"read_time": time.time()}
-
-    processor = build_processor(config, note_time)
-    generate_s, expected = time_generate(model, options, rows)
-
-    dataset = processor(ray.data.from_items(rows, override_num_blocks=1))
-    started = time.time()
+    processor = build_processor(config, lambda _: {"read_time": time.time()})
     answers = []
-    for answer in dataset.iter_rows():
+    for answer in processor(ray.data.from_items(rows, override_num_blocks=1)).iter_rows():
         answers.append(answer)
         ended = time.time()
-    # The first row is read once the engine is ready, so neither time includes an engine's start.
-    data_s = ended - min(answer["read_time"] for answer in answers)
+    texts = [answer["generated_text"] for answer in sorted(answers, key=lambda answer: answer["id"])]
+    return ended - min(answer["read_time"] for answer in answers), texts
 
-    assert [answer["generated_text"] for answer in sorted(answers, key=lambda answer: answer["id"])] == expected
-    num_prompt_tokens = sum(answer["num_input_tokens"] for answer in answers)
-    num_tokens = sum(answer["num_generated_tokens"] for answer in answers)
-    print(f"{len(rows)} rows, {num_prompt_tokens} prompt tokens, {num_tokens} output tokens, the same text")
-    print(f"LLM.generate: {generate_s:.1f} s, {num_tokens / generate_s:.1f} tokens/s")
+
+def compare(model, arguments):
+    """The two take turns, since a shared machine's speed drifts by more than they differ."""
+    options = {"max_num_seqs": arguments.max_num_seqs, **arguments.options}
+    rows = make_rows(arguments.rows, arguments.prompt_words, arguments.mean_tokens)
+    num_tokens = sum(row["sampling_params"]["max_tokens"] for row in rows)
+    ratios = []
+    for number in range(1, arguments.rounds + 1):
+        generate_s, expected = time_generate(model, options, rows)
+        job_s, texts = time_job(model, options, rows, arguments.batch_size)
+        assert texts == expected
+        ratios.append(generate_s / job_s)
+        print(f"Round {number}, tokens/s: LLM.generate {num_tokens / generate_s:.1f}, job {num_tokens / job_s:.1f}")
     print(
-        f"Ray Data: {data_s:.1f} s, {num_tokens / data_s:.1f} tokens/s, after {ended - started - data_s:.1f} s to start"
+        f"With the same text, the job reaches {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
+        "of LLM.generate's throughput"
     )
-    print(f"Ray Data reaches {generate_s / data_s:.3f} of LLM.generate's throughput")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="default: a tiny model with random weights")
     parser.add_argument("--rows", type=int, default=72)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--prompt-words", type=int, default=20)
     parser.add_argument("--mean-tokens", type=int, default=24)
     parser.add_argument("--batch-size", type=int, default=8)
