@@ -5,6 +5,7 @@
 // The scales bound a group's Euclidean norms, whose product bounds its sum, so that sum fits 32 bits and is exact.
 // The groups' sums are then added in order, in float32. No step depends on the tile or the thread.
 #pragma once
+#include <numeric>
 #include <vector>
 
 #include "matmul.h"
@@ -72,7 +73,7 @@ struct FixedPointProduct : Product<int16_t, int16_t> {
 
   FixedPointProduct(const FixedPoint& w, int64_t rows, int64_t in, int64_t expert)
       : Product(w.values, rows, in, expert), output_scales(w.scales), group(fixed_group_size(depth)) {
-    block = has_short_blocks() ? kShortBlock : group;
+    block = has_short_blocks() ? std::gcd(short_block(), group) : group;
   }
 
   int64_t input_size() const { return rows * (depth + 2 * ceil_div(depth, group)); }

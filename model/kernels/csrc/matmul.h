@@ -25,18 +25,31 @@ using StripePrefetcher = Prefetcher<kStripeStreams>;
 // Adds `depth` terms to sums[kRows][kStripe], for kPanels panels. x is [k / group][kRows][group].
 template <class W, int kRows, int kPanels, class X>
 inline void tile(const X* x, const W* w, int64_t panel_size, int64_t depth, float* sums, StripePrefetcher& shared) {
-  constexpr int kVecs = 2 * kPanels, kBytes = kPanels * kPanel * kGroup<W> * sizeof(W), kFetches = ceil_div(kBytes, 64);
+  constexpr int kVecs = 2 * kPanels, kStride = kGroup<W> * kPanel, kBytes = kPanels * kStride * sizeof(W);
+  // A round of steps prefetches from each stream once. Choosing a stream in each step would slow the arithmetic.
+  constexpr int kFetches = ceil_div(kBytes, 64), kRound = kStripeStreams / kFetches;
+  static_assert(kRound * kFetches == kStripeStreams);
   StripePrefetcher prefetcher = shared;  // A copy can stay in registers.
-  prefetcher.step = shared.step * kBytes / (kFetches * 64);
   const auto sum_at = [&](int i) { return sums + i / kVecs * kStripe + i % kVecs * kLanes; };
   Vec acc[kRows][kVecs];
 #pragma GCC unroll 32
   for (int i = 0; i < kRows * kVecs; ++i) acc[i / kVecs][i % kVecs] = load(sum_at(i));
-  for (const W* end = w + depth * kPanel; w < end; w += kGroup<W> * kPanel, x += kGroup<W> * kRows) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kFetches; ++i) prefetcher.fetch();
+  const auto step = [&] {
     accumulate<W>(acc, x, [&](int v) { return w + v / 2 * panel_size + v % 2 * kLanes * kGroup<W>; });
+    w += kStride;
+    x += kGroup<W> * kRows;
+  };
+  const W* end = w + depth * kPanel;
+  while (end - w >= kRound * kStride) {
+#pragma GCC unroll 8
+    for (int s = 0; s < kRound; ++s) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kFetches; ++i) prefetcher.fetch(s * kFetches + i);
+      step();
+    }
+    prefetcher.advance(kRound * kBytes);
   }
+  while (w < end) step();
 #pragma GCC unroll 32
   for (int i = 0; i < kRows * kVecs; ++i) store(sum_at(i), acc[i / kVecs][i % kVecs]);
   shared.position = prefetcher.position;
@@ -69,13 +82,14 @@ struct Product {
 
   Product(const W* w, int64_t rows, int64_t in, int64_t /* expert */)
       : w(w), rows(rows), in(in), depth(round_up(in, kG)), tiles(ceil_div(rows, kMaxRows)) {
-    const int64_t max_block = has_short_blocks() ? 64 / sizeof(W) : kMaxBlock;
+    const int64_t max_block = has_short_blocks() ? short_block() : kMaxBlock;
     block = round_up(ceil_div(depth, ceil_div(depth, max_block)), kG);
   }
 
-  // One or two rows are bound by memory, and do best with a short prefetch distance unless the block must be cut into
-  // streams. More rows need a block of weights that stays in cache.
-  bool has_short_blocks() const { return rows <= 2 && kPanelStreams == 1; }
+  // A lone tile is bound by memory, and does best if this block and the next stay in the L1 cache, unless the block must
+  // be cut into streams. Several tiles do better with long blocks, since they load and store their sums less often.
+  bool has_short_blocks() const { return tiles == 1 && kPanelStreams == 1; }
+  int64_t short_block() const { return (rows <= 2 ? 64 : 128) / sizeof(W); }
   int64_t first_row(int64_t t) const { return t * rows / tiles; }
   int64_t input_size() const { return rows * depth; }
   const float* scales() const { return nullptr; }

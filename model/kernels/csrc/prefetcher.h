@@ -13,15 +13,14 @@ struct Prefetcher {
   static constexpr int64_t kUnit = 256;  // Positions count this many units to a byte, since a step can be less than one.
 
   const Starts& starts;
-  int64_t step;  // Each fetch advances all the streams by this much.
+  int64_t step;  // A cache line of the current block advances all the streams by this much.
   int64_t position = 0;
-  uint64_t turn = 0;
 
   // The block is fetched in `passes` passes over the current one, each with a fetch for every cache line.
   Prefetcher(const Starts& starts, int64_t passes) : starts(starts), step(ceil_div(64 * kUnit / kStreams, passes)) {}
 
-  void fetch() {
-    __builtin_prefetch(starts[turn++ % kStreams] + uint64_t(position) / kUnit);
-    position += step;
-  }
+  void fetch(uint64_t turn) const { __builtin_prefetch(starts[turn % kStreams] + uint64_t(position) / kUnit); }
+
+  // Moves on, once a tile has read this many bytes of the current block. They must be whole cache lines.
+  void advance(int64_t bytes) { position += step * (bytes / 64); }
 };

@@ -86,7 +86,9 @@ struct QuantizedProduct {
   using Buffer = char;
   static constexpr int kWidth = kPanel, kSteps = Inputs::kSteps;
   static constexpr bool kRounds = std::is_integral_v<typename Arithmetic::Input>;
-  static constexpr int kStreams = 8;  // The next panel is fetched in this many parts at once.
+  // The next weights are fetched in this many parts at once. Parts that share a page are read more slowly, so small
+  // panels are fetched in spans of several.
+  static constexpr int kStreams = 8, kMinSpanBytes = kStreams * 4096;
 
   const Quantized& w;
   int64_t rows, tiles;
@@ -106,11 +108,15 @@ struct QuantizedProduct {
     for (int64_t r = 0; r < height; ++r) layout.write(row_at(top + r), r, height, inputs + top * layout.row_bytes());
   }
 
-  // Several tiles share the work of fetching the next panel, so that memory stays busy while they reuse this one.
+  // Several tiles share the work of fetching ahead, so that memory stays busy while they reuse this panel.
   const float* multiply(const char* inputs, int64_t panel, int64_t next_panel) const {
     float* sums = zeroed_sums(rows * kPanel);
+    // Each panel of a span fetches its share of every part of the next span.
+    const int64_t panel_bytes = bytes_of(1) - bytes_of(0), span = ceil_div(kMinSpanBytes, panel_bytes);
+    const int64_t in_span = panel % span;
+    const char* next_span = bytes_of(next_panel + span - 1 - in_span);
     typename Prefetcher<kStreams>::Starts starts;
-    for (int i = 0; i < kStreams; ++i) starts[i] = bytes_of(next_panel) + i * (bytes_of(1) - bytes_of(0)) / kStreams;
+    for (int i = 0; i < kStreams; ++i) starts[i] = next_span + (i * span + in_span) * panel_bytes / kStreams;
     Prefetcher<kStreams> prefetcher(starts, tiles);
     for (int64_t t = 0; t < tiles; ++t) {
       const int64_t top = first_row(t), height = first_row(t + 1) - top;
@@ -130,6 +136,7 @@ struct QuantizedProduct {
                                             Prefetcher<kStreams>& shared) const {
     const Quantized w = this->w;  // Copies can stay in registers, since no store can change them.
     Prefetcher<kStreams> prefetcher = shared;
+    uint64_t turn = 0;
     const Arithmetic arithmetic(w);
     const int64_t group_size = kRounds ? kRoundedGroup : w.group_size, num_groups = w.depth / group_size;
     const Words* codes = reinterpret_cast<const Words*>(bytes_of(panel));
@@ -140,7 +147,8 @@ struct QuantizedProduct {
       unrolled<kRows>([&](auto r) { acc[r][0] = acc[r][1] = Arithmetic::start(heads[r]); });
 #pragma GCC unroll 1
       for (const Words* end = codes + group_size * Arithmetic::kBits / 16; codes < end; codes += 2) {
-        unrolled<2 * sizeof(Words) / 64>([&](auto) { prefetcher.fetch(); });
+        unrolled<2 * sizeof(Words) / 64>([&](auto) { prefetcher.fetch(turn++); });
+        prefetcher.advance(2 * sizeof(Words));
         unrolled<kSteps>([&](auto s) {
           const Words left = arithmetic.template decode<s>(codes[0]), right = arithmetic.template decode<s>(codes[1]);
           unrolled<kRows>([&](auto r) {
