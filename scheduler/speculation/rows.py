@@ -6,8 +6,8 @@ from ...core.siblings import MAX_SIBLINGS
 from .guesses import Guesses, SiblingGuess
 from .step_costs import StepCosts
 
-# The cost model is smooth, but a CPU's step takes at least this share longer as soon as it needs a second tile of rows.
-_SECOND_TILE = 0.2
+# The cost model is smooth, but a CPU's step takes about this share longer as soon as it needs a second tile of rows.
+_SECOND_TILE = 0.1
 
 Row = tuple[float, Guesses, SiblingGuess | None]  # It has the guess's survival, and None for a chain's next token.
 
