@@ -13,10 +13,10 @@
 
 // With the most that rounding can add to each, the product of these two is below 2^31.
 constexpr float kMaxInputNorm = 32750, kMaxWeightNorm = 65500;
-constexpr int64_t kMaxFixedGroup = 256, kShortBlock = 32;
+constexpr int64_t kMaxFixedGroup = 256, kFixedGroupMultiple = 32;
 
 inline int64_t fixed_group_size(int64_t depth) {
-  return round_up(ceil_div(depth, ceil_div(depth, kMaxFixedGroup)), kShortBlock);
+  return round_up(ceil_div(depth, ceil_div(depth, kMaxFixedGroup)), kFixedGroupMultiple);
 }
 
 // Returns the smallest scale that keeps `count` values in 16 bits and their norm within `max_norm`, or NaN if one of them

@@ -36,7 +36,7 @@ struct Dense {
     auto* inputs = input_buffer<typename P::Buffer>(product.input_size());
     pool.run(product.tiles, [&](int64_t t) { product.arrange(t, [&](int64_t r) { return x + r * in; }, inputs); });
     pool.run(ceil_div(out, P::kWidth), [&](int64_t stripe) {
-      const float* sums = product.multiply(inputs, stripe, stripe + 1);
+      const float* sums = product.multiply(inputs, stripe, stripe + product.lookahead(stripe));
       const int64_t left = stripe * P::kWidth, width = std::min<int64_t>(P::kWidth, out - left);
       for (int64_t r = 0; r < rows; ++r)
         finish_row(sums + r * P::kWidth, product.scales(), bias, left, width, y + r * out + left);
@@ -73,7 +73,8 @@ struct Grouped {
         for (int64_t t = 0; t < product.tiles; ++t)
           product.arrange(t, [&](int64_t r) { return x + pairs[r] / pairs_per_row * in; }, inputs);
       }
-      const float* sums = product.multiply(inputs, stripe_of(task), stripe_of(std::min(task + 1, num_tasks - 1)));
+      const int64_t later_task = std::min(task + product.lookahead(stripe_of(task)), num_tasks - 1);
+      const float* sums = product.multiply(inputs, stripe_of(task), stripe_of(later_task));
       const int64_t left = task % stripes * P::kWidth, width = std::min<int64_t>(P::kWidth, out - left);
       for (int64_t r = 0; r < product.rows; ++r)
         finish_row(sums + r * P::kWidth, product.scales(), bias, expert * out + left, width, y + pairs[r] * out + left);

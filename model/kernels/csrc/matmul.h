@@ -90,6 +90,7 @@ struct Product {
   // be cut into streams. Several tiles do better with long blocks, since they load and store their sums less often.
   bool has_short_blocks() const { return tiles == 1 && kPanelStreams == 1; }
   int64_t short_block() const { return (rows <= 2 ? 64 : 128) / sizeof(W); }
+  int64_t lookahead(int64_t /* stripe */) const { return 1; }
   int64_t first_row(int64_t t) const { return t * rows / tiles; }
   int64_t input_size() const { return rows * depth; }
   const float* scales() const { return nullptr; }
@@ -118,7 +119,8 @@ struct Product {
     for (int64_t k = 0; k < length; k += kG) std::memcpy(to + k * height, values + k, kG * sizeof(X));
   }
 
-  // Returns the [rows][kStripe] sums of one stripe, in a buffer of this thread. It prefetches the start of `next_stripe`.
+  // Returns the [rows][kStripe] sums of one stripe, in a buffer of this thread. It prefetches the start of `next_stripe`,
+  // which is the stripe that is due lookahead(stripe) tasks later.
   const float* multiply(const X* inputs, int64_t stripe, int64_t next_stripe) const {
     float* sums = zeroed_sums(rows * kStripe);
     for_each_tile(inputs, stripe, next_stripe, [&](int64_t top, int64_t, int64_t, const auto& add_products) {

@@ -10,6 +10,7 @@
 //   decode<step>(words) widens the codes step, step + kSteps, ... of each word, as many as 4 bytes of Input hold.
 //   start(), add() and total() begin a group's sum, add a step's products to it, and return it as floats.
 #pragma once
+#include <bit>
 #include <cstring>
 #include <utility>
 #include <vector>
@@ -91,13 +92,15 @@ struct QuantizedProduct {
   static constexpr int kStreams = 8, kMinSpanBytes = kStreams * 4096;
 
   const Quantized& w;
-  int64_t rows, tiles;
+  int64_t rows, tiles, span;  // A span's number of panels is a power of two, so that it seldom crosses experts.
   Inputs layout;
 
   QuantizedProduct(const Quantized& w, int64_t rows, int64_t in, int64_t expert)
       : w(w), rows(rows), tiles(ceil_div(rows, Arithmetic::kTileRows)),
+        span(std::bit_ceil<uint64_t>(ceil_div(kMinSpanBytes, panel_bytes()))),
         layout{in, w.depth, w.group_size, w.input_order ? w.input_order + expert * w.depth : nullptr} {}
 
+  int64_t lookahead(int64_t panel) const { return span - panel % span; }
   int64_t first_row(int64_t t) const { return t * rows / tiles; }
   int64_t input_size() const { return rows * layout.row_bytes(); }
   const float* scales() const { return w.scales; }
@@ -111,12 +114,10 @@ struct QuantizedProduct {
   // Several tiles share the work of fetching ahead, so that memory stays busy while they reuse this panel.
   const float* multiply(const char* inputs, int64_t panel, int64_t next_panel) const {
     float* sums = zeroed_sums(rows * kPanel);
-    // Each panel of a span fetches its share of every part of the next span.
-    const int64_t panel_bytes = bytes_of(1) - bytes_of(0), span = ceil_div(kMinSpanBytes, panel_bytes);
-    const int64_t in_span = panel % span;
-    const char* next_span = bytes_of(next_panel + span - 1 - in_span);
+    // Each panel of a span fetches its share of every part of the next span, which starts at `next_panel`.
     typename Prefetcher<kStreams>::Starts starts;
-    for (int i = 0; i < kStreams; ++i) starts[i] = next_span + (i * span + in_span) * panel_bytes / kStreams;
+    for (int i = 0; i < kStreams; ++i)
+      starts[i] = bytes_of(next_panel) + (i * span + panel % span) * panel_bytes() / kStreams;
     Prefetcher<kStreams> prefetcher(starts, tiles);
     for (int64_t t = 0; t < tiles; ++t) {
       const int64_t top = first_row(t), height = first_row(t + 1) - top;
@@ -129,6 +130,7 @@ struct QuantizedProduct {
 
  private:
   int64_t num_words() const { return w.depth * Arithmetic::kBits / 32; }
+  int64_t panel_bytes() const { return 2 * num_words() * sizeof(Words); }
   const char* bytes_of(int64_t panel) const { return reinterpret_cast<const char*>(w.codes + 2 * panel * num_words()); }
 
   template <int kRows>
