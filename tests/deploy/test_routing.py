@@ -263,10 +263,12 @@ def test_a_second_deployment_streams_fans_out_and_cancels(server):
     assert caller.streamed.remote(HELLO | {"model": "a3"}).result() == expected
     assert caller.fanned_out.remote(HELLO | {"model": "a3"}).result(timeout_s=60) == [expected] * 10
     for stream in (True, False):
+        tokens_before = server.metric("generation_tokens_total")
         caller.begin.remote(ENDLESS | {"stream": stream}).result()
         eventually(lambda: num_open(server) == 4)
         caller.cancel.remote().result()
         eventually(lambda: not num_open(server), 20)
+        assert server.metric("generation_tokens_total") - tokens_before < ENDLESS["n"] * ENDLESS["max_tokens"]
 
 
 def test_a_killed_ingress_replica_ends_only_its_own_requests(server):

@@ -53,6 +53,7 @@ elif what == "model":
         partial(compile_ahead.launch_matmul, tiles, dtype, ODD_DEPTH, 1),
         partial(compile_ahead.launch_matmul, tiles.with_trials(), dtype, 4096, REAL.step_tokens, True, ODD_WIDTH),
         partial(compile_ahead.launch_attention, tiles, dtype, ONE_KEY_HEAD_NO_ROPE, 1),
+        partial(compile_ahead.launch_attention, tiles, dtype, models.attention_of(models.LLAMA_8B), 1, fp8=True),
         partial(compile_ahead.launch_block_attention, tiles, dtype, models.attention_of(models.LLAMA_8B), 1),
         partial(compile_ahead.launch_experts, tiles, dtype, *REAL.mixtures["Qwen3-Next"], 1),
     ]

@@ -72,7 +72,8 @@ class Sequence:
 
 
 @pytest.mark.parametrize(
-    ("heads", "window", "is_fp8"), [(7, 0, False), pytest.param(4, 100, True, marks=pytest.mark.slow)]
+    ("heads", "window", "is_fp8"),
+    [(7, 0, False), *(pytest.param(4, 100, is_fp8, marks=pytest.mark.slow) for is_fp8 in (False, True))],
 )
 def test_prefill_decoding_and_verification_have_equal_bits_in_any_tile_and_any_split(
     kernels, plans, monkeypatch, heads, window, is_fp8
