@@ -16,7 +16,7 @@ _TILE_ROWS = {"avx2": (6, 5), "avx512": (12, 8), "avx512_vnni": (12, 8)}
 def sibling_rows(target: RunnerConfig, back_end: str) -> int:
     """Returns the number of rows up to which a step may be filled with siblings, or 0 if it can hold none.
 
-    The rows of one tile share a pass over the weights, and a second tile costs more than a sibling can save.
+    The rows of one tile share a pass over the weights, so they are nearly free. Each later row costs its arithmetic.
     """
     if back_end not in _TILE_ROWS or target.is_draft or target.block_size > _MAX_BLOCK_SIZE:
         return 0
